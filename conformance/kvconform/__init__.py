@@ -1,0 +1,1 @@
+"""A conformance suite for LLM KV-cache managers."""

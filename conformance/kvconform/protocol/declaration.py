@@ -1,0 +1,96 @@
+"""What an adapter says about its backend. The suite holds it to exactly this."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Literal
+
+PROTOCOL_VERSION = 1
+
+
+class Capability(str, Enum):
+    """Something optional that a backend can do. A case that needs an undeclared one is not run."""
+
+    REUSE = "reuse"
+    """Requests reuse the KV of a prefix that an earlier request computed."""
+    PARTIAL_REUSE = "partial_reuse"
+    """A hit may end inside a block."""
+    ENABLE_BLOCK_REUSE = "enable_block_reuse"
+    """The `kv_cache_config` switch of this name takes effect."""
+    ENABLE_PARTIAL_REUSE = "enable_partial_reuse"
+    """The `kv_cache_config` switch of this name takes effect."""
+    COPY_ON_PARTIAL_REUSE = "copy_on_partial_reuse"
+    """The `kv_cache_config` switch of this name takes effect."""
+    LORA = "lora"
+    """`Scope.lora_id` separates caches."""
+    SALT = "salt"
+    """`Scope.salt` separates caches."""
+    MEDIA = "media"
+    """`Request.media` separates caches."""
+    PROBE = "probe"
+    """Managers are `Probing`."""
+    POLICIES = "policies"
+    """`block_reuse_config.policy` decides when tokens become reusable."""
+    TENSORS = "tensors"
+    """Managers are `OwningTensors`. Otherwise they list copies, and the suite keeps the memory."""
+    CONNECTOR = "connector"
+    """Managers call `Setup.connector`."""
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """An implementation's identity, and what it supports in every configuration."""
+
+    name: str
+    version: str
+    capabilities: Collection[Capability] = ()
+    block_sizes: Collection[int] | None = None
+    """The values of `tokens_per_block` that it takes. `None` means any."""
+    protocol: int = PROTOCOL_VERSION
+
+
+@dataclass(frozen=True)
+class Traits:
+    """The lawful choices that one manager makes. None of them weakens the content check."""
+
+    publishes: Literal["reserved", "computed", "finished"] = "computed"
+    """When prompt blocks become reusable: once their step is reserved, once it has run, or once
+    their request has finished."""
+    reuses_generated: bool = False
+    """Whether generated tokens are reusable too, at the latest when their request has finished."""
+    hit_granularity: int = 1
+    """With partial reuse in effect, hits are owed in steps of this many tokens."""
+    eviction: Literal["lru", "unspecified"] = "unspecified"
+    """`lru`: the prefix that was released longest ago loses its blocks first, from the tail."""
+    spare_pages: int = 0
+    """How many pages per group a request may hold beyond those that its tokens need."""
+
+
+@dataclass(frozen=True)
+class Pool:
+    """A range of pages. Page `p` has the slots from `p * slots_per_page` on."""
+
+    pages: int
+    """How many pages requests can use."""
+    slots_per_page: int
+    reserved: int = 0
+    """How many more page numbers exist that are never handed out, such as a null block."""
+
+
+@dataclass(frozen=True)
+class Group:
+    """Layers of one kind that share a block table."""
+
+    layers: Sequence[int]
+    """Indices into `Setup.layers`."""
+    pool: int = 0
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What is in effect in one manager."""
+
+    tokens_per_block: int
+    pools: Sequence[Pool]
+    groups: Sequence[Group]
+    traits: Traits = field(default_factory=Traits)

@@ -1,0 +1,111 @@
+"""The calls that the suite makes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvconform.protocol.connector import Connector
+from kvconform.protocol.declaration import Declaration, Layout
+from kvconform.protocol.messages import (
+    Admission,
+    Layer,
+    Media,
+    Reason,
+    Request,
+    Reservation,
+    Scope,
+    Usage,
+)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Everything that a new manager is made from."""
+
+    llm_args: Mapping[str, Any]
+    """Plain data in TensorRT-LLM's shape. `max_seq_len`, `kv_cache_config.tokens_per_block` and
+    `kv_cache_config.max_tokens` are always there."""
+    layers: Sequence[Layer]
+    options: Mapping[str, str] = field(default_factory=dict)
+    """The `--impl-option` values."""
+    device: str | None = None
+    """The `--device` value, or `None` for the backend's own choice."""
+    connector: Connector | None = None
+
+    @property
+    def tokens_per_block(self) -> int:
+        return int(self.llm_args["kv_cache_config"]["tokens_per_block"])
+
+    @property
+    def blocks(self) -> int:
+        """How many pages every group needs room for: `max_tokens`, in blocks."""
+        return -(-int(self.llm_args["kv_cache_config"]["max_tokens"]) // self.tokens_per_block)
+
+
+class Manager(Protocol):
+    """One cache manager. A step is `reserve`, then the suite's forward pass, then `computed`."""
+
+    def layout(self) -> Layout:
+        """The block size, pools, groups and traits in effect."""
+
+    def admit(self, request: Request) -> int | Admission:
+        """Take a request, and say how many of its tokens it reuses."""
+
+    def append(self, sampled: Mapping[str, int]) -> None:
+        """Add a generated token to each of these requests. It has no KV until it is granted."""
+
+    def reserve(self, wanted: Mapping[str, int]) -> Reservation:
+        """Find slots for up to this many more tokens of each request.
+
+        A manager may grant less than is wanted, or nothing. One that picks its own batches may
+        also grant other tokens that it has been given. Whatever it grants is run.
+        """
+
+    def slots(
+        self, request: str, group: int, start: int, stop: int
+    ) -> Sequence[int] | NDArray[np.integer[Any]]:
+        """The slot of each position in `[start, stop)`. Asked afresh in every step."""
+
+    def computed(self, granted: Mapping[str, range]) -> None:
+        """The step that was granted has run."""
+
+    def release(self, request: str, reason: Reason) -> None:
+        """End a request, between two steps. Its id may be admitted again."""
+
+    def usage(self) -> Sequence[Usage]:
+        """The page counts of each pool."""
+
+    def close(self) -> None:
+        """Give up whatever the manager holds. Requests may still be live."""
+
+
+class Implementation(Protocol):
+    """What `--impl` names: an object, or a module, with these two callables."""
+
+    def declare(self, options: Mapping[str, str]) -> Declaration:
+        """What the backend supports under these `--impl-option` values."""
+
+    def create(self, setup: Setup) -> Manager:
+        """A new, empty manager."""
+
+
+class Probing(Protocol):
+    """`Capability.PROBE`."""
+
+    def probe(self, scope: Scope, tokens: list[int], media: Sequence[Media]) -> int:
+        """How many of these tokens are reusable now, the last one included. Changes nothing."""
+
+
+class OwningTensors(Protocol):
+    """`Capability.TENSORS`. A slot holds eight bytes per plane: plane 0 is keys, 1 is values."""
+
+    def write(
+        self, layer: int, plane: int, slots: NDArray[np.int64], values: NDArray[np.uint64]
+    ) -> None:
+        """Store these bits in the backend's tensors, as a kernel would."""
+
+    def read(self, layer: int, plane: int, slots: NDArray[np.int64]) -> NDArray[np.uint64]:
+        """The bits that a kernel would find."""

@@ -1,0 +1,84 @@
+"""The plain values that pass between the suite and a manager."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Literal
+
+Reason = Literal["finished", "aborted", "preempted"]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One layer of the model."""
+
+    kind: Literal["full"] = "full"
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Requests may share KV only if their scopes are equal. `None` differs from 0."""
+
+    lora_id: int | None = None
+    salt: str | None = None
+
+
+@dataclass(frozen=True)
+class Media:
+    """An image or other content that stands behind the placeholder tokens at `[start, stop)`."""
+
+    start: int
+    stop: int
+    digest: bytes
+
+
+@dataclass(frozen=True)
+class Request:
+    id: str
+    tokens: list[int]
+    """The prompt: at least one id, each in `[0, 2**31)`. The list is the manager's to keep."""
+    scope: Scope = field(default_factory=Scope)
+    media: Sequence[Media] = ()
+    conversation: str | None = None
+
+
+class Admission(Enum):
+    """The answers of `admit` that are not a count of reused tokens."""
+
+    REFUSED = "refused"
+    """The request was not taken, and the manager has forgotten it."""
+    QUEUED = "queued"
+    """The request was taken. The start of its first grant will tell how much it reuses."""
+
+
+@dataclass(frozen=True)
+class Copy:
+    """Copy the `count` slots from `source` on to those from `target` on."""
+
+    source: int
+    target: int
+    count: int
+    pool: int = 0
+
+
+@dataclass(frozen=True)
+class Reservation:
+    """One step, as the manager decided it."""
+
+    granted: Mapping[str, range]
+    """The positions that each request computes. A request that gets nothing is left out."""
+    preempted: Collection[str] = ()
+    """Requests whose pages the manager took back. They are queued again, with all their tokens."""
+    copies: Sequence[Copy] = ()
+    """Every copy decided since the last reservation. They run in order, before the step."""
+
+
+@dataclass(frozen=True)
+class Usage:
+    """The pages of one pool. The three add up to `Pool.pages`."""
+
+    in_use: int
+    """Held by a request."""
+    cached: int
+    """Idle, and kept for reuse."""
+    free: int

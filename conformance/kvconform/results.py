@@ -1,0 +1,30 @@
+"""What running one case gives."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Outcome = Literal["passed", "failed", "advisory", "known_failure", "unsupported", "error"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One clause that did not hold."""
+
+    clause: str
+    message: str
+    details: dict[str, str] = field(default_factory=dict)
+    """Labelled lines, in the order to show them: request, position, expected, found and so on."""
+
+
+@dataclass(frozen=True)
+class CaseResult:
+    id: str
+    clauses: tuple[str, ...]
+    profile: str
+    outcome: Outcome
+    findings: tuple[Finding, ...] = ()
+    """The violated MUST first, if there is one, then each SHOULD that was missed."""
+    reason: str = ""
+    """Why the case is unsupported, or what the error was."""
+    traits: dict[str, Any] | None = None
+    """The traits of the case's manager, if one was made."""
