@@ -1,0 +1,118 @@
+"""Reuse: how pages pass from the prefix tree to a request, and back."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from kvref.config import KvCacheConfig
+from kvref.group import Group
+from kvref.keys import Media, MediaSymbols, ReuseScope, TokenArray, encode
+from kvref.matching import Match, Matcher
+from kvref.node import Key
+from kvref.pages import NO_PAGE, Copy, Pages
+from kvref.request import Request
+from kvref.table import BlockTable
+from kvref.tree import PrefixTree
+
+
+class PrefixCache:
+    def __init__(self, groups: Sequence[Group], config: KvCacheConfig, copies: list[Copy]) -> None:
+        self._groups = groups
+        self._tokens_per_block = config.tokens_per_block
+        self._copies = copies
+        self._tree = PrefixTree(groups)
+        self._matcher = Matcher(groups, config.enable_partial_reuse, config.copy_on_partial_reuse)
+        # No more pieces of media can be cached than tokens.
+        self.symbols = MediaSymbols(max(g.pool.size for g in groups) * config.tokens_per_block)
+
+    def probe(self, scope: ReuseScope, tokens: TokenArray, media: Iterable[Media]) -> int:
+        return self._match(scope, encode(tokens, self.symbols.find(tokens, media))).length
+
+    def look_up(self, request: Request) -> None:
+        """Give a request that holds nothing its hit. Its last token is left to be computed."""
+        hit = self._match(request.scope, request.key(len(request.tokens) - 1))
+        request.table = BlockTable(self._groups, hit)
+        request.committed = request.history = request.reserved = hit.length
+        block, offset = divmod(hit.length, self._tokens_per_block)
+        request.borrowed = block if offset else None
+        if offset and not self._matcher.copies:
+            self._take_over(request, block)
+
+    def allocate(self, request: Request, length: int, wanted: Sequence[Pages]) -> bool:
+        """Give the request a page of its own at each of these blocks, by group: all or nothing.
+
+        The blocks lie within its first `length` tokens.
+        """
+        table = request.table.up_to(length)
+        vacant = [blocks[row[blocks] == NO_PAGE] for row, blocks in zip(table, wanted, strict=True)]
+        spare = min(group.pool.available - len(vacant[group.index]) for group in self._groups)
+        if spare < 0:
+            return False
+        if (block := request.borrowed) is not None:
+            if spare > 0:
+                self._copy_on_write(request, block)
+            elif all(g.pool.locks[row[block]] == 1 for g, row in request.table.rows()):
+                # Without this, a prompt that fills the pool could never run after a partial hit.
+                self._take_over(request, block)
+            else:
+                return False
+        for group, row, blocks in zip(self._groups, table, vacant, strict=True):
+            if len(blocks):
+                row[blocks] = group.pool.allocate(len(blocks))
+        return True
+
+    def commit(self, request: Request, end: int, *, copy_tail: bool) -> None:
+        """Make the first `end` tokens reusable, as far as the request still holds their pages."""
+        key, table = request.key(end), request.table.up_to(end)
+        if request.committed % self._tokens_per_block:
+            # The request has written on in the tail that it shared. A page hangs in one place.
+            self._withdraw(table[:, request.committed // self._tokens_per_block])
+        request.committed = end
+        whole, offset = divmod(end, self._tokens_per_block)
+        if not (copy_tail and offset):
+            self._tree.insert(request.scope, key, table)
+            return
+        if whole:
+            self._tree.insert(
+                request.scope, request.key(whole * self._tokens_per_block), table[:, :whole]
+            )
+        if all(g.pool.available for g in self._groups) and self.stored(request).length < end:
+            tail = self._duplicate(table[:, whole])
+            self._tree.insert(request.scope, key, np.column_stack((table[:, :whole], tail)))
+            self._unlock(tail)
+
+    def stored(self, request: Request) -> Match:
+        """What the tree has for the request's committed tokens, whatever the reuse settings."""
+        key = request.key(request.committed)
+        return Matcher(self._groups).match(self._tree.path(request.scope, key), key)
+
+    def _match(self, scope: ReuseScope, key: Key) -> Match:
+        return self._matcher.match(self._tree.path(scope, key), key)
+
+    def _copy_on_write(self, request: Request, block: int) -> None:
+        shared = request.table.pages[:, block].copy()
+        request.table.pages[:, block] = self._duplicate(shared)
+        self._unlock(shared)
+        request.borrowed = None
+
+    def _take_over(self, request: Request, block: int) -> None:
+        self._withdraw(request.table.pages[:, block])
+        request.borrowed = None
+
+    # A column is one block's page in each group.
+
+    def _duplicate(self, column: Pages) -> Pages:
+        fresh = np.concatenate([group.pool.allocate(1) for group in self._groups])
+        for group, source, target in zip(self._groups, column, fresh, strict=True):
+            frames = group.pool.frames
+            self._copies.append(Copy(group.index, frames[[source]], frames[[target]]))
+        return fresh
+
+    def _unlock(self, column: Pages) -> None:
+        for group, page in zip(self._groups, column[:, None], strict=True):
+            group.pool.unlock(page)
+
+    def _withdraw(self, column: Pages) -> None:
+        for group, page in zip(self._groups, column[:, None], strict=True):
+            if page[0] != NO_PAGE and group.pool.cached[page[0]]:
+                self._tree.remove(group, page)

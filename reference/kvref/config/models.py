@@ -1,0 +1,32 @@
+"""The settings that kvref acts on, under TensorRT-LLM's names and with its defaults."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class BlockReuseConfig(_Section):
+    policy: Literal["all_reusable", "per_request", "per_conversation"] = "all_reusable"
+    max_num_turns: PositiveInt = 1
+
+
+class KvCacheConfig(_Section):
+    enable_block_reuse: bool = True
+    enable_partial_reuse: bool = True
+    copy_on_partial_reuse: bool = True
+    tokens_per_block: PositiveInt = 32
+    max_tokens: PositiveInt | None = None
+    free_gpu_memory_fraction: float = Field(0.9, ge=0, le=1)
+    max_gpu_total_bytes: NonNegativeInt = 0
+    max_util_for_resume: float = Field(0.95, gt=0, le=1)
+    dtype: Literal["auto", "float16", "bfloat16", "float32", "fp8"] = "auto"
+    block_reuse_config: BlockReuseConfig = Field(default_factory=BlockReuseConfig)
+
+
+class LlmArgs(_Section):
+    kv_cache_config: KvCacheConfig = Field(default_factory=KvCacheConfig)
+    max_seq_len: PositiveInt | None = None

@@ -1,0 +1,48 @@
+"""A layer kind's rule, restated in blocks, beside the pool that its pages come from."""
+
+import sys
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from kvref.layers import Kind
+from kvref.pages import PagePool, Pages
+
+
+def blocks_for(tokens: int, tokens_per_block: int) -> int:
+    return -(-tokens // tokens_per_block)
+
+
+@dataclass(frozen=True)
+class Group:
+    index: int
+    kind: Kind
+    layers: tuple[int, ...]
+    tokens_per_block: int
+    pool: PagePool
+
+    @cached_property
+    def slots_per_page(self) -> int:
+        return self.kind.slots_per_page(self.tokens_per_block)
+
+    @cached_property
+    def permanent_blocks(self) -> int:
+        """How many leading blocks never go stale. No hit can do without one of them."""
+        return self.stale(sys.maxsize).start
+
+    def stale(self, position: int) -> range:
+        """The blocks that no token from `position` on will read."""
+        unread = self.kind.unread(position)
+        first = blocks_for(unread.start, self.tokens_per_block)
+        return range(first, max(first, unread.stop // self.tokens_per_block))
+
+    def needed(self, position: int) -> Pages:
+        """The blocks that a request must have in order to go on from `position`."""
+        stale, end = self.stale(position), blocks_for(position, self.tokens_per_block)
+        return np.concatenate((np.arange(stale.start), np.arange(stale.stop, end)), dtype=np.int32)
+
+    def written(self, start: int, stop: int) -> Pages:
+        """The blocks that a step over `[start, stop)` writes to."""
+        written, size = self.kind.written(start, stop), self.tokens_per_block
+        return np.arange(written.start // size, blocks_for(written.stop, size), dtype=np.int32)

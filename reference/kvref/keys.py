@@ -1,0 +1,107 @@
+"""What identifies a prefix: its scope, its tokens and the media behind them."""
+
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import count
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvref.errors import InvalidRequestError
+
+if TYPE_CHECKING:
+    TokenArray: TypeAlias = array[int]
+else:
+    TokenArray = array
+Tokens: TypeAlias = Iterable[int] | NDArray[np.integer[Any]]
+
+TOKEN_BYTES = 4
+TOKEN_LIMIT = 2**31
+"""Token ids lie below this. The numbers from here up stand for media."""
+
+
+@dataclass(frozen=True)
+class ReuseScope:
+    """Requests share KV only if their scopes are equal. `None` differs from 0."""
+
+    lora_id: int | None = None
+    salt: int | str | None = None
+
+
+@dataclass(frozen=True)
+class Media:
+    """Content, named by its digest, that stands behind the placeholders at `[start, stop)`."""
+
+    start: int
+    stop: int
+    digest: bytes
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.start < self.stop:
+            raise InvalidRequestError(f"media must span 0 <= start < stop: {self}")
+
+
+def token_array(tokens: Tokens) -> TokenArray:
+    """A checked copy of a caller's tokens."""
+    ids = array("I")
+    try:
+        if isinstance(tokens, np.ndarray) and tokens.ndim == 1 and tokens.dtype.kind in "iu":
+            checked = tokens
+            ids.frombytes(tokens.astype(np.uint32).tobytes())
+        else:
+            ids.fromlist(tokens if isinstance(tokens, list) else list(tokens))
+            checked = np.frombuffer(ids, np.uint32)
+        if len(ids) and np.bitwise_or.reduce(checked).item() >> 31:
+            raise OverflowError("one is out of range")
+    except (TypeError, OverflowError) as error:
+        raise InvalidRequestError(f"tokens must be integers in [0, 2**31): {error}") from None
+    return ids
+
+
+def encode(tokens: TokenArray, symbols: Mapping[int, int]) -> bytearray:
+    """The bytes that the prefix tree compares: the tokens, with a symbol where media begins."""
+    key = bytearray(tokens)
+    for position, symbol in symbols.items():
+        np.frombuffer(key, np.uint32)[position] = symbol
+    return key
+
+
+class MediaSymbols:
+    """Numbers each piece of media, so that the tree compares media exactly, as it does tokens.
+
+    A number is never given out twice. So forgetting an old one costs hits and never causes one.
+    """
+
+    _NEVER_CACHED = TOKEN_LIMIT
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._symbols: OrderedDict[object, int] = OrderedDict()
+        self._unused = count(self._NEVER_CACHED + 1)
+
+    def find(self, tokens: TokenArray, media: Iterable[Media]) -> dict[int, int]:
+        """The symbol at each position where media begins, changing nothing."""
+        names = self._names(tokens, media)
+        return {start: self._symbols.get(name, self._NEVER_CACHED) for start, name in names.items()}
+
+    def intern(self, tokens: TokenArray, media: Iterable[Media]) -> dict[int, int]:
+        """As `find`, and media not seen before gets a symbol of its own."""
+        symbols = {}
+        for start, name in self._names(tokens, media).items():
+            symbols[start] = self._symbols[name] = self._symbols.pop(name, 0) or next(self._unused)
+        while len(self._symbols) > self._capacity:
+            self._symbols.popitem(last=False)
+        return symbols
+
+    @staticmethod
+    def _names(tokens: TokenArray, media: Iterable[Media]) -> dict[int, object]:
+        names: dict[int, object] = {}
+        for item in media:
+            if item.start in names:
+                raise InvalidRequestError(f"two pieces of media begin at position {item.start}")
+            if item.start < len(tokens):
+                names[item.start] = (item.digest, item.stop - item.start, tokens[item.start])
+        return names

@@ -1,0 +1,58 @@
+"""The pages that one request holds."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvref.group import Group, blocks_for
+from kvref.matching import Match
+from kvref.pages import NO_PAGE, Pages, present
+
+
+class BlockTable:
+    """A page by group and block, or `NO_PAGE`. The table holds one lock on each page in it."""
+
+    def __init__(self, groups: Sequence[Group], hit: Match) -> None:
+        self._groups = groups
+        self._tokens_per_block = groups[0].tokens_per_block
+        self.pages = hit.table.copy()
+        for group, row in self.rows():
+            stale = group.stale(hit.length)
+            row[stale.start : stale.stop] = NO_PAGE
+            group.pool.lock(present(row))
+
+    def rows(self) -> Iterator[tuple[Group, Pages]]:
+        return zip(self._groups, self.pages, strict=True)
+
+    def up_to(self, length: int) -> Pages:
+        """A view of the blocks of the first `length` tokens."""
+        blocks = blocks_for(length, self._tokens_per_block)
+        if (have := self.pages.shape[1]) < blocks:
+            wider = np.full((len(self._groups), max(blocks, 2 * have)), NO_PAGE, np.int32)
+            wider[:, :have] = self.pages
+            self.pages = wider
+        return self.pages[:, :blocks]
+
+    def drop(self, group: Group, blocks: range) -> None:
+        cells = self.pages[group.index, blocks.start : blocks.stop]
+        if len(pages := present(cells)):
+            group.pool.unlock(pages)
+            cells[:] = NO_PAGE
+
+    def truncate(self, length: int) -> None:
+        """Let go of every block after those of the first `length` tokens."""
+        surplus = range(blocks_for(length, self._tokens_per_block), self.pages.shape[1])
+        for group in self._groups:
+            self.drop(group, surplus)
+
+    def frames(self, group: Group, length: int) -> Pages:
+        """Where each block of the first `length` tokens lies in memory; -1 for a hole."""
+        pages = self.up_to(length)[group.index]
+        return np.where(pages == NO_PAGE, np.int32(-1), group.pool.frames[pages])
+
+    def slots(self, group: Group, start: int, stop: int) -> NDArray[np.int64]:
+        """The slot of each position in `[start, stop)`; negative where there is no page."""
+        blocks, offsets = np.divmod(np.arange(start, stop), self._tokens_per_block)
+        within = offsets * group.slots_per_page // self._tokens_per_block
+        return self.frames(group, stop)[blocks].astype(np.int64) * group.slots_per_page + within

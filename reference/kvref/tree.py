@@ -1,0 +1,201 @@
+"""The index of reusable pages: a path-compressed tree per scope that compares tokens exactly."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from kvref.group import Group
+from kvref.keys import TOKEN_BYTES, ReuseScope
+from kvref.node import Key, Node, shared_tokens
+from kvref.pages import NO_PAGE, Pages, present
+
+Path = list[tuple[Node, int]]
+"""Nodes from a root down, each with the number of its blocks that a key matches."""
+
+
+class PrefixTree:
+    def __init__(self, groups: Sequence[Group]) -> None:
+        self._groups = groups
+        self._tokens_per_block = groups[0].tokens_per_block
+        self._block_bytes = self._tokens_per_block * TOKEN_BYTES
+        self._roots: dict[ReuseScope, Node] = {}
+        self._scopes: dict[Node, ReuseScope] = {}
+        # Where each cached page hangs, by group: its node, and its block counted from the root.
+        self._nodes = [np.full(group.pool.size, None, object) for group in groups]
+        self._blocks = [np.zeros(group.pool.size, np.int32) for group in groups]
+        for group in groups:
+            group.pool.on_evict = partial(self.remove, group)
+
+    def path(self, scope: ReuseScope, key: Key) -> Path:
+        """Follow the whole blocks of `key`. Empty if nothing is cached in this scope."""
+        if (node := self._roots.get(scope)) is None:
+            return []
+        path, offset = [(node, 0)], 0
+        while len(block := key[offset : offset + self._block_bytes]) == self._block_bytes:
+            if (child := node.child_starting_with(block)) is None:
+                break
+            shared = shared_tokens(child.key, key[offset : offset + len(child.key)])
+            path.append((child, shared // self._tokens_per_block))
+            if shared * TOKEN_BYTES < len(child.key):
+                break
+            node, offset = child, offset + len(child.key)
+        return path
+
+    def insert(self, scope: ReuseScope, key: Key, table: Pages) -> None:
+        """Make the locked pages in `table` reusable for `key`, wherever the tree has none yet.
+
+        Where it has an idle page already, the two merge, and `table` is updated to say so.
+        """
+        path = self.path(scope, key) or [(self._plant(scope), 0)]
+        for node, matched in path[1:]:
+            self._fill(node, table[:, node.start : node.start + matched])
+        node, matched = path[-1]
+        known, whole = node.start + matched, len(key) // self._block_bytes
+        if known < whole:
+            run = key[known * self._block_bytes : whole * self._block_bytes]
+            node = self._extend(self._split(node, matched), run, table[:, known:whole])
+            matched = node.blocks
+        if tail := key[whole * self._block_bytes :]:
+            node = self._split(node, matched)
+            self._add_tail(node, tail, table[:, whole:])
+        self._tidy(node)
+
+    def remove(self, group: Group, pages: Pages) -> None:
+        """Take cached pages out, along with every page that is of no use without them."""
+        nodes, blocks = self._nodes[group.index][pages], self._blocks[group.index][pages]
+        self._release(group, pages)
+        first_lost: dict[Node, int] = {}
+        for node in (damaged := dict.fromkeys(nodes.tolist())):
+            lost = (blocks[nodes == node] if len(damaged) > 1 else blocks) - node.start
+            node.pages[group.index, lost] = NO_PAGE
+            first_lost[node] = int(lost.min())
+        for node, first in first_lost.items():
+            # A tail can only end a hit, and the end of a hit needs a page in every group.
+            if node.parent and (node.start + first < group.permanent_blocks or self._is_tail(node)):
+                self._truncate(node, first)
+        for node in damaged:
+            self._tidy(node)
+
+    def _plant(self, scope: ReuseScope) -> Node:
+        root = Node(0, b"", np.empty((len(self._groups), 0), np.int32), self._block_bytes)
+        self._roots[scope], self._scopes[root] = root, scope
+        return root
+
+    def _is_tail(self, node: Node) -> bool:
+        return 0 < len(node.first_block) < self._block_bytes
+
+    def _fill(self, node: Node, table: Pages) -> None:
+        """Offer `table` to the leading blocks of a node that has the same tokens."""
+        for group, mine, theirs in zip(self._groups, table, node.pages, strict=True):
+            offered = np.flatnonzero((mine != theirs[: len(mine)]) & (mine != NO_PAGE))
+            if not len(offered):
+                continue
+            vacant, taken = offered[theirs[offered] == NO_PAGE], offered[theirs[offered] != NO_PAGE]
+            theirs[vacant] = mine[vacant]
+            self._hang(group, node, vacant)
+            idle = taken[group.pool.locks[theirs[taken]] == 0]
+            group.pool.merge(theirs[idle], mine[idle])
+            mine[idle] = theirs[idle]
+
+    def _extend(self, node: Node, key: Key, table: Pages) -> Node:
+        """Add new blocks after `node`, and return the node that ends with them."""
+        self._drop_tails_served_by(node, key[: self._block_bytes], table[:, 0])
+        first = node.blocks
+        if node.parent and not node.children and len(key) >= self._block_bytes:
+            node.key += key
+            node.pages = np.concatenate((node.pages, table), axis=1)
+        else:
+            node.attach(child := Node(node.start + first, key, table.copy(), self._block_bytes))
+            node, first = child, 0
+        for group, row in zip(self._groups, table, strict=True):
+            self._hang(group, node, first + np.flatnonzero(row != NO_PAGE))
+        return node
+
+    def _add_tail(self, node: Node, key: Key, table: Pages) -> None:
+        """Add a partial block, unless a sibling serves the same hits."""
+        sibling = node.child_starting_with(key)
+        if sibling and (sibling.first_block == key or self._serves_prefixes(sibling.pages[:, 0])):
+            return
+        self._extend(node, key, table)
+
+    def _serves_prefixes(self, pages: Pages) -> bool:
+        """Whether a block with these pages can also end a hit on any of its leading tokens."""
+        return NO_PAGE not in pages and not any(group.kind.folds for group in self._groups)
+
+    def _drop_tails_served_by(self, node: Node, block: Key, pages: Pages) -> None:
+        if node.children and self._serves_prefixes(pages):
+            for length, child in list(node.children_like(block)):
+                if len(child.key) == length * TOKEN_BYTES:
+                    self._truncate(child, 0)
+                    node.detach(child)
+
+    def _split(self, node: Node, blocks: int) -> Node:
+        """The node that ends after this many of `node`'s blocks."""
+        if blocks == node.blocks or (parent := node.parent) is None:
+            return node
+        cut = blocks * self._block_bytes
+        head = Node(node.start, node.key[:cut], node.pages[:, :blocks].copy(), self._block_bytes)
+        parent.detach(node)
+        del node.key[:cut]
+        node.start, node.pages = node.start + blocks, node.pages[:, blocks:].copy()
+        node.first_block = bytes(node.key[: self._block_bytes])
+        parent.attach(head)
+        head.attach(node)
+        self._claim(head, head.pages)
+        return head
+
+    def _truncate(self, node: Node, blocks: int) -> None:
+        """Drop everything after this many of the node's blocks, its descendants included."""
+        lost, doomed = [node.pages[:, blocks:]], node.children
+        while doomed:
+            child = doomed.pop()
+            lost.append(child.pages)
+            doomed += child.children
+            child.parent, child.children = None, []
+        node.pages = node.pages[:, :blocks].copy()
+        del node.key[blocks * self._block_bytes :]
+        for group, row in zip(self._groups, np.concatenate(lost, axis=1), strict=True):
+            if len(pages := present(row)):
+                self._release(group, pages)
+
+    def _tidy(self, node: Node) -> None:
+        """Restore the shape: every leaf ends with a page, and a lone run is one node."""
+        while (parent := node.parent) and not node.children:
+            used = np.flatnonzero((node.pages != NO_PAGE).any(axis=0))
+            if len(used):
+                if used[-1] + 1 < node.blocks:
+                    self._truncate(node, int(used[-1]) + 1)
+                return
+            parent.detach(node)
+            node = parent
+        if node in self._scopes and not node.children:
+            del self._roots[self._scopes.pop(node)]
+        elif node.parent and len(node.children) == 1 and not self._is_tail(node.children[0]):
+            self._absorb(node, node.children[0])
+
+    def _absorb(self, node: Node, child: Node) -> None:
+        node.key += child.key
+        node.pages = np.concatenate((node.pages, child.pages), axis=1)
+        node.children, child.children, child.parent = child.children, [], None
+        for grandchild in node.children:
+            grandchild.parent = node
+        self._claim(node, child.pages)
+        if not node.children:
+            self._tidy(node)
+
+    def _claim(self, node: Node, table: Pages) -> None:
+        """These cached pages have moved to another node."""
+        for nodes, row in zip(self._nodes, table, strict=True):
+            nodes[present(row)] = node
+
+    def _hang(self, group: Group, node: Node, columns: Pages) -> None:
+        """The pages in these columns of the node are new to the tree."""
+        pages = node.pages[group.index, columns]
+        self._nodes[group.index][pages] = node
+        self._blocks[group.index][pages] = node.start + columns
+        group.pool.publish(pages)
+
+    def _release(self, group: Group, pages: Pages) -> None:
+        self._nodes[group.index][pages] = None
+        group.pool.withdraw(pages)
