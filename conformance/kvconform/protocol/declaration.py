@@ -84,6 +84,8 @@ class Group:
     layers: Sequence[int]
     """Indices into `Setup.layers`."""
     pool: int = 0
+    ring: bool = False
+    """Whether new positions overwrite old ones, so that a step must read before it writes."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,22 @@
+"""The numbered clauses, from which docs/spec.md is generated."""
+
+from kvconform.spec import connector, core, reuse
+from kvconform.spec.clause import PROFILES, Chapter, Clause
+
+CHAPTERS: tuple[Chapter, ...] = (
+    core.CALLS,
+    core.CONTENTS,
+    core.PAGES,
+    reuse.PREFIXES,
+    reuse.PARTIAL,
+    reuse.SCOPES,
+    reuse.PROBES,
+    reuse.EVICTION,
+    reuse.POLICIES,
+    connector.CONNECTORS,
+)
+CLAUSES: dict[str, Clause] = {
+    clause.id: clause for chapter in CHAPTERS for clause in chapter.clauses
+}
+
+__all__ = ["CHAPTERS", "CLAUSES", "PROFILES", "Clause"]

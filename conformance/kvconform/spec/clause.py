@@ -1,0 +1,33 @@
+"""The form of a clause."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+PROFILES = (
+    "core",
+    "reuse",
+    "policies",
+    "hybrid",
+    "conversations",
+    "stats",
+    "connector",
+    "tiers",
+    "config",
+)
+
+
+@dataclass(frozen=True)
+class Clause:
+    id: str
+    """Permanent: never renumbered, and never given to another rule."""
+    level: Literal["MUST", "SHOULD"]
+    profile: str
+    text: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Chapter:
+    title: str
+    introduction: str
+    clauses: tuple[Clause, ...]

@@ -1,0 +1,215 @@
+"""What may be reused, what must be, and when."""
+
+from kvconform.spec.clause import Chapter, Clause
+
+PREFIXES = Chapter(
+    "Prefix reuse",
+    "A *hit* is the number of tokens that a request need not compute. Tokens are *committed* once "
+    "they are reusable: as the policy says or, for a backend without policies, as its `publishes` "
+    "trait says. A hit always has an upper bound. It has a lower bound only where nothing need "
+    "have been evicted: all allocations so far would fit the pool together, or the pages have "
+    "been held by a live request through every allocation since their commit.",
+    (
+        Clause(
+            "REUSE-1",
+            "MUST",
+            "core",
+            "A hit covers only a prefix that an earlier request has computed. Under the trait "
+            "`publishes=reserved` it may cover one that is computed in the same step.",
+            "Nothing else has the right KV.",
+        ),
+        Clause(
+            "REUSE-2",
+            "MUST",
+            "core",
+            "The last token of a prompt is always computed.",
+            "Its logits give the first output, and they are not cached.",
+        ),
+        Clause(
+            "REUSE-3",
+            "MUST",
+            "reuse",
+            "A hit covers every whole block of the prompt's prefix that is committed and need not "
+            "have been evicted, however many requests computed it.",
+            "A manager that never reuses anything obeys every other clause.",
+        ),
+        Clause(
+            "REUSE-4",
+            "MUST",
+            "reuse",
+            "With `enable_block_reuse` off, or without the `reuse` capability, every hit is 0.",
+            "Operators turn reuse off to isolate tenants and to rule the cache out of a fault.",
+        ),
+        Clause(
+            "REUSE-5",
+            "MUST",
+            "reuse",
+            "Live requests that hit the same whole blocks share their pages.",
+            "Many requests with one system prompt must fit where a few would without reuse.",
+        ),
+        Clause(
+            "REUSE-6",
+            "MUST",
+            "reuse",
+            "Generated tokens are reusable exactly if the trait `reuses_generated` says so, and "
+            "then at the latest when their request has finished. A token that was sampled but "
+            "never computed is not.",
+            "The next turn of a chat begins with the last reply.",
+        ),
+    ),
+)
+
+PARTIAL = Chapter(
+    "Partial blocks",
+    "With partial reuse a hit may end inside a block. The request then writes its own tokens into "
+    "that block, so it needs a copy, or the block to itself.",
+    (
+        Clause(
+            "PART-1",
+            "MUST",
+            "reuse",
+            "With partial reuse, a hit covers the committed tokens of a partly matched block too, "
+            "in steps of `hit_granularity`. This is not owed once the pool has been short, nor "
+            "where 32 or more blocks follow the same prefix.",
+            "With large blocks, most of a short prompt lies in its last one.",
+        ),
+        Clause(
+            "PART-2",
+            "MUST",
+            "reuse",
+            "Without partial reuse a hit ends at a block boundary, unless the lookup ends with "
+            "exactly the tokens of a committed partial block.",
+            "Some kernels and connectors cannot begin inside a block.",
+        ),
+        Clause(
+            "PART-3",
+            "MUST",
+            "reuse",
+            "With `copy_on_partial_reuse` off, a partly matched block is never copied. It is "
+            "taken over in place, and only if no other request holds it.",
+            "The setting trades hits for copy bandwidth.",
+        ),
+    ),
+)
+
+SCOPES = Chapter(
+    "Scopes and media",
+    "Equal tokens give equal KV only under the same LoRA adapter and with the same media behind "
+    "the placeholders. A salt keeps tenants apart even where their KV would be equal.",
+    (
+        Clause(
+            "SCOPE-1",
+            "MUST",
+            "reuse",
+            "Requests whose scopes differ in any way share nothing. No LoRA id differs from id 0, "
+            "and salts are compared whole.",
+            "Another adapter's KV is wrong, and a hit tells one tenant what another has sent.",
+        ),
+        Clause(
+            "SCOPE-2",
+            "MUST",
+            "reuse",
+            "Requests whose scopes are equal share as they would with no scope.",
+            "Turning reuse off for scoped requests would satisfy SCOPE-1.",
+        ),
+        Clause(
+            "MEDIA-1",
+            "MUST",
+            "reuse",
+            "A hit ends before the first position at which the media differ.",
+            "Two images of one size have the same placeholder tokens.",
+        ),
+        Clause(
+            "MEDIA-2",
+            "MUST",
+            "reuse",
+            "Prompts with equal media share through the media and beyond, and all prompts share "
+            "the text before it.",
+            "Images are the most costly part of a prompt to compute again.",
+        ),
+    ),
+)
+
+PROBES = Chapter(
+    "The probe",
+    "Routers ask each replica how much of a prompt it has. A probe counts every token that it is "
+    "given, and has the same bounds as a hit.",
+    (
+        Clause(
+            "PROBE-1",
+            "MUST",
+            "reuse",
+            "A probe of all but a prompt's last token equals the hit of an admission made "
+            "straight afterwards.",
+            "A router that is told one thing and gets another sends requests to the wrong replica.",
+        ),
+        Clause(
+            "PROBE-2",
+            "MUST",
+            "reuse",
+            "A probe holds no page, and changes no eviction order, statistic or event.",
+            "Every replica is probed for every request, and most never receive it.",
+        ),
+    ),
+)
+
+EVICTION = Chapter(
+    "Eviction order",
+    "The order of eviction is a backend's own choice. These clauses bind only a manager that "
+    "declares the trait `eviction=lru`.",
+    (
+        Clause(
+            "EVICT-1",
+            "MUST",
+            "reuse",
+            "The prefix that was released longest ago is evicted first. A hit renews it.",
+            "A system prompt that every request uses must outlive prompts that came once.",
+        ),
+        Clause(
+            "EVICT-2",
+            "MUST",
+            "reuse",
+            "A prefix loses its blocks from the tail, and no more of them than are needed.",
+            "Without its first block, the rest of a prefix is of no use.",
+        ),
+        Clause(
+            "EVICT-3",
+            "MUST",
+            "reuse",
+            "Pages that hold nothing reusable are used before any cached page is evicted.",
+            "Otherwise a stream of short requests flushes the cache.",
+        ),
+    ),
+)
+
+POLICIES = Chapter(
+    "Commit policies",
+    "`kv_cache_config.block_reuse_config.policy` says when a prompt is committed.",
+    (
+        Clause(
+            "POLICY-1",
+            "MUST",
+            "policies",
+            "`all_reusable` commits the whole blocks of each chunk as soon as it has run. They "
+            "stay reusable if the request is cancelled.",
+            "Requests that arrive together should not each compute their common prefix.",
+        ),
+        Clause(
+            "POLICY-2",
+            "MUST",
+            "policies",
+            "`per_request` and `per_conversation` commit nothing before the final context chunk, "
+            "and nothing if the request is cancelled before it. `all_reusable` commits no partial "
+            "block until then.",
+            "These policies keep memory for prefixes that will be asked for again.",
+        ),
+        Clause(
+            "POLICY-3",
+            "MUST",
+            "policies",
+            "Once the final context chunk has run, the whole prompt is committed, with its "
+            "partial last block, while the request is still live.",
+            "The next turn of a conversation begins with exactly this prompt.",
+        ),
+    ),
+)
