@@ -1,0 +1,82 @@
+"""The configuration of one manager under test, and the settings that are in effect in it."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from kvconform.protocol import Capability, Layer, Traits
+
+
+@dataclass(frozen=True)
+class Config:
+    llm_args: Mapping[str, Any]
+    layers: tuple[Layer, ...]
+    connector: bool = False
+
+    def setting(self, path: str, default: Any = None) -> Any:
+        """The value at a dotted path below `kv_cache_config`."""
+        value = self.llm_args["kv_cache_config"]
+        for key in path.split("."):
+            if key not in value:
+                return default
+            value = value[key]
+        return value
+
+    @property
+    def block(self) -> int:
+        return int(self.setting("tokens_per_block"))
+
+    @property
+    def policy(self) -> str:
+        return str(self.setting("block_reuse_config.policy", "all_reusable"))
+
+    def needs(self) -> set[Capability]:
+        """What a backend must declare before it can be given this configuration."""
+        wants = {
+            Capability.POLICIES: self.policy != "all_reusable",
+            Capability.PARTIAL_REUSE: self.setting("enable_partial_reuse") is True,
+            Capability.COPY_ON_PARTIAL_REUSE: self.setting("copy_on_partial_reuse") is False,
+            Capability.CONNECTOR: self.connector,
+        }
+        return {capability for capability, wanted in wants.items() if wanted}
+
+    def profiles(self) -> set[str]:
+        """The profiles that any case with this configuration reaches into."""
+        reached = {
+            "reuse": self.setting("enable_partial_reuse") is True,
+            "policies": self.policy != "all_reusable",
+            "connector": self.connector,
+        }
+        return {profile for profile, reaches in reached.items() if reaches}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A switch that the backend has not declared has no effect on it."""
+
+    block: int
+    reuse: bool
+    partial: bool
+    copies: bool
+    policy: str | None
+    """`None` for a backend without policies, whose `publishes` trait decides."""
+    traits: Traits
+
+    @classmethod
+    def of(cls, config: Config, declared: Collection[Capability], traits: Traits) -> "Settings":
+        def switch(capability: Capability) -> bool:
+            return capability not in declared or bool(config.setting(capability.value, True))
+
+        return cls(
+            block=config.block,
+            reuse=Capability.REUSE in declared and switch(Capability.ENABLE_BLOCK_REUSE),
+            partial=Capability.PARTIAL_REUSE in declared
+            and switch(Capability.ENABLE_PARTIAL_REUSE),
+            copies=switch(Capability.COPY_ON_PARTIAL_REUSE),
+            policy=config.policy if Capability.POLICIES in declared else None,
+            traits=traits,
+        )
+
+    @property
+    def min_snapshot(self) -> bool:
+        return self.policy not in (None, "all_reusable")

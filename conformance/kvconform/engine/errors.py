@@ -1,0 +1,23 @@
+"""The ways in which a case ends early. They are raised explicitly, so `python -O` keeps them."""
+
+from kvconform.results import Finding
+
+
+class Violation(Exception):
+    """The implementation broke a clause."""
+
+    def __init__(self, clause: str, message: str, **details: object) -> None:
+        super().__init__(f"{clause}: {message}")
+        self.finding = Finding(clause, message, {key: str(text) for key, text in details.items()})
+
+
+class Unsupported(Exception):
+    """The case needs something that the implementation has not declared."""
+
+
+class NoVerdict(Exception):
+    """The adapter is malformed, or the case asks for something that cannot be done."""
+
+
+class Refused(NoVerdict):
+    """The manager lawfully had no room for a request that the case needs."""

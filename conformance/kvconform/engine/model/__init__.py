@@ -1,0 +1,1 @@
+"""A slow and obvious model of the spec. It shares no code with the reference manager."""

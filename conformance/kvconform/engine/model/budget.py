@@ -1,0 +1,68 @@
+"""Generous bounds on memory: when requests surely fit, and when nothing need have been evicted."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from kvconform.engine.config import Settings
+from kvconform.engine.rules import Rule, blocks_for
+from kvconform.engine.sequence import Seq
+from kvconform.protocol import Layout
+
+# The state that a step reads, the one that it writes, and a snapshot on its way in or out.
+_STATE_PAGES = 3
+
+
+class Budget:
+    def __init__(self, settings: Settings, layout: Layout, rules: Sequence[Rule]) -> None:
+        self._settings = settings
+        self._layout = layout
+        self._rules = rules
+        self._allocated = 0
+        self.room = min(
+            layout.pools[pool].pages // groups
+            for pool, groups in Counter(group.pool for group in layout.groups).items()
+        )
+        """How many pages each group can have at once."""
+
+    @property
+    def has_been_short(self) -> bool:
+        return self._allocated > self.room
+
+    def spend(self, pages: int) -> None:
+        """Each group may have allocated this many pages. None is ever counted as returned."""
+        self._allocated += pages
+
+    def is_ample_for(self, live: Collection[Seq]) -> bool:
+        """Whether nothing need be evicted even if these requests are granted all their tokens."""
+        extra = 1 + self._settings.traits.spare_pages
+        wanted = sum(blocks_for(seq.remaining, self._settings.block) + extra for seq in live)
+        return self._allocated + wanted <= self.room
+
+    def most_in_use(self, live: Collection[Seq], *, once_granted: bool = False) -> Counter[int]:
+        """By pool, the most that these requests may hold now, or once all is granted to them."""
+        pages: Counter[int] = Counter()
+        for group, rule in zip(self._layout.groups, self._rules, strict=True):
+            pages[group.pool] += sum(self._most(seq, rule, once_granted) for seq in live)
+        return pages
+
+    def fits(self, live: Collection[Seq]) -> bool:
+        needs = self.most_in_use(live, once_granted=True)
+        return all(pages <= self._layout.pools[pool].pages for pool, pages in needs.items())
+
+    def _most(self, seq: Seq, rule: Rule, once_granted: bool) -> int:
+        block, spare = self._settings.block, self._settings.traits.spare_pages
+        if rule.is_state:
+            return _STATE_PAGES + spare
+        # A manager may take the pages of a whole prompt when it admits it.
+        length = len(seq.tokens) if once_granted else max(seq.reserved, seq.prompt_length)
+        # Upstream frees no window page of a recurrent model while a snapshot may lie ahead.
+        holds_back = seq.last_start < seq.prompt_length and any(r.is_state for r in self._rules)
+        settled = (seq.hit or 0) if holds_back else seq.last_start
+        stale = max(0, (settled - rule.recent) // block - blocks_for(rule.sinks, block))
+        copy = self._may_copy(seq)
+        return blocks_for(length, block) - stale + copy + spare
+
+    def _may_copy(self, seq: Seq) -> bool:
+        if seq.hit is None:
+            return self._settings.partial and self._settings.block > 1
+        return seq.position == seq.hit and seq.hit % self._settings.block > 0

@@ -1,0 +1,127 @@
+"""Judges the length of a hit, and names the clause that a wrong one breaks."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from kvconform.engine import fingerprint
+from kvconform.engine.errors import Violation
+from kvconform.engine.model.cache import CacheModel
+from kvconform.engine.model.ledger import Block, Page, Reach, common_length
+from kvconform.engine.sequence import Prompt, Seq
+from kvconform.protocol import Scope
+
+# Upstream does not look for a partial match among this many blocks with one parent.
+_CROWDED = 32
+
+
+class Lookup:
+    """The bounds on a hit for these tokens, as things stand now."""
+
+    def __init__(self, model: CacheModel, who: str, prompt: Prompt) -> None:
+        self._model, self._settings = model, model.settings
+        self._who, self._prompt = who, prompt
+        self._words = fingerprint.inputs(prompt.tokens, prompt.media)
+        self._reach: Reach = model.ledger.reach(prompt.scope, self._words)
+
+    def check_allowed(self, hit: int, earlier: Iterable[Seq]) -> None:
+        if not hit:
+            return
+        if not self._settings.reuse:
+            raise self._violation("REUSE-4", "has a hit although reuse is off", 0, hit)
+        if hit > len(self._words) or not self._reach.possible[hit]:
+            clause, why = self._why_impossible(hit, list(earlier))
+            lawful = int(np.flatnonzero(self._reach.possible[:hit])[-1])
+            raise self._violation(clause, f"has a hit on {why}", f"{lawful} or fewer", hit)
+        offset = hit % self._settings.block
+        if offset and not (self._settings.partial or self._ends_a_tail(hit)):
+            message = "has a hit that ends inside a block, without partial reuse"
+            raise self._violation("PART-2", message, hit - offset, hit)
+
+    def check_owed(self, hit: int) -> None:
+        certain = np.flatnonzero(self._reach.certain)[::-1].tolist()
+        owed = next(length for length in certain if length <= hit or self._may_end_at(length))
+        if hit < owed:
+            message = "misses tokens that are committed and need not have been evicted"
+            raise self._violation(self._why_owed(hit, owed), message, f"at least {owed}", hit)
+
+    def _violation(self, clause: str, message: str, expected: object, hit: int) -> Violation:
+        block = self._settings.block
+        return Violation(
+            clause,
+            f"{self._who} {message}",
+            request=f"{self._who}, looking up {len(self._words)} tokens in blocks of {block}",
+            expected=f"a hit of {expected}",
+            found=f"a hit of {hit}",
+        )
+
+    def _ending_blocks(self, length: int) -> tuple[Block, list[Block]]:
+        """The committed blocks in which a hit of this length could end, after their parent."""
+        index = (length - 1) // self._settings.block
+        parent = self._reach.parents[index]
+        return parent, parent.relatives(self._words[index * self._settings.block : length])
+
+    def _ends_a_tail(self, hit: int) -> bool:
+        _, blocks = self._ending_blocks(hit)
+        offset = hit % self._settings.block
+        return hit == len(self._words) and any(len(block.words) == offset for block in blocks)
+
+    def _may_end_at(self, length: int) -> bool:
+        """Whether a manager that has the pages for this length is bound to find it."""
+        settings = self._settings
+        if length % settings.block == 0:
+            return True
+        if not settings.partial or length % settings.traits.hit_granularity:
+            return False
+        parent, blocks = self._ending_blocks(length)
+        if self._model.budget.has_been_short or len(parent.children) >= _CROWDED:
+            return False
+        if settings.copies and all(rule.keeps_all for rule in self._model.rules):
+            return True
+        # Only one of several blocks that begin alike need be tried, and it may not do.
+        longest = max((block.words for block in blocks), key=len)
+        if any(longest[: len(block.words)] != block.words for block in blocks):
+            return False
+        return settings.copies or not (any(b.children for b in blocks) or self._is_busy(length))
+
+    def _is_busy(self, length: int) -> bool:
+        into_block = self._words[: length - length % self._settings.block + 1]
+        return any(seq.words[: len(into_block)] == into_block for seq in self._model.live)
+
+    def _why_owed(self, hit: int, owed: int) -> str:
+        block, ledger = self._settings.block, self._model.ledger
+        if any(item.start < owed or hit == 0 for item in self._prompt.media):
+            return "MEDIA-2"
+        if self._prompt.scope != Scope():
+            return "SCOPE-2"
+        _, blocks = self._ending_blocks(owed)
+        why = next(ledger.owed[Page(b, 0)] for b in blocks if Page(b, 0) in ledger.owed)
+        by_policy = why.startswith("POLICY")
+        if by_policy and any(self._shares(seq, hit + 1) for seq in self._model.live):
+            return why
+        if owed % block and hit // block == owed // block:
+            return "PART-1"
+        return "REUSE-3" if by_policy else why
+
+    def _shares(self, seq: Seq, length: int) -> bool:
+        return seq.words[:length] == self._words[:length]
+
+    def _why_impossible(self, hit: int, earlier: Sequence[Seq]) -> tuple[str, str]:
+        tokens, scope = self._prompt.tokens, self._prompt.scope
+        alike = [seq for seq in earlier if common_length(seq.tokens, tokens) >= hit]
+        computed = [seq for seq in alike if seq.computed_most >= hit]
+        same_scope = [seq for seq in computed if seq.scope == scope]
+        same = [seq for seq in same_scope if self._shares(seq, hit)]
+        if not computed:
+            if sampled := [seq for seq in alike if seq.prompt_length < hit]:
+                return "REUSE-6", f"a token that {sampled[0]} sampled and never computed"
+            return "REUSE-1", "tokens that no request has computed"
+        if not same_scope:
+            return "SCOPE-1", f"the KV of {computed[0]}, whose scope is {computed[0].scope}"[:300]
+        if not same:
+            return "MEDIA-1", f"the KV of {same_scope[0]}, which has other media"
+        if all(seq.prompt_length < hit for seq in same):
+            return "REUSE-6", f"tokens that {same[0]} generated, without `reuses_generated`"
+        if all(seq.position < hit for seq in same):
+            return "REUSE-1", f"tokens that {same[0]} has reserved and not yet computed"
+        return "POLICY-2", f"tokens that {same[0]} has computed and may not have committed"

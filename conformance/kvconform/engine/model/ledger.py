@@ -1,0 +1,105 @@
+"""Every block that has been committed: which pages may be cached, and which must be."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvconform.engine.rules import Rule
+from kvconform.protocol import Scope
+
+Mask = NDArray[np.bool_]
+
+
+def common_length(left: Sequence[object], right: Sequence[object]) -> int:
+    for index, (ours, theirs) in enumerate(zip(left, right, strict=False)):
+        if ours != theirs:
+            return index
+    return min(len(left), len(right))
+
+
+@dataclass(eq=False)
+class Block:
+    """The inputs of one block, whole or partial, after those of all its ancestors."""
+
+    words: tuple[int, ...]
+    parent: Block | None = None
+    children: dict[tuple[int, ...], Block] = field(default_factory=dict)
+
+    def relatives(self, words: Sequence[int]) -> list[Block]:
+        """The children that begin with these inputs."""
+        return [b for b in self.children.values() if b.words[: len(words)] == tuple(words)]
+
+
+class Page(NamedTuple):
+    block: Block
+    group: int
+
+
+class Reach(NamedTuple):
+    """What the ledger has for one lookup. Both masks are indexed by the length of a hit."""
+
+    possible: Mask
+    certain: Mask
+    parents: list[Block]
+    """For each block of the lookup, as far as it is known, the block before it."""
+
+
+class Ledger:
+    def __init__(self, block: int, rules: Sequence[Rule]) -> None:
+        self._block = block
+        self._rules = rules
+        self._roots: dict[Scope, Block] = {}
+        self.allowed: set[Page] = set()
+        """The pages that a manager may have."""
+        self.owed: dict[Page, str] = {}
+        """The pages that it must have, each with the clause that says so."""
+
+    def chain(self, scope: Scope, words: Sequence[int], known: Sequence[Block] = ()) -> list[Block]:
+        """The blocks of these inputs, entered if they are new. `known` are the leading ones."""
+        blocks = list(known)
+        parent = blocks[-1] if blocks else self._roots.setdefault(scope, Block(()))
+        for start in range(len(blocks) * self._block, len(words), self._block):
+            piece = tuple(words[start : start + self._block])
+            parent = parent.children.setdefault(piece, Block(piece, parent))
+            blocks.append(parent)
+        return blocks
+
+    def reach(self, scope: Scope, words: Sequence[int]) -> Reach:
+        allowed, owed = np.zeros((2, len(self._rules), len(words)), np.bool_)
+        parents = list(self._parents(scope, words))
+        for index, parent in enumerate(parents):
+            start = index * self._block
+            piece = tuple(words[start : start + self._block])
+            for child in parent.children.values():
+                shared = len(piece) if child.words == piece else common_length(child.words, piece)
+                for group, rule in enumerate(self._rules if shared else ()):
+                    # A state stands for the exact end of its block's inputs.
+                    first = len(child.words) - 1 if rule.is_state else 0
+                    if (child, group) in self.allowed:
+                        allowed[group, start + first : start + shared] = True
+                    if (child, group) in self.owed:
+                        owed[group, start + first : start + shared] = True
+        return Reach(self._resumable(allowed), self._resumable(owed), parents)
+
+    def _parents(self, scope: Scope, words: Sequence[int]) -> Iterator[Block]:
+        parent = self._roots.get(scope)
+        for start in range(0, len(words), self._block):
+            if parent is None:
+                return
+            yield parent
+            parent = parent.children.get(tuple(words[start : start + self._block]))
+
+    def _resumable(self, present: Mask) -> Mask:
+        """For each length, whether every group has all the positions that it would read."""
+        lengths = np.arange(present.shape[1] + 1)
+        resumable = np.ones(len(lengths), np.bool_)
+        for rule, row in zip(self._rules, present, strict=True):
+            missing_before = np.concatenate(([0], np.cumsum(~row)))
+            resumable &= missing_before == missing_before[np.maximum(0, lengths - rule.recent)]
+            resumable &= missing_before[np.minimum(lengths, rule.sinks)] == 0
+        return resumable

@@ -1,0 +1,46 @@
+"""Which positions each kind of layer reads and writes, as the spec has it."""
+
+import sys
+from dataclasses import dataclass
+
+from kvconform.protocol import Layer
+
+
+def blocks_for(tokens: int, block: int) -> int:
+    return -(-tokens // block)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A token reads the first `sinks` positions, and the `recent` ones just before itself."""
+
+    recent: int = sys.maxsize
+    sinks: int = 0
+    stride: int = 1
+    """Only the last position of each run of this many has a slot."""
+    is_state: bool = False
+    """A step writes one value: the state after its last token."""
+
+    @classmethod
+    def of(cls, layer: Layer) -> "Rule":
+        return cls()
+
+    @property
+    def keeps_all(self) -> bool:
+        return self.recent == sys.maxsize
+
+    def reads(self, position: int) -> list[range]:
+        """The earlier positions that computing `position` needs."""
+        first = max(0, position - self.recent)
+        spans = [range(min(self.sinks, first)), range(first, position)]
+        return [span for span in spans if span]
+
+    def writes(self, step: range) -> range:
+        return step[-1:] if self.is_state else step
+
+    def blocks_read(self, position: int, block: int) -> set[int]:
+        return {
+            index
+            for span in self.reads(position)
+            for index in range(span.start // block, blocks_for(span.stop, block))
+        }

@@ -1,0 +1,51 @@
+"""Runs one case on one implementation, in this process."""
+
+import traceback
+from dataclasses import asdict
+
+from kvconform.engine.case import Case
+from kvconform.engine.errors import NoVerdict, Unsupported, Violation
+from kvconform.engine.sim import Sim
+from kvconform.engine.subject import Subject
+from kvconform.results import CaseResult, Finding, Outcome
+
+__all__ = ["Subject", "run_case"]
+
+
+def run_case(case: Case, subject: Subject) -> CaseResult:
+    sim = None
+    outcome: Outcome
+    violated: list[Finding] = []
+    reason = ""
+    try:
+        _require_declared(case, subject)
+        sim = Sim(subject, case.config, chunk=case.chunk)
+        with sim:
+            _require_traits(case, sim)
+            case.script(sim)
+        outcome = "advisory" if sim.advisories else "passed"
+    except Violation as violation:
+        outcome, violated = "failed", [violation.finding]
+    except Unsupported as why:
+        outcome, reason = "unsupported", str(why)
+    except NoVerdict as why:
+        outcome, reason = "error", str(why)
+    except Exception:
+        outcome, reason = "error", f"a fault of the suite:\n{traceback.format_exc()}"
+    findings = (*violated, *(sim.advisories if sim else ()))
+    traits = asdict(sim.settings.traits) if sim else None
+    return CaseResult(case.id, case.clauses, case.profile, outcome, findings, reason, traits)
+
+
+def _require_declared(case: Case, subject: Subject) -> None:
+    declared = subject.declaration
+    if missing := (case.capabilities | case.config.needs()) - set(declared.capabilities):
+        raise Unsupported(f"needs {', '.join(sorted(capability.value for capability in missing))}")
+    if declared.block_sizes is not None and case.config.block not in declared.block_sizes:
+        raise Unsupported(f"needs blocks of {case.config.block}")
+
+
+def _require_traits(case: Case, sim: Sim) -> None:
+    for name, value in case.traits.items():
+        if getattr(sim.settings.traits, name) != value:
+            raise Unsupported(f"needs the trait {name}={value}")

@@ -1,0 +1,69 @@
+"""The suite's own record of a request."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from kvconform.engine import fingerprint
+from kvconform.protocol import Media, Request, Scope
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """Tokens, with all else that decides whose KV they may share."""
+
+    tokens: Sequence[int]
+    scope: Scope = field(default_factory=Scope)
+    media: Sequence[Media] = ()
+
+
+class Seq:
+    """One admission of a request. If it is admitted again after a release, that is another."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.name, self.scope, self.media = request.id, request.scope, request.media
+        self.tokens = list(request.tokens)
+        """The prompt, then what has been generated."""
+        self.words = fingerprint.inputs(self.tokens, self.media)
+        self.prompt_length = len(self.tokens)
+        self.hit: int | None = None
+        """How many tokens it reused, from the connector too. `None` while it is queued."""
+        self.position = 0
+        """How many tokens have their KV."""
+        self.reserved = 0
+        """How many tokens have been granted or reused."""
+        self.last_start = 0
+        """Where the last step that has run began. A manager may free stale pages one step late."""
+        self.first_step: int | None = None
+        """The step in which it first ran. Until then its slots need not be readable."""
+        self.computed_most = 0
+        """The furthest that it has been granted. Preemption does not lower this."""
+        self._fingerprints: fingerprint.Words = np.empty(0, np.uint64)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def fingerprints(self) -> fingerprint.Words:
+        if len(self._fingerprints) != len(self.words):
+            self._fingerprints = fingerprint.fingerprints(self.scope, self.words)
+        return self._fingerprints
+
+    @property
+    def remaining(self) -> int:
+        """How many of its tokens have not been granted yet."""
+        return len(self.tokens) - self.reserved
+
+    def append(self, token: int) -> None:
+        self.tokens.append(token)
+        self.words.append(token)
+
+    def start_at(self, hit: int) -> None:
+        self.hit = self.position = self.reserved = self.last_start = hit
+
+    def requeue(self) -> None:
+        """The manager has taken its pages. It will look the request up again."""
+        self.start_at(0)
+        self.hit = self.first_step = None

@@ -1,0 +1,229 @@
+"""The vocabulary in which cases are written."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from kvconform.engine import fingerprint
+from kvconform.engine.config import Config
+from kvconform.engine.engine import PATIENCE, Engine
+from kvconform.engine.errors import Refused, Violation
+from kvconform.engine.rules import blocks_for
+from kvconform.engine.sequence import Prompt, Seq
+from kvconform.engine.subject import Subject
+from kvconform.protocol import Capability, Media, Request, Scope
+from kvconform.results import Finding
+from kvconform.spec import CLAUSES
+
+VOCABULARY = 262_147
+"""A prime, about as large as the largest vocabularies in use."""
+
+
+class Sim(Engine):
+    def __init__(self, subject: Subject, config: Config, *, chunk: int | None = None) -> None:
+        super().__init__(subject, config)
+        self.block = config.block
+        self.chunk = chunk
+        """How many prompt tokens a step asks for. `None` means all."""
+        self.advisories: list[Finding] = []
+        self._drawn = 0
+        self._strangers = 0
+
+    def __enter__(self) -> "Sim":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        """Audit a case that ran to its end. Close the manager whatever happened."""
+        with ExitStack() as on_failure:
+            on_failure.callback(self._close_quietly)
+            if error:
+                return
+            self.audit()
+            on_failure.pop_all()
+        self.backend.call("close")
+
+    def _close_quietly(self) -> None:
+        with suppress(Violation):
+            self.backend.call("close")
+
+    @property
+    def pool_blocks(self) -> int:
+        """The length, in blocks, of the longest request that surely fits."""
+        return self.model.budget.room - self.settings.traits.spare_pages
+
+    def tokens(self, count: int = 0, *, blocks: int = 0) -> list[int]:
+        """New tokens. No id comes twice until the whole vocabulary has been used."""
+        seed = fingerprint.digest(self.subject.seed)
+        stride, offset = 1 + seed % (VOCABULARY - 1), (seed >> 32) % VOCABULARY
+        first, self._drawn = self._drawn, self._drawn + count + blocks * self.block
+        drawn: list[int] = ((offset + stride * np.arange(first, self._drawn)) % VOCABULARY).tolist()
+        return drawn
+
+    def admit(self, name: str, tokens: Sequence[int], **details: Any) -> Seq:
+        """`details` are further fields of the `Request`."""
+        if (seq := self.submit(Request(name, list(tokens), **details))) is None:
+            raise Refused(f"{name} was refused: the pool is too small")
+        return seq
+
+    def try_advance(self, *seqs: Seq, count: int | None = None) -> bool:
+        """Compute `count` more tokens of each request, or all. False if the manager gives up."""
+        origins = {seq: seq.position for seq in seqs if seq.hit is not None}
+        furthest, stalls = sum(seq.position for seq in seqs), 0
+        while stalls <= PATIENCE:
+            wanted = {}
+            for seq in seqs:
+                origin = 0 if seq.hit is None else origins.setdefault(seq, seq.hit)
+                left = min(seq.remaining, origin + count - seq.reserved if count else seq.remaining)
+                if left > 0:
+                    wanted[seq] = min(left, self.chunk or left)
+            if not wanted:
+                return True
+            self.step(wanted)
+            # A manager that preempts may grant the same positions for ever.
+            reached = sum(seq.position for seq in seqs)
+            furthest, stalls = max(furthest, reached), 0 if reached > furthest else stalls + 1
+        return False
+
+    def advance(self, *seqs: Seq, count: int | None = None) -> None:
+        if not self.try_advance(*seqs, count=count):
+            raise Refused(f"no room for {', '.join(map(str, seqs))}: the pool is too small")
+
+    def prefill(self, name: str, tokens: Sequence[int], **details: Any) -> Seq:
+        seq = self.admit(name, tokens, **details)
+        self.advance(seq)
+        return seq
+
+    def try_prefill(self, name: str, tokens: Sequence[int], **details: Any) -> Seq | None:
+        """As `prefill`. A request for which there is no room is withdrawn."""
+        seq = self.submit(Request(name, list(tokens), **details))
+        if seq and not self.try_advance(seq):
+            self.abort(seq)
+            return None
+        return seq
+
+    def decode(self, *seqs: Seq, steps: int = 1) -> None:
+        for _ in range(steps):
+            self.append(dict(zip(seqs, self.tokens(len(seqs)), strict=True)))
+            self.advance(*seqs)
+
+    def finish(self, *seqs: Seq) -> None:
+        for seq in seqs:
+            self.release(seq, "finished")
+
+    def abort(self, *seqs: Seq) -> None:
+        for seq in seqs:
+            self.release(seq, "aborted")
+
+    def preempt(self, seq: Seq) -> Request:
+        """Take a request's pages away. Returns the request with which it comes back."""
+        self.release(seq, "preempted")
+        return replace(seq.request, tokens=list(seq.tokens))
+
+    def resume(self, request: Request) -> Seq:
+        details = {key: value for key, value in vars(request).items() if key != "id"}
+        return self.prefill(request.id, **details)
+
+    def serve(self, name: str, tokens: Sequence[int], **details: Any) -> Seq:
+        """Prefill a request and finish it."""
+        seq = self.prefill(name, tokens, **details)
+        self.finish(seq)
+        return seq
+
+    def probe(
+        self, tokens: Sequence[int], scope: Scope | None = None, media: Sequence[Media] = ()
+    ) -> int:
+        return self.look_up(Prompt(list(tokens), scope or Scope(), media))
+
+    def visit(self, name: str, tokens: Sequence[int], **details: Any) -> int:
+        """Learn a prompt's hit and withdraw it, computing as little as the manager allows."""
+        if Capability.PROBE in self.capabilities:
+            self.probe(tokens[:-1], details.get("scope"), details.get("media", ()))
+        seq = self.admit(name, tokens, **details)
+        if seq.hit is None:
+            self.advance(seq, count=1)
+        self.abort(seq)
+        return seq.hit or 0
+
+    def pages(self, seq: Seq, group: int = 0) -> list[int]:
+        """The page of each block that the request reads."""
+        return [
+            int(slot) // self.forward.page_width(group)
+            for span in self.rules[group].reads(seq.position)
+            for slot in self.backend.slots(seq.name, group, span)[
+                [0, *range(-span.start % self.block or self.block, len(span), self.block)]
+            ]
+        ]
+
+    def in_use(self) -> int:
+        return sum(usage.in_use for usage in self.usage())
+
+    def stranger(self, blocks: int) -> Seq | None:
+        """Prefill a request that shares nothing, in one chunk, if there is room."""
+        self._strangers += 1
+        chunk, self.chunk = self.chunk, None
+        seq = self.try_prefill(f"stranger-{self._strangers}", self.tokens(blocks=blocks))
+        self.chunk = chunk
+        return seq
+
+    def crowd(self) -> list[Seq]:
+        """Admit requests of one block until there is no room for another."""
+        strangers: list[Seq] = []
+        limit = sum(pool.pages for pool in self.layout.pools)
+        while len(strangers) <= limit and (seq := self.stranger(1)):
+            strangers.append(seq)
+        return strangers
+
+    def overwrite_idle_memory(self) -> None:
+        """A freed page still holds the right fingerprint. This shows who still reads one."""
+        groups = [group.pool for group in self.layout.groups]
+        blocks = min(
+            (usage.free + usage.cached) // groups.count(pool)
+            for pool, usage in enumerate(self.usage())
+            if pool in groups
+        )
+        blocks -= self.settings.traits.spare_pages
+        while blocks > 0 and not (seq := self.stranger(blocks)):
+            blocks -= blocks_for(blocks, 8)
+        if blocks > 0 and seq:
+            self.abort(seq)
+
+    def audit(self) -> None:
+        """How every case ends: see the chapter on pages."""
+        if self.live:
+            self.overwrite_idle_memory()
+        self.abort(*self.live.values())
+        self.usage()
+        try:
+            self.abort(*filter(None, [self.stranger(self.pool_blocks)]))
+        except Violation as violation:
+            if violation.finding.clause != "PAGE-2":
+                raise
+            message = "with no request live, the pool no longer takes one of its own size"
+            raise Violation("PAGE-3", message, **violation.finding.details) from violation
+        self.usage()
+
+    def expect(self, clause: str, holds: object, message: str, **details: object) -> None:
+        """End the case if a MUST does not hold. Note a SHOULD that does not, and go on."""
+        if not holds:
+            violation = Violation(clause, message, **details)
+            if CLAUSES[clause].level == "MUST":
+                raise violation
+            self.advisories.append(violation.finding)
+
+    def expect_equal(self, clause: str, what: str, found: object, expected: object) -> None:
+        message = f"{what} is not as the clause says"
+        self.expect(clause, found == expected, message, expected=expected, found=found)
+
+    def expect_hit(self, clause: str, seq: Seq, least: int, most: int | None = None) -> None:
+        most = least if most is None else most
+        self.expect(
+            clause,
+            least <= (seq.hit or 0) <= most,
+            f"{seq} reuses the wrong number of tokens",
+            request=f"{seq}, with {seq.prompt_length} tokens in blocks of {self.block}",
+            expected=f"a hit of {least}" + (f" to {most}" if most > least else ""),
+            found=f"a hit of {seq.hit}",
+        )
