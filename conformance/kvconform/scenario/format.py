@@ -1,0 +1,204 @@
+"""The scenario file format."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+
+from kvconform import protocol
+from kvconform.spec import CLAUSES
+
+MAX_TOKENS = 2**21
+"""The most tokens that one list, or one pool, may have."""
+
+Count = Annotated[int, Field(ge=0)]
+Positive = Annotated[int, Field(ge=1, le=MAX_TOKENS)]
+Token = Annotated[int, Field(ge=0, lt=2**31)]
+Name = Annotated[str, Field(min_length=1)]
+
+
+def _pieces(tokens: list[int | tuple[int, int]]) -> Iterator[range]:
+    return (range(item, item + 1) if isinstance(item, int) else range(*item) for item in tokens)
+
+
+def _check_tokens(tokens: list[int | tuple[int, int]]) -> list[int | tuple[int, int]]:
+    if any(piece.start > piece.stop for piece in _pieces(tokens)):
+        raise ValueError("a range [start, stop] must not end before it starts")
+    if sum(map(len, _pieces(tokens))) > MAX_TOKENS:
+        raise ValueError(f"a list may hold at most {MAX_TOKENS} tokens")
+    return tokens
+
+
+def expand(tokens: list[int | tuple[int, int]]) -> list[int]:
+    return [token for piece in _pieces(tokens) for token in piece]
+
+
+Tokens = Annotated[
+    list[Token | tuple[Token, Annotated[int, Field(ge=0, le=2**31)]]],
+    AfterValidator(_check_tokens),
+    Field(description="Token ids, and half-open ranges [start, stop] of them."),
+]
+
+
+def _check_clause(clause: str) -> str:
+    if clause not in CLAUSES:
+        raise ValueError(f"the spec has no clause {clause!r}")
+    return clause
+
+
+ClauseId = Annotated[str, AfterValidator(_check_clause)]
+
+
+class Part(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
+
+
+class Bounds(Part):
+    min: Count = 0
+    max: Count | None = None
+
+    @model_validator(mode="after")
+    def _is_ordered(self) -> "Bounds":
+        if self.max is not None and self.max < self.min:
+            raise ValueError("max is below min")
+        return self
+
+
+Expected = Count | Bounds | None
+
+
+class Expect(Part):
+    clause: ClauseId | None = Field(None, description="The clause that a wrong value breaks.")
+
+
+class ExpectReused(Expect):
+    reused: Expected = None
+
+
+class ExpectMatched(Expect):
+    matched: Expected = None
+
+
+class ExpectBlocks(Expect):
+    blocks: Expected = Field(None, description="The pages that it reads in its first group.")
+
+
+class Scope(Part):
+    lora_id: Count | None = None
+    salt: Name | int | None = None
+
+    def value(self) -> protocol.Scope:
+        return protocol.Scope(self.lora_id, None if self.salt is None else str(self.salt))
+
+
+class Media(Part):
+    start: Count
+    stop: Positive
+    digest: Annotated[str, Field(pattern=r"^([0-9a-fA-F]{2})+$", description="In hexadecimal.")]
+
+    @model_validator(mode="after")
+    def _is_ordered(self) -> "Media":
+        if self.stop <= self.start:
+            raise ValueError("stop must lie after start")
+        return self
+
+    def value(self) -> protocol.Media:
+        return protocol.Media(self.start, self.stop, bytes.fromhex(self.digest))
+
+
+class Lookup(Part):
+    tokens: Tokens
+    scope: Scope = Scope()
+    media: list[Media] = []
+
+
+class Admit(Lookup):
+    op: Literal["admit"]
+    request: Name
+    conversation: Name | None = None
+    external: Count = Field(0, description="How many leading tokens the connector has.")
+    expect: ExpectReused = ExpectReused()
+
+
+class Prefill(Part):
+    op: Literal["prefill"]
+    request: Name
+    count: Positive | None = Field(None, description="By default, the rest of the prompt.")
+    expect: ExpectBlocks = ExpectBlocks()
+
+
+class Decode(Part):
+    op: Literal["decode"]
+    request: Name
+    tokens: Tokens
+    expect: ExpectBlocks = ExpectBlocks()
+
+
+class Release(Part):
+    op: Literal["finish", "abort", "preempt"]
+    request: Name
+
+
+class Probe(Lookup):
+    op: Literal["probe"]
+    expect: ExpectMatched = ExpectMatched()
+
+
+Step = Annotated[Admit | Prefill | Decode | Release | Probe, Field(discriminator="op")]
+
+
+class Layer(Part):
+    kind: Literal["full"]
+
+    def value(self) -> protocol.Layer:
+        return protocol.Layer(self.kind)
+
+
+class Open(Part):
+    """A section of `llm_args`. Keys that the suite does not read go to the backend as they are."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+class BlockReuseConfig(Open):
+    policy: Literal["all_reusable", "per_request", "per_conversation"] = "all_reusable"
+    max_num_turns: Positive = 1
+
+
+class KvCacheConfig(Open):
+    tokens_per_block: Positive = 32
+    max_tokens: Positive = 4096
+    enable_block_reuse: bool = True
+    enable_partial_reuse: bool = True
+    copy_on_partial_reuse: bool = True
+    block_reuse_config: BlockReuseConfig = BlockReuseConfig()
+
+
+class LlmArgs(Open):
+    kv_cache_config: KvCacheConfig = KvCacheConfig()
+    max_seq_len: Annotated[int, Field(ge=1)] | None = None
+
+    def value(self) -> dict[str, Any]:
+        """What the file says, with the keys that every manager is given."""
+        cache = self.kv_cache_config
+        sizes = {"tokens_per_block": cache.tokens_per_block, "max_tokens": cache.max_tokens}
+        return self.model_dump(exclude_unset=True) | {
+            "max_seq_len": self.max_seq_len or 16 * cache.max_tokens,
+            "kv_cache_config": cache.model_dump(exclude_unset=True) | sizes,
+        }
+
+
+class Scenario(Part):
+    """A script of calls on one KV-cache manager, with the answers that are expected."""
+
+    model_config = ConfigDict(title="kvconform scenario")
+
+    schema_uri: str | None = Field(None, alias="$schema")
+    version: Literal[1]
+    description: str = ""
+    clauses: list[ClauseId] = Field([], description="The clauses that it is about.")
+    requires: list[str] = Field([], description="Capabilities, and traits as NAME or NAME=VALUE.")
+    llm_args: LlmArgs = LlmArgs()
+    layers: Annotated[list[Layer], Field(min_length=1)] = [Layer(kind="full")]
+    connector: bool = Field(False, description="Whether the suite's connector is attached.")
+    steps: Annotated[list[Step], Field(min_length=1)]

@@ -1,0 +1,133 @@
+"""From a scenario file to a case, or to a message that says what is wrong with the file."""
+
+import json
+from dataclasses import fields
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from kvconform.engine.case import Case
+from kvconform.engine.config import Config
+from kvconform.protocol import Capability, Traits
+from kvconform.scenario import format as fmt
+from kvconform.scenario.play import play
+
+MAX_BYTES = 16 * 2**20
+
+
+class ScenarioError(Exception):
+    """The file is not a scenario. The message says why."""
+
+
+def load_case(path: Path, case_id: str | None = None) -> Case:
+    try:
+        scenario = _parse(path)
+        _check_order(scenario)
+        capabilities, traits = _requirements(scenario)
+    except ScenarioError as error:
+        raise ScenarioError(f"{path}: {error}") from None
+    layers = tuple(layer.value() for layer in scenario.layers)
+    config = Config(scenario.llm_args.value(), layers, scenario.connector)
+    clauses = tuple(scenario.clauses) or ("KV-1",)
+    script = partial(play, scenario)
+    return Case(case_id or f"scenario[{path}]", clauses, config, script, capabilities, traits)
+
+
+def _parse(path: Path) -> fmt.Scenario:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise ScenarioError(f"the file is larger than the limit of {MAX_BYTES // 2**20} MiB")
+        # Given bytes, json finds the encoding: UTF-8, 16 or 32, with or without a byte order mark.
+        document = json.loads(data, object_pairs_hook=_without_duplicates)
+    except OSError as error:
+        raise ScenarioError(error.strerror or str(error)) from None
+    except (ValueError, RecursionError) as error:
+        raise ScenarioError(f"not valid JSON: {error}") from None
+    if isinstance(document, dict) and document.get("version", 1) != 1:
+        raise ScenarioError(f"this kvconform reads version 1, not {document['version']!r}")
+    try:
+        return fmt.Scenario.model_validate_json(json.dumps(document))
+    except ValidationError as error:
+        raise ScenarioError(_explain(error, document)) from None
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ScenarioError(f"the key {key!r} appears twice in one object")
+        found[key] = value
+    return found
+
+
+def _explain(error: ValidationError, document: Any) -> str:
+    """The first problem at each place, without the names that pydantic gives to union members."""
+    problems: dict[str, str] = {}
+    for problem in error.errors():
+        place, value = "", document
+        for key in problem["loc"]:
+            if isinstance(value, list) and isinstance(key, int) and key < len(value):
+                place, value = f"{place}[{key}]", value[key]
+            elif isinstance(value, dict) and key in value:
+                place, value = f"{place}.{key}", value[key]
+        if problem["type"] == "missing":
+            place += f".{problem['loc'][-1]}"
+        problems.setdefault(place.lstrip(".") or "the document", problem["msg"])
+    return "; ".join(f"{place}: {text}" for place, text in list(problems.items())[:5])
+
+
+def _check_order(scenario: fmt.Scenario) -> None:
+    """The suite makes only lawful calls, so a scenario must not ask for others."""
+    live: dict[str, bool] = {}  # Whether each live request has been prefilled.
+    for index, step in enumerate(scenario.steps):
+        problem = ""
+        if isinstance(step, fmt.Admit):
+            length = len(fmt.expand(step.tokens))
+            if step.request in live:
+                problem = f"{step.request!r} is already live"
+            elif not length:
+                problem = "a prompt needs at least one token"
+            elif step.external and not scenario.connector:
+                problem = '`external` needs "connector": true'
+            live[step.request] = False
+        elif isinstance(step, fmt.Probe):
+            continue
+        elif step.request not in live:
+            problem = f"{step.request!r} is not live: admit it first"
+        elif isinstance(step, fmt.Release):
+            del live[step.request]
+        elif isinstance(step, fmt.Prefill):
+            live[step.request] = True
+        elif not live[step.request]:
+            problem = f"{step.request!r} cannot decode before it is prefilled"
+        if problem:
+            raise ScenarioError(f"steps[{index}]: {problem}")
+
+
+def _requirements(scenario: fmt.Scenario) -> tuple[frozenset[Capability], dict[str, object]]:
+    """What `requires` lists, and what the steps cannot do without."""
+    capabilities, traits = set(), {}
+    trait_types = {field.name: field.type for field in fields(Traits)}
+    for entry in scenario.requires:
+        name, _, value = entry.partition("=")
+        try:
+            if name in trait_types:
+                traits[name] = TypeAdapter(trait_types[name]).validate_python(value or "true")
+            else:
+                capabilities.add(Capability(entry))
+        except ValueError:
+            raise ScenarioError(f"requires: {entry!r} is no capability or trait") from None
+    for step in scenario.steps:
+        if isinstance(step, fmt.Lookup):
+            used = {
+                Capability.PROBE: isinstance(step, fmt.Probe),
+                Capability.LORA: step.scope.lora_id is not None,
+                Capability.SALT: step.scope.salt is not None,
+                Capability.MEDIA: bool(step.media),
+            }
+            capabilities |= {capability for capability, needed in used.items() if needed}
+    return frozenset(capabilities), traits

@@ -1,0 +1,93 @@
+"""Runs a scenario's steps on the engine."""
+
+from kvconform.engine.errors import NoVerdict
+from kvconform.engine.sequence import Seq
+from kvconform.engine.sim import Sim
+from kvconform.protocol import Reason
+from kvconform.scenario import format as fmt
+
+_REASONS: dict[str, Reason] = {"finish": "finished", "abort": "aborted", "preempt": "preempted"}
+
+
+def play(scenario: fmt.Scenario, sim: Sim) -> None:
+    player = _Player(sim)
+    for number, step in enumerate(scenario.steps, start=1):
+        player.where = f"step {number} ({step.op})"
+        player.play(step)
+        player.check_hits()
+    player.finish()
+
+
+class _Player:
+    def __init__(self, sim: Sim) -> None:
+        self._sim = sim
+        self.where = ""
+        self._unjudged: dict[Seq, tuple[str, fmt.ExpectReused]] = {}
+        """Admissions whose hit the manager has not told yet."""
+
+    def play(self, step: fmt.Step) -> None:
+        sim = self._sim
+        match step:
+            case fmt.Admit():
+                sim.connector.offers[step.request] = step.external
+                seq = sim.admit(
+                    step.request,
+                    fmt.expand(step.tokens),
+                    scope=step.scope.value(),
+                    media=[item.value() for item in step.media],
+                    conversation=step.conversation,
+                )
+                self._unjudged[seq] = self.where, step.expect
+            case fmt.Prefill():
+                sim.advance(sim.live[step.request], count=step.count)
+                self._check_blocks(step)
+            case fmt.Decode():
+                if sim.live[step.request].remaining:
+                    raise NoVerdict(f"{self.where}: {step.request!r} has not finished its prompt")
+                for token in fmt.expand(step.tokens):
+                    sim.append({sim.live[step.request]: token})
+                    sim.advance(sim.live[step.request])
+                self._check_blocks(step)
+            case fmt.Release():
+                self._force_hit(sim.live[step.request])
+                sim.release(sim.live[step.request], _REASONS[step.op])
+            case fmt.Probe():
+                media = [item.value() for item in step.media]
+                matched = sim.probe(fmt.expand(step.tokens), step.scope.value(), media)
+                self._check(self.where, step.expect, "matched", matched, "REUSE-3")
+
+    def check_hits(self) -> None:
+        for seq in [seq for seq in self._unjudged if seq.hit is not None]:
+            where, expect = self._unjudged.pop(seq)
+            self._check(f"{where}, request {seq}", expect, "reused", seq.hit or 0, "REUSE-3")
+
+    def finish(self) -> None:
+        for seq in list(self._unjudged):
+            self._force_hit(seq)
+
+    def _force_hit(self, seq: Seq) -> None:
+        """A queued request tells its hit only by running, and an expectation is never skipped."""
+        if seq in self._unjudged and self._unjudged[seq][1].reused is not None:
+            self._sim.advance(seq, count=1)
+            self.check_hits()
+
+    def _check_blocks(self, step: fmt.Prefill | fmt.Decode) -> None:
+        blocks = len(set(self._sim.pages(self._sim.live[step.request])))
+        self._check(
+            f"{self.where}, request {step.request}", step.expect, "blocks", blocks, "PAGE-1"
+        )
+
+    def _check(self, where: str, expect: fmt.Expect, name: str, found: int, clause: str) -> None:
+        expected: fmt.Expected = getattr(expect, name)
+        if expected is None:
+            return
+        bounds = fmt.Bounds(min=expected, max=expected) if isinstance(expected, int) else expected
+        too_many = bounds.max is not None and found > bounds.max
+        self._sim.expect(
+            expect.clause or ("REUSE-1" if too_many and clause == "REUSE-3" else clause),
+            bounds.min <= found and not too_many,
+            f"`{name}` is not what the scenario expects",
+            at=where,
+            expected=expected,
+            found=found,
+        )
