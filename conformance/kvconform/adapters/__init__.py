@@ -1,0 +1,1 @@
+"""The built-in adapters. No other part of the suite imports a backend."""

@@ -1,0 +1,61 @@
+"""The order of eviction, for managers that declare one."""
+
+from functools import partial
+
+from kvconform.cases.registry import BLOCKS, POLICIES, WIDE_BLOCKS, case
+from kvconform.engine.sim import Sim
+from kvconform.protocol import Capability
+
+lru_case = partial(case, needs=[Capability.REUSE], traits={"eviction": "lru"}, pages=16)
+
+
+def leave_room_for(sim: Sim, blocks: int) -> None:
+    """Take all of the pool but this many blocks, then give it back."""
+    sim.abort(*filter(None, [sim.stranger(sim.pool_blocks - blocks)]))
+
+
+def expect_kept(sim: Sim, clause: str, name: str, prompt: list[int], blocks: int) -> None:
+    hit = sim.visit(name, prompt + sim.tokens(1))
+    sim.expect_equal(clause, f"the hit of {name}", hit, blocks * sim.block)
+
+
+@lru_case("EVICT-1", block=BLOCKS, policy=POLICIES)
+def oldest_release_goes_first(sim: Sim) -> None:
+    first, second = (sim.prefill(name, sim.tokens(blocks=3)) for name in ("first", "second"))
+    sim.finish(second, first)
+    leave_room_for(sim, 3)
+    expect_kept(sim, "EVICT-1", "released-last", first.tokens, 3)
+
+
+@lru_case("EVICT-1", block=BLOCKS)
+def hit_renews_a_prefix(sim: Sim) -> None:
+    popular, other = (sim.serve(name, sim.tokens(blocks=3)).tokens for name in ("popular", "other"))
+    sim.serve("fan", popular + sim.tokens(blocks=1))
+    leave_room_for(sim, 4)
+    expect_kept(sim, "EVICT-1", "renewed", popular, 3)
+    expect_kept(sim, "EVICT-1", "not-renewed", other, 0)
+
+
+@lru_case("EVICT-2", block=BLOCKS, chunk=["block", "whole"], kept=[1, 4])
+def prefix_shrinks_from_its_tail(sim: Sim, kept: int) -> None:
+    prompt = sim.serve("alice", sim.tokens(blocks=5)).tokens
+    leave_room_for(sim, kept)
+    expect_kept(sim, "EVICT-2", "alice-again", prompt, kept)
+
+
+@lru_case("EVICT-2", block=BLOCKS)
+def shared_stem_outlasts_its_branches(sim: Sim) -> None:
+    stem = sim.tokens(blocks=2)
+    for name in ("alice", "bob", "carol"):
+        sim.serve(name, stem + sim.tokens(blocks=2))
+    leave_room_for(sim, 2)
+    expect_kept(sim, "EVICT-2", "stem", stem, 2)
+
+
+@lru_case("EVICT-3", block=WIDE_BLOCKS, partial=False)
+def pages_with_nothing_reusable_go_first(sim: Sim) -> None:
+    """Each request computes the same partial block, of which at most one copy is worth keeping."""
+    prompt, short = sim.serve("alice", sim.tokens(blocks=3)).tokens, sim.tokens(2)
+    for index in range(2 * sim.pool_blocks):
+        sim.serve(f"short-{index}", short)
+    expect_kept(sim, "EVICT-3", "alice-again", prompt, 3)

@@ -1,0 +1,161 @@
+"""Allocation, growth, refusal, abort and preemption. None of these cases needs reuse."""
+
+from kvconform.cases.registry import BLOCKS, CHUNKS, EDGES, ON_OFF, POLICIES, case
+from kvconform.engine.sim import Sim
+from kvconform.protocol import Request
+
+
+@case("CALL-1", "CALL-2", "CALL-3", "KV-1", "PAGE-1", block=BLOCKS, chunk=CHUNKS, edge=EDGES)
+def prefill_then_decode(sim: Sim, edge: int) -> None:
+    alice = sim.prefill("alice", sim.tokens(edge, blocks=3))
+    sim.decode(alice, steps=3)
+
+
+@case("KV-1", "PAGE-1", "PAGE-4", block=BLOCKS)
+def decode_from_a_single_token(sim: Sim) -> None:
+    alice = sim.prefill("alice", sim.tokens(1))
+    sim.decode(alice, steps=2 * sim.block + 2)
+
+
+@case("KV-2", "PAGE-1", "PAGE-4", block=BLOCKS, chunk=["long", "whole"])
+def neighbours_cross_boundaries_in_one_batch(sim: Sim) -> None:
+    seqs = [sim.admit(f"r{n}", sim.tokens(max(1, 2 * sim.block - n))) for n in range(5)]
+    sim.advance(*seqs)
+    sim.decode(*seqs, steps=6)
+
+
+@case("KV-1", "KV-2", block=BLOCKS)
+def prefill_and_decode_share_a_batch(sim: Sim) -> None:
+    alice = sim.prefill("alice", sim.tokens(-1, blocks=2))
+    bob = sim.admit("bob", sim.tokens(1, blocks=4))
+    for _ in range(4):
+        sim.append({alice: sim.tokens(1)[0]})
+        sim.advance(bob, alice, count=sim.block + 1)
+
+
+@case("KV-2", "PAGE-2", "PAGE-4", block=[16, 32], pages=1200)
+def hundreds_of_requests_in_one_batch(sim: Sim) -> None:
+    seqs = [sim.admit(f"r{n}", sim.tokens(sim.block + n % (sim.block + 3))) for n in range(300)]
+    sim.advance(*seqs)
+    sim.decode(*seqs, steps=2)
+    sim.finish(*seqs[::2])
+    sim.decode(*seqs[1::2])
+
+
+@case("KV-1", "PAGE-1", block=[16, 128], pages=4300)
+def prompt_of_tens_of_thousands_of_tokens(sim: Sim) -> None:
+    sim.chunk = 8192
+    alice = sim.prefill("alice", sim.tokens(2**16 + 5))
+    sim.decode(alice, steps=2)
+    sim.finish(alice)
+    sim.serve("bob", alice.tokens)
+
+
+@case("PAGE-2", block=BLOCKS, chunk=["long", "whole"], pages=8)
+def request_may_fill_the_whole_pool(sim: Sim) -> None:
+    alice = sim.prefill("alice", sim.tokens(-1, blocks=sim.pool_blocks))
+    sim.decode(alice)
+
+
+@case("KV-2", "PAGE-2", "PAGE-3", block=BLOCKS, edge=EDGES, pages=12)
+def refusal_leaves_live_data_intact(sim: Sim, edge: int) -> None:
+    alice = sim.prefill("alice", sim.tokens(edge, blocks=3))
+    strangers = sim.crowd()
+    prompt = sim.tokens(blocks=4)
+    for _ in range(2):
+        sim.abort(*filter(None, [sim.try_prefill("bob", prompt)]))
+    sim.finish(*strangers)
+    sim.decode(alice, sim.prefill("bob", prompt))
+
+
+@case("KV-2", "PAGE-2", "PAGE-3", block=BLOCKS, pages=8)
+def refused_decode_goes_on_once_there_is_room(sim: Sim) -> None:
+    alice = sim.prefill("alice", sim.tokens(blocks=2))
+    strangers = sim.crowd()
+    sim.append({alice: sim.tokens(1)[0]})
+    sim.try_advance(alice)
+    sim.abort(*strangers)
+    sim.advance(alice)
+    sim.decode(alice, steps=2)
+
+
+@case("KV-2", "PAGE-3", block=BLOCKS, chunk=["short", "long"], pages=10)
+def batch_that_only_partly_fits(sim: Sim) -> None:
+    requests = [Request(f"r{n}", sim.tokens(n - 1, blocks=4)) for n in range(4)]
+    waiting = [seq for request in requests if (seq := sim.submit(request))]
+    while waiting and not sim.try_advance(*waiting):
+        sim.release(waiting.pop(), "preempted")
+
+
+@case("CALL-1", "KV-2", "PAGE-3", block=BLOCKS, chunk=["long", "whole"], pages=6)
+def prompt_longer_than_the_pool(sim: Sim) -> None:
+    alice = sim.prefill("alice", sim.tokens(blocks=1))
+    sim.try_prefill("giant", sim.tokens(1, blocks=sim.model.budget.room))
+    sim.decode(alice)
+
+
+@case("KV-1", "PAGE-3", "REUSE-1", block=BLOCKS, steps=[0, 1, 2, 3, 5], chunk="long")
+@case(
+    "KV-1",
+    "PAGE-3",
+    block=[4, 32],
+    steps=[0, 1, 3, 5],
+    policy=POLICIES,
+    partial=ON_OFF,
+    chunk="long",
+)
+def abort_between_any_two_steps(sim: Sim, steps: int) -> None:
+    bystander = sim.prefill("bystander", sim.tokens(1, blocks=1))
+    prompt = sim.tokens(blocks=4)
+    alice = sim.admit("alice", prompt)
+    for _ in range(steps):
+        if not alice.remaining:
+            sim.append({alice: sim.tokens(1)[0]})
+        sim.advance(alice, count=sim.chunk)
+    sim.abort(alice)
+    sim.decode(bystander, sim.prefill("bob", alice.tokens + sim.tokens(1)))
+
+
+@case("KV-1", "KV-2", "PAGE-3", block=BLOCKS, steps=[0, 1, 3, 5], evicted=ON_OFF, chunk="long")
+@case(
+    "KV-1", "PAGE-3", block=[4, 32], steps=[1, 3, 5], policy=POLICIES, evicted=ON_OFF, chunk="long"
+)
+def preempt_between_any_two_steps(sim: Sim, steps: int, evicted: bool) -> None:
+    alice = sim.admit("alice", sim.tokens(-1, blocks=4))
+    for _ in range(steps):
+        if not alice.remaining:
+            sim.append({alice: sim.tokens(1)[0]})
+        sim.advance(alice, count=sim.chunk)
+    request = sim.preempt(alice)
+    if evicted:
+        sim.overwrite_idle_memory()
+    sim.decode(sim.resume(request), steps=3)
+
+
+@case("KV-1", "PAGE-3", block=[1, 16], ending=["finished", "aborted", "preempted"])
+def released_id_is_used_for_another_prompt(sim: Sim, ending: str) -> None:
+    for blocks in (3, 1, 4):
+        alice = sim.prefill("alice", sim.tokens(1, blocks=blocks))
+        sim.decode(alice)
+        {"finished": sim.finish, "aborted": sim.abort, "preempted": sim.preempt}[ending](alice)
+
+
+@case("PAGE-2", "PAGE-3", "KV-1", block=BLOCKS, pages=12)
+@case("PAGE-3", "KV-1", block=[4, 32], policy=POLICIES, partial=ON_OFF, pages=12)
+def pool_turns_over_many_times(sim: Sim) -> None:
+    resident = sim.prefill("resident", sim.tokens(1, blocks=1))
+    stem = sim.tokens(blocks=3)
+    for n in range(14):
+        shared = stem[: n * len(stem) // 9 % (len(stem) + 1)]
+        visitor = sim.prefill(f"visitor-{n}", shared + sim.tokens(1 + n % 3, blocks=n % 2))
+        sim.decode(visitor)
+        sim.release(visitor, "aborted" if n % 4 == 3 else "finished")
+    sim.decode(resident)
+
+
+@case("REUSE-2", "REUSE-1", block=BLOCKS, blocks=[1, 3], edge=[0, 1])
+@case("REUSE-2", block=[4, 32], blocks=[1, 3], edge=EDGES, policy=POLICIES, partial=[True])
+def last_prompt_token_is_computed(sim: Sim, blocks: int, edge: int) -> None:
+    prompt = sim.tokens(edge, blocks=blocks)
+    sim.decode(sim.prefill("alice", prompt), steps=2)
+    sim.decode(sim.prefill("bob", prompt), sim.prefill("carol", prompt[:1]))

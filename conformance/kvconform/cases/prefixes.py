@@ -1,0 +1,228 @@
+"""Whole-block reuse: what must hit, what must not, and who keeps shared pages alive."""
+
+from dataclasses import replace
+
+from kvconform.cases.registry import BLOCKS, CHUNKS, EDGES, ON_OFF, POLICIES, case
+from kvconform.engine.sim import VOCABULARY, Sim
+from kvconform.protocol import Capability
+
+REUSE = [Capability.REUSE]
+
+
+@case("REUSE-3", "KV-1", needs=REUSE, block=BLOCKS, chunk=CHUNKS, edge=EDGES, partial=ON_OFF)
+def repeated_prompt_hits(sim: Sim, edge: int) -> None:
+    prompt = sim.tokens(edge, blocks=3)
+    sim.serve("alice", prompt)
+    bob = sim.prefill("bob", prompt)
+    sim.expect_hit("REUSE-3", bob, (len(prompt) - 1) // sim.block * sim.block, len(prompt) - 1)
+    sim.decode(bob, steps=2)
+
+
+@case("REUSE-3", "REUSE-1", needs=REUSE, block=BLOCKS, edge=EDGES, policy=POLICIES, partial=ON_OFF)
+def fork_hits_up_to_the_fork(sim: Sim, edge: int) -> None:
+    stem = sim.tokens(edge, blocks=2)
+    alice = sim.prefill("alice", stem + sim.tokens(blocks=2))
+    bob = sim.prefill("bob", stem + sim.tokens(blocks=2))
+    sim.decode(alice, bob)
+    sim.finish(alice, bob)
+    for parent in (alice, bob):
+        sim.prefill(f"child-of-{parent}", parent.tokens + sim.tokens(2))
+
+
+@case("REUSE-3", needs=REUSE, block=BLOCKS, partial=ON_OFF)
+def branches_at_every_depth_all_stay_reusable(sim: Sim) -> None:
+    trunk = sim.serve("trunk", sim.tokens(1, blocks=6)).tokens
+    depths = (4, 1, 5, 2, 4)
+    branches = [trunk[: depth * sim.block] + sim.tokens(1, blocks=2) for depth in depths]
+    for index, prompt in enumerate([*branches, trunk, *branches]):
+        sim.serve(f"r{index}", prompt)
+
+
+@case("REUSE-3", needs=REUSE, block=[1, 16], pages=400)
+def one_prefix_with_many_continuations(sim: Sim) -> None:
+    stem = sim.tokens(1, blocks=1)
+    prompts = [stem + sim.tokens(blocks=1) for _ in range(70)]
+    for index, prompt in enumerate(prompts):
+        sim.serve(f"first-{index}", prompt)
+    for index, prompt in enumerate(prompts[::9]):
+        sim.serve(f"again-{index}", prompt + sim.tokens(1))
+
+
+@case("REUSE-1", "KV-1", needs=REUSE, block=BLOCKS, partial=ON_OFF)
+def equal_block_after_another_prefix_is_no_hit(sim: Sim) -> None:
+    first, second, third, other = (sim.tokens(blocks=1) for _ in range(4))
+    end = sim.tokens(1)
+    sim.serve("alice", first + second + third + end)
+    sim.serve("other", other + end)
+    sim.serve("other-head", other + second + third + end)
+    sim.serve("shifted", second + third + end)
+    sim.serve("swapped", first + third + second + end)
+    sim.serve("repeated", first + first + first + end)
+    sim.serve("repeated-again", first + first + first + first + end)
+
+
+@case("REUSE-1", "KV-1", needs=REUSE, block=BLOCKS, partial=ON_OFF, pages=128)
+def one_changed_token_ends_the_hit(sim: Sim) -> None:
+    prompt = sim.serve("alice", sim.tokens(1, blocks=3)).tokens
+    size = sim.block
+    for position in sorted({0, size - 1, size, size + size // 2, 2 * size - 1, 3 * size - 1}):
+        changed = [*prompt[:position], *sim.tokens(1), *prompt[position + 1 :]]
+        sim.serve(f"changed-at-{position}", changed)
+
+
+@case("REUSE-1", "KV-1", needs=REUSE, block=[4, 16, 128], pages=128)
+def blocks_that_weak_keys_confuse(sim: Sim) -> None:
+    """Equal under a sum, a XOR, a truncated id, joined digits, or a small polynomial."""
+    stem, rest = sim.tokens(blocks=1), sim.tokens(sim.block - 1)
+    pairs = [(1, 23), (23, 1), (12, 3), (2, 22), (0, 54), (0, 23 + 256), (0, 0), (0, 1), (1, 0)]
+    pairs += [(1 + 2**bit, 23) for bit in (8, 16, 17, 24, 30)] + [(2**31 - 1, 23), (2**31 - 2, 23)]
+    for index, pair in enumerate(pairs):
+        sim.serve(f"r{index}", [*stem, *pair, *rest])
+    sim.serve("largest-again", [*stem, *pairs[-2], *rest])
+
+
+@case("REUSE-1", "KV-1", needs=REUSE, block=[16, 128], pages=300)
+def thue_morse_prompts_do_not_collide(sim: Sim) -> None:
+    """They collide under every polynomial hash modulo 2**64."""
+    bits = [index.bit_count() % 2 for index in range(1024)]
+    letters, tail = [7, VOCABULARY - 1], sim.tokens(1, blocks=1)
+    sim.serve("alice", [letters[bit] for bit in bits] + tail)
+    sim.serve("bob", [letters[1 - bit] for bit in bits] + tail)
+
+
+@case("REUSE-1", "KV-1", needs=REUSE, block=[4, 32], partial=ON_OFF)
+def padding_is_not_a_token(sim: Sim) -> None:
+    stem = sim.tokens(1, blocks=1)
+    sim.serve("short", stem)
+    sim.serve("padded", stem + [0] * sim.block)
+    sim.serve("zeros", [0] * (2 * sim.block + 1))
+
+
+@case("KV-2", "REUSE-5", needs=REUSE, block=BLOCKS, leaver=["alice", "bob"], policy=POLICIES)
+def shared_prefix_outlives_either_owner(sim: Sim, leaver: str) -> None:
+    stem = sim.tokens(blocks=2)
+    sim.serve("seed", stem + sim.tokens(1))
+    alice, bob = (sim.prefill(name, stem + sim.tokens(1)) for name in ("alice", "bob"))
+    sim.expect_equal("REUSE-5", "bob's table", sim.pages(bob)[:2], sim.pages(alice)[:2])
+    sim.finish(sim.live[leaver])
+    sim.overwrite_idle_memory()
+    sim.decode(*sim.live.values())
+
+
+@case("KV-2", "PAGE-3", "REUSE-5", needs=REUSE, block=[1, 16], pages=1300)
+def hundreds_share_one_prefix(sim: Sim) -> None:
+    """More sharers than an 8-bit reference count holds."""
+    stem = sim.tokens(blocks=2)
+    sim.serve("seed", stem + sim.tokens(1))
+    seqs = [sim.admit(f"r{n}", stem + sim.tokens(1)) for n in range(260)]
+    sim.advance(*seqs)
+    sim.expect_equal("REUSE-5", "the last table", sim.pages(seqs[-1])[:2], sim.pages(seqs[0])[:2])
+    sim.finish(*seqs[:4])
+    sim.overwrite_idle_memory()
+    sim.finish(*seqs[4:-1])
+
+
+@case(
+    "KV-2",
+    "PAGE-3",
+    "REUSE-3",
+    needs=REUSE,
+    block=BLOCKS,
+    chunk=["short", "whole"],
+    leaver=[0, 1],
+    policy=POLICIES,
+)
+def same_prefix_computed_twice_at_once(sim: Sim, leaver: int) -> None:
+    stem = sim.tokens(1, blocks=2)
+    twins = [sim.admit(name, stem + sim.tokens(blocks=1)) for name in ("alice", "bob")]
+    sim.advance(*twins)
+    sim.decode(*twins)
+    sim.finish(twins.pop(leaver))
+    sim.serve("carol", twins[0].tokens + sim.tokens(1))
+    sim.overwrite_idle_memory()
+    sim.decode(*twins, steps=2)
+    sim.finish(*twins)
+    sim.serve("dave", twins[0].tokens)
+
+
+@case("KV-1", "KV-2", "PAGE-3", needs=REUSE, block=BLOCKS, partial=ON_OFF)
+def twins_overtake_each_other(sim: Sim) -> None:
+    prompt = sim.tokens(2, blocks=4)
+    alice, bob = sim.admit("alice", prompt), sim.admit("bob", prompt)
+    for seq, blocks in ((alice, 1), (bob, 2), (alice, 2)):
+        sim.advance(seq, count=blocks * sim.block + 1)
+    sim.abort(alice)
+    sim.overwrite_idle_memory()
+    sim.advance(bob)
+    sim.serve("carol", prompt)
+
+
+@case("REUSE-1", "KV-1", needs=REUSE, block=BLOCKS, edge=[0, 1])
+def admitted_prompt_is_not_yet_reusable(sim: Sim, edge: int) -> None:
+    prompt = sim.tokens(edge, blocks=4)
+    alice = sim.admit("alice", prompt)
+    sim.advance(alice, count=sim.block + edge)
+    sim.prefill("bob", prompt)
+    sim.advance(alice)
+
+
+@case("KV-2", "PAGE-2", needs=REUSE, block=BLOCKS, partial=ON_OFF, pages=12)
+def hit_is_held_until_its_request_runs(sim: Sim) -> None:
+    prompt = sim.serve("alice", sim.tokens(2, blocks=2)).tokens
+    bob = sim.admit("bob", prompt + sim.tokens(1))
+    sim.overwrite_idle_memory()
+    sim.advance(bob)
+
+
+@case("CALL-1", "KV-2", "PAGE-3", needs=REUSE, block=BLOCKS, partial=ON_OFF, pages=8)
+def hit_whose_remainder_does_not_fit(sim: Sim) -> None:
+    """The hit's own idle pages are all that is left, and must not count as room as well."""
+    prompt = sim.serve("alice", sim.tokens(blocks=3)).tokens
+    holder = sim.stranger(sim.pool_blocks - 3)
+    longer = prompt + sim.tokens(1, blocks=1)
+    for _ in range(2):
+        sim.abort(*filter(None, [sim.try_prefill("bob", longer)]))
+    sim.abort(*filter(None, [holder]))
+    sim.serve("bob", longer)
+
+
+@case("KV-1", "REUSE-3", needs=REUSE, block=BLOCKS, lost=["tail", "all"], policy=POLICIES, pages=16)
+def evicted_prefix_is_computed_and_cached_again(sim: Sim, lost: str) -> None:
+    prompt = sim.serve("alice", sim.tokens(1, blocks=4)).tokens
+    sim.abort(*filter(None, [sim.stranger(sim.pool_blocks - (2 if lost == "tail" else 0))]))
+    sim.serve("bob", prompt)
+    sim.serve("carol", prompt)
+
+
+@case("REUSE-6", "KV-1", needs=REUSE, block=BLOCKS, edge=EDGES, policy=POLICIES, partial=ON_OFF)
+def next_turn_begins_with_the_reply(sim: Sim, edge: int) -> None:
+    alice = sim.prefill("alice", sim.tokens(max(1, 2 * sim.block - 3)))
+    sim.decode(alice, steps=3 + edge)
+    sim.append({alice: sim.tokens(1)[0]})
+    sim.finish(alice)
+    sim.decode(sim.prefill("next-turn", alice.tokens + sim.tokens(2)))
+
+
+@case("REUSE-6", "KV-1", needs=REUSE, block=[4, 16], partial=ON_OFF)
+def sampled_token_is_dropped_and_replaced(sim: Sim) -> None:
+    """The token that would have completed a block is sampled, and the next turn has another."""
+    prompt = sim.tokens(-1, blocks=2)
+    alice = sim.prefill("alice", prompt)
+    sim.append({alice: sim.tokens(1)[0]})
+    sim.decode(sim.resume(replace(sim.preempt(alice), tokens=prompt + sim.tokens(2))))
+    sim.serve("bob", alice.tokens + sim.tokens(2))
+
+
+@case(
+    "REUSE-4",
+    needs=[*REUSE, Capability.ENABLE_BLOCK_REUSE],
+    block=BLOCKS,
+    policy=POLICIES,
+    reuse=False,
+)
+def reuse_can_be_turned_off(sim: Sim) -> None:
+    prompt = sim.tokens(2, blocks=2)
+    alice = sim.prefill("alice", prompt)
+    sim.decode(alice, sim.prefill("bob", prompt))
+    sim.finish(alice)
+    sim.expect_equal("REUSE-4", "carol's hit", sim.visit("carol", alice.tokens), 0)

@@ -1,0 +1,88 @@
+"""The `case` decorator, which turns one script into a case for each combination of parameters."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from itertools import product
+from typing import Any, TypeVar
+
+from kvconform.engine.case import Case
+from kvconform.engine.config import Config
+from kvconform.protocol import Capability
+from kvconform.shapes import SHAPES
+
+Script = TypeVar("Script", bound=Callable[..., None])
+
+BLOCKS = [1, 4, 16, 32, 128]
+WIDE_BLOCKS = BLOCKS[1:]
+"""The sizes at which a block can be partly matched."""
+EDGES = [-1, 0, 1]
+"""Added to a length, these put it on each side of a block boundary."""
+ON_OFF = [True, False]
+POLICIES = ["all_reusable", "per_request", "per_conversation"]
+DELAYED_POLICIES = POLICIES[1:]
+
+_CHUNKS: dict[str, Callable[[int], int | None]] = {
+    "short": lambda block: max(1, block * 3 // 4),
+    "block": lambda block: block,
+    "long": lambda block: block + block // 2 + 1,
+    "whole": lambda block: None,
+}
+CHUNKS = list(_CHUNKS)
+
+_SETTINGS = {
+    "block": "tokens_per_block",
+    "reuse": "enable_block_reuse",
+    "partial": "enable_partial_reuse",
+    "copy": "copy_on_partial_reuse",
+    "policy": "block_reuse_config.policy",
+}
+
+REGISTERED: list[Case] = []
+
+
+def case(
+    *clauses: str,
+    needs: Iterable[Capability] = (),
+    traits: Mapping[str, object] | None = None,
+    **parameters: Any,
+) -> Callable[[Script], Script]:
+    """Register a script. A parameter that is a list is an axis, and becomes part of the id.
+
+    `pages`, `shape`, `chunk`, `connector` and the keys of `_SETTINGS` configure the manager and
+    the engine. Any other parameter is passed to the script.
+    """
+    axes = {name: values for name, values in parameters.items() if isinstance(values, list)}
+
+    def register(script: Script) -> Script:
+        for values in product(*axes.values()):
+            chosen = dict(zip(axes, values, strict=True))
+            label = ",".join(f"{name}={_label(value)}" for name, value in chosen.items())
+            arguments = {"block": 4, **parameters, **chosen}
+            chunk = _CHUNKS[arguments.pop("chunk", "whole")](arguments["block"])
+            config = _take_config(arguments)
+            name = script.__name__ + (f"[{label}]" if label else "")
+            bound = partial(script, **arguments)
+            REGISTERED.append(
+                Case(name, clauses, config, bound, frozenset(needs), traits or {}, chunk)
+            )
+        return script
+
+    return register
+
+
+def _label(value: object) -> str:
+    return ("off", "on")[value] if isinstance(value, bool) else str(value)
+
+
+def _take_config(arguments: dict[str, Any]) -> Config:
+    tokens = arguments.pop("pages", 64) * arguments["block"]
+    # Upstream refuses to resume requests in a pool that is 95% full, unless it is told otherwise.
+    cache: dict[str, Any] = {"max_tokens": tokens, "max_util_for_resume": 1.0}
+    for name, path in _SETTINGS.items():
+        if name in arguments:
+            *sections, key = path.split(".")
+            section = cache.setdefault(sections[0], {}) if sections else cache
+            section[key] = arguments.pop(name)
+    layers = SHAPES[arguments.pop("shape", "llama")](cache["tokens_per_block"])
+    llm_args = {"max_seq_len": 16 * tokens, "kv_cache_config": cache}
+    return Config(llm_args, layers, arguments.pop("connector", False))
