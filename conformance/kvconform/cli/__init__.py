@@ -1,0 +1,37 @@
+"""The `kvconform` command. A command imports what it needs when it runs, to keep `--help` quick."""
+
+from typing import Annotated
+
+import typer
+
+from kvconform import __version__
+from kvconform.cli.replay import replay
+from kvconform.cli.run import run
+
+__all__ = ["main"]
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(run)
+app.command()(replay)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"kvconform {__version__}")
+        raise typer.Exit
+
+
+@app.callback(no_args_is_help=True)
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """A conformance suite for LLM KV-cache managers.
+
+    Exit status: 0 the spec holds, 1 a violation was found, 2 no verdict.
+    """
+
+
+def main() -> None:
+    app(prog_name="kvconform")

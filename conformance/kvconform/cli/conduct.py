@@ -1,0 +1,65 @@
+"""A run as the terminal sees it: progress, the report's files, and the summary."""
+
+import io
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from kvconform.launcher.launch import launch, no_verdict
+from kvconform.launcher.order import Order, UsageError, parse_options
+from kvconform.report.files import write_report
+from kvconform.report.model import Report
+from kvconform.report.terminal import show
+
+__all__ = ["conduct"]
+
+
+class PlainConsole(Console):
+    def __init__(self, *, stderr: bool = False) -> None:
+        super().__init__(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+    def on_broken_pipe(self) -> None:
+        # Rich would exit with 1, which here means a violation.
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
+def conduct(order: Order, option_pairs: Sequence[str], report_folder: Path | None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    console, errors = PlainConsole(), PlainConsole(stderr=True)
+
+    # This proves the folder writable, and no older pass is left in it if we are killed.
+    _save(no_verdict(order, "The run did not finish."), report_folder)
+    try:
+        order = replace(order, options=parse_options(option_pairs))
+    except UsageError as error:
+        report = no_verdict(order, str(error))
+    else:
+        report = _launch_with_progress(order, errors)
+    _save(report, report_folder)
+    show(report, console, errors)
+    return report.exit_status
+
+
+def _save(report: Report, folder: Path | None) -> None:
+    if folder is not None:
+        try:
+            write_report(report, folder)
+        except OSError as error:
+            raise OSError(f"Cannot write the report in {folder}: {error.strerror}.") from error
+
+
+def _launch_with_progress(order: Order, console: Console) -> Report:
+    if not console.file.isatty():
+        return launch(order, lambda done, total: None)
+    label = TextColumn("{task.description}", markup=False)
+    columns = (label, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    with Progress(*columns, console=console, transient=True, refresh_per_second=4) as progress:
+        task = progress.add_task(order.impl, total=None)
+        return launch(order, lambda done, total: progress.update(task, completed=done, total=total))

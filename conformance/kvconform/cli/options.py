@@ -1,0 +1,35 @@
+"""The options that `run` and `replay` share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+Impl = Annotated[
+    str,
+    Option(
+        "--impl",
+        metavar="NAME",
+        help="What to test: module:attribute, an entry point, a package, kvref or vllm.",
+    ),
+]
+ImplOptions = Annotated[
+    list[str] | None,
+    Option("--impl-option", metavar="KEY=VALUE", help="Passed to the adapter. Repeatable."),
+]
+ReportFolder = Annotated[
+    Path | None, Option("--report", metavar="DIR", help="Write DIR/report.json.")
+]
+Seed = Annotated[int, Option("--seed", metavar="N", help="Seeds the tokens that cases use.")]
+Device = Annotated[
+    str | None, Option("--device", metavar="D", help="Passed to the adapter, such as cpu or cuda.")
+]
+Workers = Annotated[int, Option("-n", "--workers", metavar="N", help="Run in N processes.")]
+ExitFirst = Annotated[bool, Option("-x", "--exit-first", help="Stop at the first failure.")]
+Timeout = Annotated[
+    float, Option("--timeout", metavar="SECONDS", help="Fail a case that takes longer.")
+]
+LoadTimeout = Annotated[
+    float,
+    Option("--load-timeout", metavar="SECONDS", help="The limit for importing the adapter."),
+]

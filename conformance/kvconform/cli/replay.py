@@ -1,0 +1,37 @@
+"""`kvconform replay`."""
+
+from typing import Annotated
+
+from typer import Argument, Exit
+
+from kvconform.cli import options
+from kvconform.cli.execute import execute
+from kvconform.launcher.order import LOAD_TIMEOUT, TIMEOUT, Order
+
+__all__ = ["replay"]
+
+
+def replay(
+    files: Annotated[list[str], Argument(metavar="FILE...", help="Scenarios, in JSON.")],
+    impl: options.Impl = "kvref",
+    impl_options: options.ImplOptions = None,
+    report: options.ReportFolder = None,
+    seed: options.Seed = 0,
+    device: options.Device = None,
+    workers: options.Workers = 1,
+    exit_first: options.ExitFirst = False,
+    timeout: options.Timeout = TIMEOUT,
+    load_timeout: options.LoadTimeout = LOAD_TIMEOUT,
+) -> None:
+    """Run scenario files on an implementation."""
+    order = Order(
+        impl,
+        device=device,
+        seed=seed,
+        files=files,
+        workers=workers,
+        exit_first=exit_first,
+        timeout=timeout,
+        load_timeout=load_timeout,
+    )
+    raise Exit(execute(order, impl_options or (), report))

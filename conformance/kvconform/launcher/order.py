@@ -1,0 +1,83 @@
+"""What the user asked for."""
+
+import difflib
+import os
+import shlex
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+__all__ = ["LOAD_TIMEOUT", "TIMEOUT", "Order", "UsageError", "nearest", "parse_options"]
+
+TIMEOUT = 30.0
+LOAD_TIMEOUT = 300.0
+LONGEST_TIMEOUT = 1_000_000
+
+RUN_COMMAND = "KVCONFORM_RUN_COMMAND"
+"""Set by a wrapper, such as the nox session, to what its users type for `kvconform run`."""
+
+
+class UsageError(Exception):
+    """The arguments describe no run."""
+
+
+@dataclass(frozen=True)
+class Order:
+    impl: str
+    options: dict[str, str] = field(default_factory=dict)
+    device: str | None = None
+    seed: int = 0
+    clauses: Sequence[str] = ()
+    cases: Sequence[str] = ()
+    profiles: Sequence[str] = ()
+    files: Sequence[str] = ()
+    """Scenario files, to run instead of the catalog."""
+    workers: int = 1
+    exit_first: bool = False
+    timeout: float = TIMEOUT
+    load_timeout: float = LOAD_TIMEOUT
+
+    def check(self) -> None:
+        if self.workers < 1:
+            raise UsageError(f"-n must be at least 1, not {self.workers}.")
+        if not 0 <= self.seed < 2**63:
+            raise UsageError(f"--seed must be from 0 to 2**63 - 1, not {self.seed}.")
+        for flag, seconds in (("--timeout", self.timeout), ("--load-timeout", self.load_timeout)):
+            if not 0 < seconds <= LONGEST_TIMEOUT:
+                raise UsageError(
+                    f"{flag} must be above 0 and at most {LONGEST_TIMEOUT}, not {seconds:g}."
+                )
+
+    def rerun(self, case: str, file: str | None) -> str:
+        """The shell command that runs one case again, from the same folder."""
+        words = [f"--impl={self.impl}"]
+        words += [f"--impl-option={key}={value}" for key, value in self.options.items()]
+        words.append(f"--seed={self.seed}")
+        if self.device is not None:
+            words.append(f"--device={self.device}")
+        if self.timeout != TIMEOUT:
+            words.append(f"--timeout={self.timeout:g}")
+        if self.load_timeout != LOAD_TIMEOUT:
+            words.append(f"--load-timeout={self.load_timeout:g}")
+        if file is not None:
+            path = f"./{file}" if file.startswith("-") else file
+            return shlex.join(["kvconform", "replay", path, *words])
+        command = os.environ.get(RUN_COMMAND, "kvconform run")
+        return f"{command} {shlex.join(words)} --case={shlex.quote(case)}"
+
+
+def parse_options(pairs: Iterable[str]) -> dict[str, str]:
+    """The `--impl-option` values. A key that is given twice keeps its last value."""
+    options = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not key or not equals:
+            raise UsageError(f"--impl-option takes KEY=VALUE, not {pair!r}.")
+        options[key] = value
+    return options
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known name most like this one."""
+    folded = {candidate.casefold(): candidate for candidate in known}
+    matches = difflib.get_close_matches(name.casefold(), folded, n=1, cutoff=0)
+    return f"The nearest is {folded[matches[0]]!r}." if matches else "There are none."

@@ -1,0 +1,71 @@
+"""Which cases an order means."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kvconform.cases import catalog
+from kvconform.engine.case import Case
+from kvconform.launcher.order import Order, UsageError, nearest
+from kvconform.scenario import ScenarioError, load_case
+from kvconform.spec import CLAUSES, PROFILES
+
+__all__ = ["Selected", "select"]
+
+
+@dataclass(frozen=True)
+class Selected:
+    cases: dict[str, Case] = field(default_factory=dict)
+    """By id, in the order to report them."""
+    files: dict[str, str] = field(default_factory=dict)
+    """The file of each case that was given as one."""
+    whole: bool = False
+    """Whether this is all of the catalog."""
+
+
+def select(order: Order) -> Selected:
+    """Values of one option add up, and different options narrow each other."""
+    if order.files:
+        return _from_files(order.files)
+
+    everything = catalog()
+    _require_known("clause", order.clauses, CLAUSES)
+    _require_known("profile", order.profiles, PROFILES)
+    _require_known("case", order.cases, {name for case in everything for name in _names(case)})
+    cases = {
+        case.id: case
+        for case in everything
+        if _admits(order.clauses, case.clauses)
+        and _admits(order.profiles, [case.profile])
+        and _admits(order.cases, _names(case))
+    }
+    if not cases:
+        asked = {"--clause": order.clauses, "--profile": order.profiles, "--case": order.cases}
+        flags = [f"{flag}={value}" for flag, values in asked.items() for value in values]
+        raise UsageError(f"No case matches {' '.join(flags)}.")
+    return Selected(cases, whole=len(cases) == len(everything))
+
+
+def _from_files(files: Iterable[str]) -> Selected:
+    try:
+        loaded = {file: load_case(Path(file)) for file in files}
+    except ScenarioError as error:
+        raise UsageError(str(error)) from error
+    return Selected(
+        cases={case.id: case for case in loaded.values()},
+        files={case.id: file for file, case in loaded.items()},
+    )
+
+
+def _names(case: Case) -> tuple[str, str]:
+    return case.id, case.id.partition("[")[0]
+
+
+def _admits(wanted: Collection[str], offered: Iterable[str]) -> bool:
+    return not wanted or any(name in wanted for name in offered)
+
+
+def _require_known(kind: str, names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise UsageError(f"No {kind} is called {name!r}. {nearest(name, known)}")

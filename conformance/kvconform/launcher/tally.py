@@ -1,0 +1,109 @@
+"""Folds the journal into results, and decides when a run stops early."""
+
+from kvconform.launcher.autopsy import Cause, cause_of
+from kvconform.launcher.journal import Died, Event, Finished, Loaded, LoadFailed, Loading, Started
+from kvconform.launcher.order import Order
+from kvconform.launcher.selection import Selected
+from kvconform.results import CaseResult, Finding
+
+__all__ = ["Tally"]
+
+RETURNS_CLAUSE = "CALL-1"
+MOST_TIMEOUTS = 3
+MOST_DEATHS = 25
+
+
+class Tally:
+    def __init__(self, order: Order, selected: Selected) -> None:
+        self.order = order
+        self.selected = selected
+        self.loaded: Loaded | None = None
+        self.results: dict[str, CaseResult] = {}
+        self.outputs: dict[str, str] = {}
+        self.problem: str | None = None
+        """Why there can be no verdict."""
+        self.stopped: str | None = None
+        """Why a run that has already failed was cut short."""
+        self._activity: dict[str, Loading | Started] = {}
+        self._timeouts = 0
+        self._deaths = 0
+
+    @property
+    def complete(self) -> bool:
+        return 0 < len(self.results) == len(self.selected.cases)
+
+    @property
+    def over(self) -> bool:
+        return self.complete or self.problem is not None or self.stopped is not None
+
+    def remaining(self) -> list[str]:
+        return [case for case in self.selected.cases if case not in self.results]
+
+    def new_session(self) -> None:
+        """Workers' names start afresh in each session."""
+        self._activity.clear()
+
+    def note(self, event: Event) -> None:
+        match event:
+            case Loading() | Started():
+                self._activity[event.worker] = event
+            case Loaded():
+                del self._activity[event.worker]
+                self.loaded = event
+            case LoadFailed():
+                self.problem = event.message
+            case Finished():
+                self._activity.pop(event.worker, None)
+                self._record(event.result, event.output)
+            case Died():
+                self._bury(event)
+
+    def _record(self, result: CaseResult, output: str) -> None:
+        if result.id in self.results:
+            return
+        self.results[result.id] = result
+        self.outputs[result.id] = output
+        if result.outcome == "error":
+            self.problem = f"{result.reason}\n  in the case {result.id}"
+        elif result.outcome == "failed" and self.order.exit_first:
+            self._stop("-x stops at the first failure")
+
+    def _bury(self, death: Died) -> None:
+        cause = cause_of(death)
+        match self._activity.pop(death.worker, None):
+            case Started(case=case):
+                self._record(self._fatal_result(case, cause), death.output)
+            case Loading():
+                self.problem = self._fatal_load(cause, death.output)
+            case None:
+                # No case is to blame, yet something in that process went badly wrong.
+                self.problem = f"A worker {cause.ending} outside any case.\n{death.output}".strip()
+        self._timeouts += cause.timed_out
+        self._deaths += not cause.timed_out
+        if self._timeouts >= MOST_TIMEOUTS:
+            self._stop(f"{self._timeouts} cases timed out")
+        elif self._deaths >= MOST_DEATHS:
+            self._stop(f"{self._deaths} cases ended their process")
+
+    def _stop(self, reason: str) -> None:
+        if not self.complete:
+            self.stopped = reason
+
+    def _fatal_result(self, case_id: str, cause: Cause) -> CaseResult:
+        if cause.timed_out:
+            message = f"The case timed out after {self.order.timeout:g} s (see --timeout)."
+        else:
+            message = f"The process {cause.ending} in the middle of the case."
+        details = {"where": "\n".join(cause.frames)} if cause.frames else {}
+        case = self.selected.cases[case_id]
+        finding = Finding(RETURNS_CLAUSE, message, details)
+        return CaseResult(case.id, case.clauses, case.profile, "failed", (finding,))
+
+    def _fatal_load(self, cause: Cause, output: str) -> str:
+        order = self.order
+        if cause.timed_out:
+            seconds = f"{order.load_timeout:g}"
+            headline = f"Loading {order.impl!r} timed out after {seconds} s (see --load-timeout)."
+        else:
+            headline = f"The process {cause.ending} while loading {order.impl!r}."
+        return "\n".join([headline, *(f"  at {frame}" for frame in cause.frames), output]).strip()

@@ -1,0 +1,81 @@
+"""The only process in which an adapter's code runs."""
+
+import faulthandler
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from kvconform.engine.runner import Subject, run_case
+from kvconform.launcher.journal import Finished, Journal, Loaded, LoadFailed, Loading, Started
+from kvconform.launcher.order import UsageError
+from kvconform.launcher.selection import select
+from kvconform.launcher.vetting import declaration_of
+from kvconform.launcher.workspace import Workspace, tail
+from kvconform.loading import LoadError, load_implementation
+from kvconform.results import CaseResult
+
+__all__ = ["Worker"]
+
+APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+
+
+class Worker:
+    """Loads the adapter once, then runs the cases that it is dealt."""
+
+    def __init__(self, name: str, workspace: Workspace) -> None:
+        plan = workspace.plan()
+        self._name = name
+        self._order = plan.order
+        self._journal = Journal(workspace.journal)
+        self._output_path = workspace.output(name)
+        self._output = os.open(self._output_path, APPEND)
+        self._stacks = os.open(workspace.stacks(name), APPEND)
+        for standard_stream in (1, 2):
+            os.dup2(self._output, standard_stream)
+        faulthandler.enable(self._stacks)
+
+        self._journal.append(Loading(name))
+        try:
+            with self._deadline(self._order.load_timeout):
+                os.chdir(plan.folder)
+                self._cases = select(self._order).cases
+                self._subject = self._load()
+        except (LoadError, UsageError) as error:
+            self._journal.append(LoadFailed(str(error)))
+            raise
+
+    def run(self, case_id: str) -> None:
+        os.ftruncate(self._output, 0)
+        self._journal.append(Started(self._name, case_id))
+        with self._deadline(self._order.timeout):
+            result = run_case(self._cases[case_id], self._subject)
+        output = tail(self._output_path) if result.outcome in ("failed", "error") else ""
+        self._journal.append(Finished(self._name, _with_plain_traits(result), output))
+
+    def _load(self) -> Subject:
+        order = self._order
+        implementation = load_implementation(order.impl)
+        declared = declaration_of(implementation, order.options)
+        capabilities = sorted(capability.value for capability in declared.capabilities)
+        sizes = None if declared.block_sizes is None else sorted(declared.block_sizes)
+        self._journal.append(
+            Loaded(self._name, declared.name, declared.version, capabilities, sizes)
+        )
+        return Subject(implementation, declared, order.options, order.device, order.seed)
+
+    @contextmanager
+    def _deadline(self, seconds: float) -> Iterator[None]:
+        # faulthandler's watchdog needs no GIL, so it also ends a hang inside an extension.
+        faulthandler.dump_traceback_later(seconds, exit=True, file=self._stacks)
+        try:
+            yield
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+
+
+def _with_plain_traits(result: CaseResult) -> CaseResult:
+    """Traits are the adapter's own objects, and the launcher must not import it to read them."""
+    text = json.dumps(result.traits, default=str)
+    return replace(result, traits=json.loads(text))

@@ -1,0 +1,110 @@
+"""The content of `report.json`."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from kvconform.results import Outcome
+
+__all__ = [
+    "CaseReport",
+    "ClauseText",
+    "FindingReport",
+    "Identity",
+    "Report",
+    "Selection",
+    "Verdict",
+    "json_schema",
+]
+
+Verdict = Literal["pass", "fail", "broken"]
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+
+
+class Identity(_Record):
+    name: str
+    version: str
+
+
+class Selection(_Record):
+    """The cases that were asked for."""
+
+    whole: bool
+    """Whether they are every case of the suite."""
+    count: int
+    clauses: list[str]
+    cases: list[str]
+    profiles: list[str]
+    files: list[str]
+
+
+class ClauseText(_Record):
+    level: Literal["MUST", "SHOULD"]
+    text: str
+
+
+class FindingReport(_Record):
+    """One clause that did not hold."""
+
+    clause: str
+    message: str
+    details: dict[str, str]
+    """Labelled lines, in the order to show them."""
+
+
+class CaseReport(_Record):
+    id: str
+    clauses: list[str]
+    """The clauses that the case is about. A finding may name any other."""
+    profile: str
+    outcome: Outcome
+    findings: list[FindingReport] = Field(default_factory=list)
+    """The violated MUST first, if there is one, then each SHOULD that was missed."""
+    reason: str = ""
+    """Why the case is unsupported, or what the error was."""
+    output: str = ""
+    """The end of what the adapter printed, after a failure or an error."""
+    rerun: str = ""
+    """The shell command that runs this case alone, unless it passed or is unsupported."""
+
+
+class Report(_Record):
+    """One run of kvconform."""
+
+    version: Literal[1]
+    verdict: Verdict
+    reason: str
+    """Why there is no verdict, or why a failing run was cut short."""
+    complete: bool
+    """Whether every selected case has an outcome."""
+    suite: Identity
+    implementation: Identity
+    """As the adapter declares it. If it did not load: the `--impl` value, and `unknown`."""
+    impl: str
+    """The `--impl` value."""
+    options: dict[str, str]
+    device: str | None
+    seed: int
+    capabilities: list[str]
+    block_sizes: list[int] | None
+    """The declared block sizes. Null means any."""
+    traits: dict[str, list[Any]]
+    """Each value that a trait had, over the managers of this run."""
+    selection: Selection
+    clauses: dict[str, ClauseText]
+    """The clauses that findings name."""
+    cases: list[CaseReport]
+    """In the suite's fixed order. A case that was not reached is left out."""
+
+    @property
+    def exit_status(self) -> int:
+        return {"pass": 0, "fail": 1, "broken": 2}[self.verdict]
+
+
+def json_schema() -> dict[str, Any]:
+    """The content of `schemas/report.schema.json`."""
+    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    return dialect | Report.model_json_schema()

@@ -1,0 +1,146 @@
+"""A user's folder, in which tests write adapters and run the real command."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+ADAPTER = """\
+import dataclasses, os, pathlib, sys, time
+from kvconform import protocol
+from kvconform.adapters import kvref
+
+LISTED = {{"memory": "listed"}}
+
+class Manager(kvref.Manager):
+{manager}
+
+class Implementation:
+    def declare(self, options):
+        sound = kvref.kvconform_implementation.declare(LISTED)
+        return dataclasses.replace(sound, **{{"name": {name!r}, **dict({declares})}})
+
+    def create(self, setup):
+        return Manager(dataclasses.replace(setup, options=LISTED))
+
+kvconform_implementation = Implementation()
+{then}
+"""
+
+SCENARIO = {
+    "version": 1,
+    "llm_args": {"kv_cache_config": {"tokens_per_block": 4, "max_tokens": 256}},
+    "layers": [{"kind": "full"}],
+    "steps": [
+        {"op": "admit", "request": "a", "tokens": [[0, 8], 100], "expect": {"reused": 0}},
+        {"op": "prefill", "request": "a"},
+        {"op": "decode", "request": "a", "tokens": [7]},
+        {"op": "finish", "request": "a"},
+        {"op": "probe", "tokens": [[0, 8]], "expect": {"matched": 8}},
+    ],
+}
+
+
+@dataclass(frozen=True)
+class Ran:
+    status: int
+    output: str
+    report: dict | None
+
+    def expect(self, status: int, *phrases: str) -> "Ran":
+        """The exit status, a plain message with these phrases, and a report that agrees."""
+        assert self.status == status, self.output
+        assert "Traceback" not in self.output
+        for phrase in phrases:
+            assert phrase in self.output
+        if self.report is not None:
+            assert self.report["verdict"] == ("pass", "fail", "broken")[status]
+        return self
+
+    @property
+    def outcomes(self) -> list[str]:
+        return [case["outcome"] for case in self.report["cases"]]
+
+
+class Project:
+    def __init__(self, root: Path) -> None:
+        self.folder = root / "project"
+        self.folder.mkdir()
+        self.report_folder = root / "report"
+        # Like the installed script, and unlike `python -m`, this leaves the folder off sys.path.
+        self.script = root / "bin" / "kvconform"
+        self.script.parent.mkdir()
+        self.script.write_text(f"#!{sys.executable}\nfrom kvconform.cli import main\nmain()\n")
+        self.script.chmod(0o755)
+        self.environment = os.environ | {"PATH": f"{self.script.parent}:{os.environ['PATH']}"}
+
+    def write(self, name: str, text: str) -> None:
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text))
+
+    def adapter(
+        self, manager: str = "pass", *, declares: str = "", then: str = "", path: str = "mine.py"
+    ) -> None:
+        """The reference under another name, with these changes to its manager and declaration."""
+        body = textwrap.indent(textwrap.dedent(manager), "    ")
+        then = textwrap.dedent(then)
+        self.write(path, ADAPTER.format(manager=body, name=path, declares=declares, then=then))
+
+    def scenario(self, name: str = "story.json", **changes: object) -> str:
+        self.write(name, json.dumps(SCENARIO | changes))
+        return name
+
+    def start(self, *arguments: str, python: tuple[str, ...] = ()) -> subprocess.Popen:
+        verb, *rest = arguments
+        return subprocess.Popen(
+            [sys.executable, *python, self.script, verb, f"--report={self.report_folder}", *rest],
+            cwd=self.folder,
+            env=self.environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+
+    def finish(self, process: subprocess.Popen) -> Ran:
+        try:
+            output, _ = process.communicate(timeout=240)
+        finally:
+            process.kill()
+        path = self.report_folder / "report.json"
+        report = json.loads(path.read_text()) if path.exists() else None
+        return Ran(process.returncode, output, report)
+
+    def command(self, *arguments: str, python: tuple[str, ...] = ()) -> Ran:
+        return self.finish(self.start(*arguments, python=python))
+
+    def shell(self, line: str) -> Ran:
+        done = subprocess.run(
+            ["bash", "-c", line],
+            cwd=self.folder,
+            env=self.environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=240,
+        )
+        return Ran(done.returncode, done.stdout, None)
+
+
+@pytest.fixture
+def project(tmp_path: Path) -> Project:
+    return Project(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def core_cases():
+    """Gives the `--case` options for the first few cases of the core profile."""
+    from kvconform.cases import catalog
+
+    ids = [case.id for case in catalog() if case.profile == "core"]
+    return lambda count: [f"--case={case}" for case in ids[:count]]

@@ -1,0 +1,54 @@
+"""`--clause`, `--case`, `--profile`, and other arguments that describe no run."""
+
+import pytest
+
+from kvconform.cases import catalog
+from kvconform.launcher.order import Order
+from kvconform.launcher.selection import select
+
+
+def selected(**filters):
+    return list(select(Order("kvref", **filters)).cases)
+
+
+def test_a_name_without_brackets_selects_every_variant():
+    name = next(case.id for case in catalog() if "[" in case.id).partition("[")[0]
+    variants = [case.id for case in catalog() if case.id.startswith(f"{name}[")]
+    assert selected(cases=[name]) == variants
+
+
+def test_cases_run_once_and_in_the_order_of_the_catalog():
+    first, last = catalog()[0].id, catalog()[-1].id
+    assert selected(cases=[last, first, last]) == [first, last]
+
+
+def test_different_options_narrow_each_other():
+    clause = catalog()[0].clauses[0]
+    expected = [c.id for c in catalog() if clause in c.clauses and c.profile in ("core", "reuse")]
+    assert selected(clauses=[clause], profiles=["core", "reuse"]) == expected
+
+
+def test_a_selection_that_matches_no_case(project, core_cases):
+    project.command("run", "--profile=reuse", *core_cases(1)).expect(2, "No case matches")
+
+
+def test_an_unknown_case_gets_the_nearest_name(project):
+    case = catalog()[0].id
+    project.command("run", f"--case=x{case}").expect(2, f"The nearest is {case!r}")
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("--clause=call-1", "The nearest is 'CALL-1'"),
+        ("--profile=resue", "The nearest is 'reuse'"),
+        ("--impl-option=memory", "takes KEY=VALUE"),
+        ("--timeout=nan", "--timeout must be above 0"),
+        ("--seed=-1", "--seed must be from 0"),
+        ("--seed=many", "Invalid value for '--seed'"),
+        ("-n0", "-n must be at least 1"),
+        ("--colour", "No such option"),
+    ],
+)
+def test_a_bad_argument(project, argument, message):
+    project.command("run", argument).expect(2, message)

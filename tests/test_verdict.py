@@ -1,0 +1,52 @@
+"""The verdict is the results held against the selection."""
+
+import pytest
+
+from kvconform.launcher.journal import Died, Finished
+from kvconform.launcher.order import Order
+from kvconform.launcher.selection import select
+from kvconform.launcher.tally import Tally
+from kvconform.launcher.verdict import conclude
+from kvconform.results import CaseResult
+from kvconform.spec import CLAUSES
+
+CORE_MUSTS = [c.id for c in CLAUSES.values() if (c.profile, c.level) == ("core", "MUST")]
+
+
+def full_run(outcome_of):
+    order = Order("mine")
+    tally = Tally(order, select(order))
+    for case in tally.selected.cases.values():
+        if outcome := outcome_of(case):
+            result = CaseResult(case.id, case.clauses, case.profile, outcome)
+            tally.note(Finished("gw0", result, ""))
+    return tally
+
+
+def test_only_core_is_required():
+    report = conclude(full_run(lambda case: "passed" if case.profile == "core" else "unsupported"))
+    assert (report.verdict, report.complete, report.selection.whole) == ("pass", True, True)
+
+
+def test_a_missed_should_does_not_fail_the_run():
+    assert conclude(full_run(lambda case: "advisory")).verdict == "pass"
+
+
+@pytest.mark.parametrize("clause", CORE_MUSTS[-2:])
+def test_a_core_must_with_no_case_run_is_no_pass(clause):
+    report = conclude(full_run(lambda case: "unsupported" if clause in case.clauses else "passed"))
+    assert report.verdict == "broken"
+    assert clause in report.reason
+
+
+def test_a_missing_result_is_no_pass():
+    report = conclude(full_run(lambda case: None if case.profile == "reuse" else "passed"))
+    assert (report.verdict, report.complete) == ("broken", False)
+
+
+def test_a_death_between_cases_is_no_pass():
+    tally = full_run(lambda case: "passed")
+    tally.note(Died("gw0", -11, "", ""))
+    report = conclude(tally)
+    assert report.verdict == "broken"
+    assert "killed by signal 11" in report.reason
