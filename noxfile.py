@@ -1,0 +1,205 @@
+"""The project's tasks. `nox --list` names them, and docs/running.md describes them."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shlex
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import nox
+from nox.command import CommandFailed
+
+# nox's own environments are made from the interpreter that runs nox. Ours have to match the
+# caller's, which differs when nox was installed as a tool, and sessions share them.
+nox.options.default_venv_backend = "none"
+nox.options.sessions = ["lint", "tests", "conformance"]
+
+ROOT = Path(__file__).resolve().parent
+NO_VERDICT = 2
+
+TORCH = "torch==2.13.0"
+TORCH_CPU_INDEX = "https://download.pytorch.org/whl/cpu"
+
+
+@dataclass(frozen=True)
+class Backend:
+    """A real backend, with just enough installed to run its cache manager on the CPU."""
+
+    with_dependencies: str
+    without_dependencies: str
+
+
+BACKENDS = {
+    "vllm": Backend(
+        with_dependencies="""
+            transformers==5.19.0 pydantic msgspec cbor2 xxhash psutil pyzmq cachetools requests
+            aiohttp pillow pybase64 openai oss-harmony fastapi uvloop py-cpuinfo cloudpickle
+            partial-json-parser prometheus_client
+        """,
+        without_dependencies="""
+            vllm==0.33.0 xgrammar==0.2.8 apache-tvm-ffi==0.1.11 llguidance==1.7.6
+        """,
+    ),
+}
+NO_USAGE_REPORTS = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
+
+
+@nox.session
+def conformance(session: nox.Session) -> None:
+    """Run the suite: `nox -s conformance -- ARGS` is `kvconform run ARGS`."""
+    try:
+        python = project_environment(session).python
+    except (CommandFailed, subprocess.CalledProcessError, OSError) as error:
+        session.warn(f"No verdict: the suite could not be installed ({error}).")
+        raise SystemExit(NO_VERDICT) from error
+
+    folder = Path(session.invoked_from).resolve()
+    elsewhere = [] if folder == ROOT else ["-f", str(ROOT / "noxfile.py")]
+    typed = shlex.join(["nox", *elsewhere, "-s", "conformance", "--"])
+    process = subprocess.Popen(
+        [python.with_name("kvconform"), "run", *session.posargs],
+        cwd=folder,
+        env=os.environ | {"KVCONFORM_RUN_COMMAND": typed},
+    )
+    while process.returncode is None:
+        # Ctrl-C reaches the suite too, which then writes its report.
+        with contextlib.suppress(KeyboardInterrupt):
+            process.wait()
+    if process.returncode == 1:
+        session.error("a violation was found")
+    if process.returncode != 0:
+        # nox itself would turn every failure into 1.
+        raise SystemExit(NO_VERDICT)
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run the project's own tests. Arguments go to pytest."""
+    python = project_environment(session, "test").python
+    session.run(python, "-m", "pytest", *(session.posargs or ["-n", "auto", "--maxprocesses=4"]))
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Check style, types and the import rules."""
+    python = project_environment(session, "lint").python
+    session.run(python, "-m", "ruff", "check", ".")
+    session.run(python, "-m", "ruff", "format", "--check", ".")
+    session.run(python, "-m", "mypy")
+    # import-linter has no `python -m`, and its script may be among the caller's.
+    session.run(python, "-c", "from importlinter.cli import lint_imports_command as main; main()")
+
+
+@nox.session
+def golden(session: nox.Session) -> None:
+    """Regenerate the schemas and generated docs, or with `-- --check` check them."""
+    session.run(project_environment(session).python, "tools/golden.py", *session.posargs)
+
+
+@nox.session
+def backends(session: nox.Session) -> None:
+    """Install real backends and run the suite on them: `-- [NAME...] [ARGS]`."""
+    arguments = list(session.posargs)
+    names = []
+    while arguments and not arguments[0].startswith("-"):
+        names.append(arguments.pop(0))
+    if unknown := [name for name in names if name not in BACKENDS]:
+        session.error(f"No backend is called {unknown[0]!r}. There is: {', '.join(BACKENDS)}.")
+    for name in names or BACKENDS:
+        backend = BACKENDS[name]
+        environment = Environment(session, name, sys.executable, linked=[])
+        environment.install("-e", str(ROOT), *backend.with_dependencies.split())
+        environment.install("--no-deps", *backend.without_dependencies.split())
+        command = [environment.python.with_name("kvconform"), "run", f"--impl={name}", "-n", "2"]
+        with session.chdir(session.invoked_from):
+            session.run(*command, *arguments, env=NO_USAGE_REPORTS)
+
+
+def project_environment(session: nox.Session, extra: str | None = None) -> "Environment":
+    """The project, editable, on top of the packages of whoever called nox."""
+    caller = caller_python()
+    folders = ask(
+        caller,
+        "site.getsitepackages() + ([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])",
+    )
+    name = "project-" + digest(caller)
+    environment = Environment(session, name, caller, linked=[Path(folder) for folder in folders])
+    environment.install("-e", f"{ROOT}[{extra}]" if extra else str(ROOT))
+    return environment
+
+
+def caller_python() -> str:
+    """The interpreter of the active environment, or else the one that runs nox."""
+    active = os.environ.get("VIRTUAL_ENV")
+    if active is None and os.environ.get("CONDA_DEFAULT_ENV", "base") != "base":
+        active = os.environ.get("CONDA_PREFIX")
+    if active and (python := Path(active, "bin", "python")).exists():
+        return str(python)
+    return sys.executable
+
+
+class Environment:
+    """A venv under `.nox/` that has torch. It is kept until what it was made from changes."""
+
+    def __init__(self, session: nox.Session, name: str, base: str, linked: Sequence[Path]) -> None:
+        self._session = session
+        self._folder = ROOT / ".nox" / name
+        self.python = self._folder / "bin" / "python"
+
+        # What pip leaves out depends on what the linked folders hold.
+        packages = sorted(str(info) for folder in linked for info in folder.glob("*.dist-info"))
+        ready = self._stamp("made", base, str(ROOT), TORCH, *packages)
+        if not (ready.exists() and self.python.exists()):
+            session.run(base, "-m", "venv", "--clear", str(self._folder))
+            self._link(linked)
+            self._ensure_torch()
+            ready.touch()
+
+    def install(self, *arguments: str) -> None:
+        done = self._stamp("installed", (ROOT / "pyproject.toml").read_text("utf-8"), *arguments)
+        if not done.exists():
+            self._pip_install(*arguments)
+            done.touch()
+
+    def _stamp(self, kind: str, *inputs: str) -> Path:
+        return self._folder / f".{kind}-{digest(*inputs)}"
+
+    def _link(self, folders: Sequence[Path]) -> None:
+        # `addsitedir` also follows the caller's own .pth files, and so their editable installs.
+        # Files are read in the order of their names, which keeps this checkout in front.
+        lines = [f"import site; site.addsitedir({str(folder)!a})\n" for folder in folders]
+        own = Path(ask(self.python, "site.getsitepackages()")[0])
+        (own / "zz-caller.pth").write_text("".join(lines))
+
+    def _ensure_torch(self) -> None:
+        """Install torch before anything asks for it: on Linux, PyPI's is gigabytes of CUDA."""
+        if ask(self.python, "[spec.name for spec in [util.find_spec('torch')] if spec]"):
+            return
+        if sys.platform == "linux":
+            for source in ([], ["--index-url", TORCH_CPU_INDEX]):
+                command = [self.python, "-m", "pip", "install", "--no-deps", *source]
+                self._session.log(f"Looking for {TORCH}+cpu {shlex.join(source)}")
+                found = subprocess.run([*command, f"{TORCH}+cpu"], capture_output=True, check=False)
+                if found.returncode == 0:
+                    return
+            self._session.warn("No CPU build of torch is in reach. The default one may be large.")
+        self._pip_install(TORCH)
+
+    def _pip_install(self, *arguments: str) -> None:
+        self._session.run(self.python, "-m", "pip", "install", *arguments, silent=True)
+
+
+def ask(python: str | Path, expression: str) -> list[str]:
+    """The value of an expression in another interpreter."""
+    program = f"import json, site; from importlib import util; print(json.dumps({expression}))"
+    answer = subprocess.run([python, "-c", program], stdout=subprocess.PIPE, text=True, check=True)
+    return list(json.loads(answer.stdout.splitlines()[-1]))
+
+
+def digest(*parts: str) -> str:
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:10]
