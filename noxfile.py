@@ -127,7 +127,7 @@ def project_environment(session: nox.Session, extra: str | None = None) -> "Envi
         caller,
         "site.getsitepackages() + ([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])",
     )
-    name = "project-" + digest(caller)
+    name = "project-" + digest(*folders)
     environment = Environment(session, name, caller, linked=[Path(folder) for folder in folders])
     environment.install("-e", f"{ROOT}[{extra}]" if extra else str(ROOT))
     return environment
@@ -153,7 +153,7 @@ class Environment:
 
         # What pip leaves out depends on what the linked folders hold.
         packages = sorted(str(info) for folder in linked for info in folder.glob("*.dist-info"))
-        ready = self._stamp("made", base, str(ROOT), TORCH, *packages)
+        ready = self._stamp("made", os.path.realpath(base), str(ROOT), TORCH, *packages)
         if not (ready.exists() and self.python.exists()):
             session.run(base, "-m", "venv", "--clear", str(self._folder))
             self._link(linked)
