@@ -1,0 +1,62 @@
+"""A vLLM connector that passes each of the scheduler's calls on to the suite's."""
+
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorMetadata,
+    SupportsHMA,
+)
+
+from kvconform import protocol
+
+_NULL_BLOCK = 0
+
+
+def _tables(block_ids: Any) -> list[list[int]]:
+    return [[-1 if block == _NULL_BLOCK else block for block in row] for row in block_ids]
+
+
+class Relay(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
+    def attach(self, suite: protocol.Connector) -> None:
+        self._suite = suite
+        self._lengths: dict[str, list[int]] = {}
+        """How many blocks of each table vLLM has sent. It sends later ones without a position."""
+        suite.register_kv_caches(self._vllm_config.cache_config.block_size)
+
+    def get_num_new_matched_tokens(
+        self, request: Any, num_computed_tokens: int
+    ) -> tuple[int, bool]:
+        lora = request.lora_request
+        scope = protocol.Scope(lora and lora.lora_int_id - 1, request.cache_salt)
+        told = protocol.Request(request.request_id, list(request.all_token_ids), scope)
+        return self._suite.get_num_new_matched_tokens(told, num_computed_tokens)
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        self._suite.update_state_after_alloc(request.request_id, _tables(blocks.get_block_ids()))
+
+    def build_connector_meta(self, scheduler_output: Any) -> Any:
+        updates = []
+        for data in scheduler_output.scheduled_new_reqs:
+            updates += self._updates(data.req_id, data.block_ids, replaces=True)
+        cached = scheduler_output.scheduled_cached_reqs
+        for name, block_ids in zip(cached.req_ids, cached.new_block_ids, strict=True):
+            if block_ids:
+                updates += self._updates(name, block_ids, replaces=name in cached.resumed_req_ids)
+        self._suite.build_connector_meta(updates)
+        return KVConnectorMetadata()
+
+    def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
+        self._lengths.pop(request.request_id, None)
+        return self._suite.request_finished(request.request_id, _tables(block_ids)), None
+
+    def _updates(self, name: str, block_ids: Any, *, replaces: bool) -> list[protocol.TableUpdate]:
+        starts = [0] * len(block_ids) if replaces else self._lengths[name]
+        rows = list(zip(starts, _tables(block_ids), strict=True))
+        self._lengths[name] = [start + len(row) for start, row in rows]
+        return [protocol.TableUpdate(name, group, *row) for group, row in enumerate(rows)]
+
+    def _on_worker(self, *arguments: object, **keywords: object) -> None:
+        raise NotImplementedError("the suite plays the worker, so vLLM's is never started")
+
+    start_load_kv = wait_for_layer_load = save_kv_layer = wait_for_save = _on_worker

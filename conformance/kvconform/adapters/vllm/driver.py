@@ -1,0 +1,110 @@
+"""What both drivers share: vLLM's description of a model, its requests, tables and pool."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from vllm import SamplingParams
+from vllm.lora.request import LoRARequest
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.utils.hashing import sha256
+from vllm.v1 import kv_cache_interface as specs
+from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+from vllm.v1.request import Request
+
+from kvconform import protocol
+
+init_none_hash(sha256)
+_SAMPLING = SamplingParams(max_tokens=2**30, ignore_eos=True)
+
+
+def _spec(layer: protocol.Layer, block: int) -> Any:
+    return specs.FullAttentionSpec(block_size=block, num_kv_heads=1, head_size=4, dtype=torch.half)
+
+
+class Driver:
+    manager: Any
+    """vLLM's `KVCacheManager`."""
+
+    def __init__(self, setup: protocol.Setup) -> None:
+        self.block = setup.tokens_per_block
+        self.max_model_len = setup.llm_args["max_seq_len"]
+        self.caching = setup.llm_args["kv_cache_config"].get("enable_block_reuse", True)
+        self.members: dict[protocol.Layer, list[int]] = {}
+        for index, layer in enumerate(setup.layers):
+            self.members.setdefault(layer, []).append(index)
+        groups = [
+            specs.KVCacheGroupSpec([f"layer.{i}" for i in indices], _spec(layer, self.block))
+            for layer, indices in self.members.items()
+        ]
+        # All groups draw on one pool, whose first block is the null block.
+        self.cache_config = specs.KVCacheConfig(setup.blocks * len(groups) + 1, [], groups)
+        self.requests: dict[str, Any] = {}
+        self._hasher = get_request_block_hasher(self.block, sha256)
+
+    def translate(self, request: protocol.Request) -> Any:
+        lora = request.scope.lora_id
+        media = [
+            MultiModalFeatureSpec(
+                None,
+                "image",
+                item.digest.hex(),
+                PlaceholderRange(item.start, item.stop - item.start),
+            )
+            for item in request.media
+        ]
+        return Request(
+            request.id,
+            request.tokens,
+            _SAMPLING,
+            None,
+            mm_features=media,
+            # vLLM's adapter ids begin at 1.
+            lora_request=None if lora is None else LoRARequest(str(lora), lora + 1, f"/{lora}"),
+            cache_salt=request.scope.salt,
+            block_hasher=self._hasher if self.caching else None,
+        )
+
+    def copies(self, block_copies: Sequence[Any]) -> list[protocol.Copy]:
+        size = self.block
+        return [
+            protocol.Copy(c.src_block_id * size, c.dst_block_id * size, size) for c in block_copies
+        ]
+
+    def layout(self) -> protocol.Layout:
+        pool = protocol.Pool(self.manager.block_pool.num_gpu_blocks - 1, self.block, reserved=1)
+        return protocol.Layout(
+            self.manager.coordinator.single_type_managers[0].block_size,
+            [pool],
+            [protocol.Group(indices) for indices in self.members.values()],
+            protocol.Traits(publishes="reserved", reuses_generated=True, eviction="lru"),
+        )
+
+    def append(self, sampled: Mapping[str, int]) -> None:
+        for name, token in sampled.items():
+            self.requests[name].append_output_token_ids(token)
+
+    def slots(self, request: str, group: int, start: int, stop: int) -> NDArray[np.int64]:
+        table = np.array(self.manager.get_block_ids(request)[group], np.int64)
+        blocks, offsets = np.divmod(
+            np.arange(start, min(stop, len(table) * self.block)), self.block
+        )
+        return np.asarray(table[blocks] * self.block + offsets)
+
+    def usage(self) -> list[protocol.Usage]:
+        blocks = self.manager.block_pool.blocks
+        in_use = sum(block.ref_cnt > 0 and not block.is_null for block in blocks)
+        cached = sum(block.ref_cnt == 0 and block.block_hash is not None for block in blocks)
+        free = self.manager.block_pool.get_num_free_blocks() - cached
+        return [protocol.Usage(in_use, cached, free)]
+
+    def probe(
+        self, scope: protocol.Scope, tokens: list[int], media: Sequence[protocol.Media]
+    ) -> int:
+        request = self.translate(protocol.Request("probe", tokens, scope, media))
+        return int(self.manager.get_computed_blocks(request, len(tokens))[1])
+
+    def close(self) -> None:
+        """vLLM's manager holds nothing but Python objects."""

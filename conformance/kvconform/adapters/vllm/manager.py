@@ -1,0 +1,51 @@
+"""Drives `KVCacheManager` with the calls that vLLM's scheduler makes, on the suite's batches."""
+
+from collections.abc import Mapping
+
+from vllm.v1.core.kv_cache_manager import KVCacheManager
+from vllm.v1.request import RequestStatus
+
+from kvconform import protocol
+from kvconform.adapters.vllm.driver import Driver
+
+
+class ManagerDriver(Driver):
+    def __init__(self, setup: protocol.Setup) -> None:
+        super().__init__(setup)
+        self.manager = KVCacheManager(
+            self.cache_config,
+            self.max_model_len,
+            self.block,
+            self.block,
+            enable_caching=self.caching,
+        )
+
+    def admit(self, request: protocol.Request) -> protocol.Admission:
+        self.requests[request.id] = self.translate(request)
+        return protocol.Admission.QUEUED
+
+    def reserve(self, wanted: Mapping[str, int]) -> protocol.Reservation:
+        self.manager.new_step_starts()
+        granted = {}
+        for name, count in wanted.items():
+            request, blocks, hit = self.requests[name], None, 0
+            if request.status == RequestStatus.WAITING:
+                blocks, hit, request.shared_prefix_boundary = self.manager.get_computed_blocks(
+                    request
+                )
+            start = request.num_computed_tokens + hit
+            span = range(start, min(start + count, request.num_tokens))
+            if self.manager.allocate_slots(request, len(span), hit, blocks) is not None:
+                request.status, request.num_computed_tokens = RequestStatus.RUNNING, span.stop
+                request.num_in_flight_tokens += len(span)
+                granted[name] = span
+        copies, retained = self.manager.take_kv_cache_block_copies()
+        self.manager.block_pool.free_blocks(retained)
+        return protocol.Reservation(granted, copies=self.copies(copies))
+
+    def computed(self, granted: Mapping[str, range]) -> None:
+        for name, span in granted.items():
+            self.requests[name].num_in_flight_tokens -= len(span)
+
+    def release(self, request: str, reason: protocol.Reason) -> None:
+        self.manager.free(self.requests.pop(request))
