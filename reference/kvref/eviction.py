@@ -43,7 +43,7 @@ class EvictionQueue:
             rank = min(self._runs)
             runs = self._runs[rank]
             stamp, pages = runs.popleft()
-            if len(pages := pages[self._stamps[pages] == stamp]):
+            if len(pages := pages.compress(self._stamps[pages] == stamp)):
                 runs.appendleft((stamp, pages))
                 return pages[:count]
             if not runs:

@@ -20,7 +20,7 @@ NO_PAGE = -1
 
 def present(row: Pages) -> Pages:
     """The pages in a table row, without its holes."""
-    return row[row != NO_PAGE]
+    return row.compress(row != NO_PAGE)
 
 
 class Usage(NamedTuple):

@@ -55,4 +55,5 @@ class BlockTable:
         """The slot of each position in `[start, stop)`; negative where there is no page."""
         blocks, offsets = np.divmod(np.arange(start, stop), self._tokens_per_block)
         within = offsets * group.slots_per_page // self._tokens_per_block
-        return self.frames(group, stop)[blocks].astype(np.int64) * group.slots_per_page + within
+        frames = self.frames(group, stop).astype(np.int64)
+        return frames.take(blocks) * group.slots_per_page + within.astype(np.int64)

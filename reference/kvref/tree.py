@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvref.group import Group
 from kvref.keys import TOKEN_BYTES, ReuseScope
@@ -189,7 +190,7 @@ class PrefixTree:
         for nodes, row in zip(self._nodes, table, strict=True):
             nodes[present(row)] = node
 
-    def _hang(self, group: Group, node: Node, columns: Pages) -> None:
+    def _hang(self, group: Group, node: Node, columns: NDArray[np.intp]) -> None:
         """The pages in these columns of the node are new to the tree."""
         pages = node.pages[group.index, columns]
         self._nodes[group.index][pages] = node

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import kvref
-from kvconform import protocol
+from kvconform import __version__, protocol
 from kvconform.protocol import Capability
 from kvref.connector import KvCacheConnectorScheduler, RequestInfo, SchedulerOutput, Tables
 
@@ -65,7 +65,7 @@ class Manager:
             layers,
             device=setup.device,
             tensors=self._owns_tensors,
-            connector=setup.connector and Connector(setup.connector),
+            connector=Connector(setup.connector) if setup.connector else None,
         )
         if setup.connector:
             setup.connector.register_kv_caches(self.backend.groups[0].tokens_per_block)
@@ -149,8 +149,6 @@ class Manager:
 
 class Implementation:
     def declare(self, options: Mapping[str, str]) -> protocol.Declaration:
-        from kvconform import __version__
-
         lacking = set() if _owns_tensors(options) else {Capability.TENSORS}
         return protocol.Declaration("kvref", __version__, set(Capability) - lacking)
 

@@ -16,7 +16,13 @@ def leave_room_for(sim: Sim, blocks: int) -> None:
 
 def expect_kept(sim: Sim, clause: str, name: str, prompt: list[int], blocks: int) -> None:
     hit = sim.visit(name, prompt + sim.tokens(1))
-    sim.expect_equal(clause, f"the hit of {name}", hit, blocks * sim.block)
+    sim.expect(
+        clause,
+        hit == blocks * sim.block,
+        f"after eviction, the wrong part of the prefix `{name}` is left",
+        expected=f"a hit of {blocks * sim.block} of its {len(prompt)} tokens",
+        found=f"a hit of {hit}",
+    )
 
 
 @lru_case("EVICT-1", block=BLOCKS, policy=POLICIES)

@@ -2,7 +2,7 @@
 
 from kvconform.cases.registry import BLOCKS, CHUNKS, EDGES, ON_OFF, POLICIES, case
 from kvconform.engine.sim import Sim
-from kvconform.protocol import Request
+from kvconform.protocol import Reason, Request
 
 
 @case("CALL-1", "CALL-2", "CALL-3", "KV-1", "PAGE-1", block=BLOCKS, chunk=CHUNKS, edge=EDGES)
@@ -132,12 +132,12 @@ def preempt_between_any_two_steps(sim: Sim, steps: int, evicted: bool) -> None:
     sim.decode(sim.resume(request), steps=3)
 
 
-@case("KV-1", "PAGE-3", block=[1, 16], ending=["finished", "aborted", "preempted"])
-def released_id_is_used_for_another_prompt(sim: Sim, ending: str) -> None:
+@case("KV-1", "PAGE-3", block=[1, 16], reason=["finished", "aborted", "preempted"])
+def released_id_is_used_for_another_prompt(sim: Sim, reason: Reason) -> None:
     for blocks in (3, 1, 4):
         alice = sim.prefill("alice", sim.tokens(1, blocks=blocks))
         sim.decode(alice)
-        {"finished": sim.finish, "aborted": sim.abort, "preempted": sim.preempt}[ending](alice)
+        sim.release(alice, reason)
 
 
 @case("PAGE-2", "PAGE-3", "KV-1", block=BLOCKS, pages=12)

@@ -87,7 +87,7 @@ class Backend:
         return int(answer)
 
     def reserve(self, wanted: dict[str, int]) -> Reservation:
-        answer = self.call("reserve", wanted)
+        answer: Reservation = self.call("reserve", wanted)
         require_form(isinstance(answer, Reservation), "reserve", "a Reservation", answer)
         granted, preempted, copies = answer.granted, answer.preempted, answer.copies
         ranges = isinstance(granted, Mapping) and all(
@@ -128,7 +128,7 @@ class Backend:
         sound = sound and all(
             isinstance(n, int | Integral) for u in answer for n in vars(u).values()
         )
-        require_form(sound, "usage", "a Usage of integers for each pool", answer)
+        require_form(sound, "usage", "a list with one Usage of integers per pool", answer)
         return list(answer)
 
     def slot_count(self, pool: int) -> int:
@@ -147,8 +147,8 @@ class Backend:
             if not method.startswith("_") and not callable(getattr(self._manager, method, None)):
                 why = f"capability `{capability.value}`" if capability else "every manager"
                 raise NoVerdict(
-                    f"create returned a {type(self._manager).__name__} with no method "
-                    f"`{method}`, which {why} needs"
+                    f"the manager ({type(self._manager).__name__}) has no method `{method}`, "
+                    f"which {why} needs"
                 )
 
 

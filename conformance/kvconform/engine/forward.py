@@ -148,7 +148,7 @@ class Forward:
         return Violation(
             "KV-2" if overwritten else "KV-1",
             f"{seq.name} reads " + ("a slot that was overwritten" if overwritten else "wrong KV"),
-            request=seq.name,
+            request=f"{seq}, with {len(seq.tokens)} tokens, of which it reused {seq.hit}",
             position=f"{position} (layer {plane[0]}, {('keys', 'values')[plane[1]]}, "
             f"page {page}, offset {offset}), read in step {self.step}",
             expected=expected if origin else f"KV for its tokens [0, {position + 1})",

@@ -71,7 +71,7 @@ class Sim(Engine):
     def try_advance(self, *seqs: Seq, count: int | None = None) -> bool:
         """Compute `count` more tokens of each request, or all. False if the manager gives up."""
         origins = {seq: seq.position for seq in seqs if seq.hit is not None}
-        furthest, stalls = sum(seq.position for seq in seqs), 0
+        furthest, stalls = self._total_progress(), 0
         while stalls <= PATIENCE:
             wanted = {}
             for seq in seqs:
@@ -83,9 +83,12 @@ class Sim(Engine):
                 return True
             self.step(wanted)
             # A manager that preempts may grant the same positions for ever.
-            reached = sum(seq.position for seq in seqs)
+            reached = self._total_progress()
             furthest, stalls = max(furthest, reached), 0 if reached > furthest else stalls + 1
         return False
+
+    def _total_progress(self) -> int:
+        return sum(seq.position for seq in self.live.values())
 
     def advance(self, *seqs: Seq, count: int | None = None) -> None:
         if not self.try_advance(*seqs, count=count):

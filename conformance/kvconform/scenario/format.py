@@ -68,7 +68,9 @@ Expected = Count | Bounds | None
 
 
 class Expect(Part):
-    clause: ClauseId | None = Field(None, description="The clause that a wrong value breaks.")
+    clause: ClauseId | None = Field(
+        default=None, description="The clause that a wrong value breaks."
+    )
 
 
 class ExpectReused(Expect):
@@ -80,7 +82,9 @@ class ExpectMatched(Expect):
 
 
 class ExpectBlocks(Expect):
-    blocks: Expected = Field(None, description="The pages that it reads in its first group.")
+    blocks: Expected = Field(
+        default=None, description="The pages that it reads in its first group."
+    )
 
 
 class Scope(Part):
@@ -116,14 +120,14 @@ class Admit(Lookup):
     op: Literal["admit"]
     request: Name
     conversation: Name | None = None
-    external: Count = Field(0, description="How many leading tokens the connector has.")
+    external: Count = Field(default=0, description="How many leading tokens the connector has.")
     expect: ExpectReused = ExpectReused()
 
 
 class Prefill(Part):
     op: Literal["prefill"]
     request: Name
-    count: Positive | None = Field(None, description="By default, the rest of the prompt.")
+    count: Positive | None = Field(default=None, description="By default, the rest of the prompt.")
     expect: ExpectBlocks = ExpectBlocks()
 
 
@@ -193,12 +197,14 @@ class Scenario(Part):
 
     model_config = ConfigDict(title="kvconform scenario")
 
-    schema_uri: str | None = Field(None, alias="$schema")
+    schema_uri: str | None = Field(default=None, alias="$schema")
     version: Literal[1]
     description: str = ""
-    clauses: list[ClauseId] = Field([], description="The clauses that it is about.")
-    requires: list[str] = Field([], description="Capabilities, and traits as NAME or NAME=VALUE.")
+    clauses: list[ClauseId] = Field(default=[], description="The clauses that it is about.")
+    requires: list[str] = Field(
+        default=[], description="Capabilities, and traits as NAME or NAME=VALUE."
+    )
     llm_args: LlmArgs = LlmArgs()
     layers: Annotated[list[Layer], Field(min_length=1)] = [Layer(kind="full")]
-    connector: bool = Field(False, description="Whether the suite's connector is attached.")
+    connector: bool = Field(default=False, description="Whether the suite's connector is attached.")
     steps: Annotated[list[Step], Field(min_length=1)]

@@ -1,10 +1,9 @@
 """From a scenario file to a case, or to a message that says what is wrong with the file."""
 
 import json
-from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -111,7 +110,7 @@ def _check_order(scenario: fmt.Scenario) -> None:
 def _requirements(scenario: fmt.Scenario) -> tuple[frozenset[Capability], dict[str, object]]:
     """What `requires` lists, and what the steps cannot do without."""
     capabilities, traits = set(), {}
-    trait_types = {field.name: field.type for field in fields(Traits)}
+    trait_types = get_type_hints(Traits)
     for entry in scenario.requires:
         name, _, value = entry.partition("=")
         try:

@@ -7,8 +7,9 @@ PREFIXES = Chapter(
     "A *hit* is the number of tokens that a request need not compute. Tokens are *committed* once "
     "they are reusable: as the policy says or, for a backend without policies, as its `publishes` "
     "trait says. A hit always has an upper bound. It has a lower bound only where nothing need "
-    "have been evicted: all allocations so far would fit the pool together, or the pages have "
-    "been held by a live request through every allocation since their commit.",
+    "have been evicted: all allocations so far would fit the pool together, or the request that "
+    "first committed the pages, or one that hit them, has held them through every allocation "
+    "since.",
     (
         Clause(
             "REUSE-1",

@@ -20,9 +20,9 @@ class KvCacheConfig(_Section):
     copy_on_partial_reuse: bool = True
     tokens_per_block: PositiveInt = 32
     max_tokens: PositiveInt | None = None
-    free_gpu_memory_fraction: float = Field(0.9, ge=0, le=1)
+    free_gpu_memory_fraction: float = Field(default=0.9, ge=0, le=1)
     max_gpu_total_bytes: NonNegativeInt = 0
-    max_util_for_resume: float = Field(0.95, gt=0, le=1)
+    max_util_for_resume: float = Field(default=0.95, gt=0, le=1)
     dtype: Literal["auto", "float16", "bfloat16", "float32", "fp8"] = "auto"
     block_reuse_config: BlockReuseConfig = Field(default_factory=BlockReuseConfig)
 

@@ -1,7 +1,9 @@
 """Paged tensors."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 
 from kvref.errors import InvalidSetupError
@@ -38,6 +40,13 @@ def free_gpu_bytes(device: torch.device) -> int | None:
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
 
 
+def _zeros(rows: int, row_bytes: int, device: torch.device) -> torch.Tensor:
+    # On the CPU, NumPy is used for moving bytes: torch wakes its thread pool for the smallest job.
+    if device.type == "cpu":
+        return torch.from_numpy(np.zeros((rows, row_bytes), np.uint8))
+    return torch.zeros(rows, row_bytes, dtype=torch.uint8, device=device)
+
+
 class Storage:
     """A group's memory is one row of bytes per frame, so one copy moves a page of every layer."""
 
@@ -50,9 +59,9 @@ class Storage:
         for group in groups:
             widths = [layers[i].elements_per_slot * group.slots_per_page for i in group.layers]
             row_bytes = sum(widths) * DTYPES[dtype].itemsize
-            memory = torch.zeros(group.pool.size, row_bytes, dtype=torch.uint8, device=device)
+            memory = _zeros(group.pool.size, row_bytes, device)
             self._memory.append(memory)
-            parts = memory.view(DTYPES[dtype]).split(widths, dim=1)
+            parts = torch.split(memory.view(DTYPES[dtype]), widths, dim=1)
             for index, part in zip(group.layers, parts, strict=True):
                 layer = layers[index]
                 shape = (layer.planes, group.slots_per_page, layer.heads, layer.head_dim)
@@ -65,4 +74,5 @@ class Storage:
     def run(self, copies: Iterable[Copy]) -> None:
         for group, sources, targets in copies:
             memory = self._memory[group]
-            memory[torch.from_numpy(targets)] = memory[torch.from_numpy(sources)]
+            rows: Any = memory if memory.is_cuda else memory.numpy()
+            rows[targets] = rows[sources]
