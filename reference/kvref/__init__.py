@@ -1,6 +1,7 @@
 """A small, complete KV-cache manager: the worked example of the kvconform spec."""
 
 from kvref.config import LlmArgs
+from kvref.conversations import CommittedBlockRecord
 from kvref.errors import (
     DuplicateRequestError,
     InvalidRequestError,
@@ -9,11 +10,16 @@ from kvref.errors import (
     RequestTooLongError,
     UnknownRequestError,
 )
+from kvref.events import Removed, Stored
 from kvref.keys import Media, ReuseScope
-from kvref.layers import FullAttention, Layer
+from kvref.layers import Compressed, FullAttention, Layer, Recurrent, SlidingWindow
 from kvref.manager import KVCacheManager, Step
+from kvref.notices import Notice
+from kvref.stats import Stats
 
 __all__ = [
+    "CommittedBlockRecord",
+    "Compressed",
     "DuplicateRequestError",
     "FullAttention",
     "InvalidRequestError",
@@ -23,8 +29,14 @@ __all__ = [
     "Layer",
     "LlmArgs",
     "Media",
+    "Notice",
+    "Recurrent",
+    "Removed",
     "RequestTooLongError",
     "ReuseScope",
+    "SlidingWindow",
+    "Stats",
     "Step",
+    "Stored",
     "UnknownRequestError",
 ]

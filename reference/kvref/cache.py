@@ -1,18 +1,27 @@
 """Reuse: how pages pass from the prefix tree to a request, and back."""
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from kvref.config import KvCacheConfig
+from kvref.conversations import CommittedBlockRecord
+from kvref.events import EventLog
 from kvref.group import Group
 from kvref.keys import Media, MediaSymbols, ReuseScope, TokenArray, encode
 from kvref.matching import Match, Matcher
-from kvref.node import Key
 from kvref.pages import NO_PAGE, Copy, Pages
 from kvref.request import Request
 from kvref.table import BlockTable
 from kvref.tree import PrefixTree
+
+
+class Growth(NamedTuple):
+    pages: list[int]
+    """How many blocks of each group got a page."""
+    copied: bool
+    """Whether a partly matched block was copied."""
 
 
 class PrefixCache:
@@ -20,25 +29,35 @@ class PrefixCache:
         self._groups = groups
         self._tokens_per_block = config.tokens_per_block
         self._copies = copies
-        self._tree = PrefixTree(groups)
+        capacity = config.event_buffer_max_size
+        self.events = EventLog(groups, capacity) if capacity else None
+        self._tree = PrefixTree(groups, self.events.removed if self.events else None)
         self._matcher = Matcher(groups, config.enable_partial_reuse, config.copy_on_partial_reuse)
         # No more pieces of media can be cached than tokens.
         self.symbols = MediaSymbols(max(g.pool.size for g in groups) * config.tokens_per_block)
 
     def probe(self, scope: ReuseScope, tokens: TokenArray, media: Iterable[Media]) -> int:
-        return self._match(scope, encode(tokens, self.symbols.find(tokens, media))).length
+        key = encode(tokens, self.symbols.find(tokens, media))
+        return self._matcher.match(self._tree.path(scope, key), key).length
 
-    def look_up(self, request: Request) -> None:
-        """Give a request that holds nothing its hit. Its last token is left to be computed."""
-        hit = self._match(request.scope, request.key(len(request.tokens) - 1))
+    def look_up(self, request: Request) -> int:
+        """Give a request that holds nothing its hit. Its last token is left to be computed.
+
+        Returns the block boundary at which it leaves the tokens that the tree knows.
+        """
+        key = request.key(len(request.tokens) - 1)
+        path = self._tree.path(request.scope, key)
+        hit = self._matcher.match(path, key)
+        branch = sum(matched for _, matched in path) * self._tokens_per_block
         request.table = BlockTable(self._groups, hit)
         request.committed = request.history = request.reserved = hit.length
         block, offset = divmod(hit.length, self._tokens_per_block)
         request.borrowed = block if offset else None
         if offset and not self._matcher.copies:
             self._take_over(request, block)
+        return branch
 
-    def allocate(self, request: Request, length: int, wanted: Sequence[Pages]) -> bool:
+    def allocate(self, request: Request, length: int, wanted: Sequence[Pages]) -> Growth | None:
         """Give the request a page of its own at each of these blocks, by group: all or nothing.
 
         The blocks lie within its first `length` tokens.
@@ -47,47 +66,63 @@ class PrefixCache:
         vacant = [blocks[row[blocks] == NO_PAGE] for row, blocks in zip(table, wanted, strict=True)]
         spare = min(group.pool.available - len(vacant[group.index]) for group in self._groups)
         if spare < 0:
-            return False
+            return None
+        copied = request.borrowed is not None and spare > 0
         if (block := request.borrowed) is not None:
-            if spare > 0:
+            if copied:
                 self._copy_on_write(request, block)
             elif all(g.pool.locks[row[block]] == 1 for g, row in request.table.rows()):
                 # Without this, a prompt that fills the pool could never run after a partial hit.
                 self._take_over(request, block)
             else:
-                return False
+                return None
         for group, row, blocks in zip(self._groups, table, vacant, strict=True):
             if len(blocks):
                 row[blocks] = group.pool.allocate(len(blocks))
-        return True
+        return Growth([len(blocks) for blocks in vacant], copied)
 
     def commit(self, request: Request, end: int, *, copy_tail: bool) -> None:
         """Make the first `end` tokens reusable, as far as the request still holds their pages."""
-        key, table = request.key(end), request.table.up_to(end)
+        table = request.table.up_to(end)
         if request.committed % self._tokens_per_block:
             # The request has written on in the tail that it shared. A page hangs in one place.
             self._withdraw(table[:, request.committed // self._tokens_per_block])
         request.committed = end
         whole, offset = divmod(end, self._tokens_per_block)
         if not (copy_tail and offset):
-            self._tree.insert(request.scope, key, table)
+            self._insert(request, end, table)
             return
-        if whole:
-            self._tree.insert(
-                request.scope, request.key(whole * self._tokens_per_block), table[:, :whole]
-            )
-        if all(g.pool.available for g in self._groups) and self.stored(request).length < end:
+        # Whole blocks merge in the request's own table. Only then is a copy of the table offered.
+        self._insert(request, end - offset, table[:, :whole])
+        if all(g.pool.available for g in self._groups) and self._stored(request).length < end:
             tail = self._duplicate(table[:, whole])
-            self._tree.insert(request.scope, key, np.column_stack((table[:, :whole], tail)))
+            self._insert(request, end, np.column_stack((table[:, :whole], tail)))
             self._unlock(tail)
 
-    def stored(self, request: Request) -> Match:
+    def record(self, request: Request) -> CommittedBlockRecord | None:
+        """`None` if the request has committed nothing, or if not all of that is still there."""
+        stored = self._stored(request)
+        complete = 0 < request.committed == stored.length
+        return CommittedBlockRecord(self._tree, self._groups, stored) if complete else None
+
+    def _stored(self, request: Request) -> Match:
         """What the tree has for the request's committed tokens, whatever the reuse settings."""
         key = request.key(request.committed)
         return Matcher(self._groups).match(self._tree.path(request.scope, key), key)
 
-    def _match(self, scope: ReuseScope, key: Key) -> Match:
-        return self._matcher.match(self._tree.path(scope, key), key)
+    def _insert(self, request: Request, length: int, table: Pages) -> None:
+        if not self.events:
+            self._tree.insert(request.scope, request.key(length), table)
+            return
+        offered = table.copy()
+        private = [
+            (row != NO_PAGE) & ~g.pool.cached[row]
+            for g, row in zip(self._groups, offered, strict=True)
+        ]
+        self._tree.insert(request.scope, request.key(length), table)
+        for group, row, was_private in zip(self._groups, offered, private, strict=True):
+            if len(new := np.flatnonzero(was_private & group.pool.cached[row])):
+                self.events.stored(request, length, group, row, new.astype(np.int32))
 
     def _copy_on_write(self, request: Request, block: int) -> None:
         shared = request.table.pages[:, block].copy()

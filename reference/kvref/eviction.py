@@ -1,6 +1,7 @@
 """The order in which idle pages are given up."""
 
 from collections import deque
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,10 +25,12 @@ class EvictionQueue:
     def __len__(self) -> int:
         return self._length
 
-    def push(self, pages: Pages, rank: int) -> None:
+    def push(self, pages: Pages, ranks: NDArray[Any]) -> None:
         self._last_stamp += 1
         self._stamps[pages] = self._last_stamp
-        self._runs.setdefault(rank, deque()).append((self._last_stamp, pages))
+        for rank in range(int(ranks.min()), int(ranks.max()) + 1):
+            if len(run := pages.compress(ranks == rank)):
+                self._runs.setdefault(rank, deque()).append((self._last_stamp, run))
         self._length += len(pages)
         self._pushed_since_sweep += len(pages)
         if self._pushed_since_sweep > 4 * len(self._stamps):

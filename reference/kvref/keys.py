@@ -4,6 +4,7 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from hashlib import sha256
 from itertools import count
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -105,3 +106,12 @@ class MediaSymbols:
             if item.start < len(tokens):
                 names[item.start] = (item.digest, item.stop - item.start, tokens[item.start])
         return names
+
+
+def block_hash(
+    parent: int | ReuseScope, tokens: TokenArray, start: int, media: Iterable[Media]
+) -> int:
+    """Names the block that begins at `start` outside the manager, the same in every process."""
+    overlapping = [item for item in media if start <= item.start < start + len(tokens)]
+    named = repr((parent, overlapping, tokens.tolist())).encode()
+    return int.from_bytes(sha256(named).digest()[:8], "little")

@@ -41,6 +41,52 @@ class FullAttention(Kind):
 
 
 @dataclass(frozen=True)
+class Compressed(Kind):
+    """Reads every earlier position, and stores one entry for each `ratio` of them."""
+
+    ratio: int
+
+    def slots_per_page(self, tokens_per_block: int) -> int:
+        if self.ratio < 1 or tokens_per_block % self.ratio:
+            raise InvalidSetupError(f"{self} does not divide a block of {tokens_per_block} tokens")
+        return tokens_per_block // self.ratio
+
+
+@dataclass(frozen=True)
+class SlidingWindow(Kind):
+    """Reads the first `sinks` positions and the last `window`, its own included."""
+
+    window: int
+    sinks: int = 0
+
+    def __post_init__(self) -> None:
+        if self.window < 2 or self.sinks < 0:
+            raise InvalidSetupError(f"a window needs 2 tokens or more, and sinks >= 0: {self}")
+
+    def unread(self, position: int) -> range:
+        return range(min(self.sinks, position), position + 1 - self.window)
+
+
+@dataclass(frozen=True)
+class Recurrent(Kind):
+    """Reads the state after the previous token. A step stores only the state after its last."""
+
+    folds = True
+
+    def unread(self, position: int) -> range:
+        return range(position - 1)
+
+    def written(self, start: int, stop: int) -> range:
+        return range(stop - 1, stop)
+
+    def earliest_resume(self, end: int) -> int:
+        return end
+
+    def slots_per_page(self, tokens_per_block: int) -> int:
+        return 1
+
+
+@dataclass(frozen=True)
 class Layer:
     """One layer of the model: its kind, and the shape of what it stores in a slot."""
 

@@ -1,16 +1,18 @@
 """The calls that a serving engine makes."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import ValidationError
 
+from kvref import notices
 from kvref.cache import PrefixCache
 from kvref.config import LlmArgs
 from kvref.connector import KvCacheConnectorScheduler
+from kvref.conversations import CommittedBlockRecord, Conversations
 from kvref.errors import (
     DuplicateRequestError,
     InvalidRequestError,
@@ -18,13 +20,16 @@ from kvref.errors import (
     RequestTooLongError,
     UnknownRequestError,
 )
+from kvref.events import Removed, Stored
 from kvref.keys import Media, ReuseScope, Tokens, token_array
 from kvref.layers import Layer
 from kvref.link import ConnectorLink
+from kvref.notices import Notice
 from kvref.pages import Copy, Usage
 from kvref.policy import CommitPolicy
 from kvref.request import Request, RequestId
 from kvref.sizing import make_groups
+from kvref.stats import Stats, StatsBook
 
 if TYPE_CHECKING:
     from kvref.storage import Storage
@@ -48,6 +53,7 @@ class KVCacheManager:
         device: str | None = None,
         tensors: bool = True,
         connector: KvCacheConnectorScheduler | None = None,
+        on_notice: Callable[[Notice], None] = notices.log,
     ) -> None:
         """With `tensors=False` the manager only keeps the books, and never imports torch."""
         try:
@@ -66,7 +72,13 @@ class KVCacheManager:
             self.groups = make_groups(config, layers, None)
         self._copies: list[Copy] = []
         self._cache = PrefixCache(self.groups, config, self._copies)
-        self._policy = CommitPolicy(config)
+        has_state = any(group.kind.folds for group in self.groups)
+        self.policy = CommitPolicy(config, has_state=has_state, notify=on_notice)
+        # More conversations than pages cannot all have one, so the rest are not worth tracking.
+        capacity = max(1024, *(group.pool.size for group in self.groups))
+        max_turns = config.block_reuse_config.max_num_turns
+        self._conversations = Conversations(max_turns, capacity, on_notice)
+        self._stats = StatsBook(self.groups)
         self._link = ConnectorLink(connector, self.groups) if connector else None
         self._live: dict[RequestId, Request] = {}
 
@@ -95,19 +107,38 @@ class KVCacheManager:
         *,
         scope: ReuseScope | None = None,
         media: Iterable[Media] = (),
+        conversation: str | None = None,
+        prefill_only: bool = False,
+        expected_prompt_length: int | None = None,
     ) -> int:
-        """Take a request, hold its hit, and return how many tokens it need not compute."""
+        """Take a request, hold its hit, and return how many tokens it need not compute.
+
+        `prefill_only` promises that the prompt's final chunk is the end (upstream's `is_end`), so
+        its last page and state are moved into the cache instead of being copied.
+        """
         if request_id in self._live:
             raise DuplicateRequestError(f"request {request_id!r} is already live")
         prompt, media = token_array(tokens), tuple(media)
         if not prompt:
             raise InvalidRequestError(f"request {request_id!r} has an empty prompt")
+        if conversation is not None and not conversation.strip():
+            raise InvalidRequestError(f"request {request_id!r} has a blank conversation id")
         self._check_fits(request_id, len(prompt))
         symbols = self._cache.symbols.intern(prompt, media)
-        request = Request(request_id, prompt, len(prompt), scope or ReuseScope(), media, symbols)
-        self._cache.look_up(request)
-        self._live[request_id] = request
-        request.commit_points = self._policy.commit_points(len(prompt))
+        request = self._live[request_id] = Request(
+            request_id,
+            prompt,
+            len(prompt),
+            scope or ReuseScope(),
+            media,
+            symbols,
+            len(prompt) if expected_prompt_length is None else expected_prompt_length,
+            prefill_only,
+        )
+        request.commit_points = self.policy.commit_points(len(prompt), self._cache.look_up(request))
+        self._stats.looked_up(request)
+        if conversation and self.policy.min_snapshot and self.policy.name == "per_conversation":
+            self._conversations.begin_turn(conversation.strip(), request)
         if self._link:
             self._link.look_up(request)
         return request.history + request.external
@@ -118,6 +149,8 @@ class KVCacheManager:
         for request in requests:
             if request.reserved < request.prompt_length:
                 raise InvalidRequestError(f"request {request.id!r} has not finished its prompt")
+            if request.prefill_only:
+                raise InvalidRequestError(f"request {request.id!r} was admitted as prefill_only")
             self._check_length(request.id, len(request.tokens) + 1)
         for request, token in zip(requests, tokens, strict=True):
             request.tokens.append(token)
@@ -149,7 +182,20 @@ class KVCacheManager:
                 raise InvalidRequestError(f"request {request.id!r} has no {span} next in line")
         for request, span in spans:
             request.history, request.external = span.stop, 0
-            self._commit(request, closing=False)
+            self._advance(request)
+
+    def revert(self, step: Step) -> None:
+        """Give back the last step that was reserved. It must not run, but its copies must."""
+        spans = list(zip(self._find(step.granted), step.granted.values(), strict=True))
+        for request, span in spans:
+            if not request.history <= span.start < span.stop == request.reserved:
+                raise InvalidRequestError(f"{span} is not what {request.id!r} reserved last")
+        for request, span in spans:
+            request.reserved = span.start - request.external * (
+                span.start == request.history + request.external
+            )
+            request.table.truncate(span.start)
+            self._stats.revert(request)
 
     def release(self, request_id: RequestId) -> None:
         """End a request, whether it finished, was aborted or is preempted."""
@@ -157,8 +203,28 @@ class KVCacheManager:
         self._commit(request, closing=True)
         if self._link:
             self._link.finish(request)
+        self._conversations.end_turn(request, None)
         request.table.truncate(0)
         del self._live[request_id]
+
+    def record_committed_blocks(self, request_id: RequestId) -> CommittedBlockRecord | None:
+        """A record of what the request has committed, as `per_conversation` makes for each turn."""
+        return self._cache.record(*self._find([request_id]))
+
+    def close_conversation(self, conversation: str) -> None:
+        """Release all of a conversation's records. One that is not open is left alone."""
+        self._conversations.close(conversation.strip())
+
+    def take_stats(self) -> Stats:
+        """The counts of the steps that have run since the last call."""
+        return self._stats.take_iteration()
+
+    def request_stats(self, request_id: RequestId) -> Stats:
+        return Stats(**self._find([request_id])[0].totals)
+
+    def take_events(self) -> list[Stored | Removed]:
+        """The events since the last call. There are none unless `event_buffer_max_size` is set."""
+        return self._cache.events.take() if self._cache.events else []
 
     def slots(self, request_id: RequestId, group: int, start: int, stop: int) -> NDArray[np.int64]:
         """The slot of each position in `[start, stop)`; negative where there is no page."""
@@ -201,16 +267,33 @@ class KVCacheManager:
         stop = min(start + count, len(request.tokens))
         if (ahead := bisect_right(request.commit_points, start)) < len(request.commit_points):
             stop = min(stop, request.commit_points[ahead])
-        if start == stop:
+        # A snapshot must be copied before the next step may overwrite it.
+        awaits_snapshot = request.history < request.reserved and start in request.commit_points
+        if start == stop or awaits_snapshot:
             return None
         wanted = [group.written(start, stop) for group in self.groups]
         if request.external:
             wanted = [np.union1d(wanted[g.index], g.needed(start)) for g in self.groups]
-        if not self._cache.allocate(request, stop, wanted):
+        if (growth := self._cache.allocate(request, stop, wanted)) is None:
             return None
+        self._stats.allocated(request, range(start, stop), *growth)
         request.reserved = stop
         return range(start, stop)
 
+    def _advance(self, request: Request) -> None:
+        """The request's history has grown: commit what is due, and let go of what is stale."""
+        history = request.history
+        if self.policy.min_snapshot:
+            for group in self.groups:
+                request.table.drop(group, group.stale(group.kind.earliest_resume(history)))
+        self._commit(request, closing=False)
+        for group in self.groups:
+            request.table.drop(group, group.stale(history))
+        if request.conversation and history >= request.prompt_length:
+            self._conversations.end_turn(request, self._cache.record(request))
+        self._stats.publish(request)
+
     def _commit(self, request: Request, *, closing: bool) -> None:
-        if (end := self._policy.commit_end(request, closing=closing)) > request.committed:
-            self._cache.commit(request, end, copy_tail=self._policy.min_snapshot)
+        if (end := self.policy.commit_end(request, closing=closing)) > request.committed:
+            is_end = request.prefill_only and end == request.prompt_length
+            self._cache.commit(request, end, copy_tail=self.policy.min_snapshot and not is_end)

@@ -43,6 +43,10 @@ class PagePool:
         self.frames = np.arange(size, dtype=np.int32)
         self.locks = np.zeros(size, np.int32)
         self.cached = np.zeros(size, np.bool_)
+        self.generations = np.zeros(size, np.int32)
+        """How often each page has left the tree. With its number, this is a weak reference."""
+        self.retained = np.zeros(size, np.int32)
+        """How many conversation records list each page. Such pages are evicted last."""
         self.on_evict: Callable[[Pages], None] = self.withdraw
         """Must `withdraw` the pages that it is given, and may withdraw others with them."""
         self._free = array("i", range(size - 1, -1, -1))
@@ -78,7 +82,7 @@ class PagePool:
         cached = self.cached[pages]
         self._free.frombytes(pages[~cached].tobytes())
         if len(idle := pages[cached]):
-            self._idle.push(idle, rank=0)
+            self._idle.push(idle, ranks=self.retained[idle] > 0)
 
     def publish(self, pages: Pages) -> None:
         """These locked pages are now in the tree."""
@@ -87,9 +91,16 @@ class PagePool:
     def withdraw(self, pages: Pages) -> None:
         """These pages have left the tree. One that is locked is freed when it is unlocked."""
         self.cached[pages] = False
+        self.generations[pages] += 1
+        self.retained[pages] = 0
         idle = pages[self.locks[pages] == 0]
         self._idle.remove(idle)
         self._free.frombytes(idle.tobytes())
+
+    def retain(self, pages: Pages, change: int) -> None:
+        self.lock(pages)  # So that the idle ones queue again, at their new rank.
+        self.retained[pages] += change
+        self.unlock(pages)
 
     def merge(self, idle: Pages, duplicates: Pages) -> None:
         """Trade the locks on `duplicates` for locks on the idle pages with the same content.

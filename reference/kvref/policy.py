@@ -1,19 +1,40 @@
 """When a request's tokens become reusable."""
 
+from collections.abc import Callable
+
 from kvref.config import KvCacheConfig
+from kvref.notices import Notice
 from kvref.request import Request
 
 
 class CommitPolicy:
-    def __init__(self, config: KvCacheConfig) -> None:
+    def __init__(
+        self, config: KvCacheConfig, *, has_state: bool, notify: Callable[[Notice], None]
+    ) -> None:
         self.name = config.block_reuse_config.policy
         self._reuse = config.enable_block_reuse
         self._tokens_per_block = config.tokens_per_block
+        self._snapshots = config.mamba_state_config if has_state else None
+        if has_state and self._reuse and self.name == "all_reusable":
+            self.name = "per_request"
+            why = "a recurrent state can be reused only where a snapshot was taken"
+            notify(Notice("policy", f"policy all_reusable acts as per_request: {why}"))
         self.min_snapshot = self._reuse and self.name != "all_reusable"
         """Whether a commit keeps only what is needed to resume at its end."""
 
-    def commit_points(self, prompt_length: int) -> list[int]:
-        return [prompt_length] if self.min_snapshot else []
+    def commit_points(self, prompt_length: int, branch: int) -> list[int]:
+        """`branch` is where the prompt leaves the tokens that the cache knows."""
+        if not self.min_snapshot:
+            return []
+        if (snapshots := self._snapshots) is None:
+            return [prompt_length]
+        points = {*snapshots.additional_snapshot_offsets_from_start}
+        points |= {prompt_length - back for back in snapshots.additional_snapshot_offsets_from_end}
+        if (interval := snapshots.periodic_snapshot_interval) and self.name != "per_conversation":
+            points.update(range(interval, prompt_length + 1, interval))
+        if snapshots.enable_branch_snapshot:
+            points.add(branch)
+        return sorted(point for point in points if 0 < point <= prompt_length)
 
     def commit_end(self, request: Request, *, closing: bool) -> int:
         """How many of the request's tokens should be reusable by now."""

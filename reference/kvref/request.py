@@ -1,9 +1,10 @@
 """The state of one live request."""
 
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-from kvref.keys import Media, ReuseScope, TokenArray, encode
+from kvref.keys import Media, ReuseScope, TokenArray, block_hash, encode
 from kvref.table import BlockTable
 
 RequestId = Hashable
@@ -20,6 +21,9 @@ class Request:
     scope: ReuseScope
     media: tuple[Media, ...]
     symbols: dict[int, int]
+    expected_prompt_length: int
+    """Blocks allocated from this position on count as generation, not as misses."""
+    prefill_only: bool
     table: BlockTable = field(init=False)
     committed: int = 0
     """How many tokens have been offered to the prefix tree."""
@@ -33,6 +37,23 @@ class Request:
     """The block in which the hit ended, while it is still shared and must not be written to."""
     commit_points: Sequence[int] = ()
     """The positions, ascending, at which a step must end so that a snapshot can be taken."""
+    conversation: str | None = None
+    """The conversation whose active turn this is."""
+    pending: list[tuple[int, dict[str, int]]] = field(default_factory=list)
+    totals: Counter[str] = field(default_factory=Counter)
+    _hashes: list[int] = field(default_factory=list)
+
+    def block_hashes(self, length: int, tokens_per_block: int) -> list[int]:
+        """A chained hash for each block of the first `length` tokens, whole or partial."""
+        whole = length // tokens_per_block
+        hashes = self._hashes[:whole]
+        for start in range(len(hashes) * tokens_per_block, length, tokens_per_block):
+            tokens = self.tokens[start : min(start + tokens_per_block, length)]
+            hashes.append(
+                block_hash(hashes[-1] if hashes else self.scope, tokens, start, self.media)
+            )
+        self._hashes[:whole] = hashes[:whole]
+        return hashes
 
     def key(self, length: int) -> bytearray:
         """What the prefix tree compares for the first `length` tokens."""

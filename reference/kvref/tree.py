@@ -1,6 +1,6 @@
 """The index of reusable pages: a path-compressed tree per scope that compares tokens exactly."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -16,7 +16,10 @@ Path = list[tuple[Node, int]]
 
 
 class PrefixTree:
-    def __init__(self, groups: Sequence[Group]) -> None:
+    def __init__(
+        self, groups: Sequence[Group], on_remove: Callable[[Group, Pages], None] | None = None
+    ) -> None:
+        self._on_remove = on_remove
         self._groups = groups
         self._tokens_per_block = groups[0].tokens_per_block
         self._block_bytes = self._tokens_per_block * TOKEN_BYTES
@@ -199,4 +202,6 @@ class PrefixTree:
 
     def _release(self, group: Group, pages: Pages) -> None:
         self._nodes[group.index][pages] = None
+        if self._on_remove:
+            self._on_remove(group, pages)
         group.pool.withdraw(pages)

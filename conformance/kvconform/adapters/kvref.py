@@ -10,12 +10,40 @@ import kvref
 from kvconform import __version__, protocol
 from kvconform.protocol import Capability
 from kvref.connector import KvCacheConnectorScheduler, RequestInfo, SchedulerOutput, Tables
+from kvref.layers import Kind
 
 
 def _owns_tensors(options: Mapping[str, str]) -> bool:
     if dict(options) not in ({}, {"memory": "tensors"}, {"memory": "listed"}):
         raise ValueError("kvref takes one option: memory=tensors (the default) or memory=listed")
     return options.get("memory") != "listed"
+
+
+def _layer(layer: protocol.Layer) -> kvref.Layer:
+    kind: Kind
+    match layer.kind:
+        case "full":
+            kind = kvref.FullAttention()
+        case "window":
+            kind = kvref.SlidingWindow(layer.window, layer.sinks)
+        case "recurrent":
+            kind = kvref.Recurrent()
+        case "compressed":
+            kind = kvref.Compressed(layer.ratio)
+    # Four float16 values make the eight bytes of a slot.
+    return kvref.Layer(kind, head_dim=4, planes=layer.planes)
+
+
+def _stats(stats: kvref.Stats) -> protocol.Stats:
+    return protocol.Stats(**{name: getattr(stats, name) for name in vars(protocol.Stats())})
+
+
+def _identity(
+    scope: kvref.ReuseScope, media: Sequence[kvref.Media]
+) -> tuple[protocol.Scope, list[protocol.Media]]:
+    salt = None if scope.salt is None else str(scope.salt)
+    items = [protocol.Media(item.start, item.stop, item.digest) for item in media]
+    return protocol.Scope(scope.lora_id, salt), items
 
 
 def _scope(scope: protocol.Scope) -> kvref.ReuseScope:
@@ -33,10 +61,8 @@ class Connector(KvCacheConnectorScheduler):
     def get_num_new_matched_tokens(
         self, request: RequestInfo, num_computed_tokens: int
     ) -> tuple[int, bool]:
-        salt = request.scope.salt
-        scope = protocol.Scope(request.scope.lora_id, None if salt is None else str(salt))
-        media = [protocol.Media(item.start, item.stop, item.digest) for item in request.media]
-        told = protocol.Request(str(request.request_id), request.tokens, scope, media)
+        identity = _identity(request.scope, request.media)
+        told = protocol.Request(str(request.request_id), request.tokens, *identity)
         return self._suite.get_num_new_matched_tokens(told, num_computed_tokens)
 
     def update_state_after_alloc(self, request: RequestInfo, block_ids: Tables) -> None:
@@ -58,13 +84,14 @@ class Connector(KvCacheConnectorScheduler):
 class Manager:
     def __init__(self, setup: protocol.Setup) -> None:
         self._owns_tensors = _owns_tensors(setup.options)
-        # Four float16 values make the eight bytes of a slot.
-        layers = [kvref.Layer(head_dim=4) for _ in setup.layers]
+        self._notices: list[kvref.Notice] = []
+        layers = [_layer(layer) for layer in setup.layers]
         self.backend = kvref.KVCacheManager(
             setup.llm_args,
             layers,
             device=setup.device,
             tensors=self._owns_tensors,
+            on_notice=self._notices.append,
             connector=Connector(setup.connector) if setup.connector else None,
         )
         if setup.connector:
@@ -73,18 +100,22 @@ class Manager:
 
     def layout(self) -> protocol.Layout:
         groups = self.backend.groups
-        policy = self.backend.llm_args.kv_cache_config.block_reuse_config.policy
         return protocol.Layout(
             groups[0].tokens_per_block,
             [protocol.Pool(group.pool.size, group.slots_per_page) for group in groups],
             [protocol.Group(group.layers, pool=group.index) for group in groups],
-            protocol.Traits(reuses_generated=policy == "all_reusable", eviction="lru"),
+            protocol.Traits(reuses_generated=not self.backend.policy.min_snapshot, eviction="lru"),
         )
 
     def admit(self, request: protocol.Request) -> int | protocol.Admission:
         try:
             return self.backend.admit(
-                request.id, request.tokens, scope=_scope(request.scope), media=_media(request.media)
+                request.id,
+                request.tokens,
+                scope=_scope(request.scope),
+                media=_media(request.media),
+                conversation=request.conversation,
+                prefill_only=request.prefill_only,
             )
         except kvref.RequestTooLongError:
             return protocol.Admission.REFUSED
@@ -99,7 +130,9 @@ class Manager:
             size = self.backend.groups[group].slots_per_page
             pairs = zip(sources.tolist(), targets.tolist(), strict=True)
             copies += [protocol.Copy(old * size, new * size, size, group) for old, new in pairs]
-        return protocol.Reservation(step.granted, copies=copies)
+        notices = [protocol.Notice(*notice) for notice in self._notices]
+        self._notices.clear()
+        return protocol.Reservation(step.granted, copies=copies, notices=notices)
 
     def slots(self, request: str, group: int, start: int, stop: int) -> NDArray[np.int64]:
         return self.backend.slots(request, group, start, stop)
@@ -122,6 +155,33 @@ class Manager:
         if media:
             return self.backend.probe_reuse(_scope(scope), tokens, _media(media))
         return self.backend.probe_prefix_match_length(tokens, scope.lora_id, scope.salt)
+
+    def revert(self, granted: Mapping[str, range]) -> None:
+        self.backend.revert(kvref.Step(granted))
+
+    def close_conversation(self, conversation: str) -> None:
+        self.backend.close_conversation(conversation)
+
+    def take_stats(self) -> protocol.Stats:
+        return _stats(self.backend.take_stats())
+
+    def request_stats(self, request: str) -> protocol.Stats:
+        return _stats(self.backend.request_stats(request))
+
+    def take_events(self) -> list[protocol.Stored | protocol.Removed]:
+        return [
+            protocol.Removed(event.group, event.block_hashes)
+            if isinstance(event, kvref.Removed)
+            else protocol.Stored(
+                event.group,
+                event.parent_hash,
+                event.block_hashes,
+                event.tokens,
+                *_identity(event.scope, event.media),
+                event.has_page,
+            )
+            for event in self.backend.take_events()
+        ]
 
     def write(
         self, layer: int, plane: int, slots: NDArray[np.int64], values: NDArray[np.uint64]

@@ -19,6 +19,7 @@ from kvconform.protocol.messages import (
     Scope,
     Usage,
 )
+from kvconform.protocol.reports import Removed, Stats, Stored
 
 
 @dataclass(frozen=True)
@@ -109,3 +110,34 @@ class OwningTensors(Protocol):
 
     def read(self, layer: int, plane: int, slots: NDArray[np.int64]) -> NDArray[np.uint64]:
         """The bits that a kernel would find."""
+
+
+class ClosingConversations(Protocol):
+    """`Capability.CLOSE_CONVERSATION`."""
+
+    def close_conversation(self, conversation: str) -> None:
+        """Release all its records. It may be unknown, and its id may be used again."""
+
+
+class Counting(Protocol):
+    """`Capability.STATS`."""
+
+    def take_stats(self) -> Stats:
+        """The counts since the last call."""
+
+    def request_stats(self, request: str) -> Stats:
+        """A live request's totals. Only its reused, missed and allocated blocks are read."""
+
+
+class Announcing(Protocol):
+    """`Capability.EVENTS`."""
+
+    def take_events(self) -> Sequence[Stored | Removed]:
+        """The events since the last call, in order."""
+
+
+class Reverting(Protocol):
+    """`Capability.REVERT`."""
+
+    def revert(self, granted: Mapping[str, range]) -> None:
+        """In place of `computed`: the last reservation's copies have run, and its step will not."""

@@ -12,7 +12,19 @@ Reason = Literal["finished", "aborted", "preempted"]
 class Layer:
     """One layer of the model."""
 
-    kind: Literal["full"] = "full"
+    kind: Literal["full", "window", "recurrent", "compressed"] = "full"
+    window: int = 0
+    """How many of the latest positions a token of a window layer reads, its own included."""
+    sinks: int = 0
+    """How many of the first positions it reads as well."""
+    ratio: int = 1
+    """A compressed layer has one entry for this many tokens, in the slot of the last of them."""
+    keys_only: bool = False
+    """Whether it has no plane of values. A recurrent layer has one plane, its state."""
+
+    @property
+    def planes(self) -> int:
+        return 1 if self.keys_only or self.kind == "recurrent" else 2
 
 
 @dataclass(frozen=True)
@@ -40,6 +52,8 @@ class Request:
     scope: Scope = field(default_factory=Scope)
     media: Sequence[Media] = ()
     conversation: str | None = None
+    prefill_only: bool = False
+    """A promise that no token will be appended."""
 
 
 class Admission(Enum):
@@ -62,6 +76,14 @@ class Copy:
 
 
 @dataclass(frozen=True)
+class Notice:
+    """A warning that the backend gave its operator."""
+
+    topic: Literal["overlap", "policy"]
+    message: str
+
+
+@dataclass(frozen=True)
 class Reservation:
     """One step, as the manager decided it."""
 
@@ -71,6 +93,8 @@ class Reservation:
     """Requests whose pages the manager took back. They are queued again, with all their tokens."""
     copies: Sequence[Copy] = ()
     """Every copy decided since the last reservation. They run in order, before the step."""
+    notices: Sequence[Notice] = ()
+    """Every warning on these topics since the last reservation."""
 
 
 @dataclass(frozen=True)

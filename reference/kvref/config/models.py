@@ -14,6 +14,13 @@ class BlockReuseConfig(_Section):
     max_num_turns: PositiveInt = 1
 
 
+class MambaStateConfig(_Section):
+    periodic_snapshot_interval: NonNegativeInt = 0
+    additional_snapshot_offsets_from_start: list[PositiveInt] = []
+    additional_snapshot_offsets_from_end: list[NonNegativeInt] = []
+    enable_branch_snapshot: bool = False
+
+
 class KvCacheConfig(_Section):
     enable_block_reuse: bool = True
     enable_partial_reuse: bool = True
@@ -24,6 +31,8 @@ class KvCacheConfig(_Section):
     max_gpu_total_bytes: NonNegativeInt = 0
     max_util_for_resume: float = Field(default=0.95, gt=0, le=1)
     dtype: Literal["auto", "float16", "bfloat16", "float32", "fp8"] = "auto"
+    event_buffer_max_size: NonNegativeInt = 0
+    mamba_state_config: MambaStateConfig = Field(default_factory=MambaStateConfig)
     block_reuse_config: BlockReuseConfig = Field(default_factory=BlockReuseConfig)
 
 

@@ -1,0 +1,72 @@
+"""Stored and removed events, from which a router can rebuild the index."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+
+import numpy as np
+
+from kvref.group import Group
+from kvref.keys import Media, ReuseScope
+from kvref.pages import NO_PAGE, Pages
+from kvref.request import Request
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A run of blocks, the last of which may be partial. Some have new pages in this group."""
+
+    event_id: int
+    group: int
+    parent_hash: int | None
+    """The block before the run, named by an earlier event. `None` at the start of a prompt."""
+    block_hashes: list[int]
+    has_page: list[bool]
+    """False for a block that is listed only to join up the run."""
+    tokens: list[int]
+    scope: ReuseScope
+    media: Sequence[Media]
+
+
+@dataclass(frozen=True)
+class Removed:
+    event_id: int
+    group: int
+    block_hashes: list[int]
+
+
+class EventLog:
+    """When it is full the oldest events are lost, which shows as a gap in their ids."""
+
+    def __init__(self, groups: Sequence[Group], capacity: int) -> None:
+        self._events: deque[Stored | Removed] = deque(maxlen=capacity)
+        self._ids = count()
+        self._hashes = [np.zeros(group.pool.size, np.uint64) for group in groups]
+
+    def stored(self, request: Request, length: int, group: Group, row: Pages, new: Pages) -> None:
+        """The blocks `new` of the request's first `length` tokens now have the pages in `row`."""
+        size, first, last = group.tokens_per_block, int(new[0]), int(new[-1]) + 1
+        if first and row[first - 1] == NO_PAGE:
+            first = 0  # The block before may never have been announced.
+        hashes = request.block_hashes(length, size)
+        self._hashes[group.index][row[new]] = [hashes[block] for block in new]
+        self._events.append(
+            Stored(
+                next(self._ids),
+                group.index,
+                hashes[first - 1] if first else None,
+                hashes[first:last],
+                np.isin(np.arange(first, last), new).tolist(),
+                request.tokens[first * size : min(last * size, length)].tolist(),
+                request.scope,
+                request.media,
+            )
+        )
+
+    def removed(self, group: Group, pages: Pages) -> None:
+        hashes = self._hashes[group.index][pages].tolist()
+        self._events.append(Removed(next(self._ids), group.index, hashes))
+
+    def take(self) -> list[Stored | Removed]:
+        return [self._events.popleft() for _ in range(len(self._events))]
