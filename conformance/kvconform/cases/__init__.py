@@ -17,6 +17,10 @@ _CHAPTERS = (
     "probes",
     "eviction",
     "policies",
+    "hybrid",
+    "snapshots",
+    "conversations",
+    "reports",
     "connector",
 )
 

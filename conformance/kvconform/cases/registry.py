@@ -35,6 +35,28 @@ _SETTINGS = {
     "partial": "enable_partial_reuse",
     "copy": "copy_on_partial_reuse",
     "policy": "block_reuse_config.policy",
+    "turns": "block_reuse_config.max_num_turns",
+    "events": "event_buffer_max_size",
+}
+
+_SNAPSHOTS: dict[str, Callable[[int], dict[str, Any]]] = {
+    "usual": lambda block: {
+        "periodic_snapshot_interval": 4 * block,
+        "additional_snapshot_offsets_from_end": [0],
+    },
+    "none": lambda block: {},
+    "aligned": lambda block: {"periodic_snapshot_interval": 2 * block},
+    "unaligned": lambda block: {"periodic_snapshot_interval": block + block // 2 + 1},
+    "from-start": lambda block: {
+        "additional_snapshot_offsets_from_start": [1, block + 1, 3 * block, 1000 * block]
+    },
+    "from-end": lambda block: {
+        "additional_snapshot_offsets_from_end": [0, 1, 2 * block, 1000 * block]
+    },
+    "branch": lambda block: {
+        "additional_snapshot_offsets_from_end": [0],
+        "enable_branch_snapshot": True,
+    },
 }
 
 REGISTERED: list[Case] = []
@@ -48,8 +70,8 @@ def case(
 ) -> Callable[[Script], Script]:
     """Register a script. A parameter that is a list is an axis, and becomes part of the id.
 
-    `pages`, `shape`, `chunk`, `connector` and the keys of `_SETTINGS` configure the manager and
-    the engine. Any other parameter is passed to the script.
+    `pages`, `shape`, `snapshots`, `chunk`, `connector` and the keys of `_SETTINGS` configure the
+    manager and the engine. Any other parameter is passed to the script.
     """
     axes = {name: values for name, values in parameters.items() if isinstance(values, list)}
 
@@ -75,7 +97,7 @@ def _label(value: object) -> str:
 
 
 def _take_config(arguments: dict[str, Any]) -> Config:
-    tokens = arguments.pop("pages", 64) * arguments["block"]
+    tokens = arguments.pop("pages", 48) * arguments["block"]
     # Upstream refuses to resume requests in a pool that is 95% full, unless it is told otherwise.
     cache: dict[str, Any] = {"max_tokens": tokens, "max_util_for_resume": 1.0}
     for name, path in _SETTINGS.items():
@@ -84,5 +106,8 @@ def _take_config(arguments: dict[str, Any]) -> Config:
             section = cache.setdefault(sections[0], {}) if sections else cache
             section[key] = arguments.pop(name)
     layers = SHAPES[arguments.pop("shape", "llama")](cache["tokens_per_block"])
+    if any(layer.kind == "recurrent" for layer in layers):
+        snapshots = _SNAPSHOTS[arguments.pop("snapshots", "usual")]
+        cache["mamba_state_config"] = snapshots(cache["tokens_per_block"])
     llm_args = {"max_seq_len": 16 * tokens, "kv_cache_config": cache}
     return Config(llm_args, layers, arguments.pop("connector", False))

@@ -21,6 +21,10 @@ _INTERFACES: dict[Capability | None, type] = {
     None: protocol.Manager,
     Capability.PROBE: protocol.Probing,
     Capability.TENSORS: protocol.OwningTensors,
+    Capability.CLOSE_CONVERSATION: protocol.ClosingConversations,
+    Capability.STATS: protocol.Counting,
+    Capability.EVENTS: protocol.Announcing,
+    Capability.REVERT: protocol.Reverting,
 }
 _TRAIT_TYPES = get_type_hints(protocol.Traits)
 _brief = reprlib.Repr()
@@ -99,6 +103,8 @@ class Backend:
         require_form(ids, "reserve", "`preempted` to hold request ids", preempted)
         inside = is_list_of(copies, protocol.Copy) and all(map(self._lies_in_pools, copies))
         require_form(inside, "reserve", "`copies` to be Copy values within their pools", copies)
+        notices = is_list_of(answer.notices, protocol.Notice)
+        require_form(notices, "reserve", "`notices` to be a list of Notice values", answer.notices)
         # The backend may go on using its own containers.
         return replace(answer, granted=dict(granted), preempted=[*preempted], copies=[*copies])
 
@@ -130,6 +136,12 @@ class Backend:
         )
         require_form(sound, "usage", "a list with one Usage of integers per pool", answer)
         return list(answer)
+
+    def stats(self, method: str, *arguments: object) -> dict[str, int]:
+        answer = self.call(method, *arguments)
+        sound = isinstance(answer, protocol.Stats) and all(map(is_count, vars(answer).values()))
+        require_form(sound, method, "a Stats of counts", answer)
+        return dict(vars(answer))
 
     def slot_count(self, pool: int) -> int:
         found = self.layout.pools[pool]
@@ -169,7 +181,8 @@ def _check_layout_form(layout: Layout) -> None:
         if get_origin(kind) is Literal:
             require_form(value in get_args(kind), "layout", f"{name} in {get_args(kind)}", value)
         else:
-            lawful = type(value) is kind and value >= (name == "hit_granularity")
+            least = int(name == "hit_granularity")
+            lawful = type(value) is bool if kind is bool else is_count(value) and value >= least
             require_form(lawful, "layout", f"a valid {kind.__name__} for {name}", value)
 
 

@@ -30,6 +30,10 @@ class Config:
     def policy(self) -> str:
         return str(self.setting("block_reuse_config.policy", "all_reusable"))
 
+    @property
+    def has_state(self) -> bool:
+        return any(layer.kind == "recurrent" for layer in self.layers)
+
     def needs(self) -> set[Capability]:
         """What a backend must declare before it can be given this configuration."""
         wants = {
@@ -37,6 +41,12 @@ class Config:
             Capability.PARTIAL_REUSE: self.setting("enable_partial_reuse") is True,
             Capability.COPY_ON_PARTIAL_REUSE: self.setting("copy_on_partial_reuse") is False,
             Capability.CONNECTOR: self.connector,
+            Capability.WINDOW: any(layer.kind == "window" for layer in self.layers),
+            Capability.SINKS: any(layer.sinks for layer in self.layers),
+            Capability.RECURRENT: self.has_state,
+            Capability.COMPRESSED: any(layer.kind == "compressed" for layer in self.layers),
+            Capability.BRANCH_SNAPSHOTS: self.setting("mamba_state_config.enable_branch_snapshot"),
+            Capability.EVENTS: self.setting("event_buffer_max_size"),
         }
         return {capability for capability, wanted in wants.items() if wanted}
 
@@ -45,6 +55,7 @@ class Config:
         reached = {
             "reuse": self.setting("enable_partial_reuse") is True,
             "policies": self.policy != "all_reusable",
+            "hybrid": any(layer.kind != "full" for layer in self.layers),
             "connector": self.connector,
         }
         return {profile for profile, reaches in reached.items() if reaches}
@@ -61,20 +72,31 @@ class Settings:
     policy: str | None
     """`None` for a backend without policies, whose `publishes` trait decides."""
     traits: Traits
+    snapshots: Mapping[str, Any] | None
+    """The `mamba_state_config` of a recurrent model under a policy."""
+    max_turns: int | None
+    """`None` where conversations are not tracked."""
 
     @classmethod
     def of(cls, config: Config, declared: Collection[Capability], traits: Traits) -> "Settings":
         def switch(capability: Capability) -> bool:
             return capability not in declared or bool(config.setting(capability.value, True))
 
+        policy = config.policy if Capability.POLICIES in declared else None
+        snapshots = (
+            config.setting("mamba_state_config", {}) if policy and config.has_state else None
+        )
+        tracks = policy == "per_conversation" and Capability.CONVERSATIONS in declared
         return cls(
             block=config.block,
             reuse=Capability.REUSE in declared and switch(Capability.ENABLE_BLOCK_REUSE),
             partial=Capability.PARTIAL_REUSE in declared
             and switch(Capability.ENABLE_PARTIAL_REUSE),
             copies=switch(Capability.COPY_ON_PARTIAL_REUSE),
-            policy=config.policy if Capability.POLICIES in declared else None,
+            policy="per_request" if snapshots is not None and policy == "all_reusable" else policy,
             traits=traits,
+            snapshots=snapshots,
+            max_turns=config.setting("block_reuse_config.max_num_turns", 1) if tracks else None,
         )
 
     @property

@@ -3,18 +3,22 @@
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 
+from kvconform.engine.accounts import checked_usage, judge_refusal
 from kvconform.engine.backend import Backend, require_form
 from kvconform.engine.config import Config, Settings
 from kvconform.engine.connector import ScriptedConnector
 from kvconform.engine.errors import Violation
 from kvconform.engine.forward import Forward
 from kvconform.engine.memory import BackendMemory, Memory, SuiteMemory
+from kvconform.engine.mirror import Mirror
 from kvconform.engine.model.cache import CacheModel
+from kvconform.engine.model.conversations import ConversationModel
 from kvconform.engine.model.hits import Lookup
 from kvconform.engine.rules import Rule
 from kvconform.engine.sequence import Prompt, Seq
+from kvconform.engine.statistics import StatsAudit
 from kvconform.engine.subject import Subject
-from kvconform.protocol import Admission, Capability, Copy, Reason, Request, Setup, Usage
+from kvconform.protocol import Admission, Capability, Copy, Notice, Reason, Request, Setup, Usage
 
 Probe = tuple[Prompt, int]
 
@@ -41,9 +45,16 @@ class Engine:
             else SuiteMemory(self.backend)
         )
         self.forward = Forward(self.backend, self.rules, memory)
+        self.conversations = ConversationModel(self.model)
+        counts = Capability.STATS in declared and not config.connector
+        self.stats = StatsAudit(self.backend, self.model) if counts else None
+        announces = config.setting("event_buffer_max_size")
+        self.mirror = Mirror(self.backend, self.rules) if announces else None
+        self.notices: list[Notice] = []
         self.live: dict[str, Seq] = {}
         self.admitted: list[Seq] = []
         self._loads: dict[Seq, range] = {}
+        self._unannounced: set[Seq] = set()
         self._fruitless_steps = 0
         self._last_probe: Probe | None = None
         self._copies: Sequence[Copy] = ()
@@ -58,6 +69,10 @@ class Engine:
             return None
         self.live[seq.name] = seq
         self.admitted.append(seq)
+        if isinstance(answer, int):
+            self.conversations.arrived(seq)
+        else:
+            self._unannounced.add(seq)
         if isinstance(answer, int) and not self.config.connector:
             self._start(seq, answer, alone=True, probed=probed)
         else:
@@ -84,6 +99,8 @@ class Engine:
         for name in reservation.preempted:
             self._refused(list(self.live.values()), f"{name} is preempted")
             self.model.released(self.live[name], "preempted")
+            self.conversations.cancelled(self.live[name])
+            self._unannounced.add(self.live[name])
             self.live[name].requeue()
         granted = {self.live[name]: span for name, span in reservation.granted.items()}
         for seq, span in granted.items():
@@ -96,6 +113,8 @@ class Engine:
                 self._start(seq, span.start, alone=alone, probed=probed)
             self._accept(seq, span)
         self._check_progress(wanted, granted)
+        self.notices += reservation.notices
+        self._check_notices()
         return granted
 
     def run(self, granted: Mapping[Seq, range]) -> None:
@@ -108,48 +127,63 @@ class Engine:
             if loaded := self._loads.pop(seq, None):
                 self.connector.load(self.forward, self.rules, seq, loaded)
         running = [s for s in self.live.values() if s in granted or s.first_step is not None]
-        self.usage(at_least=self.forward.run(running, granted))
+        self.usage(least=self.forward.run(running, granted))
         self.backend.call("computed", {seq.name: span for seq, span in granted.items()})
         for seq, span in granted.items():
             seq.last_start, seq.position = span.start, span.stop
+            if self.stats:
+                self.stats.computed(seq, span, is_first=seq.first_step is None)
             seq.first_step = seq.first_step or self.forward.step
             self.model.computed(seq)
+            self.conversations.computed(seq)
+        if self.stats:
+            self.stats.check(granted, None if granted else "STAT-2")
+
+    def revert(self, granted: Mapping[Seq, range]) -> None:
+        """Give a reservation back instead of running it."""
+        self.forward.memory.apply(self._copies)
+        self.backend.call("revert", {seq.name: span for seq, span in granted.items()})
+        for seq, span in granted.items():
+            seq.reserved = span.start
+        self.usage()
+        if self.stats:
+            self.stats.check(granted, "STAT-2")
 
     def release(self, seq: Seq, reason: Reason) -> None:
         self._last_probe = None
         self.backend.call("release", seq.name, reason)
         del self.live[seq.name]
         self.model.released(seq, reason)
+        self.conversations.cancelled(seq)
+        self._check_nothing_counted("STAT-2")
 
     def look_up(self, prompt: Prompt) -> int:
         """Probe the manager."""
         before = self.backend.usage()
+        if self.mirror:
+            self.mirror.catch_up()
+        self._check_nothing_counted("STAT-2")
         matched = self.backend.count("probe", prompt.scope, [*prompt.tokens], prompt.media)
         if (after := self.backend.usage()) != before:
             raise Violation("PROBE-2", "a probe changed the usage", expected=before, found=after)
-        lookup = Lookup(self.model, "a probe", prompt)
+        self._check_nothing_counted("PROBE-2")
+        if self.mirror and self.mirror.catch_up():
+            raise Violation("PROBE-2", "a probe caused an event")
+        lookup = Lookup(self.model, self.conversations, "a probe", prompt)
         lookup.check_allowed(matched, self.admitted)
         lookup.check_owed(matched)
+        if self.mirror:
+            self.mirror.check(prompt, matched)
         self._last_probe = prompt, matched
         return matched
 
-    def usage(self, at_least: Mapping[int, int] | None = None) -> Sequence[Usage]:
-        usages = self.backend.usage()
-        most = self.model.budget.most_in_use(self.live.values())
-        for index, (pool, usage) in enumerate(zip(self.layout.pools, usages, strict=True)):
-            counts = usage.in_use, usage.cached, usage.free
-            least = at_least.get(index, 0) if at_least else 0
-            if not self.live and (usage.in_use or sum(counts) < pool.pages):
-                clause, expected = "PAGE-3", f"{pool.pages} pages, none in use: no request is live"
-            elif sum(counts) != pool.pages or min(counts) < 0:
-                clause, expected = "PAGE-4", f"counts that add up to {pool.pages} pages"
-            elif not least <= usage.in_use <= most[index]:
-                clause, expected = "PAGE-4", f"from {least} to {most[index]} pages in use"
-            else:
-                continue
-            message = f"the pages of pool {index} are not accounted for"
-            raise Violation(clause, message, step=self.forward.step, expected=expected, found=usage)
-        return usages
+    def close_conversation(self, conversation: str) -> None:
+        self._last_probe = None
+        self.backend.call("close_conversation", conversation)
+        self.conversations.closed(conversation)
+
+    def usage(self, least: Mapping[int, int] | None = None) -> Sequence[Usage]:
+        return checked_usage(self.backend, self.model, self.live.values(), least or {})
 
     def _others(self, seq: Seq) -> list[Seq]:
         return [other for other in self.live.values() if other is not seq]
@@ -174,13 +208,16 @@ class Engine:
                 expected=f"a hit of {probed[1]}",
                 found=f"a hit of {hit}",
             )
-        lookup = Lookup(self.model, seq.name, prompt)
+        lookup = Lookup(self.model, self.conversations, seq.name, prompt)
         lookup.check_allowed(local, self.admitted)
         if local == hit and (alone or self.model.budget.is_ample_for(self.live.values())):
             lookup.check_owed(hit)
         seq.start_at(hit)
         self._loads[seq] = range(local, hit)
         self.model.started(seq, local)
+        if seq in self._unannounced:
+            self._unannounced.remove(seq)
+            self.conversations.arrived(seq)
 
     def _accept(self, seq: Seq, span: range) -> None:
         if span.start != seq.reserved or span.stop > len(seq.tokens):
@@ -202,14 +239,24 @@ class Engine:
         if self._fruitless_steps >= PATIENCE:
             self._refused(live, f"nothing is granted to {', '.join(map(str, wanted))}"[:200])
 
-    def _refused(self, live: Sequence[Seq], message: str) -> None:
-        """A refusal is lawful only if the requests may not fit. It may have evicted anything."""
-        if self.model.budget.fits(live):
-            needs = self.model.budget.most_in_use(live, once_granted=True)
+    def _refused(self, live: Sequence[Seq], what: str) -> None:
+        judge_refusal(self.backend, self.model, live, what)
+        self._check_nothing_counted("STAT-2")
+
+    def _check_nothing_counted(self, clause: str) -> None:
+        if self.stats and not any(seq.reserved > seq.position for seq in self.live.values()):
+            self.stats.check((), clause)
+
+    def _check_notices(self) -> None:
+        warnings = [notice.message for notice in self.notices if notice.topic == "overlap"]
+        overlaps = self.conversations.overlaps
+        named = zip(overlaps, warnings, strict=False)
+        if len(warnings) != len(overlaps) or any(
+            str(s.request.conversation) not in w for s, w in named
+        ):
             raise Violation(
-                "PAGE-2",
-                f"{message}, although every request fits",
-                expected=f"room: the requests need at most {list(needs.values())} pages by pool",
-                found=self.backend.usage(),
+                "CONV-4",
+                "overlapping turns and warnings do not match",
+                expected=f"one that names the conversation for each of {overlaps}, and no other",
+                found=warnings,
             )
-        self.model.ran_short()

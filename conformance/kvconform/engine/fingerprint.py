@@ -27,7 +27,7 @@ def inputs(tokens: Sequence[int], media: Sequence[Media]) -> list[int]:
     """What the model sees at each position: the token, or the media behind it."""
     words = list(tokens)
     for item in media:
-        for position in range(item.start, min(item.stop, len(words))):
+        for position in range(max(0, item.start), min(item.stop, len(words))):
             words[position] = digest(item.digest, position - item.start, words[position])
     return words
 

@@ -53,7 +53,7 @@ class BackendMemory:
     def __init__(self, backend: Backend, layers: Sequence[Layer]) -> None:
         self._backend = backend
         self._planes = [
-            [(index, plane) for index in group.layers for plane in range(2)]
+            [(index, plane) for index in group.layers for plane in range(layers[index].planes)]
             for group in backend.layout.groups
         ]
 

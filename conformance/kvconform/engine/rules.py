@@ -23,7 +23,15 @@ class Rule:
 
     @classmethod
     def of(cls, layer: Layer) -> "Rule":
-        return cls()
+        match layer.kind:
+            case "full":
+                return cls()
+            case "window":
+                return cls(recent=layer.window - 1, sinks=layer.sinks)
+            case "recurrent":
+                return cls(recent=1, is_state=True)
+            case "compressed":
+                return cls(stride=layer.ratio)
 
     @property
     def keeps_all(self) -> bool:

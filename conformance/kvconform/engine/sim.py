@@ -1,5 +1,6 @@
 """The vocabulary in which cases are written."""
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -181,12 +182,12 @@ class Sim(Engine):
 
     def overwrite_idle_memory(self) -> None:
         """A freed page still holds the right fingerprint. This shows who still reads one."""
-        groups = [group.pool for group in self.layout.groups]
-        blocks = min(
-            (usage.free + usage.cached) // groups.count(pool)
-            for pool, usage in enumerate(self.usage())
-            if pool in groups
+        states = Counter(
+            g.pool for g, r in zip(self.layout.groups, self.rules, strict=True) if r.is_state
         )
+        paged = Counter(group.pool for group in self.layout.groups) - states
+        idle = [usage.free + usage.cached for usage in self.usage()]
+        blocks = min(((idle[p] - 2 * states[p]) // n for p, n in paged.items()), default=min(idle))
         blocks -= self.settings.traits.spare_pages
         while blocks > 0 and not (seq := self.stranger(blocks)):
             blocks -= blocks_for(blocks, 8)

@@ -46,6 +46,12 @@ def _check_clause(clause: str) -> str:
     return clause
 
 
+def _check_counter(name: str) -> str:
+    if name not in (counters := vars(protocol.Stats())):
+        raise ValueError(f"no such counter; there are {', '.join(counters)}")
+    return name
+
+
 ClauseId = Annotated[str, AfterValidator(_check_clause)]
 
 
@@ -120,6 +126,7 @@ class Admit(Lookup):
     op: Literal["admit"]
     request: Name
     conversation: Name | None = None
+    prefill_only: bool = False
     external: Count = Field(default=0, description="How many leading tokens the connector has.")
     expect: ExpectReused = ExpectReused()
 
@@ -148,14 +155,59 @@ class Probe(Lookup):
     expect: ExpectMatched = ExpectMatched()
 
 
-Step = Annotated[Admit | Prefill | Decode | Release | Probe, Field(discriminator="op")]
+class Append(Part):
+    op: Literal["append"]
+    sampled: Annotated[dict[Name, Token], Field(min_length=1)]
+
+
+class Batch(Part):
+    """One step of any requests. `revert` reserves it and gives it back."""
+
+    op: Literal["step", "revert"]
+    wanted: dict[Name, Positive]
+
+
+class Close(Part):
+    op: Literal["close"]
+    conversation: Name
+
+
+class Counts(Part):
+    """The statistics since the last such step. A counter that is not named must be 0."""
+
+    op: Literal["stats"]
+    expect: dict[Annotated[str, AfterValidator(_check_counter)], Count | Bounds]
+
+
+Step = Annotated[
+    Admit | Prefill | Decode | Release | Probe | Append | Batch | Close | Counts,
+    Field(discriminator="op"),
+]
 
 
 class Layer(Part):
-    kind: Literal["full"]
+    keys_only: bool = False
 
     def value(self) -> protocol.Layer:
-        return protocol.Layer(self.kind)
+        return protocol.Layer(**self.model_dump())
+
+
+class Plain(Layer):
+    kind: Literal["full", "recurrent"]
+
+
+class Window(Layer):
+    kind: Literal["window"]
+    window: Annotated[int, Field(ge=2)]
+    sinks: Count = 0
+
+
+class Compressed(Layer):
+    kind: Literal["compressed"]
+    ratio: Positive
+
+
+AnyLayer = Annotated[Plain | Window | Compressed, Field(discriminator="kind")]
 
 
 class Open(Part):
@@ -169,12 +221,21 @@ class BlockReuseConfig(Open):
     max_num_turns: Positive = 1
 
 
+class MambaStateConfig(Open):
+    periodic_snapshot_interval: Count = 0
+    additional_snapshot_offsets_from_start: list[Positive] = []
+    additional_snapshot_offsets_from_end: list[Count] = []
+    enable_branch_snapshot: bool = False
+
+
 class KvCacheConfig(Open):
     tokens_per_block: Positive = 32
     max_tokens: Positive = 4096
     enable_block_reuse: bool = True
     enable_partial_reuse: bool = True
     copy_on_partial_reuse: bool = True
+    event_buffer_max_size: Count = 0
+    mamba_state_config: MambaStateConfig = MambaStateConfig()
     block_reuse_config: BlockReuseConfig = BlockReuseConfig()
 
 
@@ -205,6 +266,14 @@ class Scenario(Part):
         default=[], description="Capabilities, and traits as NAME or NAME=VALUE."
     )
     llm_args: LlmArgs = LlmArgs()
-    layers: Annotated[list[Layer], Field(min_length=1)] = [Layer(kind="full")]
+    layers: Annotated[list[AnyLayer], Field(min_length=1)] = [Plain(kind="full")]
     connector: bool = Field(default=False, description="Whether the suite's connector is attached.")
     steps: Annotated[list[Step], Field(min_length=1)]
+
+    @model_validator(mode="after")
+    def _ratios_divide_the_block(self) -> "Scenario":
+        block = self.llm_args.kv_cache_config.tokens_per_block
+        for layer in self.layers:
+            if isinstance(layer, Compressed) and block % layer.ratio:
+                raise ValueError(f"a ratio of {layer.ratio} does not divide a block of {block}")
+        return self

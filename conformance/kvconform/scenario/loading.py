@@ -1,6 +1,7 @@
 """From a scenario file to a case, or to a message that says what is wrong with the file."""
 
 import json
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any, get_type_hints
@@ -14,6 +15,12 @@ from kvconform.scenario import format as fmt
 from kvconform.scenario.play import play
 
 MAX_BYTES = 16 * 2**20
+_NEEDED_BY_OP = {
+    "probe": [Capability.PROBE],
+    "revert": [Capability.REVERT],
+    "close": [Capability.CLOSE_CONVERSATION],
+    "stats": [Capability.STATS],
+}
 
 
 class ScenarioError(Exception):
@@ -81,35 +88,38 @@ def _explain(error: ValidationError, document: Any) -> str:
 
 def _check_order(scenario: fmt.Scenario) -> None:
     """The suite makes only lawful calls, so a scenario must not ask for others."""
-    live: dict[str, bool] = {}  # Whether each live request has been prefilled.
+    live: set[str] = set()
     for index, step in enumerate(scenario.steps):
-        problem = ""
-        if isinstance(step, fmt.Admit):
-            length = len(fmt.expand(step.tokens))
-            if step.request in live:
-                problem = f"{step.request!r} is already live"
-            elif not length:
-                problem = "a prompt needs at least one token"
-            elif step.external and not scenario.connector:
-                problem = '`external` needs "connector": true'
-            live[step.request] = False
-        elif isinstance(step, fmt.Probe):
-            continue
-        elif step.request not in live:
-            problem = f"{step.request!r} is not live: admit it first"
-        elif isinstance(step, fmt.Release):
-            del live[step.request]
-        elif isinstance(step, fmt.Prefill):
-            live[step.request] = True
-        elif not live[step.request]:
-            problem = f"{step.request!r} cannot decode before it is prefilled"
-        if problem:
+        if problem := _unlawful(step, live, scenario):
             raise ScenarioError(f"steps[{index}]: {problem}")
+        if isinstance(step, fmt.Admit | fmt.Release):
+            live ^= {step.request}
+
+
+def _unlawful(step: fmt.Step, live: set[str], scenario: fmt.Scenario) -> str | None:
+    named: Iterable[str] = ()
+    match step:
+        case fmt.Admit() if step.request in live:
+            return f"{step.request!r} is already live"
+        case fmt.Admit() if not fmt.expand(step.tokens):
+            return "a prompt needs at least one token"
+        case fmt.Admit() if step.external and not scenario.connector:
+            return '`external` needs "connector": true'
+        case fmt.Prefill() | fmt.Decode() | fmt.Release():
+            named = [step.request]
+        case fmt.Append():
+            named = step.sampled
+        case fmt.Batch():
+            named = step.wanted
+    return next(
+        (f"{name!r} is not live: admit it first" for name in named if name not in live), None
+    )
 
 
 def _requirements(scenario: fmt.Scenario) -> tuple[frozenset[Capability], dict[str, object]]:
     """What `requires` lists, and what the steps cannot do without."""
-    capabilities, traits = set(), {}
+    capabilities: set[Capability] = set()
+    traits = {}
     trait_types = get_type_hints(Traits)
     for entry in scenario.requires:
         name, _, value = entry.partition("=")
@@ -121,9 +131,9 @@ def _requirements(scenario: fmt.Scenario) -> tuple[frozenset[Capability], dict[s
         except ValueError:
             raise ScenarioError(f"requires: {entry!r} is no capability or trait") from None
     for step in scenario.steps:
+        capabilities.update(_NEEDED_BY_OP.get(step.op, ()))
         if isinstance(step, fmt.Lookup):
             used = {
-                Capability.PROBE: isinstance(step, fmt.Probe),
                 Capability.LORA: step.scope.lora_id is not None,
                 Capability.SALT: step.scope.salt is not None,
                 Capability.MEDIA: bool(step.media),

@@ -1,6 +1,6 @@
 """The numbered clauses, from which docs/spec.md is generated."""
 
-from kvconform.spec import connector, core, reuse
+from kvconform.spec import connector, core, hybrid, reports, reuse
 from kvconform.spec.clause import PROFILES, Chapter, Clause
 
 CHAPTERS: tuple[Chapter, ...] = (
@@ -13,6 +13,11 @@ CHAPTERS: tuple[Chapter, ...] = (
     reuse.PROBES,
     reuse.EVICTION,
     reuse.POLICIES,
+    hybrid.LAYERS,
+    hybrid.SNAPSHOTS,
+    hybrid.CONVERSATIONS,
+    reports.STATISTICS,
+    reports.EVENTS,
     connector.CONNECTORS,
 )
 CLAUSES: dict[str, Clause] = {

@@ -1,7 +1,8 @@
 """Follows the requests, and keeps the ledger of what may and must be cached."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import permutations
 
 from kvconform.engine.config import Settings
 from kvconform.engine.model import commits
@@ -44,7 +45,8 @@ class CacheModel:
             taken = self.ledger.chain(seq.scope, seq.words[:local_hit], blocks)[-1]
             self.forgive(Page(taken, group) for group in range(len(self.rules)))
         loaded = blocks_for(seq.position, block) - blocks_for(local_hit, block)
-        self.allocated(loaded + bool(offset) + self.settings.traits.spare_pages)
+        copies = bool(offset) + any(rule.is_state for rule in self.rules)
+        self.allocated(loaded + copies + self.settings.traits.spare_pages)
 
     def reserved(self, seq: Seq, span: range) -> None:
         block = self.settings.block
@@ -70,7 +72,7 @@ class CacheModel:
         """Once the pool has been short, any allocation may evict all that no request holds."""
         self.budget.spend(pages)
         if pages and self.budget.has_been_short and self.ledger.owed:
-            held = {page for seq in self.live for page in self._still_held(seq)}
+            held = self.surely_held()
             self.ledger.owed = {p: why for p, why in self.ledger.owed.items() if p in held}
 
     def ran_short(self) -> None:
@@ -82,9 +84,16 @@ class CacheModel:
             for relative in block.parent.relatives(block.words[:1]) if block.parent else ():
                 self.ledger.owed.pop(Page(relative, group), None)
 
-    def _still_held(self, seq: Seq) -> Iterable[Page]:
-        needed = [rule.blocks_read(seq.position, self.settings.block) for rule in self.rules]
-        return (page for page, index in self.live[seq].held.items() if index in needed[page.group])
+    def surely_held(self) -> set[Page]:
+        held: set[Page] = set()
+        for seq, holdings in self.live.items():
+            # A state is copied out of the cache and into it, so no request need hold one.
+            needed = [
+                () if rule.is_state else rule.blocks_read(seq.position, self.settings.block)
+                for rule in self.rules
+            ]
+            held.update(page for page, i in holdings.held.items() if i in needed[page.group])
+        return held
 
     def _commit(self, seq: Seq, made: Iterable[Commit]) -> None:
         for commit in made if self.settings.reuse else ():
@@ -96,18 +105,46 @@ class CacheModel:
         if commit.length <= done:
             return
         whole, offset = divmod(commit.length, size)
-        if offset and commit.owed_by:
-            self.allocated(1)  # The partial block may be copied.
+        if commit.owed_by and (offset or commit.has_state):
+            self.allocated(1)  # A partial block, or a state, may be copied.
         blocks = self.ledger.chain(seq.scope, seq.words[: commit.length], holdings.blocks[:whole])
         holdings.blocks[:whole] = blocks[:whole]
-        for index in range(done // size, len(blocks)):
-            for group in range(len(self.rules)):
+        for group, rule in enumerate(self.rules):
+            allowed, owed = self._kept(seq, commit, rule, range(done // size, len(blocks)))
+            for index in allowed:
                 page = Page(blocks[index], group)
-                if page not in self.ledger.allowed and index < whole:
+                if page not in self.ledger.allowed and index < whole and index in owed:
                     holdings.held[page] = index
                 self.ledger.allowed.add(page)
-                if commit.owed_by:
+                if commit.owed_by and index in owed:
                     self.ledger.owed.setdefault(page, commit.owed_by)
+            if rule.is_state and allowed:
+                self._keep_latest_state(blocks[-1], group)
         holdings.allowed_up_to = max(holdings.allowed_up_to, commit.length)
         if commit.owed_by:
             holdings.owed_up_to = commit.length
+
+    def _kept(
+        self, seq: Seq, commit: Commit, rule: Rule, blocks: range
+    ) -> tuple[Collection[int], Collection[int]]:
+        """Which of a commit's blocks may have a page in a group, and which must."""
+        size = self.settings.block
+        if rule.keeps_all:
+            return blocks, blocks
+        if rule.is_state:
+            last = blocks[-1:] if commit.has_state else ()
+            return last, () if self.budget.has_been_short else last
+        if commit.windows == "last":
+            needed = rule.blocks_read(commit.length, size)
+            # An identical prompt resumes one token earlier, and a manager may provide for it.
+            return needed | rule.blocks_read(commit.length - 1, size), needed
+        skipped = range(blocks_for(rule.sinks, size), ((seq.hit or 0) - rule.recent) // size)
+        return blocks, set(blocks).difference(skipped) if commit.windows == "all" else ()
+
+    def _keep_latest_state(self, block: Block, group: int) -> None:
+        """Upstream has room for one snapshot in each block, and keeps the latest."""
+        relatives = block.parent.relatives(block.words[:1]) if block.parent else []
+        snapshots = [other for other in relatives if Page(other, group) in self.ledger.allowed]
+        for earlier, later in permutations(snapshots, 2):
+            if later.words[: len(earlier.words)] == earlier.words:
+                self.ledger.owed.pop(Page(earlier, group), None)

@@ -7,6 +7,7 @@ import numpy as np
 from kvconform.engine import fingerprint
 from kvconform.engine.errors import Violation
 from kvconform.engine.model.cache import CacheModel
+from kvconform.engine.model.conversations import ConversationModel
 from kvconform.engine.model.ledger import Block, Page, Reach, common_length
 from kvconform.engine.sequence import Prompt, Seq
 from kvconform.protocol import Scope
@@ -18,7 +19,10 @@ _CROWDED = 32
 class Lookup:
     """The bounds on a hit for these tokens, as things stand now."""
 
-    def __init__(self, model: CacheModel, who: str, prompt: Prompt) -> None:
+    def __init__(
+        self, model: CacheModel, conversations: ConversationModel, who: str, prompt: Prompt
+    ) -> None:
+        self._conversations = conversations
         self._model, self._settings = model, model.settings
         self._who, self._prompt = who, prompt
         self._words = fingerprint.inputs(prompt.tokens, prompt.media)
@@ -95,7 +99,12 @@ class Lookup:
         if self._prompt.scope != Scope():
             return "SCOPE-2"
         _, blocks = self._ending_blocks(owed)
-        why = next(ledger.owed[Page(b, 0)] for b in blocks if Page(b, 0) in ledger.owed)
+        pages = [Page(b, g) for g in range(len(self._model.rules)) for b in blocks]
+        why = next(ledger.owed[page] for page in pages if page in ledger.owed)
+        if any(map(self._conversations.lists, pages)):
+            return "CONV-2"
+        if not all(rule.keeps_all for rule in self._model.rules):
+            return why if why in ("SNAP-2", "REUSE-6") else "HYB-2"
         by_policy = why.startswith("POLICY")
         if by_policy and any(self._shares(seq, hit + 1) for seq in self._model.live):
             return why
@@ -124,4 +133,28 @@ class Lookup:
             return "REUSE-6", f"tokens that {same[0]} generated, without `reuses_generated`"
         if all(seq.position < hit for seq in same):
             return "REUSE-1", f"tokens that {same[0]} has reserved and not yet computed"
+        if verdict := self._why_not_resumable(hit, same):
+            return verdict
         return "POLICY-2", f"tokens that {same[0]} has computed and may not have committed"
+
+    def _why_not_resumable(self, hit: int, same: Sequence[Seq]) -> tuple[str, str] | None:
+        """The tokens are computed, and a window or a state lacks a page for them."""
+        rules, size = self._model.rules, self._settings.block
+        if all(rule.keeps_all for rule in rules):
+            return None
+        freed = self._model.ledger.freed
+        for group, rule in enumerate(rules):
+            for index in rule.blocks_read(hit, size) & set(range(len(self._reach.parents))):
+                _, blocks = self._ending_blocks(min(hit, (index + 1) * size))
+                if any(Page(block, group) in freed for block in blocks):
+                    return (
+                        "CONV-3",
+                        f"pages of group {group} that a released record should have freed",
+                    )
+        if self._settings.snapshots is not None:
+            return "SNAP-2", f"a position, {hit}, at which no snapshot was to be taken"
+        if any(rule.is_state for rule in rules):
+            return "HYB-1", f"a position, {hit}, at which no step ended, so no state exists"
+        if self._settings.min_snapshot and any(seq.position >= seq.prompt_length for seq in same):
+            return "SNAP-1", "window pages that a minimum snapshot does not keep"
+        return None

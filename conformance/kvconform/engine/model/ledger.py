@@ -58,6 +58,8 @@ class Ledger:
         """The pages that a manager may have."""
         self.owed: dict[Page, str] = {}
         """The pages that it must have, each with the clause that says so."""
+        self.freed: set[Page] = set()
+        """The pages that the release of a conversation's record has ever freed."""
 
     def chain(self, scope: Scope, words: Sequence[int], known: Sequence[Block] = ()) -> list[Block]:
         """The blocks of these inputs, entered if they are new. `known` are the leading ones."""

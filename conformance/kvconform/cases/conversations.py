@@ -1,0 +1,178 @@
+"""`per_conversation`: which turns stay reusable, and which must be gone.
+
+The engine's model judges every hit, so most scripts only have to look at each turn.
+"""
+
+from functools import partial
+from itertools import combinations
+
+from kvconform.cases.registry import EDGES, ON_OFF, case
+from kvconform.engine.sequence import Seq
+from kvconform.engine.sim import Sim
+from kvconform.protocol import Capability, Reason
+
+NEEDS = [Capability.REUSE, Capability.POLICIES, Capability.CONVERSATIONS]
+SHAPES = ["gemma", "mamba-hybrid"]
+turn_case = partial(case, needs=NEEDS, policy="per_conversation", pages=64)
+
+
+def look_at(sim: Sim, *turns: Seq) -> None:
+    """Ask for what would follow each of these turns."""
+    for turn in turns:
+        sim.visit(f"after-{turn}", turn.tokens[: turn.prompt_length] + sim.tokens(1))
+
+
+def take_turn(sim: Sim, name: str, before: Seq | None, edge: int = 0, chat: str = "chat") -> Seq:
+    prompt = (before.tokens if before else []) + sim.tokens(edge, blocks=4)
+    return sim.serve(name, prompt, conversation=chat)
+
+
+@turn_case(
+    "CONV-2",
+    "CONV-3",
+    shape=[*SHAPES, "deepseek-v4", "sinks"],
+    turns=[1, 2],
+    edge=EDGES,
+    partial=ON_OFF,
+)
+@turn_case("CONV-2", "CONV-3", shape=SHAPES, block=[1, 32], turns=[3], edge=[1])
+def only_the_last_turns_are_kept(sim: Sim, edge: int) -> None:
+    turns: list[Seq] = []
+    for number in range(4):
+        turns.append(take_turn(sim, f"turn-{number}", turns[-1] if turns else None, edge))
+    look_at(sim, *turns)
+
+
+@turn_case("CONV-2", "CONV-3", shape=SHAPES, turns=[1, 2], start=["elsewhere", "first-turn"])
+def divergent_turn_releases_the_oldest_record(sim: Sim, start: str) -> None:
+    first = take_turn(sim, "first", None)
+    second = take_turn(sim, "second", first)
+    edited = take_turn(sim, "edited", first if start == "first-turn" else None)
+    look_at(sim, first, second, edited)
+
+
+@turn_case("CONV-2", "CONV-4", shape=SHAPES, ran=[0, 1], reason=["aborted", "preempted"])
+def cancelled_turn_leaves_the_records_alone(sim: Sim, ran: int, reason: Reason) -> None:
+    first = take_turn(sim, "first", None)
+    cancelled = sim.admit("cancelled", first.tokens + sim.tokens(blocks=4), conversation="chat")
+    if ran:
+        sim.advance(cancelled, count=3 * sim.block)
+    sim.release(cancelled, reason)
+    look_at(sim, first)
+    look_at(sim, first, take_turn(sim, "retry", first))
+
+
+@turn_case("CONV-2", "PAGE-3", shape=SHAPES, pages=24)
+def turn_that_cannot_fit_leaves_the_records_alone(sim: Sim) -> None:
+    first = take_turn(sim, "first", None)
+    giant = first.tokens + sim.tokens(blocks=sim.model.budget.room)
+    sim.abort(*filter(None, [sim.try_prefill("giant", giant, conversation="chat")]))
+    look_at(sim, first, take_turn(sim, "second", first))
+
+
+@turn_case("CONV-2", "CONV-3", "CONV-4", shape=SHAPES, edge=[0, 1], ending=["finished", "aborted"])
+def turn_counts_once_its_prefill_has_ended(sim: Sim, edge: int, ending: Reason) -> None:
+    first = take_turn(sim, "first", None, edge)
+    second = sim.prefill("second", first.tokens + sim.tokens(blocks=4), conversation="chat")
+    sim.decode(second)
+    look_at(sim, first, second)
+    third = sim.prefill("third", second.tokens + sim.tokens(blocks=4), conversation="chat")
+    sim.decode(second, third)
+    sim.release(second, ending)
+    look_at(sim, second, third)
+
+
+@turn_case("CONV-1", "CONV-2", "CONV-3", shape=SHAPES, edge=[0, 1])
+def page_that_two_conversations_list(sim: Sim, edge: int) -> None:
+    ours = take_turn(sim, "ours", None, edge)
+    sim.serve("theirs", ours.tokens, conversation="other")
+    for chat in ("chat", "other"):
+        take_turn(sim, f"next-in-{chat}", ours, chat=chat)
+        look_at(sim, ours)
+
+
+@turn_case("CONV-3", "KV-2", shape=SHAPES, started=ON_OFF)
+def page_that_a_request_holds_is_not_freed(sim: Sim, started: bool) -> None:
+    first = take_turn(sim, "first", None)
+    reader = sim.admit("reader", first.tokens + sim.tokens(1))
+    if started:
+        sim.advance(reader)
+    take_turn(sim, "second", first)
+    sim.overwrite_idle_memory()
+    sim.advance(reader)
+
+
+@turn_case("CONV-1", shape=SHAPES, edge=[0, 1])
+def requests_without_a_conversation_free_nothing(sim: Sim, edge: int) -> None:
+    first = sim.serve("first", sim.tokens(edge, blocks=4))
+    second = sim.serve("second", first.tokens + sim.tokens(blocks=4))
+    look_at(sim, first, second, take_turn(sim, "tracked", second))
+
+
+def _interleavings() -> list[str]:
+    """Each order of two turns' admissions and chunks, with a cancel at each point. A capital
+    letter cancels that turn."""
+    scripts = set()
+    for places in combinations(range(1, 6), 2):
+        order = "".join("a" if index in (0, *places) else "b" for index in range(6))
+        scripts.add(order)
+        for cut in range(1, 6):
+            for turn in set(order[:cut]) & set(order[cut:]):
+                scripts.add(order[:cut] + turn.upper() + order[cut:].replace(turn, ""))
+    return sorted(scripts)
+
+
+@turn_case(
+    "CONV-4", "CONV-2", "CONV-3", shape=["gemma"], earlier=ON_OFF, order=_interleavings(), pages=40
+)
+def overlapping_turns(sim: Sim, earlier: bool, order: str) -> None:
+    turns = [take_turn(sim, "earlier", None)] if earlier else []
+    stem = turns[0].tokens if turns else sim.tokens(blocks=1)
+    for action in order:
+        if action.isupper():
+            sim.abort(sim.live[action.lower()])
+        elif action in sim.live:
+            sim.advance(sim.live[action], count=2 * sim.block)
+        else:
+            turns.append(sim.admit(action, stem + sim.tokens(blocks=4), conversation="chat"))
+    sim.finish(*sim.live.values())
+    look_at(sim, *turns, take_turn(sim, "later", None))
+
+
+@turn_case("CONV-5", "PAGE-3", shape=[*SHAPES, "window-only"], turns=[1, 4], pages=12)
+def abandoned_conversations_never_cause_a_refusal(sim: Sim) -> None:
+    for number in range(sim.pool_blocks):
+        turn = sim.try_prefill(f"turn-{number}", sim.tokens(1, blocks=2), conversation=f"c{number}")
+        sim.expect("CONV-5", turn, "a turn is refused, and only records hold the pool")
+        sim.finish(*sim.live.values())
+
+
+@turn_case("CONV-6", shape=["window-only", "state-only"], pages=16)
+def listed_pages_are_evicted_last(sim: Sim) -> None:
+    turn = take_turn(sim, "turn", None)
+    for number in range(sim.pool_blocks + 2):
+        sim.serve(f"one-off-{number}", sim.tokens(blocks=2))
+    hit = sim.visit("next-turn", turn.tokens + sim.tokens(1))
+    sim.expect_equal(
+        "CONV-6", "the next turn's hit after many one-off prompts", hit, len(turn.tokens)
+    )
+
+
+@turn_case(
+    "CONV-7",
+    needs=[*NEEDS, Capability.CLOSE_CONVERSATION],
+    shape=SHAPES,
+    turns=[1, 2],
+    active=ON_OFF,
+)
+def closing_releases_every_record(sim: Sim, active: bool) -> None:
+    first = take_turn(sim, "first", None)
+    second, bystander = take_turn(sim, "second", first), take_turn(sim, "other", None, chat="other")
+    pending = [sim.admit("pending", sim.tokens(blocks=3), conversation="chat")] if active else []
+    for chat in ("chat", "chat", "never-opened"):
+        sim.close_conversation(chat)
+    if Capability.PROBE in sim.capabilities:
+        matched = sim.backend.count("probe", second.scope, second.tokens, ())
+        sim.expect_equal("CONV-7", "a probe of the last turn", matched, 0)
+    sim.advance(*pending)
+    look_at(sim, first, second, bystander, take_turn(sim, "afresh", None), *pending)

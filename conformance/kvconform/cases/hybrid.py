@@ -1,0 +1,135 @@
+"""Windows, sinks, recurrent state and compressed caches, in every mix."""
+
+from kvconform.cases.registry import EDGES, ON_OFF, POLICIES, case
+from kvconform.engine.sim import Sim
+from kvconform.protocol import Capability
+from kvconform.shapes import SHAPES
+
+REUSE = [Capability.REUSE]
+MODELS = ["llama", "gemma", "mamba-hybrid", "deepseek-v4"]
+MIXES = [shape for shape in SHAPES if shape != "llama"]
+WINDOWS_ONLY = ["window-only", "two-windows", "sinks"]
+
+
+@case("KV-1", "HYB-3", shape=MIXES, block=[1, 4, 16], chunk=["short", "whole"], pages=24)
+def windows_and_states_slide_through_prefill_and_decode(sim: Sim) -> None:
+    alice = sim.admit("alice", sim.tokens(-1, blocks=5))
+    bob = sim.admit("bob", sim.tokens(1))
+    sim.advance(alice, bob)
+    sim.decode(alice, bob, steps=min(3 * sim.block, sim.block + 2) + 1)
+
+
+@case("HYB-3", shape=[*WINDOWS_ONLY, "state-only"], policy=POLICIES[:2], chunk="block", pages=8)
+def memory_stays_flat_in_a_long_request(sim: Sim) -> None:
+    alice = sim.prefill("alice", sim.tokens(blocks=2))
+    for _ in range(3 * sim.pool_blocks * sim.block):
+        sim.decode(alice)
+
+
+@case(
+    "HYB-1",
+    "HYB-2",
+    "KV-1",
+    needs=REUSE,
+    shape=MODELS,
+    block=[4, 128],
+    policy=POLICIES,
+    partial=ON_OFF,
+)
+@case(
+    "HYB-1",
+    "HYB-2",
+    "KV-1",
+    needs=REUSE,
+    shape=MIXES,
+    block=[16],
+    policy=POLICIES[:2],
+    chunk="long",
+)
+def chat_with_repeats_and_forks(sim: Sim) -> None:
+    prompt = sim.tokens(2, blocks=4)
+    first = sim.prefill("first", prompt, conversation="chat")
+    sim.decode(first, steps=2)
+    sim.finish(first)
+    sim.serve("repeat", prompt)
+    sim.serve("fork", prompt[: 3 * sim.block + 1] + sim.tokens(2))
+    second = sim.prefill("second", first.tokens + sim.tokens(blocks=1), conversation="chat")
+    sim.decode(second, sim.prefill("sibling", prompt + sim.tokens(2)))
+
+
+@case("HYB-1", "HYB-2", needs=REUSE, shape=MIXES, edge=EDGES, policy=POLICIES[:2])
+def hit_at_every_length(sim: Sim, edge: int) -> None:
+    alice = sim.admit("alice", sim.tokens(edge, blocks=4))
+    sim.advance(alice, count=2 * sim.block)
+    sim.advance(alice)
+    sim.finish(alice)
+    lengths = range(1, alice.prompt_length + 1)
+    for length in lengths if Capability.PROBE in sim.capabilities else ():
+        sim.probe(alice.tokens[:length])
+    for length in lengths[:: -sim.block - 1]:
+        sim.serve(f"fork-at-{length}", alice.tokens[:length] + sim.tokens(1))
+
+
+@case(
+    "HYB-1", "KV-1", "PAGE-3", needs=REUSE, shape=MIXES, policy=POLICIES[:2], taken=[4, 8], pages=14
+)
+def groups_lose_different_pages_to_eviction(sim: Sim, taken: int) -> None:
+    """A long request churns the pools of window groups, and a short one those of all groups."""
+    prompt = sim.tokens(1, blocks=6)
+    sim.chunk = sim.block
+    sim.serve("alice", prompt)
+    sim.serve("churn", sim.tokens(blocks=taken + 2))
+    for blocks in (7, 4, 2):
+        sim.serve(f"fork-{blocks}", prompt[: blocks * sim.block] + sim.tokens(1))
+
+
+@case("KV-1", "KV-2", needs=REUSE, shape=MIXES, edge=[0, 1], policy=POLICIES[:2])
+def sharers_decode_past_a_common_window_or_state(sim: Sim, edge: int) -> None:
+    """What one sharer drops from its window or folds into its state, the others still need."""
+    prompt = sim.tokens(edge, blocks=3)
+    alice = sim.prefill("alice", prompt)
+    bob, carol = (sim.prefill(name, prompt + sim.tokens(1)) for name in ("bob", "carol"))
+    sim.decode(alice, bob, steps=sim.block + 2)
+    sim.overwrite_idle_memory()
+    sim.decode(carol)
+
+
+@case(
+    "KV-1",
+    "HYB-1",
+    needs=REUSE,
+    shape=["gemma", "mamba-hybrid", "three-kinds"],
+    chunk=["short", "block", "whole"],
+    policy=POLICIES[:2],
+)
+def twins_start_in_one_batch(sim: Sim) -> None:
+    """A state that is due in this step cannot be read in this step."""
+    stem = sim.tokens(blocks=4)
+    twins = [sim.admit("alice", stem), sim.admit("bob", stem + sim.tokens(2))]
+    sim.advance(*twins)
+    sim.decode(*twins)
+    sim.serve("carol", stem + sim.tokens(2))
+
+
+@case("KV-1", "PAGE-3", shape=MIXES, policy=POLICIES[:2], chunk="long", pages=32)
+def abort_and_preempt_with_mixed_layers(sim: Sim) -> None:
+    prompt = sim.tokens(1, blocks=5)
+    alice = sim.admit("alice", prompt)
+    sim.advance(alice, count=3 * sim.block + 1)
+    alice = sim.resume(sim.preempt(alice))
+    sim.decode(alice, steps=3)
+    bob = sim.admit("bob", prompt + sim.tokens(1))
+    sim.abort(bob)
+    sim.decode(sim.resume(sim.preempt(alice)))
+
+
+@case("KV-2", "PAGE-2", "PAGE-3", shape=MIXES, policy=POLICIES[:2], pages=10)
+def refusal_by_any_one_group(sim: Sim) -> None:
+    """A request takes pages in several groups, and gives them all back if one has no room."""
+    prompt = sim.serve("seed", sim.tokens(blocks=2)).tokens
+    alice = sim.prefill("alice", sim.tokens(-1, blocks=2))
+    strangers = sim.crowd()
+    for _ in range(2):
+        sim.abort(*filter(None, [sim.try_prefill("bob", prompt + sim.tokens(blocks=2))]))
+    sim.abort(*strangers)
+    sim.decode(alice, steps=2)

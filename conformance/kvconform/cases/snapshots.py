@@ -1,0 +1,98 @@
+"""Minimum snapshots, and where recurrent states are kept."""
+
+from functools import partial
+
+from kvconform.cases.registry import DELAYED_POLICIES, EDGES, ON_OFF, POLICIES, case
+from kvconform.engine.sim import Sim
+from kvconform.protocol import Capability
+
+NEEDS = [Capability.REUSE, Capability.POLICIES]
+POINTS = ["none", "aligned", "unaligned", "from-start", "from-end"]
+state_case = partial(case, needs=NEEDS, shape="mamba-hybrid")
+
+
+@case(
+    "SNAP-1",
+    "HYB-2",
+    needs=NEEDS,
+    shape=["gemma", "short-window", "sinks"],
+    block=[4, 32],
+    edge=EDGES,
+    policy="per_request",
+    chunk="long",
+)
+def shorter_prefix_has_no_window(sim: Sim, edge: int) -> None:
+    prompt = sim.serve("alice", sim.tokens(edge, blocks=8)).tokens
+    sim.expect_hit(
+        "SNAP-1", sim.serve("half", prompt[: 4 * sim.block] + sim.tokens(1)), 0, 2 * sim.block
+    )
+    sim.serve("repeat", prompt)
+    sim.decode(sim.prefill("longer", prompt + sim.tokens(2)))
+
+
+@state_case(
+    "SNAP-2", "KV-1", snapshots=POINTS, block=[4, 32], policy=POLICIES, partial=ON_OFF, pages=32
+)
+def hits_end_on_snapshot_points(sim: Sim) -> None:
+    prompt = sim.serve("alice", sim.tokens(1, blocks=5)).tokens
+    for length in (len(prompt), len(prompt) - 1, 3 * sim.block + 2, 2 * sim.block - 1, sim.block):
+        sim.visit(f"visitor-{length}", prompt[:length] + sim.tokens(1))
+    sim.decode(sim.prefill("bob", prompt[: 4 * sim.block] + sim.tokens(1)))
+
+
+@state_case("SNAP-2", snapshots=["aligned", "unaligned"], block=[4, 32], chunk=["short", "long"])
+def snapshots_are_committed_in_mid_prefill(sim: Sim) -> None:
+    alice = sim.admit("alice", sim.tokens(blocks=6))
+    sim.advance(alice, count=3 * sim.block - 1)
+    sim.serve("bob", alice.tokens[: alice.position] + sim.tokens(1))
+    sim.advance(alice, count=2 * sim.block)
+    sim.abort(alice)
+    sim.serve("carol", alice.tokens)
+
+
+@case(
+    "KV-1",
+    "KV-2",
+    "SNAP-2",
+    needs=NEEDS,
+    shape=["state-only", "three-kinds"],
+    edge=EDGES,
+    policy=DELAYED_POLICIES,
+)
+def snapshot_survives_everyone_who_decodes_from_it(sim: Sim, edge: int) -> None:
+    prompt = sim.tokens(edge, blocks=2)
+    sim.decode(sim.prefill("alice", prompt), steps=2)
+    for name in ("bob", "carol", "dave"):
+        sim.decode(sim.prefill(name, prompt + sim.tokens(blocks=1)))
+
+
+@state_case("SNAP-3", snapshots="branch", block=[4, 32], edge=[0, 1], policy=DELAYED_POLICIES)
+def third_prompt_hits_where_two_have_forked(sim: Sim, edge: int) -> None:
+    stem = sim.tokens(edge, blocks=3)
+    sim.serve("alice", stem + sim.tokens(blocks=2))
+    bob, carol = (sim.serve(name, stem + sim.tokens(blocks=2)) for name in ("bob", "carol"))
+    sim.expect_hit("SNAP-2", bob, 0)
+    sim.expect_hit("SNAP-3", carol, 3 * sim.block, len(stem))
+
+
+@state_case("SNAP-4", policy="all_reusable")
+def overriding_the_policy_gives_a_warning(sim: Sim) -> None:
+    sim.serve("alice", sim.tokens(blocks=1))
+    warned = any(notice.topic == "policy" for notice in sim.notices)
+    sim.expect("SNAP-4", warned, "all_reusable acts as per_request, with no warning")
+
+
+@case(
+    "SNAP-5",
+    needs=[*NEEDS, Capability.PREFILL_ONLY],
+    shape=["llama", "gemma", "mamba-hybrid"],
+    block=[4, 32],
+    policy=DELAYED_POLICIES,
+    partial=True,
+)
+def final_chunk_of_a_prefill_server_is_moved(sim: Sim) -> None:
+    alice = sim.prefill("alice", sim.tokens(sim.block // 2, blocks=1), prefill_only=True)
+    copies = sum(usage.cached for usage in sim.usage())
+    sim.expect_equal("SNAP-5", "the count of cached pages that alice does not hold", copies, 0)
+    sim.finish(alice)
+    sim.decode(sim.prefill("bob", alice.tokens + sim.tokens(1)))
