@@ -25,10 +25,12 @@ _COMMON = {
     Capability.LORA,
     Capability.SALT,
     Capability.PROBE,
+    Capability.WINDOW,
 }
 # The scheduler takes media only with a real multimodal model, to budget for its encoder.
 _MANAGER_ONLY = {Capability.MEDIA}
-_SCHEDULER_ONLY = {Capability.CONNECTOR}
+# It is the scheduler that ends chunks where Mamba states can be cached.
+_SCHEDULER_ONLY = {Capability.CONNECTOR, Capability.RECURRENT}
 
 
 class Implementation:
@@ -44,7 +46,8 @@ class Implementation:
     def create(self, setup: Setup) -> Manager:
         if setup.device not in (None, "cpu"):
             raise ValueError("the vllm adapter holds no tensors, and runs on the CPU alone")
-        if setup.options.get("driver") == "scheduler" or setup.connector:
+        has_state = any(layer.kind == "recurrent" for layer in setup.layers)
+        if setup.options.get("driver") == "scheduler" or setup.connector or has_state:
             return SchedulerDriver(setup)
         return ManagerDriver(setup)
 

@@ -20,8 +20,18 @@ init_none_hash(sha256)
 _SAMPLING = SamplingParams(max_tokens=2**30, ignore_eos=True)
 
 
-def _spec(layer: protocol.Layer, block: int) -> Any:
-    return specs.FullAttentionSpec(block_size=block, num_kv_heads=1, head_size=4, dtype=torch.half)
+def _spec(layer: protocol.Layer, block: int, caching: bool) -> Any:
+    """Pages of all kinds have one size, as vLLM's planner would pad them to."""
+    if layer.kind == "recurrent":
+        mode = "align" if caching else "none"
+        shapes, dtypes = ((8 * block,),), (torch.half,)
+        return specs.MambaSpec(
+            block_size=block, shapes=shapes, dtypes=dtypes, mamba_cache_mode=mode
+        )
+    shape = {"block_size": block, "num_kv_heads": 1, "head_size": 4, "dtype": torch.half}
+    if layer.kind == "window":
+        return specs.SlidingWindowSpec(**shape, sliding_window=layer.window)
+    return specs.FullAttentionSpec(**shape)
 
 
 class Driver:
@@ -36,7 +46,9 @@ class Driver:
         for index, layer in enumerate(setup.layers):
             self.members.setdefault(layer, []).append(index)
         groups = [
-            specs.KVCacheGroupSpec([f"layer.{i}" for i in indices], _spec(layer, self.block))
+            specs.KVCacheGroupSpec(
+                [f"layer.{i}" for i in indices], _spec(layer, self.block, self.caching)
+            )
             for layer, indices in self.members.items()
         ]
         # All groups draw on one pool, whose first block is the null block.

@@ -61,6 +61,8 @@ class SchedulerDriver(Driver):
         super().__init__(setup)
         config = _engine_config(self.block, self.max_model_len, self.caching, bool(setup.connector))
         config.cache_config.num_gpu_blocks = self.cache_config.num_blocks
+        aligned = self.caching and self.cache_config.has_mamba_layers
+        config.cache_config.mamba_cache_mode = "align" if aligned else "none"
         self._scheduler = Scheduler(
             config, self.cache_config, StructuredOutputManager(config), block_size=self.block
         )
