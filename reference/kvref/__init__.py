@@ -3,6 +3,7 @@
 from kvref.config import LlmArgs
 from kvref.conversations import CommittedBlockRecord
 from kvref.errors import (
+    ConnectorError,
     DuplicateRequestError,
     InvalidRequestError,
     InvalidSetupError,
@@ -20,6 +21,7 @@ from kvref.stats import Stats
 __all__ = [
     "CommittedBlockRecord",
     "Compressed",
+    "ConnectorError",
     "DuplicateRequestError",
     "FullAttention",
     "InvalidRequestError",

@@ -11,7 +11,7 @@ from kvref.events import EventLog
 from kvref.group import Group
 from kvref.keys import Media, MediaSymbols, ReuseScope, TokenArray, encode
 from kvref.matching import Match, Matcher
-from kvref.pages import NO_PAGE, Copy, Pages
+from kvref.pages import NO_PAGE, Pages
 from kvref.request import Request
 from kvref.table import BlockTable
 from kvref.tree import PrefixTree
@@ -25,16 +25,15 @@ class Growth(NamedTuple):
 
 
 class PrefixCache:
-    def __init__(self, groups: Sequence[Group], config: KvCacheConfig, copies: list[Copy]) -> None:
+    def __init__(self, groups: Sequence[Group], config: KvCacheConfig) -> None:
         self._groups = groups
         self._tokens_per_block = config.tokens_per_block
-        self._copies = copies
         capacity = config.event_buffer_max_size
         self.events = EventLog(groups, capacity) if capacity else None
         self._tree = PrefixTree(groups, self.events.removed if self.events else None)
         self._matcher = Matcher(groups, config.enable_partial_reuse, config.copy_on_partial_reuse)
         # No more pieces of media can be cached than tokens.
-        self.symbols = MediaSymbols(max(g.pool.size for g in groups) * config.tokens_per_block)
+        self.symbols = MediaSymbols(max(g.pool.total for g in groups) * config.tokens_per_block)
 
     def probe(self, scope: ReuseScope, tokens: TokenArray, media: Iterable[Media]) -> int:
         key = encode(tokens, self.symbols.find(tokens, media))
@@ -49,7 +48,8 @@ class PrefixCache:
         path = self._tree.path(request.scope, key)
         hit = self._matcher.match(path, key)
         branch = sum(matched for _, matched in path) * self._tokens_per_block
-        request.table = BlockTable(self._groups, hit)
+        request.table = BlockTable(self._groups, hit, request.priority)
+        request.resident = not self._groups[0].pool.device.below
         request.committed = request.history = request.reserved = hit.length
         block, offset = divmod(hit.length, self._tokens_per_block)
         request.borrowed = block if offset else None
@@ -58,28 +58,28 @@ class PrefixCache:
         return branch
 
     def allocate(self, request: Request, length: int, wanted: Sequence[Pages]) -> Growth | None:
-        """Give the request a page of its own at each of these blocks, by group: all or nothing.
+        """Make the request ready to write to these blocks of each group: all, or nothing.
 
-        The blocks lie within its first `length` tokens.
+        They lie within its first `length` tokens.
         """
         table = request.table.up_to(length)
         vacant = [blocks[row[blocks] == NO_PAGE] for row, blocks in zip(table, wanted, strict=True)]
-        spare = min(group.pool.available - len(vacant[group.index]) for group in self._groups)
-        if spare < 0:
+        room = [group.pool.available - len(vacant[group.index]) for group in self._groups]
+        if not request.resident:
+            room = [n - len(cold) for n, cold in zip(room, request.table.off_device(), strict=True)]
+        block, copies = request.borrowed, min(room) > 0
+        if min(room) < 0 or not (block is None or copies or self._holds_alone(request, block)):
             return None
-        copied = request.borrowed is not None and spare > 0
-        if (block := request.borrowed) is not None:
-            if copied:
-                self._copy_on_write(request, block)
-            elif all(g.pool.locks[row[block]] == 1 for g, row in request.table.rows()):
-                # Without this, a prompt that fills the pool could never run after a partial hit.
-                self._take_over(request, block)
-            else:
-                return None
+        if block is not None:
+            # Without a takeover, a prompt that fills the pool could never run after a partial hit.
+            (self._copy_on_write if copies else self._take_over)(request, block)
+        if not request.resident:
+            request.table.onboard()
+            request.resident = True
         for group, row, blocks in zip(self._groups, table, vacant, strict=True):
             if len(blocks):
                 row[blocks] = group.pool.allocate(len(blocks))
-        return Growth([len(blocks) for blocks in vacant], copied)
+        return Growth([len(blocks) for blocks in vacant], copies and block is not None)
 
     def commit(self, request: Request, end: int, *, copy_tail: bool) -> None:
         """Make the first `end` tokens reusable, as far as the request still holds their pages."""
@@ -97,13 +97,16 @@ class PrefixCache:
         if all(g.pool.available for g in self._groups) and self._stored(request).length < end:
             tail = self._duplicate(table[:, whole])
             self._insert(request, end, np.column_stack((table[:, :whole], tail)))
-            self._unlock(tail)
+            self._unlock(tail, request.priority)
 
     def record(self, request: Request) -> CommittedBlockRecord | None:
         """`None` if the request has committed nothing, or if not all of that is still there."""
         stored = self._stored(request)
         complete = 0 < request.committed == stored.length
         return CommittedBlockRecord(self._tree, self._groups, stored) if complete else None
+
+    def clear(self) -> None:
+        self._tree.clear()
 
     def _stored(self, request: Request) -> Match:
         """What the tree has for the request's committed tokens, whatever the reuse settings."""
@@ -124,10 +127,13 @@ class PrefixCache:
             if len(new := np.flatnonzero(was_private & group.pool.cached[row])):
                 self.events.stored(request, length, group, row, new.astype(np.int32))
 
+    def _holds_alone(self, request: Request, block: int) -> bool:
+        return all(group.pool.locks[row[block]] == 1 for group, row in request.table.rows())
+
     def _copy_on_write(self, request: Request, block: int) -> None:
         shared = request.table.pages[:, block].copy()
         request.table.pages[:, block] = self._duplicate(shared)
-        self._unlock(shared)
+        self._unlock(shared, request.priority)
         request.borrowed = None
 
     def _take_over(self, request: Request, block: int) -> None:
@@ -137,15 +143,12 @@ class PrefixCache:
     # A column is one block's page in each group.
 
     def _duplicate(self, column: Pages) -> Pages:
-        fresh = np.concatenate([group.pool.allocate(1) for group in self._groups])
-        for group, source, target in zip(self._groups, column, fresh, strict=True):
-            frames = group.pool.frames
-            self._copies.append(Copy(group.index, frames[[source]], frames[[target]]))
-        return fresh
+        pages = zip(self._groups, column[:, None], strict=True)
+        return np.concatenate([group.pool.duplicate(page) for group, page in pages])
 
-    def _unlock(self, column: Pages) -> None:
+    def _unlock(self, column: Pages, priority: int) -> None:
         for group, page in zip(self._groups, column[:, None], strict=True):
-            group.pool.unlock(page)
+            group.pool.unlock(page, priority)
 
     def _withdraw(self, column: Pages) -> None:
         for group, page in zip(self._groups, column[:, None], strict=True):

@@ -26,7 +26,7 @@ class CommittedBlockRecord:
         for group, row in zip(groups, stored.table, strict=True):
             stale = group.stale(group.kind.earliest_resume(stored.length))
             if len(pages := present(row[max(stale.stop, group.permanent_blocks) :])):
-                group.pool.retain(pages, +1)
+                group.pool.retain(pages)
                 self._listed.append((group, pages, group.pool.generations[pages]))
 
     def release(self) -> None:
@@ -87,6 +87,10 @@ class Conversations:
             conversation.records.popleft().release()
         if not conversation.records:
             del self._open[name]
+
+    def close_all(self) -> None:
+        for name in list(self._open):
+            self.close(name)
 
     def close(self, name: str) -> None:
         conversation = self._open.pop(name, _Conversation())

@@ -23,3 +23,7 @@ class DuplicateRequestError(InvalidRequestError):
 
 class UnknownRequestError(KVCacheError, LookupError):
     """No live request has this id: it was never admitted, or it has been released."""
+
+
+class ConnectorError(KVCacheError, RuntimeError):
+    """A connector gave an answer that its hooks do not allow."""

@@ -42,14 +42,14 @@ class EventLog:
     def __init__(self, groups: Sequence[Group], capacity: int) -> None:
         self._events: deque[Stored | Removed] = deque(maxlen=capacity)
         self._ids = count()
-        self._hashes = [np.zeros(group.pool.size, np.uint64) for group in groups]
+        self._hashes = [np.zeros(group.pool.total, np.uint64) for group in groups]
 
     def stored(self, request: Request, length: int, group: Group, row: Pages, new: Pages) -> None:
         """The blocks `new` of the request's first `length` tokens now have the pages in `row`."""
         size, first, last = group.tokens_per_block, int(new[0]), int(new[-1]) + 1
         if first and row[first - 1] == NO_PAGE:
             first = 0  # The block before may never have been announced.
-        hashes = request.block_hashes(length, size)
+        hashes = [digest % 2**64 for digest in request.block_hashes(length, size)]
         self._hashes[group.index][row[new]] = [hashes[block] for block in new]
         self._events.append(
             Stored(

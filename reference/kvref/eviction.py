@@ -28,9 +28,9 @@ class EvictionQueue:
     def push(self, pages: Pages, ranks: NDArray[Any]) -> None:
         self._last_stamp += 1
         self._stamps[pages] = self._last_stamp
-        for rank in range(int(ranks.min()), int(ranks.max()) + 1):
-            if len(run := pages.compress(ranks == rank)):
-                self._runs.setdefault(rank, deque()).append((self._last_stamp, run))
+        for rank in np.flatnonzero(np.bincount(ranks)).tolist():
+            run = pages.compress(ranks == rank)
+            self._runs.setdefault(rank, deque()).append((self._last_stamp, run))
         self._length += len(pages)
         self._pushed_since_sweep += len(pages)
         if self._pushed_since_sweep > 4 * len(self._stamps):

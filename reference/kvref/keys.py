@@ -114,4 +114,4 @@ def block_hash(
     """Names the block that begins at `start` outside the manager, the same in every process."""
     overlapping = [item for item in media if start <= item.start < start + len(tokens)]
     named = repr((parent, overlapping, tokens.tolist())).encode()
-    return int.from_bytes(sha256(named).digest()[:8], "little")
+    return int.from_bytes(sha256(named).digest(), "little")

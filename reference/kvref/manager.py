@@ -1,7 +1,7 @@
 """The calls that a serving engine makes."""
 
-from bisect import bisect_right
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from pydantic import ValidationError
 
 from kvref import notices
-from kvref.cache import PrefixCache
 from kvref.config import LlmArgs
-from kvref.connector import KvCacheConnectorScheduler
-from kvref.conversations import CommittedBlockRecord, Conversations
+from kvref.connectors.hooks import KvCacheLayout
+from kvref.connectors.link import ConnectorLink, Halves, load_connector
+from kvref.conversations import CommittedBlockRecord
 from kvref.errors import (
     DuplicateRequestError,
     InvalidRequestError,
@@ -23,15 +23,16 @@ from kvref.errors import (
 from kvref.events import Removed, Stored
 from kvref.keys import Media, ReuseScope, Tokens, token_array
 from kvref.layers import Layer
-from kvref.link import ConnectorLink
+from kvref.lifecycle import Lifecycle
 from kvref.notices import Notice
 from kvref.pages import Copy, Usage
-from kvref.policy import CommitPolicy
 from kvref.request import Request, RequestId
 from kvref.sizing import make_groups
-from kvref.stats import Stats, StatsBook
+from kvref.stats import Stats
 
 if TYPE_CHECKING:
+    import torch
+
     from kvref.storage import Storage
 
 
@@ -52,35 +53,36 @@ class KVCacheManager:
         *,
         device: str | None = None,
         tensors: bool = True,
-        connector: KvCacheConnectorScheduler | None = None,
+        model: str | None = None,
+        connector: Halves | None = None,
         on_notice: Callable[[Notice], None] = notices.log,
     ) -> None:
-        """With `tensors=False` the manager only keeps the books, and never imports torch."""
+        """With `tensors=False` the manager only keeps the books, and never imports torch.
+
+        `model` names the weights, for connectors. `connector` is a scheduler and a worker to use
+        in place of those that `kv_connector_config` names.
+        """
         try:
             self.llm_args = LlmArgs.model_validate(llm_args)
         except ValidationError as error:
             raise InvalidSetupError(str(error)) from error
         config = self.llm_args.kv_cache_config
+        self._copies: list[Copy] = []
         self._storage: Storage | None = None
         if tensors:
             from kvref import storage
 
             place = storage.pick_device(device)
-            self.groups = make_groups(config, layers, storage.free_gpu_bytes(place))
-            self._storage = storage.Storage(self.groups, layers, config.dtype, place)
+            self.groups = make_groups(config, layers, storage.free_gpu_bytes(place), self._copies)
+            self._storage = storage.Storage(self.groups, layers, config, place)
         else:
-            self.groups = make_groups(config, layers, None)
-        self._copies: list[Copy] = []
-        self._cache = PrefixCache(self.groups, config, self._copies)
-        has_state = any(group.kind.folds for group in self.groups)
-        self.policy = CommitPolicy(config, has_state=has_state, notify=on_notice)
-        # More conversations than pages cannot all have one, so the rest are not worth tracking.
-        capacity = max(1024, *(group.pool.size for group in self.groups))
-        max_turns = config.block_reuse_config.max_num_turns
-        self._conversations = Conversations(max_turns, capacity, on_notice)
-        self._stats = StatsBook(self.groups)
-        self._link = ConnectorLink(connector, self.groups) if connector else None
-        self._live: dict[RequestId, Request] = {}
+            self.groups = make_groups(config, layers, None, self._copies)
+        halves = connector or load_connector(self.llm_args)
+        layout = KvCacheLayout(model, layers, self.groups, self._storage)
+        link = ConnectorLink(halves, layout) if halves else None
+        self._requests = Lifecycle(self.groups, config, link, on_notice)
+        self._cache, self._live = self._requests.cache, self._requests.live
+        self.policy = self._requests.policy
 
     @property
     def storage(self) -> "Storage":
@@ -108,16 +110,20 @@ class KVCacheManager:
         scope: ReuseScope | None = None,
         media: Iterable[Media] = (),
         conversation: str | None = None,
+        priority: int = 35,
         prefill_only: bool = False,
         expected_prompt_length: int | None = None,
     ) -> int:
         """Take a request, hold its hit, and return how many tokens it need not compute.
 
+        Pages of a lower `priority`, from 0 to 100, are evicted first.
         `prefill_only` promises that the prompt's final chunk is the end (upstream's `is_end`), so
         its last page and state are moved into the cache instead of being copied.
         """
-        if request_id in self._live:
-            raise DuplicateRequestError(f"request {request_id!r} is already live")
+        if request_id in self._live or request_id in self._requests.leaving:
+            raise DuplicateRequestError(f"request {request_id!r} is live, or still in a transfer")
+        if priority not in range(101):
+            raise InvalidRequestError(f"a priority is an integer from 0 to 100, not {priority!r}")
         prompt, media = token_array(tokens), tuple(media)
         if not prompt:
             raise InvalidRequestError(f"request {request_id!r} has an empty prompt")
@@ -125,7 +131,7 @@ class KVCacheManager:
             raise InvalidRequestError(f"request {request_id!r} has a blank conversation id")
         self._check_fits(request_id, len(prompt))
         symbols = self._cache.symbols.intern(prompt, media)
-        request = self._live[request_id] = Request(
+        request = Request(
             request_id,
             prompt,
             len(prompt),
@@ -134,26 +140,38 @@ class KVCacheManager:
             symbols,
             len(prompt) if expected_prompt_length is None else expected_prompt_length,
             prefill_only,
+            priority,
         )
-        request.commit_points = self.policy.commit_points(len(prompt), self._cache.look_up(request))
-        self._stats.looked_up(request)
-        if conversation and self.policy.min_snapshot and self.policy.name == "per_conversation":
-            self._conversations.begin_turn(conversation.strip(), request)
-        if self._link:
-            self._link.look_up(request)
+        self._requests.begin(request, conversation and conversation.strip())
         return request.history + request.external
 
     def append(self, sampled: Mapping[Any, int]) -> None:
         """Add a generated token to each of these requests."""
         requests, tokens = self._find(sampled), token_array(sampled.values())
         for request in requests:
-            if request.reserved < request.prompt_length:
-                raise InvalidRequestError(f"request {request.id!r} has not finished its prompt")
-            if request.prefill_only:
-                raise InvalidRequestError(f"request {request.id!r} was admitted as prefill_only")
-            self._check_length(request.id, len(request.tokens) + 1)
+            self._check_can_generate(request, 1)
         for request, token in zip(requests, tokens, strict=True):
             request.tokens.append(token)
+
+    def propose(self, request_id: RequestId, drafts: Tokens) -> None:
+        """Add draft tokens, to be reserved and computed like others, then settled by `accept`."""
+        (request,), tokens = self._find([request_id]), token_array(drafts)
+        if any(group.kind.folds for group in self.groups):
+            raise InvalidRequestError("a recurrent state cannot be rewound, so it takes no drafts")
+        self._check_can_generate(request, len(tokens))
+        request.tokens += tokens
+        request.drafts = len(tokens)
+
+    def accept(self, request_id: RequestId, count: int) -> None:
+        """Keep this many of the request's drafts, and rewind the rest."""
+        (request,) = self._find([request_id])
+        self._check_is_between_steps(request)
+        if count not in range(request.drafts + 1):
+            raise InvalidRequestError(f"{request_id!r} has {request.drafts} drafts, not {count!r}")
+        del request.tokens[len(request.tokens) - request.drafts + count :]
+        request.drafts = 0
+        self._requests.shrink(request, min(request.history, len(request.tokens)))
+        self._requests.advance(request, request.reserved)
 
     def reserve(self, wanted: Mapping[Any, int]) -> Step:
         """Find slots for up to this many more tokens of each request, in the order given.
@@ -165,47 +183,63 @@ class KVCacheManager:
             raise InvalidRequestError(f"token counts must be positive integers: {dict(wanted)}")
         granted = {}
         for request, count in zip(requests, wanted.values(), strict=True):
-            if span := self._grant(request, count):
+            if span := self._requests.grant(request, count):
                 granted[request] = span
         copies, self._copies[:] = self._copies[:], []
         if self._storage:
             self._storage.run(copies)
-        if self._link:
-            self._link.begin_step(granted)
-        return Step({request.id: span for request, span in granted.items()}, copies)
+        failed = self._requests.begin_step(granted)
+        return Step({r.id: span for r, span in granted.items() if r.id not in failed}, copies)
 
-    def computed(self, step: Step) -> None:
-        """The model has run this step."""
-        spans = list(zip(self._find(step.granted), step.granted.values(), strict=True))
-        for request, span in spans:
+    @contextmanager
+    def layer(self, index: int) -> Iterator["torch.Tensor"]:
+        """Run one layer of a step inside this. Gives its pages, and calls a connector's hooks."""
+        link = self._requests.link
+        if link:
+            link.worker.wait_for_layer_load(index, link.stream)
+        yield self.storage.kv(index)
+        if link:
+            link.worker.save_kv_layer(index, link.stream)
+
+    def computed(self, step: Step) -> set[RequestId]:
+        """The model has run this step, which is the oldest that was reserved.
+
+        Returns the requests whose load has failed. Discard their output: they begin again.
+        """
+        spans = dict(zip(self._find(step.granted), step.granted.values(), strict=True))
+        for request, span in spans.items():
             if not request.history + request.external == span.start < span.stop <= request.reserved:
                 raise InvalidRequestError(f"request {request.id!r} has no {span} next in line")
-        for request, span in spans:
-            request.history, request.external = span.stop, 0
-            self._advance(request)
+        return self._requests.end_step(spans)
 
     def revert(self, step: Step) -> None:
         """Give back the last step that was reserved. It must not run, but its copies must."""
-        spans = list(zip(self._find(step.granted), step.granted.values(), strict=True))
-        for request, span in spans:
+        spans = dict(zip(self._find(step.granted), step.granted.values(), strict=True))
+        for request, span in spans.items():
             if not request.history <= span.start < span.stop == request.reserved:
                 raise InvalidRequestError(f"{span} is not what {request.id!r} reserved last")
-        for request, span in spans:
-            request.reserved = span.start - request.external * (
-                span.start == request.history + request.external
-            )
-            request.table.truncate(span.start)
-            self._stats.revert(request)
+        for request, span in spans.items():
+            self._requests.shrink(request, span.start)
+        if self._requests.link:
+            self._requests.link.cancel_step()
+
+    def suspend(self, request_id: RequestId) -> None:
+        """Move a request's own pages to a lower tier. Its next grant brings them back."""
+        (request,) = self._find([request_id])
+        self._check_is_between_steps(request)
+        request.table.offload()
+        request.resident = False
 
     def release(self, request_id: RequestId) -> None:
         """End a request, whether it finished, was aborted or is preempted."""
-        (request,) = self._find([request_id])
-        self._commit(request, closing=True)
-        if self._link:
-            self._link.finish(request)
-        self._conversations.end_turn(request, None)
-        request.table.truncate(0)
-        del self._live[request_id]
+        self._requests.end(*self._find([request_id]))
+
+    def reset(self) -> None:
+        """Forget every cached prefix, in all tiers, and every conversation."""
+        if busy := [*self._live, *self._requests.leaving]:
+            raise InvalidRequestError(f"the cache cannot be reset while {busy[0]!r} holds pages")
+        self._requests.conversations.close_all()
+        self._cache.clear()
 
     def record_committed_blocks(self, request_id: RequestId) -> CommittedBlockRecord | None:
         """A record of what the request has committed, as `per_conversation` makes for each turn."""
@@ -213,11 +247,11 @@ class KVCacheManager:
 
     def close_conversation(self, conversation: str) -> None:
         """Release all of a conversation's records. One that is not open is left alone."""
-        self._conversations.close(conversation.strip())
+        self._requests.conversations.close(conversation.strip())
 
     def take_stats(self) -> Stats:
         """The counts of the steps that have run since the last call."""
-        return self._stats.take_iteration()
+        return self._requests.stats.take_iteration()
 
     def request_stats(self, request_id: RequestId) -> Stats:
         return Stats(**self._find([request_id])[0].totals)
@@ -236,15 +270,43 @@ class KVCacheManager:
             )
         return request.table.slots(self.groups[group], start, stop)
 
-    def usage(self) -> list[Usage]:
-        """The page counts of each group's pool."""
-        return [group.pool.usage() for group in self.groups]
+    def block_table(self, step: Step, group: int = 0) -> "torch.Tensor":
+        """On the device, the int32 `[request, block]` table that paged-attention kernels take.
+
+        Rows are in the step's order. A block that is not read is page 0.
+        """
+        spans = zip(self._find(step.granted), step.granted.values(), strict=True)
+        rows = [request.table.frames(self.groups[group], span.stop) for request, span in spans]
+        table = np.zeros((len(rows), max(map(len, rows), default=0)), np.int32)
+        for cells, row in zip(table, rows, strict=True):
+            cells[: len(row)] = row.clip(min=0)
+        return self.storage.upload(table)
+
+    def slot_mapping(self, step: Step, group: int = 0) -> "torch.Tensor":
+        """On the device, the int64 slot of each token of the step, request after request."""
+        slots = [self.slots(i, group, span.start, span.stop) for i, span in step.granted.items()]
+        return self.storage.upload(np.concatenate([np.empty(0, np.int64), *slots]))
+
+    def usage(self, tier: int = 0) -> list[Usage]:
+        """The page counts of each group: on the device, or in a tier below it."""
+        return [group.pool.tiers[tier].usage() for group in self.groups]
 
     def _find(self, ids: Iterable[RequestId]) -> list[Request]:
         try:
             return [self._live[request_id] for request_id in ids]
         except KeyError as error:
             raise UnknownRequestError(f"request {error} is not live") from None
+
+    def _check_is_between_steps(self, request: Request) -> None:
+        if request.reserved > request.history:
+            raise InvalidRequestError(f"request {request.id!r} has a step or a load under way")
+
+    def _check_can_generate(self, request: Request, count: int) -> None:
+        if request.reserved < request.prompt_length or request.drafts:
+            raise InvalidRequestError(f"request {request.id!r} has a prompt or drafts to finish")
+        if request.prefill_only:
+            raise InvalidRequestError(f"request {request.id!r} was admitted as prefill_only")
+        self._check_length(request.id, len(request.tokens) + count)
 
     def _check_length(self, request_id: RequestId, length: int) -> None:
         if (limit := self.llm_args.max_seq_len) and length > limit:
@@ -261,39 +323,3 @@ class KVCacheManager:
                     f"request {request_id!r} needs {needed} pages at once for its {length} "
                     f"tokens, and the pool has {group.pool.size}"
                 )
-
-    def _grant(self, request: Request, count: int) -> range | None:
-        start = max(request.reserved, request.history + request.external)
-        stop = min(start + count, len(request.tokens))
-        if (ahead := bisect_right(request.commit_points, start)) < len(request.commit_points):
-            stop = min(stop, request.commit_points[ahead])
-        # A snapshot must be copied before the next step may overwrite it.
-        awaits_snapshot = request.history < request.reserved and start in request.commit_points
-        if start == stop or awaits_snapshot:
-            return None
-        wanted = [group.written(start, stop) for group in self.groups]
-        if request.external:
-            wanted = [np.union1d(wanted[g.index], g.needed(start)) for g in self.groups]
-        if (growth := self._cache.allocate(request, stop, wanted)) is None:
-            return None
-        self._stats.allocated(request, range(start, stop), *growth)
-        request.reserved = stop
-        return range(start, stop)
-
-    def _advance(self, request: Request) -> None:
-        """The request's history has grown: commit what is due, and let go of what is stale."""
-        history = request.history
-        if self.policy.min_snapshot:
-            for group in self.groups:
-                request.table.drop(group, group.stale(group.kind.earliest_resume(history)))
-        self._commit(request, closing=False)
-        for group in self.groups:
-            request.table.drop(group, group.stale(history))
-        if request.conversation and history >= request.prompt_length:
-            self._conversations.end_turn(request, self._cache.record(request))
-        self._stats.publish(request)
-
-    def _commit(self, request: Request, *, closing: bool) -> None:
-        if (end := self.policy.commit_end(request, closing=closing)) > request.committed:
-            is_end = request.prefill_only and end == request.prompt_length
-            self._cache.commit(request, end, copy_tail=self.policy.min_snapshot and not is_end)

@@ -1,19 +1,21 @@
 """Who holds each page of one group, and where it lies.
 
 A page is *locked* while a request holds it, *idle* while only the prefix tree does, and *free*
-otherwise. Its number is its identity, and its *frame* is its place in memory. Tables and the tree
-name pages, so a page changes place by swapping frames with another, and neither has to know.
+otherwise. Its number is its identity, and its *frame* is its place in memory: the device's frames
+come first, then each lower tier's. Tables and the tree name pages, so a page changes place by
+swapping frames with another, and neither has to know.
 """
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from kvref.eviction import EvictionQueue, Pages
 
-__all__ = ["NO_PAGE", "Copy", "PagePool", "Pages", "Usage", "present"]
+__all__ = ["NO_PAGE", "Copy", "PagePool", "Pages", "Tier", "Usage", "present"]
 
 NO_PAGE = -1
 
@@ -37,52 +39,77 @@ class Copy(NamedTuple):
     targets: Pages
 
 
-class PagePool:
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self.frames = np.arange(size, dtype=np.int32)
-        self.locks = np.zeros(size, np.int32)
-        self.cached = np.zeros(size, np.bool_)
-        self.generations = np.zeros(size, np.int32)
-        """How often each page has left the tree. With its number, this is a weak reference."""
-        self.retained = np.zeros(size, np.int32)
-        """How many conversation records list each page. Such pages are evicted last."""
-        self.on_evict: Callable[[Pages], None] = self.withdraw
-        """Must `withdraw` the pages that it is given, and may withdraw others with them."""
-        self._free = array("i", range(size - 1, -1, -1))
-        self._idle = EvictionQueue(size)
+class Tier:
+    """The pages that now lie in one range of frames, and are not locked."""
+
+    def __init__(self, frames: range, pages: int) -> None:
+        self.frames = frames
+        self.free = array("i", reversed(frames))
+        self.idle = EvictionQueue(pages)
+        self.below: Tier | None = None
 
     @property
     def available(self) -> int:
-        return len(self._free) + len(self._idle)
+        return len(self.free) + len(self.idle)
 
     def usage(self) -> Usage:
-        return Usage(self.size - self.available, len(self._idle), len(self._free))
+        return Usage(len(self.frames) - self.available, len(self.idle), len(self.free))
+
+
+class PagePool:
+    def __init__(self, group: int, tier_sizes: Sequence[int], copies: list[Copy]) -> None:
+        """Each move is appended to `copies`, for the storage to carry out in that order."""
+        self.total = sum(tier_sizes)
+        bounds = [0, *accumulate(tier_sizes)]
+        self.tiers = [Tier(range(*frames), self.total) for frames in pairwise(bounds)]
+        for upper, lower in pairwise(self.tiers):
+            upper.below = lower
+        self.device = self.tiers[0]
+        self.frames = np.arange(self.total, dtype=np.int32)
+        self.locks = np.zeros(self.total, np.int32)
+        self.cached = np.zeros(self.total, np.bool_)
+        self.priorities = np.zeros(self.total, np.int16)
+        """The highest priority of a request that has held each page. The lowest goes first."""
+        self.retained = np.zeros(self.total, np.int32)
+        """How many conversation records list each page. It goes last among equal priorities."""
+        self.generations = np.zeros(self.total, np.int32)
+        """How often each page has left the tree. With its number, this is a weak reference."""
+        self.on_evict: Callable[[Pages], None] = self.withdraw
+        """Must `withdraw` the pages that it is given, and may withdraw others with them."""
+        self._group = group
+        self._copies = copies
+
+    @property
+    def size(self) -> int:
+        return len(self.device.frames)
+
+    @property
+    def available(self) -> int:
+        return self.device.available
 
     def allocate(self, count: int) -> Pages:
-        """Locked pages with no content. The caller has checked that they are `available`."""
-        while (short := count - len(self._free)) > 0:
-            self.on_evict(self._idle.peek(short))
-        keep = len(self._free) - count
-        pages = np.frombuffer(self._free[keep:], np.int32)[::-1]
-        del self._free[keep:]
-        self.locks[pages] = 1
+        """Locked device pages with no content. The caller has checked that they are `available`."""
+        pages = self._take(self.device, count)
+        self.locks[pages], self.priorities[pages] = 1, 0
         return pages
+
+    def duplicate(self, pages: Pages) -> Pages:
+        fresh = self.allocate(len(pages))
+        self._copies.append(Copy(self._group, self.frames[pages], self.frames[fresh]))
+        return fresh
 
     def lock(self, pages: Pages) -> None:
         locks = self.locks[pages]
-        self._idle.remove(pages[locks == 0])
+        for tier, idle in self._by_tier(pages[locks == 0]):
+            tier.idle.remove(idle)
         self.locks[pages] = locks + 1
 
-    def unlock(self, pages: Pages) -> None:
+    def unlock(self, pages: Pages, priority: int = 0) -> None:
         """Let go of pages, given head first. Those that go idle are evicted tail first."""
+        self.priorities[pages] = np.maximum(self.priorities[pages], priority)
         locks = self.locks[pages] - 1
         self.locks[pages] = locks
-        pages = pages[locks == 0][::-1]
-        cached = self.cached[pages]
-        self._free.frombytes(pages[~cached].tobytes())
-        if len(idle := pages[cached]):
-            self._idle.push(idle, ranks=self.retained[idle] > 0)
+        self._shelve(pages[locks == 0][::-1])
 
     def publish(self, pages: Pages) -> None:
         """These locked pages are now in the tree."""
@@ -93,13 +120,13 @@ class PagePool:
         self.cached[pages] = False
         self.generations[pages] += 1
         self.retained[pages] = 0
-        idle = pages[self.locks[pages] == 0]
-        self._idle.remove(idle)
-        self._free.frombytes(idle.tobytes())
+        for tier, idle in self._by_tier(pages[self.locks[pages] == 0]):
+            tier.idle.remove(idle)
+            tier.free.frombytes(idle.tobytes())
 
-    def retain(self, pages: Pages, change: int) -> None:
+    def retain(self, pages: Pages) -> None:
         self.lock(pages)  # So that the idle ones queue again, at their new rank.
-        self.retained[pages] += change
+        self.retained[pages] += 1
         self.unlock(pages)
 
     def merge(self, idle: Pages, duplicates: Pages) -> None:
@@ -108,5 +135,57 @@ class PagePool:
         The idle pages move into the duplicates' frames, so the holder's slots do not change.
         """
         self.lock(idle)
-        self.frames[idle], self.frames[duplicates] = self.frames[duplicates], self.frames[idle]
+        self._swap(idle, duplicates)
         self.unlock(duplicates)
+
+    def off_device(self, pages: Pages) -> Pages:
+        return pages.compress(self.frames[pages] >= self.size)
+
+    def move(self, pages: Pages, tier: Tier) -> None:
+        """Bring pages that are in no queue to a tier that has that many `available`."""
+        vacant = self._take(tier, len(pages))
+        self._copies.append(Copy(self._group, self.frames[pages], self.frames[vacant]))
+        self._swap(pages, vacant)
+        self._shelve(vacant)
+
+    def _take(self, tier: Tier, count: int) -> Pages:
+        self._make_room(tier, count)
+        keep = len(tier.free) - count
+        pages = np.frombuffer(tier.free[keep:], np.int32)[::-1]
+        del tier.free[keep:]
+        return pages
+
+    def _make_room(self, tier: Tier, count: int) -> None:
+        """Victims move one tier down, and the last tier drops them."""
+        while (short := count - len(tier.free)) > 0:
+            victims, below = tier.idle.peek(short), tier.below
+            if below is None or not below.available:
+                self.on_evict(victims)
+            elif not below.free:
+                # What the tier below drops may take these victims with it, so look again after.
+                self._make_room(below, min(short, below.available))
+            else:
+                victims = victims[: len(below.free)]
+                tier.idle.remove(victims)
+                self.move(victims, below)
+                self._shelve(victims)
+
+    def _shelve(self, pages: Pages) -> None:
+        """Put unlocked pages in line for eviction, or among the free ones."""
+        for tier, here in self._by_tier(pages):
+            cached = self.cached[here]
+            tier.free.frombytes(here[~cached].tobytes())
+            if len(idle := here[cached]):
+                tier.idle.push(idle, ranks=2 * self.priorities[idle] + (self.retained[idle] > 0))
+
+    def _swap(self, ours: Pages, theirs: Pages) -> None:
+        self.frames[ours], self.frames[theirs] = self.frames[theirs], self.frames[ours]
+
+    def _by_tier(self, pages: Pages) -> list[tuple[Tier, Pages]]:
+        if self.device.below is None:
+            return [(self.device, pages)]
+        frames = self.frames[pages]
+        return [
+            (tier, pages[(tier.frames.start <= frames) & (frames < tier.frames.stop)])
+            for tier in self.tiers
+        ]

@@ -38,7 +38,7 @@ class CommitPolicy:
 
     def commit_end(self, request: Request, *, closing: bool) -> int:
         """How many of the request's tokens should be reusable by now."""
-        history = request.history
+        history = request.settled
         if not self._reuse:
             return 0
         if self.min_snapshot:

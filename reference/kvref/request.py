@@ -24,6 +24,7 @@ class Request:
     expected_prompt_length: int
     """Blocks allocated from this position on count as generation, not as misses."""
     prefill_only: bool
+    priority: int
     table: BlockTable = field(init=False)
     committed: int = 0
     """How many tokens have been offered to the prefix tree."""
@@ -33,6 +34,10 @@ class Request:
     """How many tokens have slots."""
     external: int = 0
     """How many tokens after `history` the connector has yet to load."""
+    drafts: int = 0
+    """How many of the last tokens may yet be rejected."""
+    resident: bool = True
+    """False while some of its pages may lie in a lower tier."""
     borrowed: int | None = None
     """The block in which the hit ended, while it is still shared and must not be written to."""
     commit_points: Sequence[int] = ()
@@ -42,6 +47,11 @@ class Request:
     pending: list[tuple[int, dict[str, int]]] = field(default_factory=list)
     totals: Counter[str] = field(default_factory=Counter)
     _hashes: list[int] = field(default_factory=list)
+
+    @property
+    def settled(self) -> int:
+        """How many tokens have their KV and can no longer be rewound."""
+        return min(self.history, len(self.tokens) - self.drafts)
 
     def block_hashes(self, length: int, tokens_per_block: int) -> list[int]:
         """A chained hash for each block of the first `length` tokens, whole or partial."""

@@ -6,13 +6,13 @@ from kvref.config import KvCacheConfig
 from kvref.errors import InvalidSetupError
 from kvref.group import Group, blocks_for
 from kvref.layers import Kind, Layer
-from kvref.pages import PagePool
+from kvref.pages import Copy, PagePool
 
 ELEMENT_BYTES = {"auto": 2, "float16": 2, "bfloat16": 2, "float32": 4, "fp8": 1}
 
 
 def make_groups(
-    config: KvCacheConfig, layers: Sequence[Layer], free_gpu_bytes: int | None
+    config: KvCacheConfig, layers: Sequence[Layer], free_gpu_bytes: int | None, copies: list[Copy]
 ) -> list[Group]:
     """A group for each kind of layer. All get the same number of pages; the tightest cap wins."""
     if not layers:
@@ -22,11 +22,20 @@ def make_groups(
         members.setdefault(layer.kind, []).append(index)
     size = config.tokens_per_block
     elements = sum(layer.elements_per_slot * layer.kind.slots_per_page(size) for layer in layers)
-    pages = _device_pages(config, elements * ELEMENT_BYTES[config.dtype], free_gpu_bytes)
+    block_bytes = elements * ELEMENT_BYTES[config.dtype]
+    tiers = [_device_pages(config, block_bytes, free_gpu_bytes)]
+    for name, quota in lower_tiers(config).items():
+        tiers.append(_at_least_one(f"{name}_cache_size", quota // block_bytes, block_bytes))
     return [
-        Group(index, kind, tuple(indices), size, PagePool(pages))
+        Group(index, kind, tuple(indices), size, PagePool(index, tiers, copies))
         for index, (kind, indices) in enumerate(members.items())
     ]
+
+
+def lower_tiers(config: KvCacheConfig) -> dict[str, int]:
+    """The quota in bytes of each tier below the device, in order."""
+    quotas = {"host": config.host_cache_size, "disk": config.disk_cache_size}
+    return {name: quota for name, quota in quotas.items() if quota}
 
 
 def _device_pages(config: KvCacheConfig, block_bytes: int, free_gpu_bytes: int | None) -> int:
@@ -44,8 +53,12 @@ def _device_pages(config: KvCacheConfig, block_bytes: int, free_gpu_bytes: int |
             "set kv_cache_config.max_tokens or kv_cache_config.max_gpu_total_bytes"
         )
     name = min(caps, key=caps.__getitem__)
-    if caps[name] < 1:
+    return _at_least_one(name, caps[name], block_bytes)
+
+
+def _at_least_one(setting: str, pages: int, block_bytes: int) -> int:
+    if pages < 1:
         raise InvalidSetupError(
-            f"kv_cache_config.{name} leaves no room for one block, which takes {block_bytes} bytes"
+            f"kv_cache_config.{setting} leaves no room for one block of {block_bytes} bytes"
         )
-    return caps[name]
+    return pages

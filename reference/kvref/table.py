@@ -13,7 +13,8 @@ from kvref.pages import NO_PAGE, Pages, present
 class BlockTable:
     """A page by group and block, or `NO_PAGE`. The table holds one lock on each page in it."""
 
-    def __init__(self, groups: Sequence[Group], hit: Match) -> None:
+    def __init__(self, groups: Sequence[Group], hit: Match, priority: int) -> None:
+        self._priority = priority
         self._groups = groups
         self._tokens_per_block = groups[0].tokens_per_block
         self.pages = hit.table.copy()
@@ -37,7 +38,7 @@ class BlockTable:
     def drop(self, group: Group, blocks: range) -> None:
         cells = self.pages[group.index, blocks.start : blocks.stop]
         if len(pages := present(cells)):
-            group.pool.unlock(pages)
+            group.pool.unlock(pages, self._priority)
             cells[:] = NO_PAGE
 
     def truncate(self, length: int) -> None:
@@ -45,6 +46,24 @@ class BlockTable:
         surplus = range(blocks_for(length, self._tokens_per_block), self.pages.shape[1])
         for group in self._groups:
             self.drop(group, surplus)
+
+    def offload(self) -> None:
+        """Move the pages that nobody else holds to the first lower tiers that have room."""
+        for group, row in self.rows():
+            pool, pages = group.pool, present(row)
+            pages = pages[(pool.locks[pages] == 1) & (pool.frames[pages] < pool.size)]
+            for tier in pool.tiers[1:]:
+                pages, leaving = pages[tier.available :], pages[: tier.available]
+                if len(leaving):
+                    pool.move(leaving, tier)
+
+    def onboard(self) -> None:
+        for group, pages in zip(self._groups, self.off_device(), strict=True):
+            if len(pages):
+                group.pool.move(pages, group.pool.device)
+
+    def off_device(self) -> list[Pages]:
+        return [group.pool.off_device(present(row)) for group, row in self.rows()]
 
     def frames(self, group: Group, length: int) -> Pages:
         """Where each block of the first `length` tokens lies in memory; -1 for a hole."""
@@ -56,4 +75,4 @@ class BlockTable:
         blocks, offsets = np.divmod(np.arange(start, stop), self._tokens_per_block)
         within = offsets * group.slots_per_page // self._tokens_per_block
         frames = self.frames(group, stop).astype(np.int64)
-        return frames.take(blocks) * group.slots_per_page + within.astype(np.int64)
+        return np.asarray(frames[blocks] * group.slots_per_page + within, np.int64)

@@ -26,8 +26,8 @@ class PrefixTree:
         self._roots: dict[ReuseScope, Node] = {}
         self._scopes: dict[Node, ReuseScope] = {}
         # Where each cached page hangs, by group: its node, and its block counted from the root.
-        self._nodes = [np.full(group.pool.size, None, object) for group in groups]
-        self._blocks = [np.zeros(group.pool.size, np.int32) for group in groups]
+        self._nodes = [np.full(group.pool.total, None, object) for group in groups]
+        self._blocks = [np.zeros(group.pool.total, np.int32) for group in groups]
         for group in groups:
             group.pool.on_evict = partial(self.remove, group)
 
@@ -80,6 +80,11 @@ class PrefixTree:
                 self._truncate(node, first)
         for node in damaged:
             self._tidy(node)
+
+    def clear(self) -> None:
+        for root in list(self._scopes):
+            self._truncate(root, 0)
+            self._tidy(root)
 
     def _plant(self, scope: ReuseScope) -> Node:
         root = Node(0, b"", np.empty((len(self._groups), 0), np.int32), self._block_bytes)

@@ -1,6 +1,6 @@
 """The adapter protocol. It needs only the standard library and NumPy."""
 
-from kvconform.protocol.connector import Connector, Tables, TableUpdate
+from kvconform.protocol.connector import Connector, Finished, Tables, TableUpdate
 from kvconform.protocol.declaration import (
     PROTOCOL_VERSION,
     Capability,
@@ -18,8 +18,11 @@ from kvconform.protocol.manager import (
     Manager,
     OwningTensors,
     Probing,
+    Resetting,
     Reverting,
     Setup,
+    Speculating,
+    Suspending,
 )
 from kvconform.protocol.messages import (
     Admission,
@@ -45,6 +48,7 @@ __all__ = [
     "Copy",
     "Counting",
     "Declaration",
+    "Finished",
     "Group",
     "Implementation",
     "Layer",
@@ -59,11 +63,14 @@ __all__ = [
     "Removed",
     "Request",
     "Reservation",
+    "Resetting",
     "Reverting",
     "Scope",
     "Setup",
+    "Speculating",
     "Stats",
     "Stored",
+    "Suspending",
     "TableUpdate",
     "Tables",
     "Traits",

@@ -1,7 +1,7 @@
 """The suite's KV connector, as a manager sees it. The hooks have TensorRT-LLM's names."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from kvconform.protocol.messages import Request
@@ -18,6 +18,16 @@ class TableUpdate:
     group: int
     first_block: int
     pages: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Finished:
+    """The transfers that have ended since the connector was last asked."""
+
+    saved: Collection[str] = ()
+    loaded: Collection[str] = ()
+    failed: Mapping[str, Collection[int]] = field(default_factory=dict)
+    """Each request whose load has failed, with the pages that hold garbage."""
 
 
 class Connector(Protocol):
@@ -37,3 +47,6 @@ class Connector(Protocol):
 
     def request_finished(self, request: str, tables: Tables) -> bool:
         """When a request ends. True asks the manager to keep its pages for a save."""
+
+    def get_finished(self) -> Finished:
+        """In every `computed`, even of an empty step."""

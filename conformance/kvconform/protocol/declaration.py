@@ -57,6 +57,24 @@ class Capability(str, Enum):
     """Managers are `OwningTensors`. Otherwise they list copies, and the suite keeps the memory."""
     CONNECTOR = "connector"
     """Managers call `Setup.connector`."""
+    CONNECTOR_MIXES = "connector_mixes"
+    """A connector works together with every layer kind, tier and draft that is declared."""
+    STORE = "store"
+    """The backend has a connector of its own, for a store in `Setup.store`. Needs `TENSORS`."""
+    HOST_TIER = "host_tier"
+    """`host_cache_size` takes effect."""
+    DISK_TIER = "disk_tier"
+    """`disk_cache_size` takes effect."""
+    SUSPEND = "suspend"
+    """Managers are `Suspending`."""
+    PRIORITIES = "priorities"
+    """`Request.priority` orders eviction."""
+    RESET = "reset"
+    """Managers are `Resetting`."""
+    DRAFTS = "drafts"
+    """Managers of models without recurrent layers are `Speculating`."""
+    RUN_AHEAD = "run_ahead"
+    """The next step may be reserved before this one has run."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +106,10 @@ class Traits:
     keeps those that the last boundary before a prompt's end needs."""
     eviction: Literal["lru", "unspecified"] = "unspecified"
     """`lru`: the prefix that was released longest ago loses its blocks first, from the tail."""
+    recovers_async_loads: bool = False
+    """Whether a request is computed instead when its asynchronous load fails."""
+    recovers_sync_loads: bool = False
+    """The same for a load that fails during the request's first step."""
     spare_pages: int = 0
     """How many pages per group a request may hold beyond those that its tokens need."""
 
@@ -101,6 +123,7 @@ class Pool:
     slots_per_page: int
     reserved: int = 0
     """How many more page numbers exist that are never handed out, such as a null block."""
+    tier: Literal["device", "host", "disk"] = "device"
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -35,6 +36,12 @@ class Setup:
     device: str | None = None
     """The `--device` value, or `None` for the backend's own choice."""
     connector: Connector | None = None
+    model: str = "model"
+    """Names the weights. Managers of different models share nothing."""
+    store: Path | None = None
+    """A folder for the backend's own connector. Other managers may have used it before."""
+    max_drafts: int = 0
+    """The most draft tokens that a request will have at once."""
 
     @property
     def tokens_per_block(self) -> int:
@@ -44,6 +51,14 @@ class Setup:
     def blocks(self) -> int:
         """How many pages every group needs room for: `max_tokens`, in blocks."""
         return -(-int(self.llm_args["kv_cache_config"]["max_tokens"]) // self.tokens_per_block)
+
+    @property
+    def block_bytes(self) -> int:
+        """What one block of all layers takes at eight bytes a slot, which is the unit of the
+        suite's `host_cache_size` and `disk_cache_size`."""
+        size = self.tokens_per_block
+        slots = (1 if layer.kind == "recurrent" else size // layer.ratio for layer in self.layers)
+        return sum(8 * layer.planes * n for layer, n in zip(self.layers, slots, strict=True))
 
 
 class Manager(Protocol):
@@ -104,7 +119,7 @@ class OwningTensors(Protocol):
     """`Capability.TENSORS`. A slot holds eight bytes per plane: plane 0 is keys, 1 is values."""
 
     def write(
-        self, layer: int, plane: int, slots: NDArray[np.int64], values: NDArray[np.uint64]
+        self, layer: int, plane: int, slots: NDArray[np.int64], words: NDArray[np.uint64]
     ) -> None:
         """Store these bits in the backend's tensors, as a kernel would."""
 
@@ -141,3 +156,27 @@ class Reverting(Protocol):
 
     def revert(self, granted: Mapping[str, range]) -> None:
         """In place of `computed`: the last reservation's copies have run, and its step will not."""
+
+
+class Suspending(Protocol):
+    """`Capability.SUSPEND`."""
+
+    def suspend(self, request: str) -> None:
+        """Its pages may leave the device. It keeps its place, and its next grant resumes it."""
+
+
+class Resetting(Protocol):
+    """`Capability.RESET`."""
+
+    def reset(self) -> None:
+        """Forget every cached prefix, in all tiers. No request is live."""
+
+
+class Speculating(Protocol):
+    """`Capability.DRAFTS`. The order is `append`, `propose`, one step, `accept`."""
+
+    def propose(self, request: str, drafts: list[int]) -> None:
+        """Add draft tokens after the request's own."""
+
+    def accept(self, request: str, count: int) -> None:
+        """Keep this many of the drafts, and rewind the rest."""

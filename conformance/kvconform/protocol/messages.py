@@ -54,6 +54,8 @@ class Request:
     conversation: str | None = None
     prefill_only: bool = False
     """A promise that no token will be appended."""
+    priority: int = 35
+    """From 0 to 100. Pages of a lower priority are evicted first."""
 
 
 class Admission(Enum):
@@ -73,6 +75,8 @@ class Copy:
     target: int
     count: int
     pool: int = 0
+    target_pool: int | None = None
+    """`None` if it is the source's."""
 
 
 @dataclass(frozen=True)

@@ -31,11 +31,22 @@ class KvCacheConfig(_Section):
     max_gpu_total_bytes: NonNegativeInt = 0
     max_util_for_resume: float = Field(default=0.95, gt=0, le=1)
     dtype: Literal["auto", "float16", "bfloat16", "float32", "fp8"] = "auto"
+    host_cache_size: NonNegativeInt | None = None
+    disk_cache_size: NonNegativeInt | None = None
+    disk_cache_path: str | None = None
     event_buffer_max_size: NonNegativeInt = 0
     mamba_state_config: MambaStateConfig = Field(default_factory=MambaStateConfig)
     block_reuse_config: BlockReuseConfig = Field(default_factory=BlockReuseConfig)
 
 
+class KvCacheConnectorConfig(_Section):
+    connector_module: str
+    connector_scheduler_class: str
+    connector_worker_class: str
+    server_url: str | None = None
+
+
 class LlmArgs(_Section):
     kv_cache_config: KvCacheConfig = Field(default_factory=KvCacheConfig)
+    kv_connector_config: KvCacheConnectorConfig | None = None
     max_seq_len: PositiveInt | None = None

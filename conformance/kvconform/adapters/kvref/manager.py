@@ -1,0 +1,180 @@
+"""One `kvref.KVCacheManager`, behind the protocol."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import kvref
+from kvconform import protocol
+from kvconform.adapters.kvref import connector, values
+from kvref.connectors.folder import folder_config
+from kvref.sizing import lower_tiers
+
+
+def owns_tensors(options: Mapping[str, str]) -> bool:
+    if dict(options) not in ({}, {"memory": "tensors"}, {"memory": "listed"}):
+        raise ValueError("kvref takes one option: memory=tensors (the default) or memory=listed")
+    return options.get("memory") != "listed"
+
+
+class Manager:
+    def __init__(self, setup: protocol.Setup) -> None:
+        self._owns_tensors = owns_tensors(setup.options)
+        self._notices: list[kvref.Notice] = []
+        layers = [values.to_layer(layer) for layer in setup.layers]
+        store = {"kv_connector_config": folder_config(setup.store)} if setup.store else {}
+        suite = setup.connector
+        self.backend = kvref.KVCacheManager(
+            {**setup.llm_args, **store},
+            layers,
+            device=setup.device,
+            tensors=self._owns_tensors,
+            model=setup.model,
+            connector=(connector.Scheduler(suite), connector.Worker(suite)) if suite else None,
+            on_notice=self._notices.append,
+        )
+        self._tiers: list[Any] = ["device", *lower_tiers(self.backend.llm_args.kv_cache_config)]
+        self._bits = [self._view(i) for i in range(len(layers))] if self._owns_tensors else []
+
+    def layout(self) -> protocol.Layout:
+        """The pools are listed tier by tier, so a group's device pool has the group's index."""
+        groups = self.backend.groups
+        pools = [
+            protocol.Pool(len(group.pool.tiers[level].frames), group.slots_per_page, tier=name)
+            for level, name in enumerate(self._tiers)
+            for group in groups
+        ]
+        traits = protocol.Traits(
+            reuses_generated=not self.backend.policy.min_snapshot,
+            eviction="lru",
+            recovers_async_loads=True,
+            recovers_sync_loads=True,
+        )
+        members = [protocol.Group(group.layers, pool=group.index) for group in groups]
+        return protocol.Layout(groups[0].tokens_per_block, pools, members, traits)
+
+    def admit(self, request: protocol.Request) -> int | protocol.Admission:
+        try:
+            return self.backend.admit(
+                request.id,
+                request.tokens,
+                scope=values.to_scope(request.scope),
+                media=values.to_media(request.media),
+                conversation=request.conversation,
+                prefill_only=request.prefill_only,
+                priority=request.priority,
+            )
+        except kvref.RequestTooLongError:
+            return protocol.Admission.REFUSED
+
+    def append(self, sampled: Mapping[str, int]) -> None:
+        self.backend.append(sampled)
+
+    def reserve(self, wanted: Mapping[str, int]) -> protocol.Reservation:
+        step = self.backend.reserve(wanted)
+        copies = [
+            self._listed(group, *frames)
+            for group, sources, targets in (() if self._owns_tensors else step.copies)
+            for frames in zip(sources.tolist(), targets.tolist(), strict=True)
+        ]
+        notices = [protocol.Notice(*notice) for notice in self._notices]
+        self._notices.clear()
+        return protocol.Reservation(step.granted, copies=copies, notices=notices)
+
+    def slots(self, request: str, group: int, start: int, stop: int) -> NDArray[np.int64]:
+        return self.backend.slots(request, group, start, stop)
+
+    def computed(self, granted: Mapping[str, range]) -> None:
+        self.backend.computed(kvref.Step(granted))
+
+    def release(self, request: str, reason: protocol.Reason) -> None:
+        self.backend.release(request)
+
+    def usage(self) -> list[protocol.Usage]:
+        levels = range(len(self._tiers))
+        return [protocol.Usage(*usage) for level in levels for usage in self.backend.usage(level)]
+
+    def close(self) -> None:
+        """The manager holds nothing but memory."""
+
+    def probe(
+        self, scope: protocol.Scope, tokens: list[int], media: Sequence[protocol.Media]
+    ) -> int:
+        if media:
+            return self.backend.probe_reuse(values.to_scope(scope), tokens, values.to_media(media))
+        return self.backend.probe_prefix_match_length(tokens, scope.lora_id, scope.salt)
+
+    def revert(self, granted: Mapping[str, range]) -> None:
+        self.backend.revert(kvref.Step(granted))
+
+    def suspend(self, request: str) -> None:
+        self.backend.suspend(request)
+
+    def reset(self) -> None:
+        self.backend.reset()
+
+    def propose(self, request: str, drafts: list[int]) -> None:
+        self.backend.propose(request, drafts)
+
+    def accept(self, request: str, count: int) -> None:
+        self.backend.accept(request, count)
+
+    def close_conversation(self, conversation: str) -> None:
+        self.backend.close_conversation(conversation)
+
+    def take_stats(self) -> protocol.Stats:
+        return values.from_stats(self.backend.take_stats())
+
+    def request_stats(self, request: str) -> protocol.Stats:
+        return values.from_stats(self.backend.request_stats(request))
+
+    def take_events(self) -> list[protocol.Stored | protocol.Removed]:
+        return [
+            protocol.Removed(event.group, event.block_hashes)
+            if isinstance(event, kvref.Removed)
+            else protocol.Stored(
+                event.group,
+                event.parent_hash,
+                event.block_hashes,
+                event.tokens,
+                *values.from_identity(event.scope, event.media),
+                event.has_page,
+            )
+            for event in self.backend.take_events()
+        ]
+
+    def write(
+        self, layer: int, plane: int, slots: NDArray[np.int64], words: NDArray[np.uint64]
+    ) -> None:
+        bits = self._bits[layer]
+        pages, offsets = np.divmod(slots, bits.shape[2])
+        signed = words.view(np.int64)
+        bits[pages, plane, offsets] = (
+            signed if isinstance(bits, np.ndarray) else bits.new_tensor(signed)
+        )
+
+    def read(self, layer: int, plane: int, slots: NDArray[np.int64]) -> NDArray[np.uint64]:
+        bits = self._bits[layer]
+        pages, offsets = np.divmod(slots, bits.shape[2])
+        words = bits[pages, plane, offsets]
+        return np.asarray(words if isinstance(words, np.ndarray) else words.cpu()).view(np.uint64)
+
+    def _listed(self, group: int, source_frame: int, target_frame: int) -> protocol.Copy:
+        groups = self.backend.groups
+        width = groups[group].slots_per_page
+        (pool, source), (target_pool, target) = (
+            (level * len(groups) + group, (frame - tier.frames.start) * width)
+            for frame in (source_frame, target_frame)
+            for level, tier in enumerate(groups[group].pool.tiers)
+            if frame in tier.frames
+        )
+        return protocol.Copy(source, target, width, pool, target_pool)
+
+    def _view(self, layer: int) -> Any:
+        """The layer's tensor as one 64-bit word per slot. On the CPU, NumPy indexes it faster."""
+        import torch
+
+        bits = self.backend.storage.kv(layer).view(torch.int64)[..., 0, 0]
+        return bits if bits.is_cuda else bits.numpy()

@@ -1,0 +1,42 @@
+"""The protocol's values in kvref's terms, and back."""
+
+from collections.abc import Sequence
+
+import kvref
+from kvconform import protocol
+from kvref.layers import Kind
+
+
+def to_layer(layer: protocol.Layer) -> kvref.Layer:
+    kind: Kind
+    match layer.kind:
+        case "full":
+            kind = kvref.FullAttention()
+        case "window":
+            kind = kvref.SlidingWindow(layer.window, layer.sinks)
+        case "recurrent":
+            kind = kvref.Recurrent()
+        case "compressed":
+            kind = kvref.Compressed(layer.ratio)
+    # Four float16 values make the eight bytes of a slot.
+    return kvref.Layer(kind, head_dim=4, planes=layer.planes)
+
+
+def from_stats(stats: kvref.Stats) -> protocol.Stats:
+    return protocol.Stats(**{name: getattr(stats, name) for name in vars(protocol.Stats())})
+
+
+def from_identity(
+    scope: kvref.ReuseScope, media: Sequence[kvref.Media]
+) -> tuple[protocol.Scope, list[protocol.Media]]:
+    salt = None if scope.salt is None else str(scope.salt)
+    items = [protocol.Media(item.start, item.stop, item.digest) for item in media]
+    return protocol.Scope(scope.lora_id, salt), items
+
+
+def to_scope(scope: protocol.Scope) -> kvref.ReuseScope:
+    return kvref.ReuseScope(scope.lora_id, scope.salt)
+
+
+def to_media(media: Sequence[protocol.Media]) -> list[kvref.Media]:
+    return [kvref.Media(item.start, item.stop, item.digest) for item in media]

@@ -1,0 +1,133 @@
+"""What a KV connector implements, with TensorRT-LLM's hook names.
+
+Both halves are built from `llm_args` and given the layout. Then, in this order:
+
+1. `get_num_new_matched_tokens` at admission, and `update_state_after_alloc` once there are pages.
+2. In each `reserve`: `build_connector_meta`, `bind_connector_meta`, `start_load_kv`.
+3. Around each layer: `wait_for_layer_load`, `save_kv_layer`.
+4. In each `computed`: `wait_for_save`, `get_finished`.
+5. `request_finished` at release.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from kvref.config import LlmArgs
+from kvref.group import Group
+from kvref.keys import Media, ReuseScope
+from kvref.layers import Layer
+from kvref.request import RequestId
+
+if TYPE_CHECKING:
+    from kvref.storage import Storage
+
+Tables = list[list[int]]
+"""For each group, the device frame of each block; -1 where the request has no page."""
+
+
+@dataclass(frozen=True)
+class KvCacheLayout:
+    model: str | None
+    """Names the weights. A store that outlives the manager must have it in its keys."""
+    layers: Sequence[Layer]
+    groups: Sequence[Group]
+    storage: "Storage | None"
+
+
+@dataclass(frozen=True)
+class RequestInfo:
+    request_id: RequestId
+    tokens: list[int]
+    scope: ReuseScope
+    media: Sequence[Media]
+    block_hashes: list[int]
+    """For each whole block: SHA-256 over the scope, and the tokens and media up to its end."""
+
+
+@dataclass(frozen=True)
+class RequestData:
+    """A scheduled request, with what has changed since the connector last heard of it."""
+
+    request_id: RequestId
+    first_new_block: list[int]
+    """For each group, where `new_block_ids` begins. It replaces the table from there on, which
+    covers growth, a rewind and a move between tiers alike."""
+    new_block_ids: Tables
+    computed_position: int
+    """Where the step begins, less the tokens that are to be loaded before it."""
+    scheduled: range
+    block_hashes: list[int]
+    """For the whole blocks up to the step's end, draft tokens aside."""
+
+
+@dataclass(frozen=True)
+class SchedulerOutput:
+    new_requests: list[RequestData] = field(default_factory=list)
+    cached_requests: list[RequestData] = field(default_factory=list)
+
+
+class _Half:
+    def __init__(self, llm_args: LlmArgs) -> None:
+        self.llm_args = llm_args
+
+    def register_kv_cache_layout(self, layout: KvCacheLayout) -> None:
+        self.layout = layout
+
+
+class KvCacheConnectorScheduler(_Half, ABC):
+    @abstractmethod
+    def get_num_new_matched_tokens(
+        self, request: RequestInfo, num_computed_tokens: int
+    ) -> tuple[int, bool]:
+        """How many tokens after the local hit can be loaded, and whether asynchronously.
+
+        At least the prompt's last token must be left to compute.
+        """
+
+    def update_state_after_alloc(self, request: RequestInfo, block_ids: Tables) -> None:
+        """The request has pages for the tokens to load. An asynchronous load begins from this."""
+
+    @abstractmethod
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Any:
+        """What the worker needs for this step. A request that is still loading is not in it."""
+
+    def request_finished(self, request: RequestInfo, cache_block_ids: Tables) -> bool:
+        """True keeps the request's pages until the worker reports it as saved."""
+        return False
+
+
+class KvCacheConnectorWorker(_Half, ABC):
+    """`stream` is the model's CUDA stream, or `None` on the CPU."""
+
+    computed_requests: Collection[RequestId] = ()
+    """During `wait_for_save`, the requests that ran the step. One that was released or whose load
+    failed after the step was reserved is not among them, and its pages may be another's by now."""
+
+    def bind_connector_meta(self, metadata: Any) -> None:
+        self.metadata = metadata
+
+    @abstractmethod
+    def start_load_kv(self, stream: Any) -> None: ...
+
+    def wait_for_layer_load(self, layer_idx: int, stream: Any) -> None: ...
+
+    def save_kv_layer(self, layer_idx: int, stream: Any) -> None: ...
+
+    @abstractmethod
+    def wait_for_save(self, stream: Any) -> None:
+        """After this, the pages of a request that is still running may be freed."""
+
+    def get_finished(
+        self, finished_gen_req_ids: list[RequestId], started_loading_req_ids: list[RequestId]
+    ) -> tuple[Collection[RequestId], Collection[RequestId]]:
+        """The ids that are done saving, and those done loading. Each is passed in only once."""
+        return (), ()
+
+    def get_failed_loads(self) -> Collection[RequestId]:
+        """The requests whose load has failed, and no longer writes. They are computed instead.
+
+        It is asked after `start_load_kv`, and again after `get_finished`.
+        """
+        return ()

@@ -1,0 +1,162 @@
+"""The manager's side of a connector: what it has been told, and which transfers are under way."""
+
+from collections import deque
+from collections.abc import Collection, Mapping
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from kvref.config import LlmArgs
+from kvref.connectors.hooks import (
+    KvCacheConnectorScheduler,
+    KvCacheConnectorWorker,
+    KvCacheLayout,
+    RequestData,
+    RequestInfo,
+    SchedulerOutput,
+    Tables,
+)
+from kvref.errors import ConnectorError, InvalidSetupError
+from kvref.request import Request, RequestId
+
+Halves = tuple[KvCacheConnectorScheduler, KvCacheConnectorWorker]
+
+
+def load_connector(llm_args: LlmArgs) -> Halves | None:
+    if (config := llm_args.kv_connector_config) is None:
+        return None
+    try:
+        module = import_module(str(config.connector_module))
+        scheduler = getattr(module, str(config.connector_scheduler_class))
+        worker = getattr(module, str(config.connector_worker_class))
+    except (ImportError, AttributeError) as error:
+        raise InvalidSetupError(f"kv_connector_config names no connector: {error}") from error
+    return scheduler(llm_args), worker(llm_args)
+
+
+class ConnectorLink:
+    def __init__(self, halves: Halves, layout: KvCacheLayout) -> None:
+        self._scheduler, self.worker = halves
+        for half in halves:
+            half.register_kv_cache_layout(layout)
+        self._layout, self._groups = layout, layout.groups
+        self._tokens_per_block = layout.groups[0].tokens_per_block
+        self._told: dict[Request, Tables] = {}
+        self._allocated: set[Request] = set()
+        self._asynchronous: set[Request] = set()
+        self._metadata: deque[Any] = deque()
+        """Of each step that is reserved and has not run."""
+        self._new_saves: list[RequestId] = []
+        self._new_loads: list[RequestId] = []
+        self.loading: dict[RequestId, Request] = {}
+        self.saving: dict[RequestId, Request] = {}
+
+    @property
+    def stream(self) -> object:
+        return self._layout.storage.streams.current() if self._layout.storage else None
+
+    def offer(self, request: Request) -> None:
+        """Ask how many tokens the connector can add to the request's hit."""
+        count, later = self._scheduler.get_num_new_matched_tokens(
+            self._info(request), request.history
+        )
+        if not int(later) <= count < len(request.tokens) - request.history:
+            raise ConnectorError(
+                f"the connector answered {(count, later)} for request {request.id!r}, which has "
+                f"{len(request.tokens) - request.history - 1} tokens that could be loaded"
+            )
+        request.external = count
+        if later:
+            self._asynchronous.add(request)
+
+    def pages_are_ready(self, request: Request) -> None:
+        """The request has pages for its external tokens. A synchronous load waits for its step."""
+        if request in self._asynchronous:
+            self._announce(request)
+            self.loading[request.id] = request
+            self._new_loads.append(request.id)
+
+    def begin_step(self, granted: Mapping[Request, range]) -> None:
+        output = SchedulerOutput()
+        for request, span in granted.items():
+            self._announce(request)
+            listed = output.cached_requests if request in self._told else output.new_requests
+            listed.append(self._changes(request, span))
+        self._metadata.append(self._scheduler.build_connector_meta(output))
+        self.worker.bind_connector_meta(self._metadata[-1])
+        self.worker.start_load_kv(self.stream)
+
+    def end_step(self, ran: Collection[RequestId]) -> None:
+        self.worker.computed_requests = ran
+        # The next step may have been reserved already, and bound in this one's place.
+        if self._metadata:
+            self.worker.bind_connector_meta(self._metadata.popleft())
+            self.worker.wait_for_save(self.stream)
+        if self._metadata:
+            self.worker.bind_connector_meta(self._metadata[-1])
+
+    def cancel_step(self) -> None:
+        if self._metadata:
+            self._metadata.pop()
+
+    def finish(self, request: Request) -> None:
+        if self._scheduler.request_finished(
+            self._info(request), self._tables(request, request.history)
+        ):
+            self.saving[request.id] = request
+            self._new_saves.append(request.id)
+        self.forget(request)
+
+    def forget(self, request: Request) -> None:
+        self._told.pop(request, None)
+        self._allocated.discard(request)
+        self._asynchronous.discard(request)
+
+    def poll(self) -> list[Request]:
+        """The requests whose asynchronous load is complete. Finished saves leave `saving`."""
+        saved, loaded = self.worker.get_finished(self._new_saves, self._new_loads)
+        self._new_saves, self._new_loads = [], []
+        for request_id in saved:
+            self.saving.pop(request_id, None)
+        return [self.loading.pop(i) for i in loaded if i in self.loading]
+
+    def failed_loads(self) -> set[RequestId]:
+        failed = set(self.worker.get_failed_loads())
+        for request_id in failed:
+            self.loading.pop(request_id, None)
+        return failed
+
+    def _announce(self, request: Request) -> None:
+        if request not in self._allocated:
+            self._allocated.add(request)
+            tables = self._tables(request, request.reserved)
+            self._scheduler.update_state_after_alloc(self._info(request), tables)
+
+    def _changes(self, request: Request, span: range) -> RequestData:
+        tables = self._tables(request, span.stop)
+        before = self._told.get(request, [[] for _ in tables])
+        self._told[request] = tables
+        first = [_common_length(*rows) for rows in zip(before, tables, strict=True)]
+        new = [row[start:] for row, start in zip(tables, first, strict=True)]
+        hashes = self._hashes(request, min(span.stop, len(request.tokens) - request.drafts))
+        return RequestData(request.id, first, new, span.start - request.external, span, hashes)
+
+    def _tables(self, request: Request, length: int) -> Tables:
+        """A page in a lower tier is none that a connector could reach."""
+        frames = [(request.table.frames(group, length), group.pool.size) for group in self._groups]
+        return [np.where(row < size, row, -1).tolist() for row, size in frames]
+
+    def _hashes(self, request: Request, length: int) -> list[int]:
+        size = self._tokens_per_block
+        return request.block_hashes(length - length % size, size)
+
+    def _info(self, request: Request) -> RequestInfo:
+        tokens = request.tokens[: len(request.tokens) - request.drafts].tolist()
+        hashes = self._hashes(request, len(tokens))
+        return RequestInfo(request.id, tokens, request.scope, request.media, hashes)
+
+
+def _common_length(old: list[int], new: list[int]) -> int:
+    pairs = enumerate(zip(old, new, strict=False))
+    return next((index for index, (was, now) in pairs if was != now), min(len(old), len(new)))

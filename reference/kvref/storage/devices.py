@@ -1,0 +1,25 @@
+"""Choosing a device."""
+
+import torch
+
+from kvref.errors import InvalidSetupError
+
+
+def pick_device(name: str | None) -> torch.device:
+    """The device of this name; by default CUDA where there is one, and the CPU otherwise."""
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except RuntimeError:
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise InvalidSetupError(f"unknown device {name!r}: use 'cpu', 'cuda' or 'cuda:N'")
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InvalidSetupError(
+            f"device {name!r} was asked for, but torch {torch.__version__} "
+            f"finds {torch.cuda.device_count()} CUDA devices"
+        )
+    return device
+
+
+def free_gpu_bytes(device: torch.device) -> int | None:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
