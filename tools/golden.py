@@ -6,8 +6,8 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from kvconform import scenario
 from kvconform.report import model
+from kvconform.scenario import json_schema as scenario_schema
 from kvconform.spec import render
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -20,7 +20,7 @@ def as_json(produce: Callable[[], object]) -> Callable[[], str]:
 GENERATED: dict[str, Callable[[], str]] = {
     "docs/spec.md": render.markdown,
     "schemas/report.schema.json": as_json(model.json_schema),
-    "schemas/scenario.schema.json": as_json(scenario.json_schema),
+    "schemas/scenario.schema.json": as_json(scenario_schema),
 }
 
 

@@ -3,6 +3,7 @@
 from functools import cache
 from importlib import import_module
 
+from kvconform.cases.parity import parity_cases
 from kvconform.cases.registry import REGISTERED
 from kvconform.engine.case import Case
 from kvconform.scenario import golden_cases
@@ -22,12 +23,16 @@ _CHAPTERS = (
     "conversations",
     "reports",
     "connector",
+    "transfers",
+    "separation",
+    "tiers",
+    "scheduling",
 )
 
 
 @cache
 def catalog() -> list[Case]:
     """Every case of the default run, in a fixed order."""
-    for chapter in _CHAPTERS:
-        import_module(f"{__name__}.{chapter}")
-    return [*REGISTERED, *golden_cases()]
+    modules = [import_module(f"{__name__}.{chapter}").__name__ for chapter in _CHAPTERS]
+    cases = [case for module in modules for case in REGISTERED[module]]
+    return [*cases, *parity_cases(cases), *golden_cases()]

@@ -1,12 +1,13 @@
-"""Synchronous connectors, and parity with a run that has none."""
-
-from dataclasses import replace
+"""Synchronous loads, and the growth of tables with a connector attached."""
 
 from kvconform.cases.registry import BLOCKS, EDGES, ON_OFF, POLICIES, case
+from kvconform.cases.separation import variants
 from kvconform.engine.rules import blocks_for
 from kvconform.engine.sequence import Seq
 from kvconform.engine.sim import Sim
 from kvconform.protocol import Capability
+
+MIXED = ["gemma", "sinks", "mamba-hybrid", "deepseek-v4"]
 
 
 def _decode_trace(sim: Sim, seq: Seq, steps: int) -> list[tuple[int, int]]:
@@ -27,7 +28,7 @@ def table_grows_in_decode_as_without_a_connector(sim: Sim, matched: int) -> None
     trace = _decode_trace(sim, alice, steps)
     needed = [blocks_for(len(prompt) + step, sim.block) for step in range(steps + 1)]
     sim.expect_equal("CONN-1", "alice's block count by step", [n for n, _ in trace], needed)
-    with Sim(sim.subject, replace(sim.config, connector=False)) as plain:
+    with sim.sibling(connector=False) as plain:
         baseline = _decode_trace(plain, plain.prefill("alice", prompt), steps)
     sim.expect_equal("CONN-1", "(blocks, pages in use) by step", trace, baseline)
 
@@ -50,3 +51,56 @@ def external_tokens_follow_the_local_hit(sim: Sim, edge: int) -> None:
     sim.decode(bob, steps=2)
     sim.finish(bob)
     sim.serve("carol", bob.tokens)
+
+
+@case(
+    "CONN-2",
+    "CONN-3",
+    "KV-1",
+    needs=[Capability.REUSE],
+    shape=MIXED,
+    local=[0, 2],
+    policy=POLICIES[:2],
+    connector=True,
+)
+def external_tokens_fill_every_group(sim: Sim, local: int) -> None:
+    prompt = sim.tokens(2, blocks=8)
+    if local:
+        sim.serve("alice", prompt[: local * sim.block])
+    sim.connector.offers["bob"] = 6 * sim.block
+    sim.decode(sim.prefill("bob", prompt), steps=3)
+    sim.serve("carol", prompt[: 5 * sim.block] + sim.tokens(1))
+
+
+@case(
+    "CONN-3",
+    "KV-1",
+    block=[4, 32],
+    shape=["llama", "gemma"],
+    offered=[0, 3],
+    connector=True,
+    pages=12,
+)
+def picture_survives_preemption(sim: Sim, offered: int) -> None:
+    """The pool is too small for both, so a manager that preempts by itself does so."""
+    seqs = [sim.prefill(name, sim.tokens(-1, blocks=4)) for name in ("alice", "bob")]
+    sim.decode(*seqs)
+    holders = sim.crowd()
+    sim.append(dict(zip(seqs, sim.tokens(2), strict=True)))
+    sim.try_advance(*seqs)
+    sim.abort(*holders)
+    sim.advance(*seqs)
+    request = sim.preempt(seqs[0])
+    sim.overwrite_idle_memory()
+    sim.connector.offers["alice"] = offered * sim.block
+    sim.decode(sim.resume(request), seqs[1], steps=2)
+
+
+@case("CONN-5", needs=[Capability.LORA], field=["lora"], connector=True)
+@case("CONN-5", needs=[Capability.SALT], field=["salt"], connector=True)
+@case("CONN-5", needs=[Capability.MEDIA], field=["media"], connector=True)
+def connector_is_told_what_separates_caches(sim: Sim, field: str) -> None:
+    prompt = sim.tokens(1, blocks=3)
+    for number, details in enumerate(variants(sim, field)):
+        sim.connector.offers[f"r{number}"] = sim.block * (number % 2)
+        sim.serve(f"r{number}", prompt, **details)

@@ -1,5 +1,6 @@
 """The `case` decorator, which turns one script into a case for each combination of parameters."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from itertools import product
@@ -7,7 +8,7 @@ from typing import Any, TypeVar
 
 from kvconform.engine.case import Case
 from kvconform.engine.config import Config
-from kvconform.protocol import Capability
+from kvconform.protocol import Capability, Setup
 from kvconform.shapes import SHAPES
 
 Script = TypeVar("Script", bound=Callable[..., None])
@@ -59,7 +60,8 @@ _SNAPSHOTS: dict[str, Callable[[int], dict[str, Any]]] = {
     },
 }
 
-REGISTERED: list[Case] = []
+REGISTERED: dict[str, list[Case]] = defaultdict(list)
+"""By module, so that their order does not depend on the order of imports."""
 
 
 def case(
@@ -70,8 +72,9 @@ def case(
 ) -> Callable[[Script], Script]:
     """Register a script. A parameter that is a list is an axis, and becomes part of the id.
 
-    `pages`, `shape`, `snapshots`, `chunk`, `connector` and the keys of `_SETTINGS` configure the
-    manager and the engine. Any other parameter is passed to the script.
+    These configure the manager and the engine: `pages`, `host` and `disk` (in blocks), `shape`,
+    `snapshots`, `chunk`, `connector`, `store`, `max_drafts` and the keys of `_SETTINGS`. Any other
+    parameter is passed to the script.
     """
     axes = {name: values for name, values in parameters.items() if isinstance(values, list)}
 
@@ -84,7 +87,7 @@ def case(
             config = _take_config(arguments)
             name = script.__name__ + (f"[{label}]" if label else "")
             bound = partial(script, **arguments)
-            REGISTERED.append(
+            REGISTERED[script.__module__].append(
                 Case(name, clauses, config, bound, frozenset(needs), traits or {}, chunk)
             )
         return script
@@ -110,4 +113,8 @@ def _take_config(arguments: dict[str, Any]) -> Config:
         snapshots = _SNAPSHOTS[arguments.pop("snapshots", "usual")]
         cache["mamba_state_config"] = snapshots(cache["tokens_per_block"])
     llm_args = {"max_seq_len": 16 * tokens, "kv_cache_config": cache}
-    return Config(llm_args, layers, arguments.pop("connector", False))
+    for tier in ("host", "disk"):
+        if blocks := arguments.pop(tier, 0):
+            cache[f"{tier}_cache_size"] = blocks * Setup(llm_args, layers).block_bytes
+    attached = {name: arguments.pop(name) for name in ("connector", "store") if name in arguments}
+    return Config(llm_args, layers, **attached, max_drafts=arguments.pop("max_drafts", 0))

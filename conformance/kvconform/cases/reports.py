@@ -43,11 +43,13 @@ def reverted_steps_count_nothing(sim: Sim, edge: int) -> None:
     prompt = sim.serve("alice", sim.tokens(edge, blocks=2)).tokens
     bob = sim.admit("bob", prompt + sim.tokens(-edge, blocks=2))
     for _ in range(2):
-        sim.revert(sim.reserve({bob: sim.block}))
+        sim.reserve({bob: sim.block})
+        sim.revert()
         sim.advance(bob, count=sim.block)
     sim.advance(bob)
     sim.append({bob: sim.tokens(1)[0]})
-    sim.revert(sim.reserve({bob: 1}))
+    sim.reserve({bob: 1})
+    sim.revert()
     sim.advance(bob)
 
 

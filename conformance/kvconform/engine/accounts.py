@@ -14,9 +14,13 @@ def checked_usage(
 ) -> Sequence[Usage]:
     """`least` is how many pages of each pool the requests were seen to read."""
     usages, most, layout = backend.usage(), model.budget.most_in_use(live), backend.layout
+    held = most.total()
+    for index, pool in enumerate(layout.pools):
+        if pool.tier != "device":
+            most[index] = held
     for index, (pool, usage) in enumerate(zip(layout.pools, usages, strict=True)):
         counts = usage.in_use, usage.cached, usage.free
-        if not most.total() and (usage.in_use or sum(counts) < pool.pages):
+        if not held and (usage.in_use or sum(counts) < pool.pages):
             clause, expected = "PAGE-3", f"{pool.pages} pages, none in use: no request is live"
         elif sum(counts) != pool.pages or min(counts) < 0:
             clause, expected = "PAGE-4", f"counts that add up to {pool.pages} pages"

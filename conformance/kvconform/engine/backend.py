@@ -25,6 +25,9 @@ _INTERFACES: dict[Capability | None, type] = {
     Capability.STATS: protocol.Counting,
     Capability.EVENTS: protocol.Announcing,
     Capability.REVERT: protocol.Reverting,
+    Capability.SUSPEND: protocol.Suspending,
+    Capability.RESET: protocol.Resetting,
+    Capability.DRAFTS: protocol.Speculating,
 }
 _TRAIT_TYPES = get_type_hints(protocol.Traits)
 _brief = reprlib.Repr()
@@ -148,10 +151,12 @@ class Backend:
         return (found.pages + found.reserved) * found.slots_per_page
 
     def _lies_in_pools(self, copy: protocol.Copy) -> bool:
-        return (
-            all(map(is_count, (copy.source, copy.target, copy.count, copy.pool)))
-            and copy.pool < len(self.layout.pools)
-            and max(copy.source, copy.target) + copy.count <= self.slot_count(copy.pool)
+        target_pool = copy.pool if copy.target_pool is None else copy.target_pool
+        return all(
+            all(map(is_count, (pool, first, copy.count)))
+            and pool < len(self.layout.pools)
+            and first + copy.count <= self.slot_count(pool)
+            for pool, first in ((copy.pool, copy.source), (target_pool, copy.target))
         )
 
     def _require_methods(self, interface: type, capability: Capability | None) -> None:
@@ -170,7 +175,8 @@ def _check_layout_form(layout: Layout) -> None:
         and is_list_of(layout.pools, protocol.Pool)
         and is_list_of(layout.groups, protocol.Group)
         and isinstance(layout.traits, protocol.Traits)
-        and all(is_count(number) for pool in layout.pools for number in vars(pool).values())
+        and all(is_count(n) for p in layout.pools for n in (p.pages, p.slots_per_page, p.reserved))
+        and all(pool.tier in ("device", "host", "disk") for pool in layout.pools)
         and all(pool.slots_per_page for pool in layout.pools)
         and all(is_list_of(group.layers, int) and group.layers for group in layout.groups)
         and all(is_count(group.pool) and group.pool < len(layout.pools) for group in layout.groups)
@@ -202,3 +208,10 @@ def _check_layout(layout: Layout, setup: protocol.Setup) -> None:
     for index, pool in enumerate(layout.pools):
         pages = setup.blocks * sum(group.pool == index for group in layout.groups)
         require(pool.pages >= pages, f"pool {index} is too small", f"{pages} pages", pool.pages)
+    for tier in ("host", "disk"):
+        blocks = (
+            setup.llm_args["kv_cache_config"].get(f"{tier}_cache_size") or 0
+        ) // setup.block_bytes
+        found = sum(pool.pages for pool in layout.pools if pool.tier == tier)
+        pages = blocks * len(layout.groups)
+        require(found >= pages, f"the {tier} tier is too small", f"{pages} pages", found)

@@ -1,10 +1,13 @@
 """The configuration of one manager under test, and the settings that are in effect in it."""
 
 from collections.abc import Collection, Mapping
+from copy import deepcopy
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from kvconform.protocol import Capability, Layer, Traits
+from kvconform.engine.subject import Subject
+from kvconform.protocol import Capability, Connector, Layer, Setup, Traits
 
 
 @dataclass(frozen=True)
@@ -12,6 +15,10 @@ class Config:
     llm_args: Mapping[str, Any]
     layers: tuple[Layer, ...]
     connector: bool = False
+    store: bool = False
+    """Whether the backend's own connector is attached, on a folder that the suite makes."""
+    model: str = "model"
+    max_drafts: int = 0
 
     def setting(self, path: str, default: Any = None) -> Any:
         """The value at a dotted path below `kv_cache_config`."""
@@ -34,6 +41,29 @@ class Config:
     def has_state(self) -> bool:
         return any(layer.kind == "recurrent" for layer in self.layers)
 
+    @property
+    def is_hybrid(self) -> bool:
+        return any(layer.kind != "full" for layer in self.layers)
+
+    @property
+    def has_tiers(self) -> bool:
+        return bool(self.setting("host_cache_size") or self.setting("disk_cache_size"))
+
+    def setup(self, subject: Subject, connector: Connector, folder: Path | None) -> Setup:
+        llm_args = deepcopy(self.llm_args)
+        if self.setting("disk_cache_size"):
+            llm_args["kv_cache_config"]["disk_cache_path"] = str(folder)
+        return Setup(
+            llm_args,
+            self.layers,
+            dict(subject.options),
+            subject.device,
+            connector if self.connector else None,
+            self.model,
+            folder if self.store else None,
+            self.max_drafts,
+        )
+
     def needs(self) -> set[Capability]:
         """What a backend must declare before it can be given this configuration."""
         wants = {
@@ -41,6 +71,12 @@ class Config:
             Capability.PARTIAL_REUSE: self.setting("enable_partial_reuse") is True,
             Capability.COPY_ON_PARTIAL_REUSE: self.setting("copy_on_partial_reuse") is False,
             Capability.CONNECTOR: self.connector,
+            Capability.CONNECTOR_MIXES: self.connector
+            and (self.is_hybrid or self.has_tiers or self.max_drafts),
+            Capability.STORE: self.store,
+            Capability.HOST_TIER: self.setting("host_cache_size"),
+            Capability.DISK_TIER: self.setting("disk_cache_size"),
+            Capability.DRAFTS: self.max_drafts,
             Capability.WINDOW: any(layer.kind == "window" for layer in self.layers),
             Capability.SINKS: any(layer.sinks for layer in self.layers),
             Capability.RECURRENT: self.has_state,
@@ -55,8 +91,9 @@ class Config:
         reached = {
             "reuse": self.setting("enable_partial_reuse") is True,
             "policies": self.policy != "all_reusable",
-            "hybrid": any(layer.kind != "full" for layer in self.layers),
-            "connector": self.connector,
+            "hybrid": self.is_hybrid,
+            "connector": self.connector or self.store,
+            "tiers": self.has_tiers and not self.connector,
         }
         return {profile for profile, reaches in reached.items() if reaches}
 
@@ -72,6 +109,7 @@ class Settings:
     policy: str | None
     """`None` for a backend without policies, whose `publishes` trait decides."""
     traits: Traits
+    max_drafts: int
     snapshots: Mapping[str, Any] | None
     """The `mamba_state_config` of a recurrent model under a policy."""
     max_turns: int | None
@@ -95,6 +133,7 @@ class Settings:
             copies=switch(Capability.COPY_ON_PARTIAL_REUSE),
             policy="per_request" if snapshots is not None and policy == "all_reusable" else policy,
             traits=traits,
+            max_drafts=config.max_drafts,
             snapshots=snapshots,
             max_turns=config.setting("block_reuse_config.max_num_turns", 1) if tracks else None,
         )

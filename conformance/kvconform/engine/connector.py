@@ -1,118 +1,93 @@
-"""The suite's scripted connector. It knows only what the manager has told it."""
+"""The suite's scripted connector: the hooks, and all that the manager has said through them."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-import numpy as np
+from kvconform.protocol import Finished, Request, Tables, TableUpdate
 
-from kvconform.engine.errors import Violation
-from kvconform.engine.forward import Forward
-from kvconform.engine.memory import Slots
-from kvconform.engine.rules import Rule
-from kvconform.engine.sequence import Seq
-from kvconform.protocol import Request, Tables, TableUpdate
+
+@dataclass
+class Picture:
+    """A request's tables, as far as the connector knows."""
+
+    rows: dict[int, list[int]] = field(default_factory=dict)
+    news_from: dict[int, int] = field(default_factory=dict)
+    """By group, the first block that has changed since the picture was last checked."""
+
+    def update(self, group: int, first: int, pages: Sequence[int]) -> None:
+        row = self.rows.setdefault(group, [])
+        row[first:] = [-1] * (first - len(row)) + list(pages)
+        self.news_from[group] = min(first, self.news_from.get(group, first))
+
+    @classmethod
+    def of(cls, tables: Tables) -> "Picture":
+        picture = cls()
+        for group, row in enumerate(tables):
+            picture.update(group, 0, row)
+        return picture
 
 
 class ScriptedConnector:
     def __init__(self) -> None:
+        # The script, by request id.
         self.offers: dict[str, int] = {}
-        """By request, how many of its leading tokens the store has."""
+        """How many of its leading tokens the store has."""
+        self.delayed: set[str] = set()
+        """Its load is asynchronous."""
+        self.failing: set[str] = set()
+        """Its synchronous load fails."""
+        self.saving: set[str] = set()
+        """It is saved when it ends."""
+
+        # What the manager has said.
         self.tokens_per_block: int | None = None
-        self.local_hits: dict[str, int] = {}
-        """By request, the local hit that came with the last question."""
-        self._tables: dict[tuple[str, int], list[int]] = {}
-        self._unchecked_from: dict[tuple[str, int], int] = {}
+        self.questions: dict[str, tuple[Request, int]] = {}
+        """The last question about each request, with its local hit."""
+        self.pictures: dict[str, Picture] = {}
+        self.loads: dict[str, range] = {}
+        """The asynchronous loads that are under way."""
+        self.saves: dict[str, Picture] = {}
+
+        # What it has yet to hear.
+        self.saved: set[str] = set()
+        self.loaded: set[str] = set()
+        self.failed: dict[str, list[int]] = {}
+
+    def offered(self, request: Request, local: int) -> range:
+        return range(local, min(self.offers.get(request.id, 0), len(request.tokens) - 1))
 
     def register_kv_caches(self, tokens_per_block: int) -> None:
         self.tokens_per_block = tokens_per_block
 
     def get_num_new_matched_tokens(self, request: Request, num_computed: int) -> tuple[int, bool]:
-        self.local_hits[request.id] = num_computed
-        return max(0, self.offers.get(request.id, 0) - num_computed), False
+        self.questions[request.id] = request, num_computed
+        count = len(self.offered(request, num_computed))
+        return count, count > 0 and request.id in self.delayed
 
     def update_state_after_alloc(self, request: str, tables: Tables) -> None:
-        self.build_connector_meta([TableUpdate(request, g, 0, row) for g, row in enumerate(tables)])
+        self.pictures[request] = Picture.of(tables)
+        if request in self.delayed and request in self.questions:
+            self.delayed.remove(request)
+            if span := self.offered(*self.questions[request]):
+                self.loads[request] = span
 
     def build_connector_meta(self, updates: Sequence[TableUpdate]) -> None:
         for update in updates:
-            key, first = (update.request, update.group), update.first_block
-            table = self._tables.setdefault(key, [])
-            table[first:] = [-1] * (first - len(table)) + list(update.pages)
-            self._unchecked_from[key] = min(first, self._unchecked_from.get(key, first))
+            picture = self.pictures.setdefault(update.request, Picture())
+            picture.update(update.group, update.first_block, update.pages)
 
     def request_finished(self, request: str, tables: Tables) -> bool:
-        return False
+        if request in self.saving:
+            self.saving.remove(request)
+            self.saves[request] = Picture.of(tables)
+        return request in self.saves
 
-    def check_block_size(self, used: int) -> None:
-        if self.tokens_per_block != used:
-            raise Violation(
-                "CONN-4",
-                f"the manager uses blocks of {used} tokens, "
-                f"while its connector is told {self.tokens_per_block}",
-                expected=used,
-                found=self.tokens_per_block,
-            )
+    def get_finished(self) -> Finished:
+        finished = Finished(self.saved, self.loaded, self.failed)
+        self.saved, self.loaded, self.failed = set(), set(), {}
+        return finished
 
-    def split_hit(self, seq: Seq, hit: int) -> int:
-        """The local part of a request's hit. The rest must be what the connector offered."""
-        if (local := self.local_hits.pop(seq.name, None)) is None:
-            message = f"the connector was not asked about {seq}"
-            raise Violation("CONN-2", message, request=seq, found=f"a hit of {hit}")
-        offered = min(self.offers.get(seq.name, 0), len(seq.tokens) - 1)
-        if offered <= local <= hit:
-            return hit
-        if hit != max(local, offered):
-            raise Violation(
-                "CONN-2",
-                f"{seq} does not begin where its local hit and the connector's tokens end",
-                request=f"{seq}, with a local hit of {local} and {offered} tokens in the store",
-                expected=f"a first step from {max(local, offered)}",
-                found=f"one from {hit}",
-            )
-        return local
-
-    def load(self, forward: Forward, rules: Sequence[Rule], seq: Seq, loaded: range) -> None:
-        """Write the tokens that the request will read into the pages that were named for them."""
-        for group, rule in enumerate(rules):
-            spans = (range(max(s.start, loaded.start), s.stop) for s in rule.reads(loaded.stop))
-            accesses = [
-                forward.access(seq, group, span, self._slots(forward, seq, group, span))
-                for span in spans
-                if span
-            ]
-            forward.write(group, accesses, writer="the connector")
-
-    def check_tables(self, forward: Forward, rules: Sequence[Rule], seq: Seq, step: range) -> None:
-        """Compare the blocks that the step writes, and those of which the connector has news."""
-        block = self.tokens_per_block or 1
-        for group, rule in enumerate(rules):
-            first = self._unchecked_from.pop((seq.name, group), step.start) * block
-            read = (range(max(span.start, first), span.stop) for span in rule.reads(step.start))
-            for span in filter(None, (*read, rule.writes(step))):
-                used = forward.access(seq, group, span)
-                told = forward.access(seq, group, span, self._slots(forward, seq, group, span))
-                if (differ := used.slots != told.slots).any():
-                    index, width = int(differ.argmax()), forward.page_width(group)
-                    raise self._wrong_table(
-                        seq, group, int(used.positions[index]), f"page {used.slots[index] // width}"
-                    )
-
-    def _slots(self, forward: Forward, seq: Seq, group: int, span: range) -> Slots:
-        block, width = self.tokens_per_block or 1, forward.page_width(group)
-        blocks, offsets = np.divmod(np.arange(span.start, span.stop), block)
-        table = np.array([*self._tables.get((seq.name, group), ()), -1])
-        pages = table[np.minimum(blocks, len(table) - 1)]
-        if (unknown := (pages < 0) | (pages >= forward.page_count(group))).any():
-            raise self._wrong_table(seq, group, span[int(unknown.argmax())], "a page of the pool")
-        return np.asarray(pages * width + offsets * width // block, np.int64)
-
-    def _wrong_table(self, seq: Seq, group: int, position: int, expected: str) -> Violation:
-        index = position // (self.tokens_per_block or 1)
-        table = self._tables.get((seq.name, group), [])
-        return Violation(
-            "CONN-3",
-            f"the connector's picture of {seq}'s table is not the manager's",
-            request=seq,
-            position=f"{position} (group {group}, block {index})",
-            expected=expected,
-            found=f"page {table[index]}" if index < len(table) else f"only {len(table)} blocks",
-        )
+    def is_busy_with(self, request: str) -> bool:
+        """Whether a transfer is under way, as far as the manager can know."""
+        stages = self.loads, self.saves, self.saved, self.loaded, self.failed
+        return any(request in stage for stage in stages)

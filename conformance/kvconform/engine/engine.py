@@ -1,7 +1,8 @@
 """The serving engine's part: the few operations from which every case is made, each one checked."""
 
+from collections import deque
 from collections.abc import Mapping, Sequence
-from copy import deepcopy
+from pathlib import Path
 
 from kvconform.engine.accounts import checked_usage, judge_refusal
 from kvconform.engine.backend import Backend, require_form
@@ -9,74 +10,73 @@ from kvconform.engine.config import Config, Settings
 from kvconform.engine.connector import ScriptedConnector
 from kvconform.engine.errors import Violation
 from kvconform.engine.forward import Forward
-from kvconform.engine.memory import BackendMemory, Memory, SuiteMemory
+from kvconform.engine.memory import BackendMemory, SuiteMemory
 from kvconform.engine.mirror import Mirror
 from kvconform.engine.model.cache import CacheModel
 from kvconform.engine.model.conversations import ConversationModel
-from kvconform.engine.model.hits import Lookup
 from kvconform.engine.rules import Rule
 from kvconform.engine.sequence import Prompt, Seq
+from kvconform.engine.starts import Starts
 from kvconform.engine.statistics import StatsAudit
 from kvconform.engine.subject import Subject
-from kvconform.protocol import Admission, Capability, Copy, Notice, Reason, Request, Setup, Usage
+from kvconform.engine.transfers import Transfers
+from kvconform.protocol import Admission, Capability, Copy, Notice, Reason, Request, Usage
 
-Probe = tuple[Prompt, int]
+Granted = dict[Seq, range]
 
 PATIENCE = 3
 """How many steps in a row may grant nothing to requests that fit."""
 
 
 class Engine:
-    def __init__(self, subject: Subject, config: Config) -> None:
+    def __init__(self, subject: Subject, config: Config, folder: Path | None) -> None:
+        """`folder` is for a disk tier or a store."""
         self.subject, self.config = subject, config
         self.capabilities = declared = subject.declaration.capabilities
         self.connector = ScriptedConnector()
-        connector = self.connector if config.connector else None
-        llm_args, options = deepcopy(config.llm_args), dict(subject.options)
-        setup = Setup(llm_args, config.layers, options, subject.device, connector)
-        self.backend = Backend(subject.implementation, declared, setup)
-        self.layout = self.backend.layout
+        setup = config.setup(subject, self.connector, folder)
+        self.backend = backend = Backend(subject.implementation, declared, setup)
+        self.layout = backend.layout
         self.rules = [Rule.of(config.layers[group.layers[0]]) for group in self.layout.groups]
         self.settings = Settings.of(config, declared, self.layout.traits)
         self.model = CacheModel(self.settings, self.layout, self.rules)
-        memory: Memory = (
-            BackendMemory(self.backend, config.layers)
-            if Capability.TENSORS in declared
-            else SuiteMemory(self.backend)
-        )
-        self.forward = Forward(self.backend, self.rules, memory)
         self.conversations = ConversationModel(self.model)
-        counts = Capability.STATS in declared and not config.connector
-        self.stats = StatsAudit(self.backend, self.model) if counts else None
-        announces = config.setting("event_buffer_max_size")
-        self.mirror = Mirror(self.backend, self.rules) if announces else None
-        self.notices: list[Notice] = []
+        self.starts = Starts(self.model, self.conversations)
+        owned = Capability.TENSORS in declared
+        memory = BackendMemory(backend, config.layers) if owned else SuiteMemory(backend)
+        self.forward = Forward(backend, self.rules, memory)
+        self.transfers = Transfers(self.connector, self.forward, config.block)
+        plain = not (config.connector or config.store or config.max_drafts)
+        self.stats = (
+            StatsAudit(backend, self.model) if plain and Capability.STATS in declared else None
+        )
+        self.mirror = (
+            Mirror(backend, self.rules) if config.setting("event_buffer_max_size") else None
+        )
         self.live: dict[str, Seq] = {}
-        self.admitted: list[Seq] = []
-        self._loads: dict[Seq, range] = {}
-        self._unannounced: set[Seq] = set()
+        self.notices: list[Notice] = []
+        self.trace: list[tuple[dict[str, range], list[int]]] = []
+        """For each step, what was granted and how many pages of each pool were in use."""
+        self._reserved: deque[tuple[Granted, Sequence[Copy]]] = deque()
+        self._leaving: list[Seq] = []
+        """Released, with a transfer under way."""
         self._fruitless_steps = 0
-        self._last_probe: Probe | None = None
-        self._copies: Sequence[Copy] = ()
 
     def submit(self, request: Request) -> Seq | None:
         """Offer a request to the manager. `None` if it is refused."""
-        seq, probed, self._last_probe = Seq(request), self._last_probe, None
+        seq = Seq(request, self.config.model)
         answer = self.backend.admit(request)
         if answer is Admission.REFUSED:
-            self._refused([*self.live.values(), seq], f"{seq} is refused")
+            self.starts.last_probe = None
+            self._refused(f"{seq} is refused", seq)
             self.usage()
             return None
         self.live[seq.name] = seq
-        self.admitted.append(seq)
-        if isinstance(answer, int):
+        self.starts.admitted.append(seq)
+        seq.begins_anywhere = self.config.store
+        if isinstance(answer, int) and not seq.begins_anywhere:
+            self.starts.begin(seq, self.transfers.local_hit(seq, answer))
             self.conversations.arrived(seq)
-        else:
-            self._unannounced.add(seq)
-        if isinstance(answer, int) and not self.config.connector:
-            self._start(seq, answer, alone=True, probed=probed)
-        else:
-            self._last_probe = probed
         return seq
 
     def append(self, sampled: Mapping[Seq, int]) -> None:
@@ -84,64 +84,69 @@ class Engine:
         for seq, token in sampled.items():
             seq.append(token)
 
-    def step(self, wanted: Mapping[Seq, int]) -> dict[Seq, range]:
+    def step(self, wanted: Mapping[Seq, int]) -> Granted:
         """Reserve, run and report one step. Returns what was granted."""
         granted = self.reserve(wanted)
-        self.run(granted)
+        self.run()
         return granted
 
-    def reserve(self, wanted: Mapping[Seq, int]) -> dict[Seq, range]:
-        probed, self._last_probe = self._last_probe, None
+    def reserve(self, wanted: Mapping[Seq, int]) -> Granted:
+        loads_before = set(self.connector.loads)
         reservation = self.backend.reserve({seq.name: count for seq, count in wanted.items()})
         named = [*reservation.granted, *reservation.preempted]
         require_form(all(name in self.live for name in named), "reserve", "live requests", named)
-        self._copies = reservation.copies
         for name in reservation.preempted:
-            self._refused(list(self.live.values()), f"{name} is preempted")
-            self.model.released(self.live[name], "preempted")
+            self._refused(f"{name} is preempted")
             self.conversations.cancelled(self.live[name])
-            self._unannounced.add(self.live[name])
-            self.live[name].requeue()
+            self._requeue(self.live[name])
+        for name in self.connector.loads.keys() - loads_before:
+            self.model.loading(self.live[name], self.connector.loads[name])
         granted = {self.live[name]: span for name, span in reservation.granted.items()}
-        for seq, span in granted.items():
-            if seq.hit is None and len(granted) > 1:
-                self.model.foresee(seq, span)
+        if len(granted) > 1 and self.settings.traits.publishes == "reserved":
+            for seq, span in granted.items():
+                self.model.allow(seq, range(span.stop) if self.config.connector else span)
         # Those that already run go first, so that a hit is judged with their allocations known.
         for seq, span in sorted(granted.items(), key=lambda item: item[0].hit is None):
-            if seq.hit is None:
-                alone = len(granted) == 1 and not any(s.remaining for s in self._others(seq))
-                self._start(seq, span.start, alone=alone, probed=probed)
+            if not seq.was_granted:
+                self._first_grant(seq, span.start, granted)
             self._accept(seq, span)
+        self.starts.last_probe = None
+        self._reserved.append((granted, reservation.copies))
         self._check_progress(wanted, granted)
         self.notices += reservation.notices
-        self._check_notices()
+        self.conversations.check_warnings(self.notices)
         return granted
 
-    def run(self, granted: Mapping[Seq, range]) -> None:
+    def run(self) -> None:
+        """Run the oldest step that is reserved, and report it."""
+        granted, copies = self._reserved.popleft()
         self.forward.step += 1
-        self.forward.memory.apply(self._copies)
+        self.forward.memory.apply(copies)
+        tainted = self.transfers.before_step(granted) if self.config.connector else []
+        running = [
+            seq
+            for seq in self.live.values()
+            if seq not in tainted and (seq in granted or (seq.first_step and not seq.suspended))
+        ]
+        usages = self.usage(least=self.forward.run(running, granted))
+        spans = {seq.name: span for seq, span in granted.items()}
+        self.trace.append((spans, [usage.in_use for usage in usages]))
+        failed = [self.live[name] for name in self.connector.failed if name in self.live]
+        self.backend.call("computed", dict(spans))
         for seq, span in granted.items():
-            if self.config.connector:
-                self.connector.check_block_size(self.layout.tokens_per_block)
-                self.connector.check_tables(self.forward, self.rules, seq, span)
-            if loaded := self._loads.pop(seq, None):
-                self.connector.load(self.forward, self.rules, seq, loaded)
-        running = [s for s in self.live.values() if s in granted or s.first_step is not None]
-        self.usage(least=self.forward.run(running, granted))
-        self.backend.call("computed", {seq.name: span for seq, span in granted.items()})
-        for seq, span in granted.items():
-            seq.last_start, seq.position = span.start, span.stop
-            if self.stats:
-                self.stats.computed(seq, span, is_first=seq.first_step is None)
-            seq.first_step = seq.first_step or self.forward.step
-            self.model.computed(seq)
-            self.conversations.computed(seq)
-        if self.stats:
+            if seq not in tainted:
+                self._computed(seq, span)
+        for seq in dict.fromkeys(tainted + failed):
+            self._requeue(seq)
+            seq.begins_anywhere = True
+        self._leaving = [seq for seq in self._leaving if self.connector.is_busy_with(seq.name)]
+        if self.stats and not self._reserved:
             self.stats.check(granted, None if granted else "STAT-2")
 
-    def revert(self, granted: Mapping[Seq, range]) -> None:
-        """Give a reservation back instead of running it."""
-        self.forward.memory.apply(self._copies)
+    def revert(self) -> None:
+        """Give the last reservation back instead of running it."""
+        granted, copies = self._reserved.pop()
+        self.forward.memory.apply(copies)
         self.backend.call("revert", {seq.name: span for seq, span in granted.items()})
         for seq, span in granted.items():
             seq.reserved = span.start
@@ -150,9 +155,19 @@ class Engine:
             self.stats.check(granted, "STAT-2")
 
     def release(self, seq: Seq, reason: Reason) -> None:
-        self._last_probe = None
+        if self._reserved and seq in self._reserved[0][0]:
+            # Its last step has been launched, and writes whether or not anyone waits for it.
+            granted, copies = self._reserved.popleft()
+            self.forward.memory.apply(copies)
+            self.forward.run([seq], {seq: granted.pop(seq)})
+            self._reserved.appendleft((granted, ()))
+            self.stats = None  # The step may or may not count.
+        self.starts.last_probe = None
         self.backend.call("release", seq.name, reason)
         del self.live[seq.name]
+        self.connector.questions.pop(seq.name, None)
+        if self.connector.is_busy_with(seq.name):
+            self._leaving.append(seq)
         self.model.released(seq, reason)
         self.conversations.cancelled(seq)
         self._check_nothing_counted("STAT-2")
@@ -169,55 +184,65 @@ class Engine:
         self._check_nothing_counted("PROBE-2")
         if self.mirror and self.mirror.catch_up():
             raise Violation("PROBE-2", "a probe caused an event")
-        lookup = Lookup(self.model, self.conversations, "a probe", prompt)
-        lookup.check_allowed(matched, self.admitted)
-        lookup.check_owed(matched)
+        self.starts.probed(prompt, matched)
         if self.mirror:
             self.mirror.check(prompt, matched)
-        self._last_probe = prompt, matched
         return matched
 
+    def propose(self, seq: Seq, drafts: Sequence[int]) -> None:
+        self.backend.call("propose", seq.name, list(drafts))
+        for token in drafts:
+            seq.append(token)
+        seq.drafts = len(drafts)
+
+    def accept(self, seq: Seq, count: int) -> None:
+        self.starts.last_probe = None
+        self.backend.call("accept", seq.name, count)
+        seq.rewind(len(seq.tokens) - seq.drafts + count)
+        self.model.computed(seq)
+
+    def suspend(self, seq: Seq) -> None:
+        self.starts.last_probe = None
+        self.backend.call("suspend", seq.name)
+        seq.suspended = True
+        self.model.loading(seq, range(seq.position))
+
+    def end_load(self, seq: Seq, *, fails: bool = False) -> None:
+        """The manager hears of it in the next step."""
+        self.model.allow(seq, range(self.transfers.end_load(seq, fails=fails).stop))
+
     def close_conversation(self, conversation: str) -> None:
-        self._last_probe = None
+        self.starts.last_probe = None
         self.backend.call("close_conversation", conversation)
         self.conversations.closed(conversation)
 
+    def reset(self) -> None:
+        self.starts.last_probe = None
+        self.backend.call("reset")
+        self.model.reset()
+        self.conversations.reset()
+
     def usage(self, least: Mapping[int, int] | None = None) -> Sequence[Usage]:
-        return checked_usage(self.backend, self.model, self.live.values(), least or {})
+        return checked_usage(self.backend, self.model, self._holders(), least or {})
 
-    def _others(self, seq: Seq) -> list[Seq]:
-        return [other for other in self.live.values() if other is not seq]
+    def _holders(self) -> list[Seq]:
+        return [*self.live.values(), *self._leaving]
 
-    def _start(self, seq: Seq, hit: int, *, alone: bool, probed: Probe | None) -> None:
-        """Judge a request's hit. Unless it is `alone`, others may have evicted just before it."""
-        if hit >= len(seq.tokens):
-            raise Violation(
-                "REUSE-2",
-                f"{seq} is left with nothing to compute",
-                request=seq,
-                expected=f"a hit of at most {len(seq.tokens) - 1}",
-                found=f"a hit of {hit}",
-            )
-        local = self.connector.split_hit(seq, hit) if self.config.connector else hit
-        prompt = Prompt(seq.tokens[:-1], seq.scope, seq.media)
-        if alone and local == hit and probed and probed[0] == prompt and probed[1] != hit:
-            raise Violation(
-                "PROBE-1",
-                f"{seq}'s hit is not what a probe said just before",
-                request=seq,
-                expected=f"a hit of {probed[1]}",
-                found=f"a hit of {hit}",
-            )
-        lookup = Lookup(self.model, self.conversations, seq.name, prompt)
-        lookup.check_allowed(local, self.admitted)
-        if local == hit and (alone or self.model.budget.is_ample_for(self.live.values())):
-            lookup.check_owed(hit)
-        seq.start_at(hit)
-        self._loads[seq] = range(local, hit)
-        self.model.started(seq, local)
-        if seq in self._unannounced:
-            self._unannounced.remove(seq)
+    def _first_grant(self, seq: Seq, start: int, granted: Granted) -> None:
+        if seq.begins_anywhere:
+            self.starts.begin_anywhere(seq, start)
             self.conversations.arrived(seq)
+            return
+        if seq.hit is None:
+            rivals = [
+                s for s in self.live.values() if s is not seq and (s.remaining or s in granted)
+            ]
+            local = self.transfers.local_hit(seq, start)
+            self.starts.begin(seq, local, rivals, owed=local == start)
+            self.conversations.arrived(seq)
+        if self.config.connector:
+            self.transfers.first_grant(seq, start)
+            self.starts.skip_to(seq, start)
 
     def _accept(self, seq: Seq, span: range) -> None:
         if span.start != seq.reserved or span.stop > len(seq.tokens):
@@ -229,34 +254,36 @@ class Engine:
                 found=span,
             )
         seq.reserved, seq.computed_most = span.stop, max(seq.computed_most, span.stop)
+        seq.was_granted, seq.suspended, seq.position_when_granted = True, False, seq.position
         self.model.reserved(seq, span)
 
-    def _check_progress(self, wanted: Mapping[Seq, int], granted: Mapping[Seq, range]) -> None:
-        live = list(self.live.values())
-        if any(seq not in granted for seq in wanted) and not self.model.budget.fits(live):
-            self.model.ran_short()
-        self._fruitless_steps = self._fruitless_steps + 1 if wanted and not granted else 0
-        if self._fruitless_steps >= PATIENCE:
-            self._refused(live, f"nothing is granted to {', '.join(map(str, wanted))}"[:200])
+    def _computed(self, seq: Seq, span: range) -> None:
+        seq.last_start, seq.position = span.start, span.stop
+        if self.stats:
+            self.stats.computed(seq, span, is_first=seq.first_step is None)
+        seq.first_step = seq.first_step or self.forward.step
+        if not seq.drafts:
+            self.model.computed(seq)
+        self.conversations.computed(seq)
 
-    def _refused(self, live: Sequence[Seq], what: str) -> None:
-        judge_refusal(self.backend, self.model, live, what)
+    def _requeue(self, seq: Seq) -> None:
+        self.model.released(seq, "preempted")
+        seq.requeue()
+
+    def _check_progress(self, wanted: Mapping[Seq, int], granted: Granted) -> None:
+        waiting = [
+            s for s in wanted if s not in granted and not self.connector.is_busy_with(s.name)
+        ]
+        if waiting and not self.model.budget.fits(self._holders()):
+            self.model.ran_short()
+        self._fruitless_steps = self._fruitless_steps + 1 if waiting and not granted else 0
+        if self._fruitless_steps >= PATIENCE:
+            self._refused(f"nothing is granted to {', '.join(map(str, waiting))}"[:200])
+
+    def _refused(self, what: str, *newcomers: Seq) -> None:
+        judge_refusal(self.backend, self.model, [*self._holders(), *newcomers], what)
         self._check_nothing_counted("STAT-2")
 
     def _check_nothing_counted(self, clause: str) -> None:
         if self.stats and not any(seq.reserved > seq.position for seq in self.live.values()):
             self.stats.check((), clause)
-
-    def _check_notices(self) -> None:
-        warnings = [notice.message for notice in self.notices if notice.topic == "overlap"]
-        overlaps = self.conversations.overlaps
-        named = zip(overlaps, warnings, strict=False)
-        if len(warnings) != len(overlaps) or any(
-            str(s.request.conversation) not in w for s, w in named
-        ):
-            raise Violation(
-                "CONV-4",
-                "overlapping turns and warnings do not match",
-                expected=f"one that names the conversation for each of {overlaps}, and no other",
-                found=warnings,
-            )

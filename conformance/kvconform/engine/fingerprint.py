@@ -32,13 +32,13 @@ def inputs(tokens: Sequence[int], media: Sequence[Media]) -> list[int]:
     return words
 
 
-def fingerprints(scope: Scope, words: Sequence[int]) -> Words:
-    """One for each position, over the scope and every input up to it.
+def fingerprints(model: str, scope: Scope, words: Sequence[int]) -> Words:
+    """One for each position, over the model, the scope and every input up to it.
 
     This is a running sum of mixed terms. A polynomial hash modulo 2**64 would not do: Thue-Morse
     sequences of 1,024 tokens collide under it.
     """
-    seed = np.uint64(digest(scope.lora_id, scope.salt))
+    seed = np.uint64(digest(model, scope.lora_id, scope.salt))
     positions = np.arange(len(words), dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     return np.cumsum(_mix(np.array(words, np.uint64) ^ _mix(positions + seed)), dtype=np.uint64)
 

@@ -41,12 +41,13 @@ class Write(NamedTuple):
     writer: str
     group: int
     access: Access
+    is_garbage: bool
 
 
 class Forward:
     def __init__(self, backend: Backend, rules: Sequence[Rule], memory: Memory) -> None:
         self._backend, self._layout = backend, backend.layout
-        self._rules = rules
+        self.rules = rules
         self.memory = memory
         self.step = 0
         self.writes: list[Write] = []
@@ -57,7 +58,7 @@ class Forward:
         Returns how many pages of each pool they were seen to use.
         """
         spans = {seq: granted.get(seq, range(seq.position, seq.position)) for seq in running}
-        groups = range(len(self._rules))
+        groups = range(len(self.rules))
         plans = [[self._plan(seq, group, span) for seq, span in spans.items()] for group in groups]
         # Groups may share memory, so each phase ends for all of them before the next begins.
         for group in groups:
@@ -73,6 +74,9 @@ class Forward:
             for pool, used in pages.items()
         }
 
+    def written(self, seq: Seq, group: int, step: range) -> list[Access]:
+        return self._plan(seq, group, step).written
+
     def page_width(self, group: int) -> int:
         return self._layout.pools[self._layout.groups[group].pool].slots_per_page
 
@@ -85,7 +89,7 @@ class Forward:
             slots = self._backend.slots(seq.name, group, span)
         positions = np.arange(span.start, span.stop)
         access = Access(seq, positions, slots, seq.fingerprints[span.start : span.stop])
-        rule = self._rules[group]
+        rule = self.rules[group]
         if rule.stride > 1:
             return access.only((positions + 1) % rule.stride == 0)
         if rule.is_state:
@@ -95,13 +99,18 @@ class Forward:
             return Access(seq, positions.repeat(width), page, access.values.repeat(width))
         return access
 
-    def write(self, group: int, accesses: Sequence[Access], writer: str | None = None) -> None:
+    def write(
+        self, group: int, accesses: Sequence[Access], writer: str = "", *, garbage: bool = False
+    ) -> None:
+        """Garbage is what a failed load writes, and any step that builds on one."""
         if not accesses:
             return
+        if garbage:
+            accesses = [access._replace(values=~access.values) for access in accesses]
         slots, values = _joined(accesses)
         for plane in self.memory.planes(group):
             self.memory.write(plane, slots, values ^ plane_mask(*plane))
-        self.writes += [Write(self.step, writer or a.seq.name, group, a) for a in accesses]
+        self.writes += [Write(self.step, writer or a.seq.name, group, a, garbage) for a in accesses]
 
     def verify(self, group: int, accesses: Sequence[Access]) -> Slots:
         if not accesses:
@@ -118,7 +127,7 @@ class Forward:
         return slots
 
     def _plan(self, seq: Seq, group: int, step: range) -> Plan:
-        rule = self._rules[group]
+        rule = self.rules[group]
 
         def accesses(spans: Iterable[range]) -> list[Access]:
             return [self.access(seq, group, span) for span in spans]
@@ -169,11 +178,12 @@ class Forward:
         write = self.writes[order]
         access = write.access
         elsewhere = "" if in_place else f" to slot {access.slots[index]}"
-        return (
-            f"KV of layer {plane[0]} for {access.seq.name}'s tokens "
-            f"[0, {access.positions[index] + 1}), written by {write.writer} "
-            f"in step {write.step}{elsewhere}"
-        ), write
+        what = (
+            f"KV of layer {plane[0]} for {access.seq}'s tokens [0, {access.positions[index] + 1})"
+        )
+        if write.is_garbage:
+            what = "garbage"
+        return f"{what}, written by {write.writer} in step {write.step}{elsewhere}", write
 
 
 def _joined(accesses: Sequence[Access]) -> tuple[Slots, Words]:

@@ -44,9 +44,9 @@ class SuiteMemory:
 
     def apply(self, copies: Sequence[Copy]) -> None:
         for copy in copies:
-            pool = self._pools[copy.pool]
-            moved = pool[copy.source : copy.source + copy.count]
-            pool[copy.target : copy.target + copy.count] = moved
+            moved = self._pools[copy.pool][copy.source : copy.source + copy.count]
+            target = self._pools[copy.pool if copy.target_pool is None else copy.target_pool]
+            target[copy.target : copy.target + copy.count] = moved
 
 
 class BackendMemory:

@@ -21,8 +21,8 @@ class Prompt:
 class Seq:
     """One admission of a request. If it is admitted again after a release, that is another."""
 
-    def __init__(self, request: Request) -> None:
-        self.request = request
+    def __init__(self, request: Request, model: str) -> None:
+        self.request, self._model = request, model
         self.name, self.scope, self.media = request.id, request.scope, request.media
         self.tokens = list(request.tokens)
         """The prompt, then what has been generated."""
@@ -35,11 +35,20 @@ class Seq:
         self.reserved = 0
         """How many tokens have been granted or reused."""
         self.last_start = 0
-        """Where the last step that has run began. A manager may free stale pages one step late."""
+        """Where the last step that has run began, or else the local hit. A manager may free the
+        pages that are stale by now one step late."""
+        self.position_when_granted = 0
+        """Its position at its latest grant, which lags further if steps are reserved ahead."""
         self.first_step: int | None = None
         """The step in which it first ran. Until then its slots need not be readable."""
         self.computed_most = 0
         """The furthest that it has been granted. Preemption does not lower this."""
+        self.drafts = 0
+        """How many of its last tokens may yet be rejected."""
+        self.suspended = False
+        self.was_granted = False
+        self.begins_anywhere = False
+        """Whether the model cannot know where its first grant should begin."""
         self._fingerprints: fingerprint.Words = np.empty(0, np.uint64)
 
     def __repr__(self) -> str:
@@ -48,7 +57,7 @@ class Seq:
     @property
     def fingerprints(self) -> fingerprint.Words:
         if len(self._fingerprints) != len(self.words):
-            self._fingerprints = fingerprint.fingerprints(self.scope, self.words)
+            self._fingerprints = fingerprint.fingerprints(self._model, self.scope, self.words)
         return self._fingerprints
 
     @property
@@ -60,6 +69,12 @@ class Seq:
         self.tokens.append(token)
         self.words.append(token)
 
+    def rewind(self, length: int) -> None:
+        del self.tokens[length:], self.words[length:]
+        self._fingerprints = self._fingerprints[:length]
+        self.position = self.reserved = min(self.position, length)
+        self.computed_most, self.drafts = min(self.computed_most, length), 0
+
     def start_at(self, hit: int) -> None:
         self.hit = self.position = self.reserved = self.last_start = hit
 
@@ -67,3 +82,4 @@ class Seq:
         """The manager has taken its pages. It will look the request up again."""
         self.start_at(0)
         self.hit = self.first_step = None
+        self.was_granted = self.begins_anywhere = False

@@ -1,9 +1,11 @@
 """The vocabulary in which cases are written."""
 
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -24,8 +26,20 @@ VOCABULARY = 262_147
 
 
 class Sim(Engine):
-    def __init__(self, subject: Subject, config: Config, *, chunk: int | None = None) -> None:
-        super().__init__(subject, config)
+    def __init__(
+        self,
+        subject: Subject,
+        config: Config,
+        *,
+        chunk: int | None = None,
+        folder: Path | None = None,
+    ) -> None:
+        with ExitStack() as cleanup:
+            if folder is None and (config.store or config.setting("disk_cache_size")):
+                folder = Path(cleanup.enter_context(TemporaryDirectory(prefix="kvconform-")))
+            super().__init__(subject, config, folder)
+            self._cleanup = cleanup.pop_all()
+        self._folder = folder
         self.block = config.block
         self.chunk = chunk
         """How many prompt tokens a step asks for. `None` means all."""
@@ -38,17 +52,26 @@ class Sim(Engine):
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         """Audit a case that ran to its end. Close the manager whatever happened."""
-        with ExitStack() as on_failure:
-            on_failure.callback(self._close_quietly)
-            if error:
-                return
-            self.audit()
-            on_failure.pop_all()
-        self.backend.call("close")
+        with self._cleanup:
+            try:
+                if not error:
+                    self.audit()
+            except BaseException as failure:
+                error = failure
+                raise
+            finally:
+                # What went wrong first is the finding, whatever `close` then does.
+                with suppress(Violation) if error else nullcontext():
+                    self.backend.call("close")
 
-    def _close_quietly(self) -> None:
-        with suppress(Violation):
-            self.backend.call("close")
+    def sibling(self, **changes: Any) -> "Sim":
+        """Another manager on the same folder, with these changes to the configuration."""
+        config = replace(self.config, **changes)
+        return Sim(self.subject, config, chunk=self.chunk, folder=self._folder)
+
+    @property
+    def admitted(self) -> list[Seq]:
+        return self.starts.admitted
 
     @property
     def pool_blocks(self) -> int:
@@ -71,12 +94,12 @@ class Sim(Engine):
 
     def try_advance(self, *seqs: Seq, count: int | None = None) -> bool:
         """Compute `count` more tokens of each request, or all. False if the manager gives up."""
-        origins = {seq: seq.position for seq in seqs if seq.hit is not None}
+        origins = {seq: seq.position for seq in seqs if seq.was_granted}
         furthest, stalls = self._total_progress(), 0
         while stalls <= PATIENCE:
             wanted = {}
             for seq in seqs:
-                origin = 0 if seq.hit is None else origins.setdefault(seq, seq.hit)
+                origin = origins.setdefault(seq, seq.hit or 0) if seq.was_granted else seq.reserved
                 left = min(seq.remaining, origin + count - seq.reserved if count else seq.remaining)
                 if left > 0:
                     wanted[seq] = min(left, self.chunk or left)
@@ -112,6 +135,11 @@ class Sim(Engine):
         for _ in range(steps):
             self.append(dict(zip(seqs, self.tokens(len(seqs)), strict=True)))
             self.advance(*seqs)
+
+    def idle(self) -> None:
+        """Two empty steps: one in which the manager hears of transfers, and one to act on it."""
+        self.step({})
+        self.step({})
 
     def finish(self, *seqs: Seq) -> None:
         for seq in seqs:
@@ -200,14 +228,19 @@ class Sim(Engine):
             self.overwrite_idle_memory()
         self.abort(*self.live.values())
         self.usage()
-        try:
+        with self.blame("PAGE-3", "PAGE-2"):
             self.abort(*filter(None, [self.stranger(self.pool_blocks)]))
-        except Violation as violation:
-            if violation.finding.clause != "PAGE-2":
-                raise
-            message = "with no request live, the pool no longer takes one of its own size"
-            raise Violation("PAGE-3", message, **violation.finding.details) from violation
         self.usage()
+
+    @contextmanager
+    def blame(self, clause: str, *instead_of: str) -> Iterator[None]:
+        """Here the case knows a more exact cause for what the engine would call something else."""
+        try:
+            yield
+        except Violation as violation:
+            if (finding := violation.finding).clause not in instead_of:
+                raise
+            raise Violation(clause, finding.message, **finding.details) from violation
 
     def expect(self, clause: str, holds: object, message: str, **details: object) -> None:
         """End the case if a MUST does not hold. Note a SHOULD that does not, and go on."""

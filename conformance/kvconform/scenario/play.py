@@ -62,17 +62,20 @@ class _Player:
                 self._append(step.sampled)
             case fmt.Batch():
                 wanted = {sim.live[name]: count for name, count in step.wanted.items()}
-                granted = sim.reserve({seq: n for seq, n in wanted.items() if seq.remaining})
-                (sim.run if step.op == "step" else sim.revert)(granted)
+                sim.reserve({seq: count for seq, count in wanted.items() if seq.remaining})
+                (sim.run if step.op == "step" else sim.revert)()
             case fmt.Close():
                 sim.close_conversation(step.conversation)
             case fmt.Counts():
                 self._check_counts(step)
 
     def check_hits(self) -> None:
-        for seq in [seq for seq in self._unjudged if seq.hit is not None]:
+        for seq in [seq for seq in self._unjudged if self._knows_hit(seq)]:
             where, expect = self._unjudged.pop(seq)
             self._check(f"{where}, request {seq}", expect, "reused", seq.hit or 0, "REUSE-3")
+
+    def _knows_hit(self, seq: Seq) -> bool:
+        return seq.was_granted or (seq.hit is not None and not self._sim.connector.offers[seq.name])
 
     def finish(self) -> None:
         for seq in list(self._unjudged):

@@ -1,6 +1,6 @@
 """The numbered clauses, from which docs/spec.md is generated."""
 
-from kvconform.spec import connector, core, hybrid, reports, reuse
+from kvconform.spec import connector, core, hybrid, reports, reuse, tiers
 from kvconform.spec.clause import PROFILES, Chapter, Clause
 
 CHAPTERS: tuple[Chapter, ...] = (
@@ -19,6 +19,9 @@ CHAPTERS: tuple[Chapter, ...] = (
     reports.STATISTICS,
     reports.EVENTS,
     connector.CONNECTORS,
+    connector.STORES,
+    tiers.TIERS,
+    tiers.SCHEDULING,
 )
 CLAUSES: dict[str, Clause] = {
     clause.id: clause for chapter in CHAPTERS for clause in chapter.clauses

@@ -39,5 +39,68 @@ CONNECTORS = Chapter(
             "The connector is told the block size that the manager uses.",
             "Otherwise it waits for blocks that never come, or writes across them.",
         ),
+        Clause(
+            "CONN-5",
+            "MUST",
+            "connector",
+            "The connector is given the request's tokens, scope and media, whole.",
+            "A store that is keyed without them mixes adapters, tenants and images.",
+        ),
+        Clause(
+            "CONN-6",
+            "MUST",
+            "connector",
+            "A request with an asynchronous load gets its pages, keeps them, and runs only once "
+            "the load is reported as done. Until then no other request hits them.",
+            "They hold nothing yet.",
+        ),
+        Clause(
+            "CONN-7",
+            "MUST",
+            "connector",
+            "The connector hears of each request that ends, with its table. If it asks for the "
+            "pages to be kept, nothing overwrites them until it reports the save as done.",
+            "A save that reads recycled pages poisons the store for every later reader.",
+        ),
+        Clause(
+            "CONN-8",
+            "MUST",
+            "connector",
+            "A request that ends during its load keeps its pages until the load has ended, and "
+            "gives them back then.",
+            "The transfer writes to them whether or not anyone still waits for it.",
+        ),
+        Clause(
+            "CONN-9",
+            "MUST",
+            "connector",
+            "Where a trait says that the manager recovers from a failed load, the tokens are "
+            "computed instead. No request goes on with, or later hits, what the load wrote or "
+            "what a step computed from it.",
+            "Stores lose data, and garbage that reaches the cache outlives the request.",
+        ),
+    ),
+)
+
+STORES = Chapter(
+    "A backend's own store",
+    "A backend that ships a connector for a folder can have it tested too. The suite gives "
+    "several managers the same folder, and judges their hits by contents alone.",
+    (
+        Clause(
+            "STORE-1",
+            "MUST",
+            "connector",
+            "Once a request has finished, a new manager of the same model hits its prompt's whole "
+            "blocks, under the same scope and media.",
+            "Sharing between processes is what a store is for.",
+        ),
+        Clause(
+            "STORE-2",
+            "MUST",
+            "connector",
+            "Another model, LoRA id, salt or media hits nothing of it.",
+            "A store outlives the process that knew which weights it ran.",
+        ),
     ),
 )

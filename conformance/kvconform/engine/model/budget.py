@@ -23,10 +23,20 @@ class Budget:
             for pool, groups in Counter(group.pool for group in layout.groups).items()
         )
         """How many pages each group can have at once."""
+        tiers: Counter[str] = Counter()
+        for pool in layout.pools:
+            tiers[pool.tier] += pool.pages * (pool.tier != "device")
+        # A lower tier may hold copies of what the device holds, so their sizes do not add up.
+        self.capacity = max(self.room, max(tiers.values()) // len(rules))
+        """How many pages each group can surely keep cached."""
 
     @property
     def has_been_short(self) -> bool:
         return self._allocated > self.room
+
+    @property
+    def may_have_evicted(self) -> bool:
+        return self._allocated > self.capacity
 
     def spend(self, pages: int) -> None:
         """Each group may have allocated this many pages. None is ever counted as returned."""
@@ -36,7 +46,7 @@ class Budget:
         """Whether nothing need be evicted even if these requests are granted all their tokens."""
         extra = 1 + self._settings.traits.spare_pages
         wanted = sum(blocks_for(seq.remaining, self._settings.block) + extra for seq in live)
-        return self._allocated + wanted <= self.room
+        return self._allocated + wanted <= self.capacity
 
     def most_in_use(self, live: Collection[Seq], *, once_granted: bool = False) -> Counter[int]:
         """By pool, the most that these requests may hold now, or once all is granted to them."""
@@ -57,7 +67,10 @@ class Budget:
         length = len(seq.tokens) if once_granted else max(seq.reserved, seq.prompt_length)
         # Upstream frees no window page of a recurrent model while a snapshot may lie ahead.
         holds_back = seq.last_start < seq.prompt_length and any(r.is_state for r in self._rules)
-        settled = (seq.hit or 0) if holds_back else seq.last_start
+        settled = min(seq.hit or 0, seq.last_start) if holds_back else seq.last_start
+        if seq.was_granted:
+            settled = min(settled, seq.position_when_granted)
+        settled -= self._settings.max_drafts  # Upstream widens its windows by as much.
         stale = max(0, (settled - rule.recent) // block - blocks_for(rule.sinks, block))
         copy = self._may_copy(seq)
         return blocks_for(length, block) - stale + copy + spare
@@ -65,4 +78,4 @@ class Budget:
     def _may_copy(self, seq: Seq) -> bool:
         if seq.hit is None:
             return self._settings.partial and self._settings.block > 1
-        return seq.position == seq.hit and seq.hit % self._settings.block > 0
+        return seq.first_step is None and seq.last_start % self._settings.block > 0

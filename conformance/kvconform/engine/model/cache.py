@@ -44,18 +44,20 @@ class CacheModel:
         if offset and not self.settings.copies:
             taken = self.ledger.chain(seq.scope, seq.words[:local_hit], blocks)[-1]
             self.forgive(Page(taken, group) for group in range(len(self.rules)))
-        loaded = blocks_for(seq.position, block) - blocks_for(local_hit, block)
         copies = bool(offset) + any(rule.is_state for rule in self.rules)
-        self.allocated(loaded + copies + self.settings.traits.spare_pages)
+        self.allocated(copies + self.settings.traits.spare_pages)
 
     def reserved(self, seq: Seq, span: range) -> None:
         block = self.settings.block
         self.allocated(blocks_for(span.stop, block) - blocks_for(span.start, block))
         self._commit(seq, commits.on_reserved(self.settings, seq))
 
-    def foresee(self, seq: Seq, span: range) -> None:
-        """Allow hits, within one reservation, on what another of its requests will compute."""
-        if self.settings.traits.publishes == "reserved" and self.settings.reuse:
+    def loading(self, seq: Seq, span: range) -> None:
+        self.allocated(blocks_for(len(span), self.settings.block))
+
+    def allow(self, seq: Seq, span: range) -> None:
+        """Allow hits on the whole blocks of a span that a request loads or is about to compute."""
+        if self.settings.reuse:
             blocks = self.ledger.chain(seq.scope, seq.words[: span.stop])
             fresh = blocks[span.start // self.settings.block : span.stop // self.settings.block]
             self.ledger.allowed.update(Page(b, g) for b in fresh for g in range(len(self.rules)))
@@ -71,12 +73,16 @@ class CacheModel:
     def allocated(self, pages: int) -> None:
         """Once the pool has been short, any allocation may evict all that no request holds."""
         self.budget.spend(pages)
-        if pages and self.budget.has_been_short and self.ledger.owed:
+        if pages and self.budget.may_have_evicted and self.ledger.owed:
             held = self.surely_held()
             self.ledger.owed = {p: why for p, why in self.ledger.owed.items() if p in held}
 
     def ran_short(self) -> None:
-        self.allocated(self.budget.room + 1)
+        self.allocated(self.budget.capacity + 1)
+
+    def reset(self) -> None:
+        self.ledger.allowed.clear()
+        self.ledger.owed.clear()
 
     def forgive(self, pages: Iterable[Page]) -> None:
         """These pages are no longer owed, nor any that a manager may have merged with them."""

@@ -40,8 +40,9 @@ def _by_retention(settings: Settings, length: int, clause: str, *, at_state: boo
 
 def on_reserved(settings: Settings, seq: Seq) -> Iterator[Commit]:
     if settings.traits.publishes == "reserved" and not settings.min_snapshot:
-        offset = seq.reserved % settings.block
-        yield _allowed(settings, seq, seq.reserved - offset, at_state=not offset)
+        end = min(seq.reserved, len(seq.tokens) - seq.drafts)
+        offset = end % settings.block
+        yield _allowed(settings, seq, end - offset, at_state=not offset)
 
 
 def on_computed(settings: Settings, seq: Seq) -> Iterator[Commit]:

@@ -1,13 +1,16 @@
 """Turns and their records, and which pages must be gone once a record is released."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
+from kvconform.engine.errors import Violation
 from kvconform.engine.model.cache import CacheModel
 from kvconform.engine.model.commits import snapshot_points
 from kvconform.engine.model.ledger import Page
 from kvconform.engine.rules import blocks_for
 from kvconform.engine.sequence import Seq
+from kvconform.protocol import Notice
 
 
 class Record(NamedTuple):
@@ -30,14 +33,25 @@ class ConversationModel:
         self._active: dict[str, Seq] = {}
         self._records: dict[str, list[Record]] = defaultdict(list)
         self._released: dict[str, list[Record]] = defaultdict(list)
-        self.overlaps: list[Seq] = []
+        self._overlaps: list[Seq] = []
         """The requests that arrived while their conversation had an active turn."""
 
     def arrived(self, seq: Seq) -> None:
         name = seq.request.conversation
-        tracked = name and self._settings.max_turns and self._settings.reuse
+        tracked = self._settings.max_turns and self._settings.reuse and seq not in self._overlaps
         if name and tracked and self._active.setdefault(name, seq) is not seq:
-            self.overlaps.append(seq)
+            self._overlaps.append(seq)
+
+    def check_warnings(self, notices: Iterable[Notice]) -> None:
+        warnings = [notice.message for notice in notices if notice.topic == "overlap"]
+        names = [str(seq.request.conversation) for seq in self._overlaps]
+        if len(warnings) != len(names) or not all(map(str.__contains__, warnings, names)):
+            raise Violation(
+                "CONV-4",
+                "overlapping turns and warnings do not match",
+                expected=f"one that names the conversation for each of {self._overlaps}",
+                found=warnings,
+            )
 
     def computed(self, seq: Seq) -> None:
         if seq.position >= seq.prompt_length and (name := self.cancelled(seq)):
@@ -56,6 +70,10 @@ class ConversationModel:
     def closed(self, name: str) -> None:
         self._active.pop(name, None)
         self._release_all_but(name, 0)
+
+    def reset(self) -> None:
+        self._records.clear()
+        self._released.clear()
 
     def lists(self, page: Page) -> bool:
         return any(page in record.listed for record in self._live_records())

@@ -1,0 +1,51 @@
+"""The other profiles' workloads, run again with a connector that matches nothing."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import zip_longest
+from zlib import crc32
+
+from kvconform.engine.case import Case
+from kvconform.engine.sim import Sim
+
+_ONE_IN = 12
+_MOST_PAGES = 128
+
+
+def parity_cases(workloads: Iterable[Case]) -> Iterator[Case]:
+    """Each is picked by its own id, so adding a case never changes which others are picked."""
+    for workload in workloads:
+        config = workload.config
+        small = config.setting("max_tokens") <= _MOST_PAGES * config.block
+        # Upstream's connectors need reuse to be on.
+        eligible = small and config.setting("enable_block_reuse", True)
+        if (
+            eligible
+            and not (config.connector or config.store)
+            and crc32(workload.id.encode()) % _ONE_IN == 0
+        ):
+            name, _, parameters = workload.id.removesuffix("]").partition("[")
+            yield replace(
+                workload,
+                id=f"idle_connector_changes_nothing[{','.join(filter(None, (name, parameters)))}]",
+                clauses=("CONN-1", "CONN-3"),
+                config=replace(config, connector=True),
+                script=partial(_compare, workload),
+            )
+
+
+def _compare(workload: Case, sim: Sim) -> None:
+    with sim.sibling(connector=False) as plain:
+        workload.script(plain)
+        baseline = list(plain.trace)
+    workload.script(sim)
+    for number, (found, expected) in enumerate(zip_longest(sim.trace, baseline), start=1):
+        sim.expect(
+            "CONN-1",
+            found == expected,
+            "a step differs from the same step without a connector",
+            step=f"{number}, as (positions granted, pages in use by pool)",
+            expected=expected,
+            found=found,
+        )

@@ -1,0 +1,136 @@
+"""Draft tokens, reserving ahead, and reverting."""
+
+from kvconform.cases.registry import EDGES, ON_OFF, POLICIES, case
+from kvconform.engine.sequence import Seq
+from kvconform.engine.sim import Sim
+from kvconform.protocol import Capability, Reason
+
+REWINDABLE = ["llama", "short-window", "two-windows", "sinks", "deepseek-v4"]
+SHAPES = ["llama", "short-window", "two-windows", "mamba-hybrid"]
+
+
+def speculate(sim: Sim, accepted: dict[Seq, int]) -> list[int]:
+    """One step with drafts. Returns the last request's tokens, with all that it proposed."""
+    sim.append(dict(zip(accepted, sim.tokens(len(accepted)), strict=True)))
+    for seq in accepted:
+        sim.propose(seq, sim.tokens(sim.config.max_drafts))
+    proposed = list(seq.tokens)
+    sim.advance(*accepted)
+    for seq, count in accepted.items():
+        sim.accept(seq, count)
+    return proposed
+
+
+@case("DRAFT-1", "KV-1", shape=REWINDABLE, max_drafts=[1, 3, 9], policy=POLICIES[:2])
+@case("DRAFT-1", "KV-1", block=[1, 16], max_drafts=[5], pages=96)
+@case("DRAFT-1", "CONN-3", shape=REWINDABLE[:2], max_drafts=[5], connector=[True])
+def rejected_drafts_are_rewound_across_every_edge(sim: Sim) -> None:
+    alice, bob = (sim.prefill(name, sim.tokens(-2, blocks=3)) for name in ("alice", "bob"))
+    most = sim.config.max_drafts
+    with sim.blame("DRAFT-1", "PAGE-1", "PAGE-4"):
+        for count in (0, 0, 0, most, 1, most - 1, 0):
+            speculate(sim, {alice: count, bob: most - count})
+            sim.usage()
+        sim.overwrite_idle_memory()
+        sim.decode(alice, bob)
+
+
+@case(
+    "DRAFT-2",
+    "REUSE-6",
+    needs=[Capability.REUSE],
+    shape=REWINDABLE[:2],
+    max_drafts=6,
+    accepted=[0, 2, 6],
+    partial=ON_OFF,
+)
+def only_accepted_drafts_become_reusable(sim: Sim, accepted: int) -> None:
+    alice = sim.prefill("alice", sim.tokens(-2, blocks=2))
+    proposed = speculate(sim, {alice: accepted})
+    sim.decode(alice, steps=sim.block)
+    with sim.blame("DRAFT-2", "REUSE-1", "KV-1"):
+        sim.serve("follows-the-drafts", proposed + sim.tokens(1))
+    sim.finish(alice)
+    sim.serve("follows-the-reply", alice.tokens + sim.tokens(1))
+
+
+@case("PAGE-2", "DRAFT-1", block=[4, 16], max_drafts=3, pages=4)
+def drafts_reach_the_end_of_the_pool(sim: Sim) -> None:
+    speculate(sim, {sim.prefill("alice", sim.tokens(-4, blocks=sim.pool_blocks)): 1})
+
+
+@case(
+    "AHEAD-1",
+    "KV-1",
+    needs=[Capability.RUN_AHEAD],
+    shape=SHAPES,
+    policy=POLICIES[:2],
+    connector=ON_OFF,
+    pages=32,
+)
+def next_step_is_reserved_before_this_one_has_run(sim: Sim) -> None:
+    """A newcomer in each step takes whatever pages the reservation ahead has let go."""
+    alice = sim.admit("alice", sim.tokens(1, blocks=4))
+    sim.reserve({alice: sim.block + 1})
+    with sim.blame("AHEAD-1", "PAGE-1", "KV-2"):
+        for number in range(10):
+            if not alice.remaining:
+                sim.append({alice: sim.tokens(1)[0]})
+            newcomer = sim.admit(f"newcomer-{number}", sim.tokens(1))
+            sim.reserve({alice: sim.block + 1, newcomer: 1})
+            sim.run()
+        sim.run()
+    sim.advance(alice)
+    sim.serve("bob", alice.tokens + sim.tokens(1))
+
+
+@case(
+    "AHEAD-1",
+    "PAGE-3",
+    needs=[Capability.RUN_AHEAD],
+    shape=SHAPES,
+    edge=EDGES,
+    reason=["finished", "aborted"],
+    pages=16,
+)
+def request_ends_with_its_next_step_reserved(sim: Sim, edge: int, reason: Reason) -> None:
+    alice, bob = (sim.prefill(name, sim.tokens(edge - 1, blocks=2)) for name in ("alice", "bob"))
+    for _ in range(2):
+        sim.append(dict(zip((alice, bob), sim.tokens(2), strict=True)))
+        sim.reserve({alice: 1, bob: 1})
+    sim.run()
+    sim.release(alice, reason)
+    sim.run()
+    sim.advance(bob)
+    sim.serve("carol", alice.tokens + sim.tokens(1))
+
+
+@case(
+    "REVERT-1",
+    "KV-1",
+    needs=[Capability.REVERT],
+    shape=SHAPES,
+    edge=EDGES,
+    connector=ON_OFF,
+    pages=24,
+)
+def reverted_step_leaves_no_trace(sim: Sim, edge: int) -> None:
+    stem = sim.serve("earlier", sim.tokens(edge, blocks=2)).tokens
+    alice = sim.admit("alice", stem + sim.tokens(blocks=4))
+    with sim.blame("REVERT-1", "PAGE-4", "HYB-3", "REUSE-1", "CALL-2"):
+        for _ in range(2):
+            before = sim.in_use()
+            sim.reserve({alice: 2 * sim.block})
+            sim.revert()
+            grew = alice.first_step and sim.in_use() > before
+            sim.expect(
+                "REVERT-1",
+                not grew,
+                "alice keeps pages of a reverted step",
+                expected=before,
+                found=sim.in_use(),
+            )
+            sim.visit("visitor", alice.tokens)
+            sim.overwrite_idle_memory()
+            sim.advance(alice, count=sim.block + 1)
+    sim.advance(alice)

@@ -1,0 +1,81 @@
+"""Every field that separates caches, against every place where KV is kept, in both directions."""
+
+from functools import partial
+from typing import Any
+
+from kvconform.cases.registry import case
+from kvconform.cases.scopes import image
+from kvconform.engine.sim import Sim
+from kvconform.protocol import Capability, Scope
+
+FIELDS = {"lora": Capability.LORA, "salt": Capability.SALT, "media": Capability.MEDIA}
+
+
+def variants(sim: Sim, field: str) -> list[dict[str, Any]]:
+    """Request details that differ in this field alone. The first has none."""
+    values: dict[str, list[dict[str, Any]]] = {
+        "lora": [{"scope": Scope(lora_id)} for lora_id in (0, 1)],
+        "salt": [{"scope": Scope(salt=salt)} for salt in ("tenant-a", "tenant-b")],
+        "media": [{"media": [image(0, sim.block + 1, name)]} for name in ("cat", "dog")],
+    }
+    return [{}, *values[field]]
+
+
+def lower_tier_keeps_caches_apart(sim: Sim, field: str) -> None:
+    prompt = sim.tokens(1, blocks=3)
+    for turn in ("first", "again"):
+        for number, details in enumerate(variants(sim, field)):
+            seq = sim.serve(f"{turn}-{number}", prompt, **details)
+            sim.expect_hit("TIER-2", seq, 0 if turn == "first" else 3 * sim.block)
+            sim.overwrite_idle_memory()
+
+
+def store_keeps_caches_apart(sim: Sim, field: str) -> None:
+    """Each request gets a new manager, so only the store can give it a hit."""
+    prompt = sim.tokens(1, blocks=3)
+    for turn in ("first", "again"):
+        for number, details in enumerate(variants(sim, field)):
+            with sim.sibling() as other:
+                seq = other.serve(f"{turn}-{number}", prompt, **details)
+                sim.expect_hit(
+                    "STORE-2" if turn == "first" else "STORE-1",
+                    seq,
+                    0 if turn == "first" else 3 * sim.block,
+                )
+
+
+for _field, _capability in FIELDS.items():
+    _case = partial(case, needs=[Capability.REUSE, _capability], field=[_field], pages=6)
+    _case("TIER-2", host=[96])(lower_tier_keeps_caches_apart)
+    _case("TIER-2", disk=[96])(lower_tier_keeps_caches_apart)
+    _case("STORE-1", "STORE-2", store=True)(store_keeps_caches_apart)
+
+
+@case(
+    "STORE-1",
+    "STORE-2",
+    "KV-1",
+    shape=["llama", "gemma", "mamba-hybrid", "deepseek-v4"],
+    block=[4, 32],
+    store=True,
+    pages=12,
+)
+def store_serves_only_its_own_model(sim: Sim) -> None:
+    stem = sim.serve("alice", sim.tokens(blocks=4)).tokens
+    prompt = stem + sim.tokens(2)
+    with sim.sibling(model="fine-tuned") as other:
+        sim.expect_hit("STORE-2", other.serve("other-model", prompt), 0)
+    with sim.sibling() as same:
+        bob = same.prefill("same-model", prompt)
+        sim.expect_hit("STORE-1", bob, len(stem))
+        same.decode(bob, steps=2)
+
+
+@case("TIER-2", "KV-1", needs=[Capability.REUSE], disk=48, pages=6)
+def disk_folder_is_shared_with_another_model(sim: Sim) -> None:
+    prompt = sim.serve("alice", sim.tokens(1, blocks=3)).tokens
+    sim.overwrite_idle_memory()
+    with sim.sibling(model="fine-tuned") as other:
+        sim.expect_hit("TIER-2", other.serve("other-model", prompt), 0)
+        other.overwrite_idle_memory()
+        sim.expect_hit("TIER-2", sim.serve("alice-again", prompt), 3 * sim.block)

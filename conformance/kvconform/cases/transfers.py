@@ -1,0 +1,177 @@
+"""Asynchronous loads and saves, with an abort, a preemption or an eviction at every point."""
+
+from functools import partial
+
+from kvconform.cases.registry import EDGES, ON_OFF, POLICIES, case
+from kvconform.engine.sequence import Seq
+from kvconform.engine.sim import Sim
+from kvconform.protocol import Capability, Reason
+
+SHAPES = ["llama", "gemma", "mamba-hybrid"]
+REASONS = ["aborted", "preempted"]
+connector_case = partial(case, needs=[Capability.REUSE], connector=True, pages=24)
+
+
+def start_load(sim: Sim, name: str, prompt: list[int], blocks: int) -> Seq:
+    sim.connector.offers[name] = blocks * sim.block
+    sim.connector.delayed.add(name)
+    seq = sim.admit(name, prompt)
+    for _ in range(2):
+        sim.step({seq: seq.remaining})
+    sim.expect("CONN-6", name in sim.connector.loads, f"{name} gets no pages for its load")
+    return seq
+
+
+def occupy_all_idle_memory(sim: Sim) -> list[Seq]:
+    """Live requests in every page that the manager will give away, to show who writes there."""
+    sim.overwrite_idle_memory()
+    return sim.crowd()
+
+
+@connector_case("CONN-6", "KV-1", shape=SHAPES, block=[4, 32], local=[0, 2], evicting=ON_OFF)
+@connector_case("CONN-6", "KV-1", policy=POLICIES[1:], local=[0, 2], evicting=[True], partial=True)
+def request_waits_for_its_load(sim: Sim, local: int, evicting: bool) -> None:
+    prompt = sim.tokens(2, blocks=5)
+    if local:
+        sim.serve("earlier", prompt[: local * sim.block + (not sim.config.has_state)])
+    bystander = sim.prefill("bystander", sim.tokens(1))
+    alice = start_load(sim, "alice", prompt, 4)
+    sim.decode(bystander)
+    sim.transfers.land(alice)
+    sim.step({alice: 1})
+    if evicting:
+        sim.overwrite_idle_memory()
+    sim.end_load(alice)
+    sim.advance(alice)
+    sim.decode(alice, bystander)
+    sim.serve("bob", prompt)
+
+
+@connector_case("CONN-6", "KV-1", shape=SHAPES)
+def pages_that_are_still_loading_are_no_hit(sim: Sim) -> None:
+    prompt = sim.tokens(2, blocks=4)
+    alice = start_load(sim, "alice", prompt, 3)
+    with sim.blame("CONN-6", "REUSE-1", "KV-1"):
+        bob = sim.prefill("bob", prompt)
+    sim.end_load(alice)
+    sim.advance(alice)
+    sim.decode(alice, bob)
+
+
+@connector_case(
+    "CONN-8",
+    "KV-2",
+    "PAGE-3",
+    shape=SHAPES,
+    reason=REASONS,
+    point=["started", "done", "reported"],
+    pages=12,
+)
+def request_ends_during_its_load(sim: Sim, reason: Reason, point: str) -> None:
+    prompt = sim.tokens(2, blocks=4)
+    alice = start_load(sim, "alice", prompt, 3)
+    if point != "started":
+        sim.end_load(alice)
+    if point == "reported":
+        sim.step({})
+    sim.release(alice, reason)
+    with sim.blame("CONN-8", "KV-2", "PAGE-3"):
+        strangers = occupy_all_idle_memory(sim)
+        if point == "started":
+            sim.end_load(alice)
+        sim.idle()
+        sim.abort(*strangers)
+        sim.usage()
+    sim.serve("alice", prompt)
+
+
+@connector_case("CONN-8", "PAGE-3", offered=[0, 2], delayed=ON_OFF)
+def request_ends_before_it_has_any_page(sim: Sim, offered: int, delayed: bool) -> None:
+    prompt = sim.tokens(2, blocks=3)
+    sim.connector.offers["alice"] = offered * sim.block
+    sim.connector.delayed |= {"alice"} if delayed else set()
+    sim.abort(sim.admit("alice", prompt))
+    if "alice" in sim.connector.loads:
+        sim.end_load(sim.admitted[-1])
+    sim.idle()
+    sim.serve("bob", prompt)
+
+
+@connector_case(
+    "CONN-9",
+    "KV-1",
+    traits={"recovers_async_loads": True},
+    shape=SHAPES,
+    local=[0, 1],
+    then=["run", "abort", "abort-first"],
+)
+def asynchronous_load_fails(sim: Sim, local: int, then: str) -> None:
+    prompt = sim.tokens(2, blocks=5)
+    if local:
+        sim.serve("earlier", prompt[: sim.block])
+    alice = start_load(sim, "alice", prompt, 4)
+    if then == "abort-first":
+        sim.abort(alice)
+    sim.end_load(alice, fails=True)
+    with sim.blame("CONN-9", "KV-1", "KV-2", "PAGE-2"):
+        sim.idle()
+        if then == "run":
+            sim.advance(alice)
+        elif then == "abort":
+            sim.abort(alice)
+        sim.serve("bob", prompt)
+
+
+@connector_case(
+    "CONN-9",
+    "KV-1",
+    traits={"recovers_sync_loads": True},
+    shape=SHAPES,
+    sharer=ON_OFF,
+    then=["run", "abort"],
+)
+def synchronous_load_fails(sim: Sim, sharer: bool, then: str) -> None:
+    """The step has run on garbage. Neither the loaded pages nor those it wrote may be reused."""
+    prompt = sim.tokens(2, blocks=5)
+    sim.connector.offers["alice"] = 3 * sim.block
+    sim.connector.failing.add("alice")
+    seqs = [sim.admit(name, prompt) for name in ("alice", "sharer")[: 1 + sharer]]
+    sim.step({seq: len(prompt) for seq in seqs})
+    with sim.blame("CONN-9", "KV-1", "KV-2", "PAGE-2"):
+        if then == "abort":
+            sim.abort(seqs.pop(0))
+        sim.advance(*seqs)
+        sim.serve("bob", prompt)
+
+
+@connector_case(
+    "CONN-7", "PAGE-3", shape=SHAPES, edge=EDGES, reason=["finished", "aborted"], pages=10
+)
+@connector_case("CONN-7", "PAGE-3", policy=POLICIES[1:], edge=EDGES, reason=["finished"], pages=10)
+def save_keeps_the_pages_of_an_ended_request(sim: Sim, edge: int, reason: Reason) -> None:
+    alice = sim.prefill("alice", sim.tokens(edge - 2, blocks=3))
+    sim.decode(alice, steps=2)
+    sim.connector.saving.add("alice")
+    sim.release(alice, reason)
+    sim.expect(
+        "CONN-7", "alice" in sim.connector.saves, "the connector is not told that alice ended"
+    )
+    sim.decode(sim.prefill("sharer", alice.tokens[:-1] + sim.tokens(1)))
+    sim.transfers.read_for_save(alice)
+    sim.abort(sim.live["sharer"], *occupy_all_idle_memory(sim))
+    sim.transfers.end_save(alice)
+    sim.idle()
+
+
+@connector_case("CONN-7", "CONN-6", "PAGE-3", order=["01", "10"], shape=SHAPES[:2])
+def transfers_end_in_any_order(sim: Sim, order: str) -> None:
+    stem = sim.tokens(blocks=2)
+    savers = [sim.prefill(f"saver-{n}", stem + sim.tokens(1)) for n in range(2)]
+    sim.connector.saving |= {seq.name for seq in savers}
+    sim.finish(*savers)
+    loaders = [start_load(sim, f"loader-{n}", stem + sim.tokens(1, blocks=2), 3) for n in range(2)]
+    for index in map(int, order):
+        sim.transfers.end_save(savers[index])
+        sim.end_load(loaders[index])
+        sim.advance(loaders[index])
+        sim.overwrite_idle_memory()
