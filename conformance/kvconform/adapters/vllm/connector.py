@@ -7,6 +7,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorMetadata,
     SupportsHMA,
 )
+from vllm.v1.outputs import KVConnectorOutput
 
 from kvconform import protocol
 
@@ -22,6 +23,7 @@ class Relay(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._suite = suite
         self._lengths: dict[str, list[int]] = {}
         """How many blocks of each table vLLM has sent. It sends later ones without a position."""
+        self._is_async: dict[str, bool] = {}
         suite.register_kv_caches(self._vllm_config.cache_config.block_size)
 
     def get_num_new_matched_tokens(
@@ -29,8 +31,12 @@ class Relay(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     ) -> tuple[int, bool]:
         lora = request.lora_request
         scope = protocol.Scope(lora and lora.lora_int_id - 1, request.cache_salt)
-        told = protocol.Request(request.request_id, list(request.all_token_ids), scope)
-        return self._suite.get_num_new_matched_tokens(told, num_computed_tokens)
+        spans = ((item.mm_position, bytes.fromhex(item.identifier)) for item in request.mm_features)
+        media = [protocol.Media(at.offset, at.offset + at.length, digest) for at, digest in spans]
+        told = protocol.Request(request.request_id, list(request.all_token_ids), scope, media)
+        answer = self._suite.get_num_new_matched_tokens(told, num_computed_tokens)
+        self._is_async[request.request_id] = answer[1]
+        return answer
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self._suite.update_state_after_alloc(request.request_id, _tables(blocks.get_block_ids()))
@@ -49,6 +55,17 @@ class Relay(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
         self._lengths.pop(request.request_id, None)
         return self._suite.request_finished(request.request_id, _tables(block_ids)), None
+
+    def worker_output(self) -> Any:
+        """What the worker half would report after a step."""
+        finished = self._suite.get_finished()
+        ended = {name for name in finished.failed if self._is_async[name]}
+        output = KVConnectorOutput(set(finished.saved), ended.union(finished.loaded))
+        if len(self._kv_cache_config.kv_cache_groups) == 1:
+            output.invalid_block_ids = {page for row in finished.failed.values() for page in row}
+        else:
+            output.failed_recving = ended
+        return output
 
     def _updates(self, name: str, block_ids: Any, *, replaces: bool) -> list[protocol.TableUpdate]:
         starts = [0] * len(block_ids) if replaces else self._lengths[name]

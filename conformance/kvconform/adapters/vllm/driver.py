@@ -91,7 +91,14 @@ class Driver:
             self.manager.coordinator.single_type_managers[0].block_size,
             [pool],
             [protocol.Group(indices) for indices in self.members.values()],
-            protocol.Traits(publishes="reserved", reuses_generated=True, eviction="lru"),
+            protocol.Traits(
+                publishes="reserved",
+                reuses_generated=True,
+                eviction="lru",
+                recovers_async_loads=True,
+                # With several groups vLLM refuses, by design, to hear of single failed blocks.
+                recovers_sync_loads=len(self.members) == 1,
+            ),
         )
 
     def append(self, sampled: Mapping[str, int]) -> None:
@@ -117,6 +124,9 @@ class Driver:
     ) -> int:
         request = self.translate(protocol.Request("probe", tokens, scope, media))
         return int(self.manager.get_computed_blocks(request, len(tokens))[1])
+
+    def reset(self) -> None:
+        self.manager.reset_prefix_cache()
 
     def close(self) -> None:
         """vLLM's manager holds nothing but Python objects."""

@@ -10,6 +10,7 @@ from typing import Any
 
 from vllm import ModelRegistry
 from vllm import config as configs
+from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import RequestStatus
@@ -67,6 +68,9 @@ class SchedulerDriver(Driver):
             config, self.cache_config, StructuredOutputManager(config), block_size=self.block
         )
         self.manager, self.requests = self._scheduler.kv_cache_manager, self._scheduler.requests
+        # The encoder budget that a multimodal model would bring.
+        self._scheduler.max_num_encoder_input_tokens = self.max_model_len
+        self._scheduler.encoder_cache_manager = EncoderCacheManager(self.max_model_len)
         if setup.connector:
             self._scheduler.connector.attach(setup.connector)
         self._steps: deque[Any] = deque()
@@ -92,6 +96,8 @@ class SchedulerDriver(Driver):
         names = list(step.num_scheduled_tokens)
         # Sampled tokens arrive through `append`, so none is reported here.
         output = ModelRunnerOutput(names, {name: index for index, name in enumerate(names)})
+        if self._scheduler.connector:
+            output.kv_connector_output = self._scheduler.connector.worker_output()
         self._scheduler.update_from_output(step, output)
 
     def release(self, request: str, reason: protocol.Reason) -> None:
