@@ -120,6 +120,15 @@ def backends(session: nox.Session) -> None:
             session.run(*command, *arguments, env=NO_USAGE_REPORTS)
 
 
+@nox.session
+def gpu(session: nox.Session) -> None:
+    """With your CUDA build of torch: kvref's bandwidth, its CUDA tests, and the suite on CUDA."""
+    python = project_environment(session, "test").python
+    session.run(python, "tools/bandwidth.py")
+    session.run(python, "-m", "pytest", "tests/reference/test_tensors.py")
+    session.run(python.with_name("kvconform"), "run", "--device=cuda", *session.posargs)
+
+
 def project_environment(session: nox.Session, extra: str | None = None) -> "Environment":
     """The project, editable, on top of the packages of whoever called nox."""
     caller = caller_python()
