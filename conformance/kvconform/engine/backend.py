@@ -47,6 +47,8 @@ def guarded(name: str, function: Callable[..., T], *arguments: object) -> T:
         return function(*arguments)
     except (Violation, KeyboardInterrupt):
         raise  # A violation comes from the suite's connector, called back by the backend.
+    except protocol.DeviceError as error:
+        raise NoVerdict(str(error)) from error
     except BaseException as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         raise Violation(

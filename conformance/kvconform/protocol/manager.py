@@ -23,6 +23,10 @@ from kvconform.protocol.messages import (
 from kvconform.protocol.reports import Removed, Stats, Stored
 
 
+class DeviceError(Exception):
+    """Raised by `create` if `Setup.device` cannot be used. The run ends with no verdict."""
+
+
 @dataclass(frozen=True)
 class Setup:
     """Everything that a new manager is made from."""

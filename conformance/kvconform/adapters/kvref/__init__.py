@@ -4,9 +4,21 @@ from collections.abc import Mapping
 
 from kvconform import __version__
 from kvconform.adapters.kvref.manager import Manager, owns_tensors
-from kvconform.protocol import Capability, Declaration, Setup
+from kvconform.protocol import Capability, Declaration, DeviceError, Setup
+from kvref import InvalidSetupError
 
 __all__ = ["Implementation", "Manager", "kvconform_implementation"]
+
+
+def _require_device(setup: Setup) -> None:
+    from kvref.storage import pick_device
+
+    if not owns_tensors(setup.options):
+        raise DeviceError("with memory=listed kvref has no tensors, so it takes no --device")
+    try:
+        pick_device(setup.device)
+    except InvalidSetupError as error:
+        raise DeviceError(str(error)) from None
 
 
 class Implementation:
@@ -15,6 +27,8 @@ class Implementation:
         return Declaration("kvref", __version__, set(Capability) - lacking)
 
     def create(self, setup: Setup) -> Manager:
+        if setup.device:
+            _require_device(setup)
         return Manager(setup)
 
 

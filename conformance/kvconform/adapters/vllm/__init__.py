@@ -15,7 +15,7 @@ import vllm
 
 from kvconform.adapters.vllm.manager import ManagerDriver
 from kvconform.adapters.vllm.scheduler import SchedulerDriver
-from kvconform.protocol import Capability, Declaration, Manager, Setup
+from kvconform.protocol import Capability, Declaration, DeviceError, Manager, Setup
 
 _OPTIONS = {"driver": ("scheduler", "manager")}
 _COMMON = {
@@ -44,7 +44,7 @@ class Implementation:
 
     def create(self, setup: Setup) -> Manager:
         if setup.device not in (None, "cpu"):
-            raise ValueError("the vllm adapter holds no tensors, and runs on the CPU alone")
+            raise DeviceError("the vllm adapter holds no tensors, and runs on the CPU alone")
         is_manager = setup.options.get("driver") == "manager"
         return ManagerDriver(setup) if is_manager else SchedulerDriver(setup)
 
