@@ -206,7 +206,7 @@ class KVCacheManager:
 
         Returns the requests whose load has failed. Discard their output: they begin again.
         """
-        spans = dict(zip(self._find(step.granted), step.granted.values(), strict=True))
+        spans = self._spans(step)
         for request, span in spans.items():
             if not request.history + request.external == span.start < span.stop <= request.reserved:
                 raise InvalidRequestError(f"request {request.id!r} has no {span} next in line")
@@ -214,7 +214,7 @@ class KVCacheManager:
 
     def revert(self, step: Step) -> None:
         """Give back the last step that was reserved. It must not run, but its copies must."""
-        spans = dict(zip(self._find(step.granted), step.granted.values(), strict=True))
+        spans = self._spans(step)
         for request, span in spans.items():
             if not request.history <= span.start < span.stop == request.reserved:
                 raise InvalidRequestError(f"{span} is not what {request.id!r} reserved last")
@@ -275,7 +275,7 @@ class KVCacheManager:
 
         Rows are in the step's order. A block that is not read is page 0.
         """
-        spans = zip(self._find(step.granted), step.granted.values(), strict=True)
+        spans = self._spans(step).items()
         rows = [request.table.frames(self.groups[group], span.stop) for request, span in spans]
         table = np.zeros((len(rows), max(map(len, rows), default=0)), np.int32)
         for cells, row in zip(table, rows, strict=True):
@@ -296,6 +296,11 @@ class KVCacheManager:
             return [self._live[request_id] for request_id in ids]
         except KeyError as error:
             raise UnknownRequestError(f"request {error} is not live") from None
+
+    def _spans(self, step: Step) -> dict[Request, range]:
+        if self._requests.link and not self._requests.link.has_step:
+            raise InvalidRequestError("no step is reserved")
+        return dict(zip(self._find(step.granted), step.granted.values(), strict=True))
 
     def _check_is_between_steps(self, request: Request) -> None:
         if request.reserved > request.history:

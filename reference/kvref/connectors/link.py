@@ -1,7 +1,7 @@
 """The manager's side of a connector: what it has been told, and which transfers are under way."""
 
 from collections import deque
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from importlib import import_module
 from typing import Any
 
@@ -56,6 +56,10 @@ class ConnectorLink:
     def stream(self) -> object:
         return self._layout.storage.streams.current() if self._layout.storage else None
 
+    @property
+    def has_step(self) -> bool:
+        return bool(self._metadata)
+
     def offer(self, request: Request) -> None:
         """Ask how many tokens the connector can add to the request's hit."""
         count, later = self._scheduler.get_num_new_matched_tokens(
@@ -89,16 +93,18 @@ class ConnectorLink:
 
     def end_step(self, ran: Collection[RequestId]) -> None:
         self.worker.computed_requests = ran
-        # The next step may have been reserved already, and bound in this one's place.
-        if self._metadata:
-            self.worker.bind_connector_meta(self._metadata.popleft())
-            self.worker.wait_for_save(self.stream)
-        if self._metadata:
-            self.worker.bind_connector_meta(self._metadata[-1])
+        if len(self._metadata) > 1:  # The next step has been bound in this one's place.
+            self.worker.bind_connector_meta(self._metadata[0])
+        self.worker.wait_for_save(self.stream)
+        self._drop_step(self._metadata.popleft)
 
     def cancel_step(self) -> None:
+        self._drop_step(self._metadata.pop)
+
+    def _drop_step(self, drop: Callable[[], object]) -> None:
+        drop()
         if self._metadata:
-            self._metadata.pop()
+            self.worker.bind_connector_meta(self._metadata[-1])
 
     def finish(self, request: Request) -> None:
         if self._scheduler.request_finished(

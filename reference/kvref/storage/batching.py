@@ -22,13 +22,17 @@ class Batch(NamedTuple):
 
 
 def batches(copies: Iterable[Copy], groups: Sequence[Group]) -> Iterator[Batch]:
-    """A copy joins the first wave that comes after every copy with which it shares a frame."""
+    """A copy joins the first wave after all that write its frames, or read what it writes."""
     waves: dict[tuple[int, int], list[Copy]] = defaultdict(list)
-    next_wave: dict[tuple[int, int], int] = {}
+    readable_from: dict[tuple[int, int], int] = defaultdict(int)
+    writable_from: dict[tuple[int, int], int] = defaultdict(int)
     for copy in copies:
-        frames = [(copy.group, frame) for frame in (*copy.sources.tolist(), *copy.targets.tolist())]
-        wave = max(next_wave.get(frame, 0) for frame in frames)
-        next_wave.update(dict.fromkeys(frames, wave + 1))
+        read = [(copy.group, frame) for frame in copy.sources.tolist()]
+        written = [(copy.group, frame) for frame in copy.targets.tolist()]
+        wave = max(*(readable_from[f] for f in read), *(writable_from[f] for f in written))
+        for frame in read + written:
+            writable_from[frame] = max(writable_from[frame], wave + 1)
+        readable_from.update(dict.fromkeys(written, wave + 1))
         waves[wave, copy.group].append(copy)
     for (_, group), members in sorted(waves.items()):
         starts = np.array([tier.frames.start for tier in groups[group].pool.tiers], np.int32)

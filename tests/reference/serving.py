@@ -1,0 +1,59 @@
+"""Drives kvref alone, with each token's id stored as its own KV."""
+
+import torch
+
+import kvref
+
+FULL = (kvref.FullAttention(),)
+
+
+def make(layers=FULL, *, block=4, pages=16, policy="all_reusable", **settings):
+    """`settings` are keys of `kv_cache_config`, or else arguments of the manager."""
+    own = {key: settings.pop(key) for key in ("tensors", "device", "model") if key in settings}
+    llm_args = {key: settings.pop(key) for key in ("kv_connector_config",) if key in settings}
+    llm_args["kv_cache_config"] = {
+        "tokens_per_block": block,
+        "max_tokens": pages * block,
+        "dtype": "float32",
+        "block_reuse_config": {"policy": policy},
+        **settings,
+    }
+    shapes = [kvref.Layer(kind, head_dim=1, planes=1) for kind in layers]
+    return kvref.KVCacheManager(llm_args, shapes, **{"tensors": False, "device": "cpu", **own})
+
+
+def prefill(manager, name, tokens, **details):
+    """Keeps the books alone. Returns every step."""
+    position, steps = manager.admit(name, tokens, **details), []
+    while position < len(tokens):
+        steps.append(manager.reserve({name: len(tokens)}))
+        manager.computed(steps[-1])
+        position = steps[-1].granted[name].stop
+    return steps
+
+
+def forward(manager, name, tokens, span):
+    """Returns work that writes the span and gives what the request's first layer then holds."""
+    slots = torch.from_numpy(manager.slots(name, 0, 0, span.stop))
+    pages = manager.storage.kv(0)[:, 0, :, 0, 0]
+    rows, columns = slots // pages.shape[1], slots % pages.shape[1]
+
+    def work():
+        values = torch.tensor(
+            tokens[span.start : span.stop], dtype=pages.dtype, device=pages.device
+        )
+        pages[rows[span.start :], columns[span.start :]] = values
+        return pages[rows, columns].tolist()
+
+    return work
+
+
+def serve(manager, name, tokens):
+    """Runs a prompt with tensors, checks what it reads, and returns where its step began."""
+    manager.admit(name, tokens)
+    while not (step := manager.reserve({name: len(tokens)})).granted:
+        manager.computed(step)
+    assert forward(manager, name, tokens, step.granted[name])() == list(tokens)
+    manager.computed(step)
+    manager.release(name)
+    return step.granted[name].start

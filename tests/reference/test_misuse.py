@@ -1,0 +1,117 @@
+"""Misuse gets a typed error and changes nothing."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from serving import make, prefill
+
+import kvref
+from kvref import (
+    DuplicateRequestError,
+    InvalidRequestError,
+    InvalidSetupError,
+    RequestTooLongError,
+    Step,
+    UnknownRequestError,
+)
+
+MISUSES = {
+    "duplicate": (DuplicateRequestError, lambda m: m.admit("done", [1])),
+    "empty prompt": (InvalidRequestError, lambda m: m.admit("new", [])),
+    "never fits": (RequestTooLongError, lambda m: m.admit("new", range(65))),
+    "negative token": (InvalidRequestError, lambda m: m.admit("new", [1, -1])),
+    "huge token": (InvalidRequestError, lambda m: m.admit("new", [2**31])),
+    "negative in array": (InvalidRequestError, lambda m: m.admit("new", np.array([1, -1]))),
+    "huge in array": (InvalidRequestError, lambda m: m.admit("new", np.array([2**32 + 1]))),
+    "float tokens": (InvalidRequestError, lambda m: m.admit("new", np.array([1.5]))),
+    "text": (InvalidRequestError, lambda m: m.admit("new", "hello")),
+    "blank conversation": (InvalidRequestError, lambda m: m.admit("new", [1], conversation=" ")),
+    "priority": (InvalidRequestError, lambda m: m.admit("new", [1], priority=101)),
+    "double release": (UnknownRequestError, lambda m: m.release("released")),
+    "unknown in a batch": (UnknownRequestError, lambda m: m.reserve({"fresh": 4, "who": 1})),
+    "zero count": (InvalidRequestError, lambda m: m.reserve({"fresh": 4, "done": 0})),
+    "append in prefill": (InvalidRequestError, lambda m: m.append({"done": 1, "fresh": 1})),
+    "step twice": (InvalidRequestError, lambda m: m.computed(Step({"done": range(6)}))),
+    "step not reserved": (InvalidRequestError, lambda m: m.computed(Step({"fresh": range(2)}))),
+    "revert after run": (InvalidRequestError, lambda m: m.revert(Step({"done": range(6)}))),
+    "slots beyond": (InvalidRequestError, lambda m: m.slots("done", 0, 0, 7)),
+    "no such group": (InvalidRequestError, lambda m: m.slots("done", 1, 0, 1)),
+    "accept too many": (InvalidRequestError, lambda m: m.accept("done", 1)),
+    "reset while live": (InvalidRequestError, lambda m: m.reset()),
+}
+
+
+def busy_manager():
+    manager = make(event_buffer_max_size=99)
+    prefill(manager, "released", range(100, 110))
+    manager.release("released")
+    prefill(manager, "done", range(6))
+    manager.admit("fresh", range(50, 59))
+    return manager
+
+
+def future_of(manager):
+    """All that can be seen now, and in a few more calls."""
+    manager.append({"done": 7})
+    step = manager.reserve({"done": 5, "fresh": 9})
+    manager.computed(step)
+    return (
+        manager.admit("new", range(100, 112)),
+        step.granted,
+        manager.slots("fresh", 0, 0, 9).tolist(),
+        manager.usage(),
+        manager.take_stats(),
+        manager.take_events(),
+    )
+
+
+@pytest.mark.parametrize("name", MISUSES)
+def test_misuse_changes_nothing(name):
+    error, call = MISUSES[name]
+    manager = busy_manager()
+    with pytest.raises(error):
+        call(manager)
+    assert future_of(manager) == future_of(busy_manager())
+
+
+@pytest.mark.parametrize(
+    ("build", "phrase"),
+    [
+        (lambda: make(layers=()), "at least one layer"),
+        (lambda: make(block=0), "tokens_per_block"),
+        (lambda: make(max_tokens=None), "max_tokens"),
+        (lambda: make(max_gpu_total_bytes=3), "max_gpu_total_bytes"),
+        (lambda: make(host_cache_size=3), "host_cache_size"),
+        (lambda: make([kvref.Compressed(3)]), "does not divide"),
+        (lambda: make([kvref.SlidingWindow(1)]), "window"),
+        (lambda: make(tensors=True, device="cuda:99"), "CUDA devices"),
+        (lambda: make(tensors=True, device="tpu"), "unknown device"),
+        (lambda: make(tensors=True, disk_cache_size=999), "disk_cache_path"),
+        (lambda: make(tensors=True, disk_cache_size=999, disk_cache_path="/no/such"), "/no/such"),
+        (lambda: make().storage, "tensors=False"),
+    ],
+)
+def test_impossible_setup_names_its_cause(build, phrase):
+    with pytest.raises(InvalidSetupError, match=phrase):
+        build()
+
+
+def test_window_model_takes_a_prompt_longer_than_its_pool():
+    manager = make([kvref.SlidingWindow(4)], pages=3)
+    manager.admit("long", range(100))
+    for _ in range(25):
+        step = manager.reserve({"long": 4})
+        manager.computed(step)
+    assert step.granted["long"] == range(96, 100)
+
+
+def test_books_alone_need_no_torch():
+    program = (
+        "import kvref, sys;"
+        "args = {'kv_cache_config': {'max_tokens': 64}};"
+        "kvref.KVCacheManager(args, [kvref.Layer()], tensors=False);"
+        "sys.exit('torch' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
