@@ -1,0 +1,33 @@
+"""The manual's snippets run, and its links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def snippets(page, language):
+    found = re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert found
+    return found
+
+
+def test_reference_tour_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec("\n".join(snippets("docs/reference.md", "python")), names)
+    assert names["manager"].usage()[0].free == 256
+
+
+def test_scenario_example_passes(project):
+    project.write("story.json", snippets("docs/scenarios.md", "json")[0])
+    project.command("replay", "story.json", "--impl-option=memory=listed").expect(0)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
