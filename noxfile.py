@@ -129,6 +129,15 @@ def gpu(session: nox.Session) -> None:
     session.run(python.with_name("kvconform"), "run", "--device=cuda", *session.posargs)
 
 
+@nox.session
+def models(session: nox.Session) -> None:
+    """Serve transformers models from kvref and check their logits. Arguments go to pytest."""
+    environment = project_environment(session)
+    environment.install("-e", f"{ROOT}[transformers]", "transformers==5.19.0")
+    session.run(environment.python, "-m", "pytest", "tests/models", *session.posargs)
+    session.run(environment.python, "examples/chat/chat.py")
+
+
 def project_environment(session: nox.Session, extra: str | None = None) -> "Environment":
     """The project, editable, on top of the packages of whoever called nox."""
     caller = caller_python()
