@@ -104,7 +104,8 @@ def prompt_longer_than_the_pool(sim: Sim) -> None:
     partial=ON_OFF,
     chunk="long",
 )
-def abort_between_any_two_steps(sim: Sim, steps: int) -> None:
+@case("KV-1", "PAGE-3", block=[4, 32], steps=[1, 2], evicted=[True], chunk="long")
+def abort_between_any_two_steps(sim: Sim, steps: int, evicted: bool = False) -> None:
     bystander = sim.prefill("bystander", sim.tokens(1, blocks=1))
     prompt = sim.tokens(blocks=4)
     alice = sim.admit("alice", prompt)
@@ -113,6 +114,8 @@ def abort_between_any_two_steps(sim: Sim, steps: int) -> None:
             sim.append({alice: sim.tokens(1)[0]})
         sim.advance(alice, count=sim.chunk)
     sim.abort(alice)
+    if evicted:
+        sim.overwrite_idle_memory()
     sim.decode(bystander, sim.prefill("bob", alice.tokens + sim.tokens(1)))
 
 

@@ -69,9 +69,10 @@ def tail_grows_turn_by_turn(sim: Sim) -> None:
 @case("KV-1", "PAGE-3", needs=PARTIAL, block=WIDE_BLOCKS, policy=POLICIES, pages=10)
 def source_of_a_copy_survives_until_it_is_copied(sim: Sim) -> None:
     alice = sim.serve("alice", sim.tokens(2, blocks=1))
+    bob = sim.admit("bob", alice.tokens + sim.tokens(1))
+    sim.overwrite_idle_memory()
     sim.stranger(sim.pool_blocks - 6)
-    seqs = [sim.admit("bob", alice.tokens + sim.tokens(1)), sim.admit("eve", sim.tokens(blocks=3))]
-    sim.try_advance(*seqs)
+    sim.try_advance(sim.admit("eve", sim.tokens(blocks=3)), bob)
 
 
 @case("PAGE-3", "PART-1", needs=PARTIAL, block=WIDE_BLOCKS)
@@ -129,4 +130,7 @@ def takeover_leaves_no_stale_continuation(sim: Sim) -> None:
     for cut in (sim.block + 2, 3 * sim.block + 1):
         rivals = [sim.admit(f"{name}-{cut}", prompt[:cut] + sim.tokens(2)) for name in "ab"]
         sim.advance(*rivals)
+        sim.visit(f"visitor-{cut}", prompt + sim.tokens(1))
+        # Without copies, a stale entry can be hit only once its page is idle.
+        sim.finish(*rivals)
         sim.serve(f"alice-{cut}", prompt + sim.tokens(1))

@@ -44,7 +44,7 @@ def one_prefix_with_many_continuations(sim: Sim) -> None:
     prompts = [stem + sim.tokens(blocks=1) for _ in range(70)]
     for index, prompt in enumerate(prompts):
         sim.serve(f"first-{index}", prompt)
-    for index, prompt in enumerate(prompts[::9]):
+    for index, prompt in enumerate([*prompts[::9], prompts[-1]]):
         sim.serve(f"again-{index}", prompt + sim.tokens(1))
 
 
@@ -164,6 +164,26 @@ def admitted_prompt_is_not_yet_reusable(sim: Sim, edge: int) -> None:
     sim.advance(alice, count=sim.block + edge)
     sim.prefill("bob", prompt)
     sim.advance(alice)
+
+
+@case(
+    "REVERT-1",
+    "KV-1",
+    needs=[*REUSE, Capability.REVERT],
+    block=[4, 32],
+    shape=["llama", "gemma"],
+    live=ON_OFF,
+)
+def reverted_chunk_is_not_reusable(sim: Sim, live: bool) -> None:
+    """A manager may index blocks when it reserves them, so only reading them shows this."""
+    alice = sim.admit("alice", sim.tokens(1, blocks=4))
+    sim.advance(alice, count=sim.block)
+    sim.reserve({alice: 2 * sim.block})
+    sim.revert()
+    if not live:
+        sim.preempt(alice)
+    with sim.blame("REVERT-1", "REUSE-1", "KV-1"):
+        sim.serve("bob", alice.tokens)
 
 
 @case("KV-2", "PAGE-2", needs=REUSE, block=BLOCKS, partial=ON_OFF, pages=12)

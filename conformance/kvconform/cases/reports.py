@@ -82,14 +82,16 @@ def mirror_follows_stores_and_evictions(sim: Sim) -> None:
 
 @event_case("EVENT-1", block=[1, 16], pages=12)
 def mirror_follows_duplicates(sim: Sim) -> None:
-    prompt = sim.tokens(blocks=3)
-    alice, bob = sim.admit("alice", prompt), sim.admit("bob", prompt)
-    sim.advance(alice, bob)
-    for leaver in (alice, bob):
-        sim.finish(leaver)
-        probe_all(sim)
-        sim.overwrite_idle_memory()
-        probe_all(sim)
+    """Either twin may hold the copy that the index keeps, so each leaves first once."""
+    for order in (1, -1):
+        prompt = sim.tokens(blocks=3)
+        twins = [sim.admit(name, prompt) for name in ("alice", "bob")]
+        sim.advance(*twins)
+        for leaver in twins[::order]:
+            sim.finish(leaver)
+            probe_all(sim)
+            sim.overwrite_idle_memory()
+            probe_all(sim)
 
 
 @event_case(
