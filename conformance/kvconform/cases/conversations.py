@@ -62,8 +62,9 @@ def cancelled_turn_leaves_the_records_alone(sim: Sim, ran: int, reason: Reason) 
     look_at(sim, first, take_turn(sim, "retry", first))
 
 
-@turn_case("CONV-2", "PAGE-3", shape=SHAPES, pages=24)
+@turn_case("CONV-4", "PAGE-3", shape=SHAPES, pages=24)
 def turn_that_cannot_fit_leaves_the_records_alone(sim: Sim) -> None:
+    """A refusal may evict, so no hit is owed. It must lose no page, and leave no active turn."""
     first = take_turn(sim, "first", None)
     giant = first.tokens + sim.tokens(blocks=sim.model.budget.room)
     sim.abort(*filter(None, [sim.try_prefill("giant", giant, conversation="chat")]))
@@ -85,7 +86,9 @@ def turn_counts_once_its_prefill_has_ended(sim: Sim, edge: int, ending: Reason) 
 @turn_case("CONV-1", "CONV-2", "CONV-3", shape=SHAPES, edge=[0, 1])
 def page_that_two_conversations_list(sim: Sim, edge: int) -> None:
     ours = take_turn(sim, "ours", None, edge)
-    sim.serve("theirs", ours.tokens, conversation="other")
+    look_at(sim, ours)
+    with sim.blame("CONV-1", "CONV-2"):
+        sim.serve("theirs", ours.tokens, conversation="other")
     for chat in ("chat", "other"):
         take_turn(sim, f"next-in-{chat}", ours, chat=chat)
         look_at(sim, ours)
@@ -106,7 +109,10 @@ def page_that_a_request_holds_is_not_freed(sim: Sim, started: bool) -> None:
 def requests_without_a_conversation_free_nothing(sim: Sim, edge: int) -> None:
     first = sim.serve("first", sim.tokens(edge, blocks=4))
     second = sim.serve("second", first.tokens + sim.tokens(blocks=4))
-    look_at(sim, first, second, take_turn(sim, "tracked", second))
+    # The second has just hit the first, so what is missing now has been freed.
+    with sim.blame("CONV-1", "HYB-2", "SNAP-2"):
+        look_at(sim, first)
+    look_at(sim, second, take_turn(sim, "tracked", second), first)
 
 
 def _interleavings() -> list[str]:
@@ -142,9 +148,8 @@ def overlapping_turns(sim: Sim, earlier: bool, order: str) -> None:
 @turn_case("CONV-5", "PAGE-3", shape=[*SHAPES, "window-only"], turns=[1, 4], pages=12)
 def abandoned_conversations_never_cause_a_refusal(sim: Sim) -> None:
     for number in range(sim.pool_blocks):
-        turn = sim.try_prefill(f"turn-{number}", sim.tokens(1, blocks=2), conversation=f"c{number}")
-        sim.expect("CONV-5", turn, "a turn is refused, and only records hold the pool")
-        sim.finish(*sim.live.values())
+        with sim.blame("CONV-5", "PAGE-2"):
+            sim.serve(f"turn-{number}", sim.tokens(1, blocks=2), conversation=f"c{number}")
 
 
 @turn_case("CONV-6", shape=["window-only", "state-only"], pages=16)

@@ -40,6 +40,9 @@ def probe_predicts_admission_after_eviction(sim: Sim) -> None:
 )
 def probe_sees_scope_and_media(sim: Sim) -> None:
     prompt, cat = sim.tokens(1, blocks=3), [image(sim.block, 2, "cat")]
+    # Text alone comes first, so that a lost scope is not blamed on the media.
+    text = sim.serve("text", sim.tokens(1, blocks=2), scope=Scope(1, "a"))
+    sim.visit("text-again", text.tokens, scope=text.scope)
     sim.serve("alice", prompt, scope=Scope(1, "a"), media=cat)
     for scope in (Scope(1, "a"), Scope(1, "b"), Scope(2, "a"), Scope()):
         for media in (cat, [image(sim.block, 2, "dog")], []):

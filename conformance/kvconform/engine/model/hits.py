@@ -109,7 +109,7 @@ class Lookup:
         if by_policy and any(self._shares(seq, hit + 1) for seq in self._model.live):
             return why
         if owed % block and hit // block == owed // block:
-            return "PART-1"
+            return "PART-1" if self._settings.copies else "PART-3"
         return "REUSE-3" if by_policy else why
 
     def _shares(self, seq: Seq, length: int) -> bool:
