@@ -1,0 +1,145 @@
+"""Wrong answers about what fits, and about what is left to compute."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+
+from kvconform import protocol
+from kvconform.faults.bases import held, is_waiting_with_a_hit, lose_a_page
+from kvconform.faults.registry import fault
+from kvconform.faults.seams import Hooked
+from kvconform.protocol import Admission, Reason, Setup
+from kvref.cache import Growth
+from kvref.pages import Pages
+from kvref.request import Request
+
+
+@fault(
+    "B1",
+    "REUSE-2",
+    "last_prompt_token_is_computed[block=4,blocks=1,edge=0]",
+    "nano-vllm#114, mlx-lm#1581",
+)
+class HitCoversThePrompt(Hooked):
+    """A prompt that is cached to its end is left with nothing to compute."""
+
+    def admit(self, request: protocol.Request) -> int | Admission:
+        matched = self.probe(request.scope, request.tokens, request.media)
+        hit = super().admit(request)
+        return matched if matched == len(request.tokens) and isinstance(hit, int) else hit
+
+
+@fault("B2", "CALL-1", "hit_whose_remainder_does_not_fit[block=4,partial=on]", "vllm#6849")
+class HitCountsAsRoom(Hooked):
+    """The idle pages of a hit count as room for the rest of the prompt too."""
+
+    def allocate(self, request: Request, length: int, wanted: Sequence[Pages]) -> Growth | None:
+        pool, needed = self.groups[0].pool, len(wanted[0])
+        growth = super().allocate(request, length, wanted)
+        own = int((pool.locks[held(request, self.groups[0])] == 1).sum())
+        if not growth and is_waiting_with_a_hit(request) and needed <= pool.available + own:
+            pool.allocate(needed)
+        return growth
+
+
+@fault(
+    "B4", "CALL-2", "preempt_between_any_two_steps[block=4,steps=1,evicted=off]", "nano-vllm#211"
+)
+class CountIsFixedBeforeTheHit(Hooked):
+    """A preempted request that hits its own blocks is still granted as many tokens as before."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._preempted: set[Hashable] = set()
+
+    def release(self, request: str, reason: Reason) -> None:
+        if reason == "preempted":
+            self._preempted.add(request)
+        super().release(request, reason)
+
+    def grant(self, request: Request, count: int) -> range | None:
+        span = super().grant(request, count)
+        if span and request.id in self._preempted:
+            self._preempted.remove(request.id)
+            return range(span.start, span.start + span.stop)
+        return span
+
+
+@fault(
+    "B5",
+    "PAGE-2",
+    "windows_and_states_slide_through_prefill_and_decode[shape=state-only,block=4,chunk=short]",
+    "vllm#40707, vllm#51603",
+)
+class ChunkIsRoundedToNothing(Hooked):
+    """A recurrent model's chunk is rounded down to whole blocks, even to none."""
+
+    def grant(self, request: Request, count: int) -> range | None:
+        if self.states and request.reserved + count < request.prompt_length:
+            count -= (request.reserved + count) % self.block
+        return super().grant(request, count) if count > 0 else None
+
+
+@fault("G2", "PAGE-2", "request_may_fill_the_whole_pool[block=4,chunk=long]", "vllm#47272")
+class NullBlockCountsAsUsable(Hooked):
+    """One page is a null block, and is reported as free."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        lose_a_page(self.groups[0])
+
+    def usage(self) -> list[protocol.Usage]:
+        first, *others = super().usage()
+        return [replace(first, in_use=first.in_use - 1, free=first.free + 1), *others]
+
+
+@fault(
+    "refused-decode-is-never-retried",
+    "PAGE-2",
+    "refused_decode_goes_on_once_there_is_room[block=4]",
+)
+class RefusedDecodeIsNeverRetried(Hooked):
+    """A request that once found no page for a generated token is skipped from then on."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._skipped: set[Request] = set()
+
+    def grant(self, request: Request, count: int) -> range | None:
+        span = None if request in self._skipped else super().grant(request, count)
+        if not span and request.history >= request.prompt_length:
+            self._skipped.add(request)
+        return span
+
+
+@fault("batch-is-granted-whole", "PAGE-1", "batch_that_only_partly_fits[block=4,chunk=long]")
+class BatchIsGrantedWhole(Hooked):
+    """Once one request of a batch has pages, the rest are granted tokens with or without."""
+
+    def grant(self, request: Request, count: int) -> range | None:
+        span = super().grant(request, count)
+        if not span and any(other.reserved > other.history for other in self.live.values()):
+            span = range(request.reserved, min(request.reserved + count, len(request.tokens)))
+            request.reserved = span.stop
+        return span
+
+
+@fault("oversized-prompt-raises", "CALL-1", "prompt_longer_than_the_pool[block=4,chunk=long]")
+class OversizedPromptRaises(Hooked):
+    """A prompt that can never fit raises, and is not refused."""
+
+    def admit(self, request: protocol.Request) -> int | Admission:
+        if (answer := super().admit(request)) is Admission.REFUSED:
+            raise MemoryError(f"no room for {len(request.tokens)} tokens")
+        return answer
+
+
+@fault("full-pool-takes-a-live-page", "KV-2", "refusal_leaves_live_data_intact[block=4,edge=0]")
+class FullPoolTakesALivePage(Hooked):
+    """With no page left, a new request is given the first page of the oldest live one."""
+
+    def allocate(self, request: Request, length: int, wanted: Sequence[Pages]) -> Growth | None:
+        group, oldest = self.groups[0], next(iter(self.live.values()))
+        if not (group.pool.available or request.reserved) and oldest is not request:
+            request.table.up_to(length)[0, 0] = held(oldest, group)[0]
+            group.pool.lock(held(request, group))
+        return super().allocate(request, length, wanted)

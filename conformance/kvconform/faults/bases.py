@@ -1,0 +1,104 @@
+"""Ways of going wrong that several faults share."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from kvconform import protocol
+from kvconform.adapters.kvref import Manager, values
+from kvconform.faults.seams import Hooked
+from kvref.group import Group
+from kvref.pages import Pages, present
+from kvref.request import Request
+
+
+def held(request: Request, group: Group, blocks: range | None = None) -> Pages:
+    """The request's pages in a group: all, or those of these blocks."""
+    row = request.table.pages[group.index]
+    return present(row if blocks is None else row[blocks.start : blocks.stop])
+
+
+def is_waiting_with_a_hit(request: Request) -> bool:
+    """Whether the request has a hit, and has not been granted a token."""
+    return request.history > 0 and request.reserved == request.history and not request.totals
+
+
+def lose_a_page(group: Group) -> None:
+    if group.pool.available:
+        group.pool.allocate(1)
+
+
+class Misconfigured(Hooked):
+    """Runs with `overrides` in its `kv_cache_config`, and the traits of what it was given."""
+
+    overrides: ClassVar[dict[str, Any]]
+
+    def __init__(self, setup: protocol.Setup) -> None:
+        self._traits = Manager(replace(setup, connector=None)).layout().traits
+        llm_args = deepcopy(dict(setup.llm_args))
+        cache = llm_args["kv_cache_config"]
+        for key, value in self.overrides.items():
+            cache[key] = cache.get(key, {}) | value if isinstance(value, dict) else value
+        super().__init__(replace(setup, llm_args=llm_args))
+
+    def layout(self) -> protocol.Layout:
+        return replace(super().layout(), traits=self._traits)
+
+
+class Rekeyed(Hooked):
+    """Takes a prompt for another, in admissions and probes alike."""
+
+    def as_keyed(self, request: protocol.Request) -> protocol.Request:
+        return request
+
+    def admit(self, request: protocol.Request) -> int | protocol.Admission:
+        return super().admit(self.as_keyed(request))
+
+    def probe(
+        self, scope: protocol.Scope, tokens: list[int], media: Sequence[protocol.Media]
+    ) -> int:
+        keyed = self.as_keyed(protocol.Request("", tokens, scope, media))
+        return super().probe(keyed.scope, keyed.tokens, keyed.media)
+
+
+class Shortsighted(Hooked):
+    """Looks up only some leading tokens of a prompt, in admissions and probes alike."""
+
+    def horizon(self, lookup: protocol.Request) -> int:
+        return len(lookup.tokens)
+
+    def true_hit(self, lookup: protocol.Request, length: int | None = None) -> int:
+        return super().probe(lookup.scope, lookup.tokens[:length], lookup.media)
+
+    def look_up(self, request: Request) -> int:
+        tokens = request.tokens
+        identity = values.from_identity(request.scope, request.media)
+        seen = self.horizon(protocol.Request("", tokens[:-1].tolist(), *identity))
+        request.tokens = tokens[: seen + 1]
+        branch = super().look_up(request)
+        request.tokens = tokens
+        return branch
+
+    def probe(
+        self, scope: protocol.Scope, tokens: list[int], media: Sequence[protocol.Media]
+    ) -> int:
+        lookup = protocol.Request("", tokens, scope, media)
+        return self.true_hit(lookup, self.horizon(lookup))
+
+
+class Publishing(Hooked):
+    """Can index tokens whether or not they have been computed."""
+
+    def publish(self, request: Request, length: int) -> None:
+        blocks = np.arange(request.reserved // self.block, length // self.block, dtype=np.int32)
+        whole = length - length % self.block
+        if whole > request.committed and self.allocate(request, whole, [blocks] * len(self.groups)):
+            self.commit(request, whole, copy_tail=False)
+
+    @property
+    def commits_each_chunk(self) -> bool:
+        reuses = self.backend.llm_args.kv_cache_config.enable_block_reuse
+        return reuses and not self.policy.min_snapshot

@@ -1,0 +1,112 @@
+"""Orders of eviction other than the declared one."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import count
+
+import numpy as np
+
+from kvconform.faults.registry import fault
+from kvconform.faults.seams import Hooked, divert
+from kvconform.protocol import Reason, Setup
+from kvref.cache import Growth
+from kvref.group import Group
+from kvref.pages import NO_PAGE, Pages
+from kvref.request import Request
+
+
+class Ranked(Hooked):
+    """Evicts the idle pages of the lowest `rank` first."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._clock = count(1)
+        shape = len(self.groups), max(group.pool.total for group in self.groups)
+        self.first_committed, self.last_held, self.depth = np.zeros((3, *shape), np.int64)
+        for group in self.groups:
+            divert(group.pool.device.idle.peek, partial(self._victims, group))
+
+    def rank(self, group: int, page: int) -> tuple[int, int]:
+        return self.last_held[group, page], -self.depth[group, page]
+
+    def commit(self, request: Request, end: int, *, copy_tail: bool) -> None:
+        private = [np.flatnonzero(~group.pool.cached) for group in self.groups]
+        super().commit(request, end, copy_tail=copy_tail)
+        now = next(self._clock)
+        for group, pages in zip(self.groups, private, strict=True):
+            new = pages[group.pool.cached[pages]]
+            self.first_committed[group.index, new] = self.last_held[group.index, new] = now
+
+    def release(self, request: str, reason: Reason) -> None:
+        now = next(self._clock)
+        for group, row in enumerate(self.live[request].table.pages):
+            blocks = np.flatnonzero(row != NO_PAGE)
+            self.last_held[group, row[blocks]], self.depth[group, row[blocks]] = now, blocks
+        super().release(request, reason)
+
+    def _victims(self, group: Group, count: int) -> Pages:
+        pool = group.pool
+        idle = np.flatnonzero(pool.cached & (pool.locks == 0) & (pool.frames < pool.size))
+        return np.array(
+            sorted(idle.tolist(), key=partial(self.rank, group.index))[:count], np.int32
+        )
+
+
+@fault("E1", "EVICT-3", "pages_with_nothing_reusable_go_first[block=4]", "vllm#42656")
+class EmptyPagesQueueLast(Hooked):
+    """A page that is released with nothing reusable waits behind the cached ones."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._never_used = self.groups[0].pool.size
+
+    def allocate(self, request: Request, length: int, wanted: Sequence[Pages]) -> Growth | None:
+        pool = self.groups[0].pool
+        if not self._never_used and len(pool.device.idle):
+            pool.on_evict(pool.device.idle.peek(1))
+        if growth := super().allocate(request, length, wanted):
+            self._never_used = max(0, self._never_used - growth.pages[0])
+        return growth
+
+
+@fault("E2", "EVICT-1", "hit_renews_a_prefix[block=4]", "mlx-lm#1496")
+class FirstInFirstOut(Ranked):
+    """Pages leave in the order in which they were committed, whoever has used them since."""
+
+    def rank(self, group: int, page: int) -> tuple[int, int]:
+        return self.first_committed[group, page], -self.depth[group, page]
+
+
+@fault(
+    "E3",
+    "EVICT-2",
+    "prefix_shrinks_from_its_tail[block=4,chunk=block,kept=1]",
+    "llm-d-inference-sim#704",
+)
+class HeadGoesFirst(Ranked):
+    """The blocks of a prefix are of one age, and its first is evicted first."""
+
+    def rank(self, group: int, page: int) -> tuple[int, int]:
+        return self.last_held[group, page], self.depth[group, page]
+
+
+@fault("newest-goes-first", "EVICT-1", "oldest_release_goes_first[block=4,policy=per_request]")
+class NewestGoesFirst(Ranked):
+    """The prefix that was released last is evicted first."""
+
+    def rank(self, group: int, page: int) -> tuple[int, int]:
+        return -self.last_held[group, page], -self.depth[group, page]
+
+
+@fault("records-do-not-rank", "CONV-6", "listed_pages_are_evicted_last[shape=state-only]")
+class RecordsDoNotRank(Ranked):
+    """Pages that a conversation's record lists are evicted by age, like any other."""
+
+
+@fault("inner-block-goes-first", "EVICT-2", "shared_stem_outlasts_its_branches[block=4]")
+class InnerBlockGoesFirst(Ranked):
+    """Blocks with children are as old as their first owner, so a stem goes before its branches."""
+
+    def rank(self, group: int, page: int) -> tuple[int, int]:
+        committed = self.first_committed[group, page]
+        return committed if self.depth[group, page] == 0 else self.last_held[group, page], 0

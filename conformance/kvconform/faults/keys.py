@@ -1,0 +1,222 @@
+"""Keys that take different prefixes for the same."""
+
+from dataclasses import replace
+from functools import reduce
+
+from kvconform import protocol
+from kvconform.faults.bases import Rekeyed
+from kvconform.faults.registry import fault
+from kvconform.faults.seams import Hooked
+from kvconform.protocol import Reason, Scope, Setup
+from kvref.request import Request
+
+
+@fault(
+    "K1",
+    "SCOPE-1",
+    "near_scopes_share_only_when_equal[scopes=lora,block=4,partial=on]",
+    "vllm#3264",
+)
+class KeyOmitsTheAdapter(Rekeyed):
+    """The LoRA id is no part of the key."""
+
+    def as_keyed(self, request: protocol.Request) -> protocol.Request:
+        return replace(request, scope=replace(request.scope, lora_id=None))
+
+
+@fault(
+    "adapter-zero-is-none",
+    "SCOPE-1",
+    "near_scopes_share_only_when_equal[scopes=lora,block=4,partial=on]",
+)
+class AdapterZeroIsNone(Rekeyed):
+    """LoRA id 0 is taken for no adapter."""
+
+    def as_keyed(self, request: protocol.Request) -> protocol.Request:
+        return replace(request, scope=Scope(request.scope.lora_id or None, request.scope.salt))
+
+
+@fault(
+    "salt-is-truncated",
+    "SCOPE-1",
+    "near_scopes_share_only_when_equal[scopes=long-salt,block=4,partial=on]",
+)
+class SaltIsTruncated(Rekeyed):
+    """Only the first 1,024 characters of a salt count."""
+
+    def as_keyed(self, request: protocol.Request) -> protocol.Request:
+        salt = request.scope.salt
+        return replace(request, scope=replace(request.scope, salt=salt and salt[:1024]))
+
+
+@fault(
+    "preemption-drops-the-scope",
+    "KV-1",
+    "scopes_stay_apart_when_they_compute_together[scopes=salt,block=1,chunk=short]",
+)
+class PreemptionDropsTheScope(Rekeyed):
+    """A preempted request comes back without its scope."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._preempted: set[str] = set()
+
+    def release(self, request: str, reason: Reason) -> None:
+        if reason == "preempted":
+            self._preempted.add(request)
+        super().release(request, reason)
+
+    def as_keyed(self, request: protocol.Request) -> protocol.Request:
+        return replace(request, scope=Scope()) if request.id in self._preempted else request
+
+
+@fault(
+    "K5",
+    "MEDIA-1",
+    "images_behind_equal_placeholders[block=4,edge=0,blocks=0,partial=on]",
+    "TensorRT-LLM#12306, LMCache#690",
+)
+class KeyOmitsMedia(Rekeyed):
+    """Media is keyed by its placeholder tokens alone."""
+
+    def as_keyed(self, request: protocol.Request) -> protocol.Request:
+        return replace(request, media=())
+
+
+@fault(
+    "key-has-only-the-first-image",
+    "MEDIA-1",
+    "several_images_in_one_prompt[block=4,gap=0,policy=per_request]",
+)
+class KeyHasOnlyTheFirstImage(Rekeyed):
+    """Images after a prompt's first are no part of the key."""
+
+    def as_keyed(self, request: protocol.Request) -> protocol.Request:
+        return replace(request, media=request.media[:1])
+
+
+@fault("decode-keys-omit-media", "MEDIA-1", "image_in_the_block_that_decode_completes[block=4]")
+class DecodeKeysOmitMedia(Hooked):
+    """A block that decode completes is keyed by its tokens alone."""
+
+    def commit(self, request: Request, end: int, *, copy_tail: bool) -> None:
+        if end > request.prompt_length:
+            start = request.prompt_length // self.block * self.block
+            request.symbols = {at: symbol for at, symbol in request.symbols.items() if at < start}
+        super().commit(request, end, copy_tail=copy_tail)
+
+
+@fault(
+    "keys-are-kept-by-id",
+    "REUSE-1",
+    "released_id_is_used_for_another_prompt[block=1,reason=aborted]",
+)
+class KeysAreKeptById(Rekeyed):
+    """A request's keys outlive it, and serve the next request with its id."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._earlier: dict[str, list[int]] = {}
+
+    def inherits(self, old: list[int], new: list[int]) -> bool:
+        return True
+
+    def release(self, request: str, reason: Reason) -> None:
+        self._earlier[request] = self.live[request].tokens.tolist()
+        super().release(request, reason)
+
+    def as_keyed(self, request: protocol.Request) -> protocol.Request:
+        old, new = self._earlier.get(request.id, []), request.tokens
+        if not self.inherits(old, new):
+            return request
+        return replace(request, tokens=old[: len(new)] + new[len(old) :])
+
+
+@fault(
+    "K6",
+    "REUSE-6",
+    "sampled_token_is_dropped_and_replaced[block=4,partial=on]",
+    "vllm#49377, vllm#49449",
+)
+class KeysOutliveATruncation(KeysAreKeptById):
+    """The key of a block that a sampled token completed stays when that token is replaced."""
+
+    def inherits(self, old: list[int], new: list[int]) -> bool:
+        return len(old) % self.block == 0 and old[:-1] == new[: len(old) - 1]
+
+
+@fault("tail-is-padded", "REUSE-1", "padding_is_not_a_token[block=4,partial=on]")
+class TailIsPadded(Hooked):
+    """A finished request's partial block is keyed as a whole one that ends in zeros."""
+
+    def release(self, request: str, reason: Reason) -> None:
+        live = self.live[request]
+        padding = -live.history % self.block
+        if padding and self.commit_end(live, closing=True) == len(live.tokens):
+            live.tokens.extend([0] * padding)
+            self.commit(live, len(live.tokens), copy_tail=False)
+        super().release(request, reason)
+
+
+class WeakKeys(Rekeyed):
+    """Takes a prefix for the first one that had the same key."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._prefixes: dict[tuple[int, int], list[int]] = {}
+
+    def key(self, parent: int, block: list[int]) -> int:
+        return hash((parent, *block))
+
+    def as_keyed(self, request: protocol.Request) -> protocol.Request:
+        tokens, key = list(request.tokens), 0
+        for end in range(self.block, len(tokens) + 1, self.block):
+            key = self.key(key, request.tokens[end - self.block : end])
+            first = self._prefixes.setdefault((end, key), tokens)
+            if first is not tokens:
+                tokens[:end] = first[:end]
+        return replace(request, tokens=tokens)
+
+
+@fault(
+    "key-omits-the-parent",
+    "REUSE-1",
+    "equal_block_after_another_prefix_is_no_hit[block=4,partial=on]",
+)
+class KeyOmitsTheParent(WeakKeys):
+    """A block's key is its tokens and its position, whatever came before."""
+
+    def key(self, parent: int, block: list[int]) -> int:
+        return super().key(0, block)
+
+
+@fault("key-omits-the-last-token", "REUSE-1", "one_changed_token_ends_the_hit[block=4,partial=on]")
+class KeyOmitsTheLastToken(WeakKeys):
+    """The last token of a block is no part of its key."""
+
+    def key(self, parent: int, block: list[int]) -> int:
+        return super().key(parent, block[:-1])
+
+
+@fault("key-is-a-sum", "REUSE-1", "blocks_that_weak_keys_confuse[block=4]")
+class KeyIsASum(WeakKeys):
+    """A block's key is the sum of its tokens."""
+
+    def key(self, parent: int, block: list[int]) -> int:
+        return super().key(parent, [sum(block)])
+
+
+@fault("key-has-24-bits-a-token", "REUSE-1", "blocks_that_weak_keys_confuse[block=4]")
+class KeyHasThreeBytesAToken(WeakKeys):
+    """Token ids lose their top byte."""
+
+    def key(self, parent: int, block: list[int]) -> int:
+        return super().key(parent, [token % 2**24 for token in block])
+
+
+@fault("key-is-a-polynomial", "REUSE-1", "thue_morse_prompts_do_not_collide[block=16]")
+class KeyIsAPolynomial(WeakKeys):
+    """The key is a rolling polynomial modulo 2**64."""
+
+    def key(self, parent: int, block: list[int]) -> int:
+        return reduce(lambda key, token: (key * 1_000_003 + token) % 2**64, block, parent)

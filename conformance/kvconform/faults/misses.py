@@ -1,0 +1,142 @@
+"""Lookups that miss what is cached."""
+
+from collections import defaultdict
+from typing import Any, ClassVar
+
+from kvconform import protocol
+from kvconform.faults.bases import (
+    Misconfigured,
+    Shortsighted,
+)
+from kvconform.faults.registry import fault
+from kvconform.protocol import Scope, Setup
+from kvref.request import Request
+
+
+@fault("never-hits", "REUSE-3", "repeated_prompt_hits[block=4,chunk=long,edge=0,partial=on]")
+class NeverHits(Shortsighted):
+    """Reuse is declared, and no lookup finds anything."""
+
+    def horizon(self, lookup: protocol.Request) -> int:
+        return 0
+
+
+@fault(
+    "fork-is-a-miss",
+    "POLICY-3",
+    "fork_hits_up_to_the_fork[block=4,edge=0,policy=per_request,partial=on]",
+)
+class ForkIsAMiss(Shortsighted):
+    """A prompt hits only if every one of its whole blocks is cached."""
+
+    def horizon(self, lookup: protocol.Request) -> int:
+        length = len(lookup.tokens)
+        return length if self.true_hit(lookup) >= length - length % self.block else 0
+
+
+@fault(
+    "scoped-requests-never-hit",
+    "SCOPE-2",
+    "near_scopes_share_only_when_equal[scopes=salt,block=4,partial=on]",
+)
+class ScopedRequestsNeverHit(Shortsighted):
+    """Scopes are kept apart by turning reuse off for them."""
+
+    def horizon(self, lookup: protocol.Request) -> int:
+        return len(lookup.tokens) if lookup.scope == Scope() else 0
+
+
+@fault(
+    "hit-stops-at-media",
+    "MEDIA-2",
+    "images_behind_equal_placeholders[block=4,edge=0,blocks=0,partial=on]",
+)
+class HitStopsAtMedia(Shortsighted):
+    """No hit reaches into or past an image."""
+
+    def horizon(self, lookup: protocol.Request) -> int:
+        return min([len(lookup.tokens), *(item.start for item in lookup.media)])
+
+
+@fault(
+    "partial-hit-is-rounded-down",
+    "PART-1",
+    "fork_inside_a_whole_block[block=4,at=last,live=off,policy=per_request]",
+)
+class PartialHitIsRoundedDown(Misconfigured):
+    """Partial reuse is declared, and is never on."""
+
+    overrides: ClassVar[dict[str, Any]] = {"enable_partial_reuse": False}
+
+
+@fault(
+    "search-stops-at-a-gap", "HYB-2", "hit_at_every_length[shape=gemma,edge=0,policy=per_request]"
+)
+class SearchStopsAtAGap(Shortsighted):
+    """The search ends at the first block boundary at which some group cannot resume."""
+
+    def horizon(self, lookup: protocol.Request) -> int:
+        ends = range(self.block, len(lookup.tokens) + 1, self.block)
+        return next((n - 1 for n in ends if self.true_hit(lookup, n) < n), len(lookup.tokens))
+
+
+class Siblings(Shortsighted):
+    """Knows the blocks that follow each prefix, in the order in which they came."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._children: dict[tuple[int, ...], list[list[int]]] = defaultdict(list)
+
+    def children(self, prefix: list[int]) -> list[list[int]]:
+        return self._children[tuple(prefix)]
+
+    def commit(self, request: Request, end: int, *, copy_tail: bool) -> None:
+        tokens = request.tokens[:end].tolist()
+        for start in range(request.committed // self.block * self.block, end, self.block):
+            siblings, block = self.children(tokens[:start]), tokens[start : start + self.block]
+            if len(block) == self.block and block not in siblings:
+                siblings.append(block)
+        super().commit(request, end, copy_tail=copy_tail)
+
+
+@fault(
+    "block-has-two-children",
+    "REUSE-3",
+    "branches_at_every_depth_all_stay_reusable[block=4,partial=on]",
+)
+class BlockHasTwoChildren(Siblings):
+    """Only the first two blocks that follow a prefix are found."""
+
+    fan_out = 2
+
+    def horizon(self, lookup: protocol.Request) -> int:
+        tokens = lookup.tokens
+        for start in range(0, len(tokens), self.block):
+            if tokens[start : start + self.block] in self.children(tokens[:start])[self.fan_out :]:
+                return start
+        return len(tokens)
+
+
+@fault("block-has-64-children", "REUSE-3", "one_prefix_with_many_continuations[block=1]")
+class BlockHasSixtyFourChildren(BlockHasTwoChildren):
+    """Only the first 64 blocks that follow a prefix are found."""
+
+    fan_out = 64
+
+
+@fault(
+    "first-partial-match-wins",
+    "PART-1",
+    "longest_of_several_partial_matches_wins[block=16,order=012,policy=per_request]",
+)
+class FirstPartialMatchWins(Siblings):
+    """Of several blocks that begin as the prompt does, the oldest is taken, not the best."""
+
+    def horizon(self, lookup: protocol.Request) -> int:
+        start = self.true_hit(lookup) // self.block * self.block
+        rest = lookup.tokens[start:]
+        for block in self.children(lookup.tokens[:start]):
+            if block[:1] == rest[:1]:
+                same = [ours == theirs for ours, theirs in zip(rest, block, strict=False)]
+                return start + [*same, False].index(False)
+        return len(lookup.tokens)

@@ -1,0 +1,71 @@
+"""Faults and the lawful managers that they break. Each is an `Implementation`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from kvconform.adapters.kvref import Manager, kvconform_implementation
+from kvconform.protocol import Capability, Declaration, Setup
+
+Broken = TypeVar("Broken", bound=type[Manager])
+
+_LISTED = {"memory": "listed"}
+
+
+@dataclass(frozen=True)
+class Variant:
+    """kvref without tensors, perhaps changed in a way that the spec allows."""
+
+    id: str
+    manager: type[Manager]
+    lacks: frozenset[Capability] = frozenset()
+
+    def declare(self, options: Mapping[str, str]) -> Declaration:
+        if options and options != _LISTED:
+            raise ValueError(f"{self.id} has no tensors, and takes no option but memory=listed")
+        sound = kvconform_implementation.declare(_LISTED)
+        capabilities = set(sound.capabilities) - self.lacks
+        return replace(sound, name=f"kvref:{self.id}", capabilities=capabilities)
+
+    def create(self, setup: Setup) -> Manager:
+        return self.manager(replace(setup, options=_LISTED))
+
+
+PLAIN = Variant("unbroken", Manager)
+
+
+@dataclass(frozen=True)
+class Fault:
+    id: str
+    description: str
+    source: str | None
+    """The public report that it restates."""
+    clause: str
+    case: str
+    """The id of one case that finds it to break that clause."""
+    manager: type[Manager]
+    base: Variant
+    """What it is without the fault."""
+
+    def declare(self, options: Mapping[str, str]) -> Declaration:
+        return replace(self.base, id=self.id).declare(options)
+
+    def create(self, setup: Setup) -> Manager:
+        return replace(self.base, manager=self.manager).create(setup)
+
+
+FAULTS: dict[str, Fault] = {}
+
+
+def fault(
+    name: str, clause: str, case: str, source: str | None = None, base: Variant = PLAIN
+) -> Callable[[Broken], Broken]:
+    """Register a manager as a fault. Its docstring is the description."""
+
+    def register(manager: Broken) -> Broken:
+        if name in FAULTS:
+            raise ValueError(f"two faults are called {name!r}")
+        FAULTS[name] = Fault(name, manager.__doc__ or "", source, clause, case, manager, base)
+        return manager
+
+    return register

@@ -1,0 +1,185 @@
+"""Each clause and each case script is seen to fail, against a fault that it is about."""
+
+from dataclasses import replace
+
+import pytest
+
+from kvconform import load_implementation
+from kvconform.cases import catalog
+from kvconform.engine.runner import Subject, run_case
+from kvconform.faults import FAULTS, VARIANTS
+from kvconform.protocol import Setup
+from kvconform.spec import CLAUSES
+
+CASES = {case.id: case for case in catalog()}
+
+GOLDEN = {
+    "s01-all-reusable-commits-each-chunk": ("chunks-wait-for-the-last", "POLICY-1"),
+    "s02-per-request-delays-commit": ("policy-is-ignored", "POLICY-2"),
+    "s03-final-chunk-after-a-hit": ("tail-is-not-committed", "POLICY-3"),
+    "s03-partial-final-chunk": ("tail-is-not-committed", "POLICY-3"),
+    "s05-per-conversation-delays-commit": ("policy-is-ignored", "POLICY-2"),
+    "s06-no-conversation-id": ("policy-is-ignored", "POLICY-2"),
+    "s07-cancelled-turn": ("cancelled-turn-stays-active", "CONV-4"),
+    "s08-per-request-keeps-it": ("per-request-tracks-turns", "HYB-2"),
+    "s08-previous-turn-is-dropped": ("one-turn-too-many-is-kept", "CONV-3"),
+    "s09-two-turns-are-retained": ("only-one-turn-is-kept", "CONV-2"),
+    "s10-overlapping-request": ("overlap-is-silent", "CONV-4"),
+    "s11-recurrent-turns-are-retained": ("only-one-turn-is-kept", "CONV-2"),
+    "s12-one-point-in-mid-prefill": ("offsets-are-ignored", "SNAP-2"),
+    "s12-per-conversation-has-no-interval": ("conversations-keep-the-interval", "SNAP-2"),
+    "s12-periodic-points": ("interval-is-ignored", "SNAP-2"),
+    "s13-minimum-snapshot-of-a-window": ("snapshot-keeps-every-window", "SNAP-1"),
+    "s16-scopes-isolate-reuse": ("K1", "SCOPE-1"),
+    "s20-two-snapshots-in-one-block": ("offsets-are-ignored", "SNAP-2"),
+    "s21-partial-snapshot-off": ("partial-switch-is-ignored", "PART-2"),
+    "s21-partial-snapshot-on": ("partial-hit-is-rounded-down", "SNAP-2"),
+    "s22-prefill-only": ("prefill-only-is-not-committed", "SNAP-2"),
+    "s24-context-and-generation-without-reuse": ("generation-counts-as-a-miss", "STAT-1"),
+    "s24-context-and-generation": ("generation-counts-as-a-miss", "STAT-1"),
+    "s25-reverted-allocations": ("revert-keeps-its-counts", "STAT-2"),
+    "s26-partial-reuse-after-12-tokens": ("partial-hit-counts-as-whole", "STAT-1"),
+    "s26-partial-reuse-after-9-tokens": ("partial-hit-counts-as-whole", "STAT-1"),
+    "s27-stale-blocks-are-not-counted": ("stale-blocks-count-as-reused", "STAT-1"),
+    "s28-no-external-matches": ("connector-stops-growth", "PAGE-1"),
+    "s28-parity-baseline": ("table-stops-in-decode", "PAGE-1"),
+    "s28-parity-with-connector": ("connector-stops-growth", "PAGE-1"),
+    "s28-with-external-matches": ("connector-stops-growth", "PAGE-1"),
+}
+"""For each golden scenario, a fault and the clause under which the scenario finds it."""
+
+# No fault has asynchronous transfers, a store, tiers, drafts or a step reserved ahead yet.
+# These lists are exact, so an entry has to go as soon as it has a fault.
+CLAUSES_WITHOUT_A_FAULT = {
+    *("CONN-6", "CONN-7", "CONN-8", "CONN-9", "STORE-1", "STORE-2"),
+    *("TIER-1", "TIER-2", "TIER-3", "TIER-4", "TIER-5", "TIER-6", "DRAFT-1", "DRAFT-2", "AHEAD-1"),
+}
+SCRIPTS_WITHOUT_A_FAULT = {
+    "request_waits_for_its_load",
+    "pages_that_are_still_loading_are_no_hit",
+    "request_ends_during_its_load",
+    "asynchronous_load_fails",
+    "synchronous_load_fails",
+    "save_keeps_the_pages_of_an_ended_request",
+    "transfers_end_in_any_order",
+    "lower_tier_keeps_caches_apart",
+    "store_keeps_caches_apart",
+    "store_serves_only_its_own_model",
+    "disk_folder_is_shared_with_another_model",
+    "evicted_prefix_comes_back_from_a_lower_tier",
+    "frames_change_hands_within_one_step",
+    "two_requests_bring_up_one_prefix",
+    "prefix_is_recomputed_while_its_copy_lies_below",
+    "full_tier_drops_only_its_oldest",
+    "suspended_request_makes_room_and_resumes",
+    "suspended_request_shares_its_prefix",
+    "low_priority_goes_first_whatever_its_age",
+    "reset_empties_every_tier",
+    "rejected_drafts_are_rewound_across_every_edge",
+    "only_accepted_drafts_become_reusable",
+    "drafts_reach_the_end_of_the_pool",
+    "next_step_is_reserved_before_this_one_has_run",
+    "request_ends_with_its_next_step_reserved",
+}
+
+
+def run(implementation, case):
+    return run_case(case, Subject(implementation, implementation.declare({}), {}))
+
+
+def script_of(case_id):
+    return case_id if case_id.startswith("golden[") else case_id.partition("[")[0]
+
+
+def assert_caught(fault, case_id, clause):
+    assert run(fault.base, CASES[case_id]).outcome == "passed"
+    result = run(fault, CASES[case_id])
+    assert result.outcome == ("failed" if CLAUSES[clause].level == "MUST" else "advisory"), result
+    assert [finding.clause for finding in result.findings] == [clause], result
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_fault_is_caught_by_a_case_that_its_base_passes(name):
+    fault = FAULTS[name]
+    assert_caught(fault, fault.case, fault.clause)
+
+
+@pytest.mark.parametrize("scenario", GOLDEN)
+def test_golden_scenario_catches_a_fault(scenario):
+    name, clause = GOLDEN[scenario]
+    assert_caught(FAULTS[name], f"golden[{scenario}]", clause)
+
+
+def test_every_clause_is_broken_by_a_fault():
+    assert set(CLAUSES) - {fault.clause for fault in FAULTS.values()} == CLAUSES_WITHOUT_A_FAULT
+
+
+def test_every_script_catches_a_fault():
+    catching = [*(fault.case for fault in FAULTS.values()), *(f"golden[{s}]" for s in GOLDEN)]
+    assert set(map(script_of, CASES)) - set(map(script_of, catching)) == SCRIPTS_WITHOUT_A_FAULT
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_fault_loads_by_name_and_declares_what_its_base_does(name):
+    fault = load_implementation(f"kvconform.faults:{name}")
+    assert fault is FAULTS[name]
+    assert fault.description
+    assert replace(fault.declare({}), name="") == replace(fault.base.declare({}), name="")
+    config = CASES[fault.case].config
+    setup = Setup(config.llm_args, config.layers)
+    assert fault.create(setup).layout().traits == fault.base.create(setup).layout().traits
+
+
+@pytest.mark.parametrize("name", sorted(VARIANTS.keys() - {"unbroken"}))
+def test_lawful_variant_passes_a_case_of_every_script(name):
+    results = [
+        run(VARIANTS[name], CASES[i]) for i in {script_of(i): i for i in reversed(CASES)}.values()
+    ]
+    assert [r for r in results if r.outcome not in ("passed", "unsupported")] == []
+    assert sum(r.outcome == "passed" for r in results) > len(results) / 2
+
+
+def test_a_table_that_stops_growing_with_a_connector_fails_the_run(project):
+    project.adapter("""
+        def __init__(self, setup):
+            super().__init__(setup)
+            self.setup, self.ends = setup, {}
+
+        def admit(self, request):
+            block = self.setup.tokens_per_block
+            self.ends[request.id] = -(-len(request.tokens) // block) * block
+            return super().admit(request)
+
+        def slots(self, request, group, start, stop):
+            slots = super().slots(request, group, start, stop)
+            return slots[: max(0, self.ends[request] - start)] if self.setup.connector else slots
+    """)
+    ran = project.command("run", "--impl=mine", "--clause=CONN-1", "-x").expect(1, "FAILED PAGE-1")
+    failed = [case for case in ran.report["cases"] if case["outcome"] == "failed"]
+    assert {case["profile"] for case in failed} == {"connector"}
+
+
+def test_a_manager_that_claims_reuse_and_never_hits_fails_the_run(project):
+    ran = project.command("run", "--impl=kvconform.faults:never-hits", "--clause=REUSE-3", "-x")
+    ran.expect(1, "FAILED REUSE-3", "a hit of 0")
+
+
+def test_a_kv_failure_says_enough_to_debug_and_to_reproduce_it(project):
+    case = "owner_decodes_on_in_a_shared_tail[block=4,blocks=2,policy=all_reusable]"
+    ran = project.command("run", "--impl=kvconform.faults:C1", f"--case={case}")
+    ran.expect(1, f"FAILED KV-2: {CLAUSES['KV-2'].text}")
+    lines = dict(
+        line.split(maxsplit=1)
+        for line in ran.output.splitlines()
+        if line[:2] == "  " and " " in line.strip()
+    )
+    # Alice's prompt has 10 tokens. Bob and then Carol write their 11th over the one she decoded.
+    assert lines["request"].startswith("alice,")
+    assert lines["position"].startswith("10 (layer 0, keys, page ")
+    assert (
+        lines["expected"] == "KV of layer 0 for alice's tokens [0, 11), written by alice in step 2"
+    )
+    assert lines["found"] == "KV of layer 0 for carol's tokens [0, 11), written by carol in step 4"
+    again = project.shell(lines["rerun"]).expect(1)
+    for label in ("request", "position", "expected", "found"):
+        assert lines[label] in again.output
