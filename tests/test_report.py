@@ -8,6 +8,7 @@ import jsonschema
 import pytest
 
 import kvconform
+from kvconform.cases import catalog
 
 SCHEMA = json.loads((Path(__file__).parents[1] / "schemas/report.schema.json").read_text())
 RAISES = "def admit(self, request): print('some clue'); raise ValueError(request.tokens[:2])"
@@ -87,3 +88,13 @@ def test_help_imports_nothing_heavy(project):
     imported = {line.rpartition("|")[2].strip() for line in ran.output.splitlines()}
     assert "kvconform.cli" in imported
     assert not imported & {"numpy", "pydantic", "pytest", "torch"}
+
+
+def test_the_failure_shown_in_full_is_the_one_with_the_smallest_pool(project):
+    project.adapter(RAISES)
+    core = [case for case in catalog() if case.profile == "core"]
+    large = max(core, key=lambda case: case.config.setting("max_tokens"))
+    small = min(core[core.index(large) :], key=lambda case: case.config.setting("max_tokens"))
+    ran = project.command("run", "--impl=mine", f"--case={large.id}", f"--case={small.id}")
+    ran.expect(1, small.id, "and 1 more")
+    assert large.id not in ran.output

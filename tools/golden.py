@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from kvconform.report import model
+from kvconform.report import baseline, model
 from kvconform.scenario import json_schema as scenario_schema
 from kvconform.spec import render
 
@@ -19,6 +19,7 @@ def as_json(produce: Callable[[], object]) -> Callable[[], str]:
 
 GENERATED: dict[str, Callable[[], str]] = {
     "docs/spec.md": render.markdown,
+    "schemas/baseline.schema.json": as_json(baseline.json_schema),
     "schemas/report.schema.json": as_json(model.json_schema),
     "schemas/scenario.schema.json": as_json(scenario_schema),
 }

@@ -26,6 +26,18 @@ Profiles = Annotated[
     list[str] | None,
     Option("--profile", metavar="NAME", help="Only cases of this profile. Repeatable."),
 ]
+Required = Annotated[
+    list[str] | None,
+    Option("--require", metavar="PROFILE", help="Fail its unsupported cases. Repeatable."),
+]
+BaselineFile = Annotated[
+    str | None,
+    Option("--baseline", metavar="FILE", help="Expect exactly the failures that this file lists."),
+]
+UpdateBaseline = Annotated[
+    bool,
+    Option("--update-baseline", help="Write the baseline from this run, keeping its reasons."),
+]
 
 
 def run(
@@ -35,6 +47,9 @@ def run(
     clauses: Clauses = None,
     cases: Cases = None,
     profiles: Profiles = None,
+    required: Required = None,
+    baseline: BaselineFile = None,
+    update_baseline: UpdateBaseline = False,
     seed: options.Seed = 0,
     device: options.Device = None,
     workers: options.Workers = 1,
@@ -50,6 +65,9 @@ def run(
         clauses=clauses or (),
         cases=cases or (),
         profiles=profiles or (),
+        required=required or (),
+        baseline=baseline,
+        update_baseline=update_baseline,
         workers=workers,
         exit_first=exit_first,
         timeout=timeout,

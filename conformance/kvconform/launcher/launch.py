@@ -1,15 +1,18 @@
 """A whole run, from the order to the report."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
+from kvconform.launcher.gate import baseline_of, mismatches
 from kvconform.launcher.order import Order, UsageError
 from kvconform.launcher.selection import Selected, select
 from kvconform.launcher.session import start_session
 from kvconform.launcher.tally import Tally
-from kvconform.launcher.verdict import conclude
+from kvconform.launcher.verdict import conclude, why_no_verdict
 from kvconform.launcher.workspace import Plan
-from kvconform.report.model import Report
+from kvconform.report.baseline import Baseline, BaselineError, read_baseline, write_baseline
+from kvconform.report.model import BaselineReport, Report
 
 __all__ = ["launch", "no_verdict"]
 
@@ -21,8 +24,8 @@ def launch(order: Order, on_progress: OnProgress) -> Report:
     """Bad arguments, a bad adapter and Ctrl-C all give a report too, with the verdict `broken`."""
     try:
         order.check()
-        tally = Tally(order, select(order))
-    except UsageError as error:
+        tally = Tally(order, select(order), _baseline(order))
+    except (UsageError, BaselineError) as error:
         return no_verdict(order, str(error))
     try:
         # pytest-xdist replaces a dead worker, but can itself fall over when two die at once.
@@ -30,6 +33,8 @@ def launch(order: Order, on_progress: OnProgress) -> Report:
             _run_session(tally, on_progress)
     except KeyboardInterrupt:
         tally.problem = "The run was interrupted."
+    if order.update_baseline and order.baseline is not None:
+        return _update_baseline(tally, order.baseline)
     return conclude(tally)
 
 
@@ -38,6 +43,31 @@ def no_verdict(order: Order, reason: str) -> Report:
     tally = Tally(order, Selected())
     tally.problem = reason
     return conclude(tally)
+
+
+def _baseline(order: Order) -> Baseline | None:
+    if order.baseline is None or (order.update_baseline and not Path(order.baseline).exists()):
+        return None
+    return read_baseline(Path(order.baseline))
+
+
+def _update_baseline(tally: Tally, file: str) -> Report:
+    """Write the baseline and judge the run by it, or else leave it alone and give no verdict."""
+    if (reason := why_no_verdict(tally)) is not None:
+        tally.problem = f"{tally.stopped or reason}\nThe baseline was not updated."
+        return conclude(tally)
+    old, before = tally.gate.baseline, conclude(tally)
+    new = baseline_of(before, old)
+    try:
+        write_baseline(new, Path(file))
+    except BaselineError as error:
+        tally.problem = str(error)
+        return conclude(tally)
+    tally.gate = replace(tally.gate, baseline=new)
+    report = conclude(tally)
+    accepted = [f"Accepted: {m.message}." for m in mismatches(old, before)] if old else []
+    baseline = BaselineReport(file=file, updated=True, mismatches=[])
+    return report.model_copy(update={"baseline": baseline, "notes": [*accepted, *report.notes]})
 
 
 def _run_session(tally: Tally, on_progress: OnProgress) -> None:

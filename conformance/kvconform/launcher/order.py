@@ -31,6 +31,10 @@ class Order:
     profiles: Sequence[str] = ()
     files: Sequence[str] = ()
     """Scenario files, to run instead of the catalog."""
+    required: Sequence[str] = ()
+    """Profiles in which an unsupported case fails."""
+    baseline: str | None = None
+    update_baseline: bool = False
     workers: int = 1
     exit_first: bool = False
     timeout: float = TIMEOUT
@@ -41,6 +45,15 @@ class Order:
             raise UsageError(f"-n must be at least 1, not {self.workers}.")
         if not 0 <= self.seed < 2**63:
             raise UsageError(f"--seed must be from 0 to 2**63 - 1, not {self.seed}.")
+        if self.update_baseline and self.baseline is None:
+            raise UsageError("--update-baseline needs --baseline FILE.")
+        if self.update_baseline and (
+            self.clauses or self.cases or self.profiles or self.exit_first
+        ):
+            raise UsageError(
+                "--update-baseline needs a run of every case. "
+                "Leave out --clause, --case, --profile and -x."
+            )
         for flag, seconds in (("--timeout", self.timeout), ("--load-timeout", self.load_timeout)):
             if not 0 < seconds <= LONGEST_TIMEOUT:
                 raise UsageError(
@@ -52,6 +65,7 @@ class Order:
         words = [f"--impl={self.impl}"]
         words += [f"--impl-option={key}={value}" for key, value in self.options.items()]
         words.append(f"--seed={self.seed}")
+        words += [f"--require={profile}" for profile in self.required]
         if self.device is not None:
             words.append(f"--device={self.device}")
         if self.timeout != TIMEOUT:

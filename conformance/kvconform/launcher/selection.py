@@ -30,7 +30,7 @@ def select(order: Order) -> Selected:
 
     everything = catalog()
     _require_known("clause", order.clauses, CLAUSES)
-    _require_known("profile", order.profiles, PROFILES)
+    _require_known("profile", [*order.profiles, *order.required], PROFILES)
     _require_known("case", order.cases, {name for case in everything for name in _names(case)})
     cases = {
         case.id: case

@@ -1,9 +1,11 @@
 """Folds the journal into results, and decides when a run stops early."""
 
 from kvconform.launcher.autopsy import Cause, cause_of
+from kvconform.launcher.gate import Gate
 from kvconform.launcher.journal import Died, Event, Finished, Loaded, LoadFailed, Loading, Started
 from kvconform.launcher.order import Order
 from kvconform.launcher.selection import Selected
+from kvconform.report.baseline import Baseline
 from kvconform.results import CaseResult, Finding
 
 __all__ = ["Tally"]
@@ -14,11 +16,13 @@ MOST_DEATHS = 25
 
 
 class Tally:
-    def __init__(self, order: Order, selected: Selected) -> None:
+    def __init__(self, order: Order, selected: Selected, baseline: Baseline | None = None) -> None:
         self.order = order
         self.selected = selected
+        self.gate = Gate(baseline, order.required)
         self.loaded: Loaded | None = None
         self.results: dict[str, CaseResult] = {}
+        """As the workers gave them, before the gate."""
         self.outputs: dict[str, str] = {}
         self.problem: str | None = None
         """Why there can be no verdict."""
@@ -65,14 +69,17 @@ class Tally:
         self.outputs[result.id] = output
         if result.outcome == "error":
             self.problem = f"{result.reason}\n  in the case {result.id}"
-        elif result.outcome == "failed" and self.order.exit_first:
+        elif self.gate.apply(result).outcome == "failed" and self.order.exit_first:
             self._stop("-x stops at the first failure")
 
     def _bury(self, death: Died) -> None:
         cause = cause_of(death)
         match self._activity.pop(death.worker, None):
             case Started(case=case):
-                self._record(self._fatal_result(case, cause), death.output)
+                result = self._fatal_result(case, cause)
+                self._record(result, death.output)
+                if self.gate.apply(result).outcome == "known_failure":
+                    return
             case Loading():
                 self.problem = self._fatal_load(cause, death.output)
             case None:

@@ -5,8 +5,10 @@ from dataclasses import asdict
 from typing import Any
 
 from kvconform import __version__
+from kvconform.launcher.gate import mismatches, remarks
 from kvconform.launcher.tally import Tally
 from kvconform.report.model import (
+    BaselineReport,
     CaseReport,
     ClauseText,
     FindingReport,
@@ -18,12 +20,28 @@ from kvconform.report.model import (
 from kvconform.results import CaseResult
 from kvconform.spec import CLAUSES
 
-__all__ = ["conclude"]
+__all__ = ["conclude", "why_no_verdict"]
 
 
 def conclude(tally: Tally) -> Report:
+    report = _report(tally)
+    baseline, file = tally.gate.baseline, tally.order.baseline
+    if baseline is None or file is None or tally.problem is not None:
+        return report
+    found = mismatches(baseline, report)
+    return report.model_copy(
+        update={
+            "baseline": BaselineReport(file=file, updated=False, mismatches=found),
+            "notes": [*report.notes, *remarks(baseline, report)],
+            **({"verdict": "fail", "reason": tally.stopped or ""} if found else {}),
+        }
+    )
+
+
+def _report(tally: Tally) -> Report:
     order, selected, loaded = tally.order, tally.selected, tally.loaded
-    results = [tally.results[case] for case in selected.cases if case in tally.results]
+    results = [tally.gate.apply(result) for result in _in_order(tally)]
+    profiles = {case.profile for case in selected.cases.values()}
     verdict, reason = _judge(tally, results)
     cited = {finding.clause for result in results for finding in result.findings}
     return Report(
@@ -57,28 +75,45 @@ def conclude(tally: Tally) -> Report:
             if clause.id in cited
         },
         cases=[_case_report(result, tally) for result in results],
+        required=list(order.required),
+        notes=[
+            f"--require={profile} checked nothing: no selected case is in that profile."
+            for profile in order.required
+            if profiles and profile not in profiles
+        ],
     )
 
 
+def _in_order(tally: Tally) -> list[CaseResult]:
+    return [tally.results[case] for case in tally.selected.cases if case in tally.results]
+
+
 def _judge(tally: Tally, results: list[CaseResult]) -> tuple[Verdict, str]:
-    if tally.problem is not None:
-        return "broken", tally.problem
-    if any(result.outcome == "failed" for result in results):
+    if tally.problem is None and any(result.outcome == "failed" for result in results):
         return "fail", tally.stopped or ""
+    reason = why_no_verdict(tally)
+    return ("pass", "") if reason is None else ("broken", reason)
+
+
+def why_no_verdict(tally: Tally) -> str | None:
+    """What would keep this run from passing, even if every failure in it were excused."""
+    if tally.problem is not None:
+        return tally.problem
     if not tally.complete:
-        return "broken", "The run did not finish."
-    checked = [result for result in results if result.outcome in ("passed", "advisory")]
+        return "The run did not finish."
+    results = _in_order(tally)
+    checked = [result for result in results if result.outcome != "unsupported"]
     if not checked:
-        return "broken", (
+        return (
             "Nothing was checked: the implementation supports none of the selected cases. "
             f"For {results[0].id}: {results[0].reason}"
         )
     if tally.selected.whole and (unchecked := _unchecked_core(checked)):
-        return "broken", (
+        return (
             f"The core profile is not optional, yet no case could run for {', '.join(unchecked)}. "
             "See what the adapter declares."
         )
-    return "pass", ""
+    return None
 
 
 def _unchecked_core(checked: Iterable[CaseResult]) -> list[str]:
@@ -102,6 +137,7 @@ def _traits_seen(results: Iterable[CaseResult]) -> dict[str, list[Any]]:
 def _case_report(result: CaseResult, tally: Tally) -> CaseReport:
     went_wrong = result.outcome not in ("passed", "unsupported")
     file = tally.selected.files.get(result.id)
+    config, baseline = tally.selected.cases[result.id].config, tally.gate.baseline
     return CaseReport(
         id=result.id,
         clauses=list(result.clauses),
@@ -111,4 +147,6 @@ def _case_report(result: CaseResult, tally: Tally) -> CaseReport:
         reason=result.reason,
         output=tally.outputs[result.id],
         rerun=tally.order.rerun(result.id, file) if went_wrong else "",
+        pool_tokens=config.setting("max_tokens") if result.findings else None,
+        new=result.outcome == "failed" and baseline is not None and baseline.predates(result.id),
     )

@@ -6,16 +6,16 @@ from pathlib import Path
 
 from kvconform.report.model import Report
 
-__all__ = ["write_report"]
+__all__ = ["replace_file", "write_report"]
 
 
 def write_report(report: Report, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     content = report.model_dump(exclude_defaults=True)
-    _replace(folder / "report.json", json.dumps(content, indent=1) + "\n")
+    replace_file(folder / "report.json", json.dumps(content, indent=1) + "\n")
 
 
-def _replace(path: Path, text: str) -> None:
+def replace_file(path: Path, text: str) -> None:
     """A reader finds the old file or the new one, never a part of either."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:

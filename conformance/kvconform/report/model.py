@@ -7,15 +7,20 @@ from pydantic import BaseModel, ConfigDict, Field
 from kvconform.results import Outcome
 
 __all__ = [
+    "DIALECT",
+    "BaselineReport",
     "CaseReport",
     "ClauseText",
     "FindingReport",
     "Identity",
+    "Mismatch",
     "Report",
     "Selection",
     "Verdict",
     "json_schema",
 ]
+
+DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
 
 Verdict = Literal["pass", "fail", "broken"]
 
@@ -64,11 +69,34 @@ class CaseReport(_Record):
     findings: list[FindingReport] = Field(default_factory=list)
     """The violated MUST first, if there is one, then each SHOULD that was missed."""
     reason: str = ""
-    """Why the case is unsupported, or what the error was."""
+    """Why the case is unsupported, what the error was, or the baseline's reason for a failure."""
     output: str = ""
     """The end of what the adapter printed, after a failure or an error."""
     rerun: str = ""
     """The shell command that runs this case alone, unless it passed or is unsupported."""
+    pool_tokens: int | None = None
+    """The size of the case's pool, if it has findings."""
+    new: bool = False
+    """Whether this is a failure in a case that the baseline's suite did not have."""
+
+    @property
+    def violated(self) -> str | None:
+        """The MUST that did not hold. A case that only `--require` fails has none."""
+        went_wrong = self.outcome in ("failed", "known_failure")
+        return self.findings[0].clause if went_wrong and self.findings else None
+
+
+class Mismatch(_Record):
+    kind: Literal["now_passes", "other_clause", "not_run", "no_such_case", "dropped"]
+    message: str
+
+
+class BaselineReport(_Record):
+    file: str
+    updated: bool
+    """Whether this run wrote the file."""
+    mismatches: list[Mismatch]
+    """Where the file no longer describes the implementation. Each fails the run."""
 
 
 class Report(_Record):
@@ -98,6 +126,15 @@ class Report(_Record):
     """The clauses that findings name."""
     cases: list[CaseReport]
     """In the suite's fixed order. A case that was not reached is left out."""
+    required: list[str] = Field(default_factory=list)
+    """The profiles in which an unsupported case has failed instead."""
+    baseline: BaselineReport | None = None
+    notes: list[str] = Field(default_factory=list)
+    """Remarks on the baseline and the required profiles, which do not affect the verdict."""
+
+    @property
+    def covers_suite(self) -> bool:
+        return self.complete and self.selection.whole
 
     @property
     def exit_status(self) -> int:
@@ -106,5 +143,4 @@ class Report(_Record):
 
 def json_schema() -> dict[str, Any]:
     """The content of `schemas/report.schema.json`."""
-    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
-    return dialect | Report.model_json_schema()
+    return DIALECT | Report.model_json_schema()

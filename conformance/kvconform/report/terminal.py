@@ -1,5 +1,6 @@
 """The report as a person reads it. Text from outside is only ever printed as `Text`."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
@@ -28,6 +29,8 @@ VERDICTS = {
     "broken": ("NO VERDICT", "bold yellow"),
 }
 
+LINES_SHOWN = 10
+
 Sighting = tuple[CaseReport, FindingReport]
 
 
@@ -35,8 +38,11 @@ def show(report: Report, console: Console, errors: Console) -> None:
     if report.cases:
         console.print(_by_profile(report.cases), soft_wrap=False)
         console.print()
-    for clause, sightings in _by_clause(report).items():
+    _show_known_failures(report, console)
+    for (clause, _), sightings in _by_clause(report).items():
         _show_clause(report, clause, sightings, console)
+    _show_unmet_requirements(report, console)
+    _show_baseline(report, console)
     if report.verdict == "broken":
         errors.print(Text.assemble(("error: ", "bold red"), report.reason), soft_wrap=True)
         for case in report.cases:
@@ -60,26 +66,79 @@ def _by_profile(cases: Sequence[CaseReport]) -> Table:
     return table
 
 
-def _by_clause(report: Report) -> dict[str, list[Sighting]]:
-    """SHOULDs come first, which leaves the failures next to the verdict."""
-    groups: dict[str, list[Sighting]] = {}
+def _by_clause(report: Report) -> dict[tuple[str, bool], list[Sighting]]:
+    """SHOULDs come first, which leaves the failures next to the verdict. New cases go apart."""
+    groups: dict[tuple[str, bool], list[Sighting]] = {}
     for case in report.cases:
         for finding in case.findings:
-            groups.setdefault(finding.clause, []).append((case, finding))
-    return dict(sorted(groups.items(), key=lambda group: report.clauses[group[0]].level == "MUST"))
+            is_violation = finding.clause == case.violated
+            if not (is_violation and case.outcome == "known_failure"):
+                key = finding.clause, is_violation and case.new
+                groups.setdefault(key, []).append((case, finding))
+    in_order = sorted(groups, key=lambda key: report.clauses[key[0]].level == "MUST")
+    return {key: groups[key] for key in in_order}
 
 
 def _show_clause(report: Report, clause: str, sightings: list[Sighting], console: Console) -> None:
     wording = report.clauses[clause]
     label, style = ("FAILED", "bold red") if wording.level == "MUST" else ("ADVISORY", "yellow")
-    console.print(Text.assemble((f"{label} {clause}", style), f": {wording.text}"), soft_wrap=True)
-    case, finding = sightings[0]
+    case, finding = min(sightings, key=lambda sighting: sighting[0].pool_tokens or math.inf)
+    where = (
+        " (in cases that are new since the baseline)"
+        if case.new and case.violated == clause
+        else ""
+    )
+    heading = Text.assemble((f"{label} {clause}", style), f"{where}: {wording.text}")
+    console.print(heading, soft_wrap=True)
     console.print(Text(f"  {finding.message}"), soft_wrap=True)
     _show_lines(
         {**finding.details, "output": case.output, "case": case.id, "rerun": case.rerun}, console
     )
     if others := len({other.id for other, _ in sightings}) - 1:
         console.print(Text(f"  and {others} more under {clause}", "dim"), soft_wrap=True)
+    console.print()
+
+
+def _show_known_failures(report: Report, console: Console) -> None:
+    groups: dict[tuple[str | None, str], list[str]] = {}
+    for case in report.cases:
+        if case.outcome == "known_failure":
+            groups.setdefault((case.violated, case.reason), []).append(case.id)
+    for (clause, reason), cases in groups.items():
+        label = (f"KNOWN FAILURE {clause}", "yellow")
+        _show_list(Text.assemble(label, f": {reason or 'no reason is given'}"), cases, console)
+
+
+def _show_unmet_requirements(report: Report, console: Console) -> None:
+    unmet = [case for case in report.cases if case.outcome == "failed" and not case.violated]
+    if unmet:
+        counts = Counter((case.reason, case.new) for case in unmet)
+        lines = [
+            f"{reason} ({_cases(count)}{', new since the baseline' if new else ''})"
+            for (reason, new), count in counts.items()
+        ]
+        heading = Text.assemble(("FAILED", "bold red"), ": required cases are unsupported")
+        _show_list(heading, lines, console)
+
+
+def _show_baseline(report: Report, console: Console) -> None:
+    baseline = report.baseline
+    if baseline and baseline.mismatches:
+        advice = f": {baseline.file} does not match. If this is meant, run with --update-baseline"
+        lines = [mismatch.message for mismatch in baseline.mismatches]
+        _show_list(Text.assemble(("FAILED BASELINE", "bold red"), advice), lines, console)
+    if baseline and baseline.updated:
+        console.print(Text(f"Wrote {baseline.file}."), soft_wrap=True)
+    for note in report.notes:
+        console.print(Text.assemble(("note: ", "yellow"), note), soft_wrap=True)
+
+
+def _show_list(heading: Text, lines: Sequence[str], console: Console) -> None:
+    console.print(heading, soft_wrap=True)
+    for line in lines[:LINES_SHOWN]:
+        console.print(Text(f"  {line}"), soft_wrap=True)
+    if len(lines) > LINES_SHOWN:
+        console.print(Text(f"  and {len(lines) - LINES_SHOWN} more", "dim"))
     console.print()
 
 
@@ -98,8 +157,10 @@ def _verdict_line(report: Report) -> Text:
     line = Text.assemble(VERDICTS[report.verdict])
     if not counts:
         return line.append(f" on {subject.name}: no case was run")
-    outcomes = ", ".join(f"{counts[o]} {o.replace('_', ' ')}" for o in STYLES if counts[o])
+    outcomes = ", ".join(_outcomes(counts[o], o) for o in STYLES if counts[o])
     line.append(f" {subject.name} {subject.version}: {outcomes}")
+    if report.baseline and report.baseline.mismatches:
+        line.append("; the baseline does not match", "red")
     if not report.complete:
         why = f": {report.reason}" if report.verdict == "fail" else ""
         reached = f"{len(report.cases)} of {_cases(report.selection.count)}"
@@ -107,6 +168,11 @@ def _verdict_line(report: Report) -> Text:
     elif not report.selection.whole:
         line.append(f" (partial run of {_cases(report.selection.count)})", "yellow")
     return line
+
+
+def _outcomes(count: int, outcome: Outcome) -> str:
+    plural = "s" if outcome == "known_failure" and count > 1 else ""
+    return f"{count} {outcome.replace('_', ' ')}{plural}"
 
 
 def _cases(count: int) -> str:
