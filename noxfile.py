@@ -32,6 +32,8 @@ class Backend:
 
     with_dependencies: str
     without_dependencies: str
+    runs: dict[str, list[str]]
+    """The arguments of the run for each baseline in `backends/NAME/`."""
 
 
 BACKENDS = {
@@ -44,6 +46,7 @@ BACKENDS = {
         without_dependencies="""
             vllm==0.33.0 xgrammar==0.2.8 apache-tvm-ffi==0.1.11 llguidance==1.7.6
         """,
+        runs={"baseline.json": [], "baseline-manager.json": ["--impl-option=driver=manager"]},
     ),
 }
 NO_USAGE_REPORTS = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
@@ -116,8 +119,14 @@ def backends(session: nox.Session) -> None:
         environment.install("-e", str(ROOT), *backend.with_dependencies.split())
         environment.install("--no-deps", *backend.without_dependencies.split())
         command = [environment.python.with_name("kvconform"), "run", f"--impl={name}", "-n", "2"]
+        folder = ROOT / "backends" / name
         with session.chdir(session.invoked_from):
-            session.run(*command, *arguments, env=NO_USAGE_REPORTS)
+            for baseline, options in backend.runs.items():
+                gate = f"--baseline={folder / baseline}"
+                session.run(*command, *options, gate, *arguments, env=NO_USAGE_REPORTS)
+        # Each shows a bug with the backend's calls alone, and fails once the bug is gone.
+        for script in sorted(folder.glob("*.py")):
+            session.run(environment.python, script, env=NO_USAGE_REPORTS)
 
 
 @nox.session
