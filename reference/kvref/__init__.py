@@ -1,22 +1,26 @@
 """A small, complete KV-cache manager: the worked example of the kvconform spec."""
 
-from kvref.config import LlmArgs
-from kvref.conversations import CommittedBlockRecord
-from kvref.errors import (
-    ConnectorError,
-    DuplicateRequestError,
-    InvalidRequestError,
-    InvalidSetupError,
-    KVCacheError,
-    RequestTooLongError,
-    UnknownRequestError,
-)
-from kvref.events import Removed, Stored
-from kvref.keys import Media, ReuseScope
-from kvref.layers import Compressed, FullAttention, Layer, Recurrent, SlidingWindow
-from kvref.manager import KVCacheManager, Step
-from kvref.notices import Notice
-from kvref.stats import Stats
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from kvref.config import LlmArgs
+    from kvref.conversations import CommittedBlockRecord
+    from kvref.errors import (
+        ConnectorError,
+        DuplicateRequestError,
+        InvalidRequestError,
+        InvalidSetupError,
+        KVCacheError,
+        RequestTooLongError,
+        UnknownRequestError,
+    )
+    from kvref.events import Removed, Stored
+    from kvref.keys import Media, ReuseScope
+    from kvref.layers import Compressed, FullAttention, Layer, Recurrent, SlidingWindow
+    from kvref.manager import KVCacheManager, Step
+    from kvref.notices import Notice
+    from kvref.stats import Stats
 
 __all__ = [
     "CommittedBlockRecord",
@@ -42,3 +46,29 @@ __all__ = [
     "Stored",
     "UnknownRequestError",
 ]
+
+_MODULES = (
+    "config",
+    "conversations",
+    "errors",
+    "events",
+    "keys",
+    "layers",
+    "manager",
+    "notices",
+    "stats",
+)
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """Names load on first use, so that checking a config file does not wait for NumPy."""
+        if name in __all__:
+            for module in _MODULES:
+                if name in (names := vars(import_module(f"kvref.{module}"))):
+                    globals()[name] = names[name]
+                    return names[name]
+        raise AttributeError(f"module 'kvref' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

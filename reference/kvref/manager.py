@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import ValidationError
 
 from kvref import notices
 from kvref.config import LlmArgs
@@ -27,6 +26,7 @@ from kvref.lifecycle import Lifecycle
 from kvref.notices import Notice
 from kvref.pages import Copy, Usage
 from kvref.request import Request, RequestId
+from kvref.settings import read_settings
 from kvref.sizing import make_groups
 from kvref.stats import Stats
 
@@ -62,10 +62,7 @@ class KVCacheManager:
         `model` names the weights, for connectors. `connector` is a scheduler and a worker to use
         in place of those that `kv_connector_config` names.
         """
-        try:
-            self.llm_args = LlmArgs.model_validate(llm_args)
-        except ValidationError as error:
-            raise InvalidSetupError(str(error)) from error
+        self.llm_args = read_settings(llm_args, layers, on_notice)
         config = self.llm_args.kv_cache_config
         self._copies: list[Copy] = []
         self._storage: Storage | None = None

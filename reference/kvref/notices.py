@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 
 class Notice(NamedTuple):
-    topic: Literal["overlap", "policy"]
+    topic: Literal["config", "overlap", "policy"]
     message: str
 
 

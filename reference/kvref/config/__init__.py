@@ -1,5 +1,25 @@
-"""pydantic models of `llm_args`."""
+"""pydantic models of `llm_args`. Imports neither torch nor NumPy."""
 
-from kvref.config.models import BlockReuseConfig, KvCacheConfig, LlmArgs
+from kvref.config.cache import BlockReuseConfig, KvCacheConfig, KvEventsConfig, MambaStateConfig
+from kvref.config.checking import problems
+from kvref.config.connector import KvCacheConnectorConfig, MooncakeStoreConfig
+from kvref.config.models import UPSTREAM_VERSION, CpConfig, LlmArgs
+from kvref.config.problem import ConfigWarning, Problem
+from kvref.config.renames import RENAMES, Rename
 
-__all__ = ["BlockReuseConfig", "KvCacheConfig", "LlmArgs"]
+__all__ = [
+    "RENAMES",
+    "UPSTREAM_VERSION",
+    "BlockReuseConfig",
+    "ConfigWarning",
+    "CpConfig",
+    "KvCacheConfig",
+    "KvCacheConnectorConfig",
+    "KvEventsConfig",
+    "LlmArgs",
+    "MambaStateConfig",
+    "MooncakeStoreConfig",
+    "Problem",
+    "Rename",
+    "problems",
+]

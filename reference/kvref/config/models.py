@@ -1,52 +1,66 @@
-"""The settings that kvref acts on, under TensorRT-LLM's names and with its defaults."""
+"""The top level of `llm_args`, under TensorRT-LLM's names and with its defaults."""
 
-from typing import Literal
+from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, ConfigDict, PositiveInt
 
+from kvref.config import rules
+from kvref.config.cache import KvCacheConfig
+from kvref.config.connector import KvCacheConnectorConfig
+from kvref.config.rules import DEFAULT_BATCH_SIZE, DEFAULT_STEP_TOKENS
+from kvref.config.section import Section, setting
 
-class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-
-class BlockReuseConfig(_Section):
-    policy: Literal["all_reusable", "per_request", "per_conversation"] = "all_reusable"
-    max_num_turns: PositiveInt = 1
-
-
-class MambaStateConfig(_Section):
-    periodic_snapshot_interval: NonNegativeInt = 0
-    additional_snapshot_offsets_from_start: list[PositiveInt] = []
-    additional_snapshot_offsets_from_end: list[NonNegativeInt] = []
-    enable_branch_snapshot: bool = False
+UPSTREAM_VERSION = "yifjiang/TensorRT-LLM@3e7c6c86089a"
+"""A commit of a fork, not a release."""
 
 
-class KvCacheConfig(_Section):
-    enable_block_reuse: bool = True
-    enable_partial_reuse: bool = True
-    copy_on_partial_reuse: bool = True
-    tokens_per_block: PositiveInt = 32
-    max_tokens: PositiveInt | None = None
-    free_gpu_memory_fraction: float = Field(default=0.9, ge=0, le=1)
-    max_gpu_total_bytes: NonNegativeInt = 0
-    max_util_for_resume: float = Field(default=0.95, gt=0, le=1)
-    dtype: Literal["auto", "float16", "bfloat16", "float32", "fp8"] = "auto"
-    host_cache_size: NonNegativeInt | None = None
-    disk_cache_size: NonNegativeInt | None = None
-    disk_cache_path: str | None = None
-    event_buffer_max_size: NonNegativeInt = 0
-    mamba_state_config: MambaStateConfig = Field(default_factory=MambaStateConfig)
-    block_reuse_config: BlockReuseConfig = Field(default_factory=BlockReuseConfig)
+class CpConfig(Section):
+    """Context parallelism. Only the keys that bear on the cache are judged."""
+
+    model_config = ConfigDict(extra="ignore")
+    location = ("cp_config",)
+
+    cp_type: Annotated[str, AfterValidator(str.upper)] = setting(
+        "The kind of context parallelism.", default="ULYSSES"
+    )
+    tokens_per_block: int | None = setting(
+        "Under HELIX, the same as the cache's block size.", default=None
+    )
 
 
-class KvCacheConnectorConfig(_Section):
-    connector_module: str
-    connector_scheduler_class: str
-    connector_worker_class: str
-    server_url: str | None = None
+class LlmArgs(Section):
+    """The arguments of a server that bear on its KV cache."""
 
+    rules = rules.TOP_LEVEL
 
-class LlmArgs(_Section):
-    kv_cache_config: KvCacheConfig = Field(default_factory=KvCacheConfig)
-    kv_connector_config: KvCacheConnectorConfig | None = None
-    max_seq_len: PositiveInt | None = None
+    kv_cache_config: KvCacheConfig = setting(
+        "The size, tiers and reuse of the KV cache.", default_factory=KvCacheConfig
+    )
+    kv_connector_config: KvCacheConnectorConfig | None = setting(
+        "A KV store outside the manager.", default=None, status="prototype"
+    )
+    cp_config: CpConfig | None = setting("Context parallelism.", default=None, status="prototype")
+    enable_chunked_prefill: bool = setting("Let a prompt take several steps.", default=False)
+    max_num_tokens: PositiveInt | None = setting(
+        "The most tokens in a step.", default=DEFAULT_STEP_TOKENS, added_bounds=True
+    )
+    max_batch_size: PositiveInt | None = setting(
+        "The most requests in a step.", default=DEFAULT_BATCH_SIZE, added_bounds=True
+    )
+    max_seq_len: PositiveInt | None = setting(
+        "The most tokens in a request, output included.", default=None, added_bounds=True
+    )
+    max_input_len: PositiveInt | None = setting(
+        "The most tokens in a prompt.", default=1024, added_bounds=True
+    )
+    max_beam_width: PositiveInt | None = setting(
+        "The most beams of a request.", default=1, added_bounds=True
+    )
+    enable_attention_dp: bool = setting(
+        "Give each rank all the KV heads of its own requests.", default=False, status="beta"
+    )
+
+    def _resolve(self) -> None:
+        for name in ("max_num_tokens", "max_batch_size", "max_input_len", "max_beam_width"):
+            if getattr(self, name) is None:
+                self.fill(**{name: LlmArgs.model_fields[name].default})

@@ -79,7 +79,9 @@ class Manager:
             for group, sources, targets in (() if self._owns_tensors else step.copies)
             for frames in zip(sources.tolist(), targets.tolist(), strict=True)
         ]
-        notices = [protocol.Notice(*notice) for notice in self._notices]
+        notices = [
+            protocol.Notice(topic, message) for topic, message in self._notices if topic != "config"
+        ]
         self._notices.clear()
         return protocol.Reservation(step.granted, copies=copies, notices=notices)
 

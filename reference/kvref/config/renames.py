@@ -1,0 +1,36 @@
+"""Keys that upstream has renamed, moved or removed."""
+
+from typing import NamedTuple
+
+
+class Rename(NamedTuple):
+    old: tuple[str, ...]
+    new: tuple[str, ...] | None
+    """None for a key that was removed."""
+    still_accepted: bool
+
+    def advice(self) -> str:
+        old = ".".join(self.old)
+        if self.new is None:
+            return f"{old} was removed and has no successor. Delete it."
+        new = ".".join(self.new)
+        edit = "Rename the key" if self.old[:-1] == self.new[:-1] else "Move the value there"
+        change = "is a deprecated alias of" if self.still_accepted else "is now called"
+        return f"{old} {change} {new}. {edit}; the meaning is unchanged."
+
+
+_CACHE = "kv_cache_config"
+_POLICY = (_CACHE, "block_reuse_config", "policy")
+
+RENAMES = (
+    Rename((_CACHE, "block_reuse_config", "block_reuse_policy"), _POLICY, still_accepted=False),
+    Rename((_CACHE, "block_reuse_policy"), _POLICY, still_accepted=False),
+    Rename(
+        (_CACHE, "mamba_state_cache_interval"),
+        (_CACHE, "mamba_state_config", "periodic_snapshot_interval"),
+        still_accepted=True,
+    ),
+    Rename((_CACHE, "onboard_blocks"), None, still_accepted=False),
+    Rename(("kv_cache_dtype",), (_CACHE, "dtype"), still_accepted=False),
+)
+RENAMED = {rename.old: rename for rename in RENAMES}

@@ -1,0 +1,236 @@
+"""The rules that one field's type cannot express. Paths are relative to the section."""
+
+import os
+from collections.abc import Iterable
+
+from kvref.config.conditions import (
+    Computed,
+    Condition,
+    Given,
+    Rule,
+    error,
+    in_use,
+    none_of,
+    one_of,
+    warning,
+)
+from kvref.config.presets import PRESETS, Preset
+from kvref.config.renames import RENAMED
+
+DEFAULT_BATCH_SIZE = 2048
+DEFAULT_STEP_TOKENS = 8192
+
+_POLICY = "block_reuse_config.policy"
+_REWIND = "block_reuse_config.swa_endpoint_rewind_tokens"
+_ALIAS = "mamba_state_cache_interval"
+_INTERVAL = "mamba_state_config.periodic_snapshot_interval"
+_EXTRA_SNAPSHOTS = (
+    "mamba_state_config.additional_snapshot_offsets_from_start",
+    "mamba_state_config.additional_snapshot_offsets_from_end",
+    "mamba_state_config.enable_branch_snapshot",
+)
+_V1 = one_of("use_kv_cache_manager_v2", False)
+_NO_REUSE = one_of("enable_block_reuse", False)
+_MOONCAKE = PRESETS["mooncake-store"].connector_module
+
+
+def _idle(paths: Iterable[str], unless: str, *when: Condition) -> list[Rule]:
+    return [_no_effect(path, unless, in_use(path), *when) for path in paths]
+
+
+def _no_effect(path: str, unless: str, *when: Condition) -> Rule:
+    return warning(path, f"has no effect unless {unless}. Change that, or delete this key.", *when)
+
+
+BLOCK_REUSE = (
+    error(
+        "swa_endpoint_rewind_tokens",
+        "works only under policy all_reusable. Set it to 0, or change the policy.",
+        in_use("swa_endpoint_rewind_tokens"),
+        none_of("policy", "all_reusable"),
+    ),
+    _no_effect(
+        "max_num_turns",
+        "policy is per_conversation",
+        Given("max_num_turns"),
+        none_of("policy", "per_conversation"),
+    ),
+)
+
+_CACHE_ERRORS = (
+    error(
+        "pool_ratio",
+        "the entries must sum to 1, within 1e-6. Divide each by their sum.",
+        Computed(("pool_ratio",), lambda ratios: ratios and abs(sum(ratios) - 1) > 1e-6),
+    ),
+    error(
+        "enable_kv_pool_rebalance",
+        "cannot be combined with dtype fp8_ds_mla. Set it to false, or change the dtype.",
+        in_use("enable_kv_pool_rebalance"),
+        one_of("dtype", "fp8_ds_mla"),
+    ),
+    error(
+        _ALIAS,
+        f"is given together with its new name, {_INTERVAL}. Keep only the new one.",
+        none_of(_ALIAS, None),
+        Given(_INTERVAL),
+    ),
+    error(
+        _REWIND,
+        "needs block reuse. Set it to 0, or set enable_block_reuse to true.",
+        in_use(_REWIND),
+        _NO_REUSE,
+    ),
+    error(
+        "disk_cache_size",
+        "needs disk_cache_path. Set that to an existing directory.",
+        in_use("disk_cache_size"),
+        one_of("disk_cache_path", None, ""),
+    ),
+    error(
+        "disk_cache_path",
+        "{value} is not a directory on this host. Create it, or correct the path.",
+        in_use("disk_cache_size"),
+        # Unlike Path.is_dir, this never raises.
+        Computed(("disk_cache_path",), lambda path: path and not os.path.isdir(path)),  # noqa: PTH112
+        reads_host=True,
+    ),
+    *(
+        error(
+            path,
+            "needs the V2 manager. Delete it, or set use_kv_cache_manager_v2 to true.",
+            in_use(path),
+            _V1,
+        )
+        for path in (_REWIND, *_EXTRA_SNAPSHOTS)
+    ),
+)
+
+_CACHE_WARNINGS = (
+    warning(
+        "dtype",
+        "upstream has no quantization mode for this type. Write auto, fp8, fp8_ds_mla or nvfp4.",
+        none_of("dtype", "auto", "fp8", "fp8_ds_mla", "nvfp4"),
+    ),
+    warning(_ALIAS, RENAMED["kv_cache_config", _ALIAS].advice(), none_of(_ALIAS, None)),
+    *(
+        warning(
+            path,
+            "is set to 0 under policy per_conversation. Delete it, and use "
+            "mamba_state_config.additional_snapshot_offsets_from_end: [0] to keep each turn.",
+            in_use(path),
+            one_of(_POLICY, "per_conversation"),
+        )
+        for path in (_INTERVAL, _ALIAS)
+    ),
+    warning(
+        "sink_token_length",
+        "is deprecated and has no effect. Delete it.",
+        none_of("sink_token_length", None),
+    ),
+    warning(
+        "tokens_per_block",
+        "upstream's kernels expect a power of two. Write one, such as 32.",
+        Computed(("tokens_per_block",), lambda size: size & (size - 1)),
+    ),
+    _no_effect(_POLICY, "enable_block_reuse is true", none_of(_POLICY, "all_reusable"), _NO_REUSE),
+    _no_effect(_POLICY, "use_kv_cache_manager_v2 is true", none_of(_POLICY, "all_reusable"), _V1),
+    *_idle((_INTERVAL, _ALIAS, *_EXTRA_SNAPSHOTS), "enable_block_reuse is true", _NO_REUSE),
+    *_idle(
+        ("disk_cache_size", "kv_events_config.enable_kv_cache_events"),
+        "use_kv_cache_manager_v2 is true",
+        _V1,
+    ),
+    *_idle(
+        ("disk_cache_path", "disk_prefetch_num_reqs"),
+        "disk_cache_size is above 0",
+        one_of("disk_cache_size", None, 0),
+    ),
+    *_idle(("avg_seq_len",), "pool_ratio is null", in_use("pool_ratio")),
+    *_idle(
+        ("mamba_ssm_stochastic_rounding",),
+        "mamba_ssm_cache_dtype is float16",
+        none_of("mamba_ssm_cache_dtype", "auto", "float16"),
+    ),
+    _no_effect(
+        "mamba_ssm_philox_rounds",
+        "mamba_ssm_stochastic_rounding is true",
+        none_of("mamba_ssm_philox_rounds", 10),
+        one_of("mamba_ssm_stochastic_rounding", False),
+    ),
+)
+
+CACHE = (*_CACHE_ERRORS, *_CACHE_WARNINGS)
+
+EVENTS = (
+    _no_effect(
+        "publisher",
+        "enable_kv_cache_events is true",
+        one_of("publisher", "zmq"),
+        one_of("enable_kv_cache_events", False),
+    ),
+)
+
+MOONCAKE = (
+    warning(
+        "stage_through_host",
+        "false is not supported and becomes true. Delete it.",
+        one_of("stage_through_host", False),
+    ),
+)
+
+CONNECTOR = (
+    *(
+        error(
+            name,
+            "is missing. Give it, or name a preset in connector.",
+            one_of(name, None),
+            one_of("connector", None),
+        )
+        for name in Preset._fields
+    ),
+    error(
+        "mooncake_store",
+        "is only for the Mooncake connector. Set connector to mooncake-store, or delete it.",
+        none_of("mooncake_store", None),
+        one_of("connector_module", None),
+        none_of("connector", "mooncake-store"),
+    ),
+    error(
+        "mooncake_store",
+        "is only for the Mooncake connector, but connector_module names another. Delete one.",
+        none_of("mooncake_store", None),
+        none_of("connector_module", None, _MOONCAKE),
+    ),
+)
+
+_HELIX = one_of("cp_config.cp_type", "HELIX")
+
+TOP_LEVEL = (
+    warning(
+        "max_batch_size",
+        f"(default {DEFAULT_BATCH_SIZE}) is above max_num_tokens, so no step can fill a batch. "
+        "Lower it, or raise max_num_tokens.",
+        Computed(
+            ("max_batch_size", "max_num_tokens"),
+            lambda size, tokens: (size or DEFAULT_BATCH_SIZE) > (tokens or DEFAULT_STEP_TOKENS),
+        ),
+    ),
+    error(
+        "cp_config.tokens_per_block",
+        "under HELIX it must equal kv_cache_config.tokens_per_block. Give both the same value.",
+        _HELIX,
+        Computed(
+            ("cp_config.tokens_per_block", "kv_cache_config.tokens_per_block"),
+            lambda given, cache: given not in (None, cache),
+        ),
+    ),
+    warning(
+        "cp_config.cp_type",
+        "the V2 manager will not start with HELIX and block reuse. "
+        "Set kv_cache_config.enable_block_reuse to false.",
+        _HELIX,
+        in_use("kv_cache_config.enable_block_reuse"),
+        one_of("kv_cache_config.use_kv_cache_manager_v2", True),
+    ),
+)

@@ -1,0 +1,117 @@
+"""What all the models share: how they treat stray keys, apply rules and describe themselves."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from difflib import get_close_matches
+from typing import Any, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, model_validator
+
+from kvref.config.conditions import Rule, Schema
+from kvref.config.problem import ConfigWarning, Problem
+from kvref.config.renames import RENAMED, RENAMES
+from kvref.config.wording import shown
+
+QUIET = {"warn": False}
+"""The validation context of a caller that reports the warnings itself."""
+
+
+def setting(
+    description: str,
+    *,
+    status: Literal["stable", "beta", "prototype", "deprecated"] = "stable",
+    added_bounds: bool = False,
+    **constraints: Any,
+) -> Any:
+    """`added_bounds` marks bounds that upstream does not check."""
+    extra: dict[str, Any] = {"x-status": status}
+    if status == "deprecated":
+        extra["deprecated"] = True
+    if added_bounds:
+        extra["x-added-bounds"] = True
+    return Field(description=description, json_schema_extra=extra, **constraints)
+
+
+def _complete_schema(schema: Schema, section: "type[Section]") -> None:
+    for name, field in schema["properties"].items():
+        field.pop("title", None)
+        path = (*section.location, name)
+        if former := sorted(".".join(rename.old) for rename in RENAMES if rename.new == path):
+            field["x-former-names"] = former
+    for rename in RENAMES:
+        if rename.old[:-1] == section.location and not rename.still_accepted:
+            # Listed only so that an editor shows the advice.
+            refusal = {"not": {}, "doNotSuggest": True, "errorMessage": rename.advice()}
+            schema["properties"][rename.old[-1]] = refusal
+    defaults = section.model_construct()
+    errors = (rule for rule in section.rules if rule.severity == "error")
+    if stated := [stated for rule in errors if (stated := rule.schema(defaults))]:
+        schema["allOf"] = stated
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", json_schema_extra=_complete_schema, defer_build=True)
+
+    location: ClassVar[tuple[str, ...]] = ()
+    """The keys that lead here from the root."""
+    rules: ClassVar[tuple[Rule, ...]] = ()
+
+    @classmethod
+    def stray_keys(cls, data: Mapping[Any, Any], *, allow_unknown: bool = False) -> list[Problem]:
+        if cls.model_config["extra"] != "forbid":
+            return []
+        found = []
+        for key in data:
+            if key in cls.model_fields:
+                continue
+            path = (*cls.location, key if isinstance(key, str) else shown(key))
+            if rename := RENAMED.get(path):
+                found.append(Problem("error", path, rename.advice()))
+            else:
+                message = f"unknown key. {cls._suggest(path[-1])}"
+                found.append(Problem("warning" if allow_unknown else "error", path, message))
+        return found
+
+    @classmethod
+    def _suggest(cls, key: str) -> str:
+        for other in Section.__subclasses__():
+            if key in other.model_fields and other.model_config["extra"] == "forbid":
+                return f"Did you mean {'.'.join((*other.location, key))}? Move it there."
+        if near := get_close_matches(key[:100].lower(), cls.model_fields, n=1):
+            return f"Did you mean {near[0]}?"
+        return "Delete it."
+
+    def broken_rules(self, *, check_host: bool = True) -> Iterator[Problem]:
+        for rule in self.rules:
+            if (check_host or not rule.reads_host) and rule.is_broken_by(self):
+                path = (*self.location, *rule.at.split("."))
+                yield Problem(rule.severity, path, rule.explain(self))
+
+    def fill(self, **values: object) -> None:
+        """Set fields without counting them as given."""
+        self.__dict__.update(values)
+
+    def _resolve(self) -> None:
+        """Fill in the values that follow from others."""
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _judge(cls, data: Any, handler: Any, info: ValidationInfo) -> Any:
+        # An instance was judged when it was made, and once resolved it may look like a conflict.
+        if isinstance(data, cls):
+            return handler(data)
+        if isinstance(data, Mapping):
+            _refuse(cls.stray_keys(data))
+        section = handler(data)
+        found = list(section.broken_rules())
+        _refuse([problem for problem in found if problem.severity == "error"])
+        if info.context != QUIET:
+            for problem in found:
+                warnings.warn(str(problem), ConfigWarning, stacklevel=3)
+        section._resolve()
+        return section
+
+
+def _refuse(errors: list[Problem]) -> None:
+    if errors:
+        raise ValueError("\n".join(map(str, errors)))

@@ -1,0 +1,45 @@
+"""Values and types, in words."""
+
+import json
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+_NOUNS = {
+    "boolean": "true or false",
+    "integer": "an integer",
+    "null": "null",
+    "number": "a number",
+    "string": "a string",
+}
+_BOUNDS = {"exclusiveMinimum": ">", "minimum": ">=", "maximum": "<="}
+
+
+def shown(value: object) -> str:
+    """Short, however large the value."""
+    if value is None or isinstance(value, bool):
+        return json.dumps(value)
+    if isinstance(value, Mapping):
+        return "a mapping"
+    try:
+        return reprlib.repr(value)
+    except ValueError:
+        return "a number too long to print"
+
+
+def expected(schema: Mapping[str, Any]) -> str:
+    """What a field's JSON Schema accepts."""
+    if "anyOf" in schema:
+        return " or ".join(expected(choice) for choice in schema["anyOf"])
+    if "const" in schema:
+        return json.dumps(schema["const"])
+    if "enum" in schema:
+        return "one of " + ", ".join(json.dumps(value) for value in schema["enum"])
+    if "pattern" in schema:
+        return f"a string such as {json.dumps(schema['examples'][0])}"
+    if schema["type"] == "array":
+        return f"a {'non-empty ' * ('minItems' in schema)}list (each {expected(schema['items'])})"
+    if "minLength" in schema:
+        return "a non-empty string"
+    bounds = [f"{sign} {schema[key]:g}" for key, sign in _BOUNDS.items() if key in schema]
+    return f"{_NOUNS[schema['type']]} {' and '.join(bounds)}".strip()

@@ -1,0 +1,87 @@
+"""Reads `llm_args` for a manager, and says what kvref will not do with it."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from kvref.config import LlmArgs, problems
+from kvref.config.section import QUIET, Section
+from kvref.errors import InvalidSetupError
+from kvref.layers import Layer, Recurrent
+from kvref.notices import Notice
+from kvref.sizing import ELEMENT_BYTES
+
+_CACHE_FIELDS = (
+    "block_reuse_config.max_num_turns",
+    "block_reuse_config.policy",
+    "copy_on_partial_reuse",
+    "disk_cache_path",
+    "disk_cache_size",
+    "dtype",
+    "enable_block_reuse",
+    "enable_partial_reuse",
+    "event_buffer_max_size",
+    "free_gpu_memory_fraction",
+    "host_cache_size",
+    "mamba_state_cache_interval",
+    "mamba_state_config",
+    "max_gpu_total_bytes",
+    "max_tokens",
+    "tokens_per_block",
+)
+_ACTED_ON = {
+    "kv_connector_config",
+    "max_seq_len",
+    *(f"kv_cache_config.{path}" for path in _CACHE_FIELDS),
+}
+# The warnings on these fields are about upstream's kernels, and are not true of kvref.
+_UPSTREAM_LIMITS = {("kv_cache_config", "dtype"), ("kv_cache_config", "tokens_per_block")}
+
+
+def acts_on(path: str) -> bool:
+    """Whether kvref reads the field at this dotted path, or hands it to the connector."""
+    return any(f"{path}.".startswith(f"{known}.") for known in _ACTED_ON)
+
+
+def read_settings(
+    llm_args: LlmArgs | Mapping[str, Any], layers: Sequence[Layer], notify: Callable[[Notice], None]
+) -> LlmArgs:
+    messages = []
+    if not isinstance(llm_args, LlmArgs):
+        found = problems(llm_args)
+        if errors := [str(problem) for problem in found if problem.severity == "error"]:
+            raise InvalidSetupError("\n".join(errors))
+        messages += [str(problem) for problem in found if problem.path not in _UPSTREAM_LIMITS]
+        llm_args = LlmArgs.model_validate(llm_args, context=QUIET)
+    if (dtype := llm_args.kv_cache_config.dtype) not in ELEMENT_BYTES:
+        raise InvalidSetupError(
+            f"kv_cache_config.dtype: {dtype} is a valid setting, but kvref cannot store it. "
+            f"Write one of {', '.join(ELEMENT_BYTES)}."
+        )
+    if ignored := sorted(path for path in _given(llm_args) if not acts_on(path)):
+        messages.append(f"kvref does not act on {', '.join(ignored)}")
+    messages += _snapshot_warnings(llm_args, layers)
+    for message in messages:
+        notify(Notice("config", message))
+    return llm_args
+
+
+def _given(section: Section) -> Iterator[str]:
+    for name in section.model_fields_set:
+        if isinstance(value := getattr(section, name), Section):
+            yield from _given(value)
+        else:
+            yield ".".join((*section.location, name))
+
+
+def _snapshot_warnings(llm_args: LlmArgs, layers: Sequence[Layer]) -> Iterator[str]:
+    config = llm_args.kv_cache_config
+    has_points = any(value for _, value in config.mamba_state_config)
+    has_state = any(isinstance(layer.kind, Recurrent) for layer in layers)
+    if has_state and config.enable_block_reuse and not has_points:
+        yield (
+            "nothing will be reused: the model has recurrent layers and no snapshot points. Set "
+            "some in kv_cache_config.mamba_state_config, such as "
+            "additional_snapshot_offsets_from_end: [0], or set enable_block_reuse to false."
+        )
+    if has_points and not has_state:
+        yield "kv_cache_config.mamba_state_config has no effect: the model has no recurrent layer"
