@@ -24,13 +24,13 @@ def test_every_verdict_fits_the_schema(project, core_cases, manager, status):
 
 
 def test_the_report_records_how_the_run_was_made(project, core_cases):
-    arguments = ["--impl-option=memory=listed", "--seed=81", "--device=cpu", *core_cases(1)]
+    arguments = ["--impl-option=memory=listed", "--seed=81", *core_cases(1)]
     report = project.command("run", *arguments).expect(0, "partial run of 1 case").report
 
     assert report["version"] == 1
     assert report["suite"]["version"] == kvconform.__version__
     assert report["implementation"] == {"name": "kvref", "version": kvconform.__version__}
-    assert (report["seed"], report["device"]) == (81, "cpu")
+    assert (report["seed"], report["device"]) == (81, None)
     assert report["options"] == {"memory": "listed"}
     assert "reuse" in report["capabilities"]
     assert "tensors" not in report["capabilities"]
@@ -75,6 +75,7 @@ def test_the_rerun_command_is_one_line_that_gives_the_same_failure(project, core
     project.shell(f"{first['rerun']} --report=again").expect(1)
     again = json.loads((project.folder / "again/report.json").read_text())
     assert again["cases"] == [first]
+    assert again["device"] == "cpu"
     assert again["options"] == {"note": "a 'b' $c"}
 
 
