@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from kvconform import __version__
+from kvconform.cli.config import config_app
 from kvconform.cli.replay import replay
 from kvconform.cli.run import run
 
@@ -13,6 +14,7 @@ __all__ = ["main"]
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(run)
 app.command()(replay)
+app.add_typer(config_app, name="config")
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,0 +1,1 @@
+"""The configuration surface: its golden files, and tools for operators."""

@@ -1,0 +1,1 @@
+"""`kvconform config check` and `migrate`: tools for the YAML that operators deploy."""

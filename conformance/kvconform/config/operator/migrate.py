@@ -1,0 +1,150 @@
+"""Bringing renamed keys up to date, one rename at a time, each read back before the next."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kvconform.config.operator.edits import Editor
+from kvconform.config.operator.findings import FileError, Finding, dotted
+from kvconform.config.operator.nodes import Mapping, Scalar, descend
+from kvconform.config.operator.search import BLOCK, Site, Survey
+from kvconform.config.operator.sources import Edit
+from kvconform.config.operator.verify import Change, reads_back
+from kvref.config import RENAMES, Rename
+
+__all__ = ["Migration", "Move", "migrate"]
+
+_USUAL_INDENT = 2
+
+
+@dataclass(frozen=True)
+class Move:
+    """One old key at one site, placed in the file as it was before any edit."""
+
+    site_index: int
+    rename: Rename
+    new: tuple[str, ...] | None
+    line: int
+    path: str
+
+    @property
+    def action(self) -> str:
+        return f"move to {dotted(self.new)}" if self.new else "remove, as it sets nothing now"
+
+
+@dataclass(frozen=True)
+class Migration:
+    """With any error among the findings, `text` is the original and there are no moves."""
+
+    text: str
+    has_block: bool
+    moves: list[Move]
+    findings: list[Finding]
+
+
+def migrate(text: str) -> Migration:
+    survey = Survey(text)
+    has_block = any(site.has_block for site in survey.sites)
+    moves, findings = [], survey.faults
+    for index, site in enumerate(survey.sites):
+        of_site = list(_moves(index, site))
+        moves += of_site
+        findings += _conflicts(site, of_site)
+    if any(finding.severity == "error" for finding in findings):
+        return Migration(text, has_block, [], findings)
+    for rename in RENAMES:
+        if batch := [move for move in moves if move.rename == rename]:
+            text = _carry_out(text, batch)
+    return Migration(text, has_block, sorted(moves, key=lambda move: move.line), findings)
+
+
+def _moves(index: int, site: Site) -> Iterator[Move]:
+    for rename in RENAMES:
+        value = descend(site.mapping, rename.old)[1]
+        if value is not None and site.has_block:
+            # A null alias means "unset", which its new key spells by being absent.
+            is_null = isinstance(value, Scalar) and value.is_null
+            new = None if is_null and rename.still_accepted else rename.new
+            yield Move(index, rename, new, site.line(rename.old), dotted(site.path + rename.old))
+
+
+def _conflicts(site: Site, moves: list[Move]) -> Iterator[Finding]:
+    claims: dict[tuple[str, ...], tuple[str, ...]] = {}
+    for move in moves:
+        if move.new is None:
+            continue
+        old, parent = move.rename.old, descend(site.mapping, move.new[:-1])[1]
+        taken = descend(site.mapping, move.new)[1] is not None
+        rival = claims.setdefault(move.new, move.new if taken else old)
+        if rival != old:
+            message = f"Conflicts with {dotted(rival)} on line {site.line(rival)}."
+            yield site.finding("error", old, f"{message} Keep one of them, and run again.")
+        elif parent is not None and not isinstance(parent, Mapping):
+            message = f"Cannot move into {dotted(move.new[:-1])}, which is not a mapping."
+            yield site.finding("error", old, f"{message} Correct or remove it, and run again.")
+
+
+def _carry_out(text: str, moves: list[Move]) -> str:
+    survey = Survey(text)
+    edits: set[Edit] = set()  # sites that share an anchor ask for the same edit
+    changes: dict[Mapping, Change] = {}
+    for move in moves:
+        site = survey.sites[move.site_index]
+        changes[site.mapping] = (move.rename.old, move.new)
+        edits.update(map(site.source.file_edit, _edits(site, move.rename.old, move.new)))
+    edited = _apply(text, sorted(edits))
+    if edited.count("#") < text.count("#") or not reads_back(survey, edited, changes):
+        first = moves[0]
+        raise FileError(
+            "This key cannot be migrated safely everywhere in the file: other settings share an "
+            f"anchor with it, or the layout is unusual. Edit it by hand: {first.action}.",
+            first.line,
+            first.path,
+        )
+    return edited
+
+
+def _edits(site: Site, old: tuple[str, ...], new: tuple[str, ...] | None) -> Iterator[Edit]:
+    holder = descend(site.mapping, old[:-1])[1]
+    assert isinstance(holder, Mapping)
+    # A merged key that is overridden must go too, or it would show through afterwards.
+    for owner in holder.lineage():
+        for entry in owner.written:
+            if entry.name != old[-1]:
+                continue
+            editor = Editor(site.source, owner, entry)
+            if new is None:
+                yield from editor.remove()
+                continue
+            *parents, name = new[len(old) - 1 :]
+            if not parents:
+                yield from editor.rename(name)
+                continue
+            target = descend(owner, tuple(parents))[1]
+            if isinstance(target, Mapping):
+                yield from editor.move(target, name)
+            else:
+                yield from editor.nest(parents[0], name, _indent_step(site))
+            # Merging is shallow: the holder's own section hides the one that it inherits.
+            in_effect = descend(holder, tuple(parents))[1]
+            hidden = isinstance(in_effect, Mapping) and in_effect is not target
+            if hidden and entry is holder.entries[entry.name]:
+                assert isinstance(in_effect, Mapping)
+                yield from editor.copy(in_effect, name)
+
+
+def _indent_step(site: Site) -> int:
+    key, block = descend(site.mapping, (BLOCK,))
+    if not isinstance(block, Mapping) or not block.written:
+        return _USUAL_INDENT
+    outer, inner = (
+        node.start - site.source.line_start(node.start) for node in (key, block.written[0].key)
+    )
+    return inner - outer if 0 < inner - outer <= 8 else _USUAL_INDENT
+
+
+def _apply(text: str, edits: list[Edit]) -> str:
+    pieces, position = [], 0
+    for edit in edits:
+        pieces += [text[position : edit.start], edit.text]
+        position = max(position, edit.end)
+    return "".join(pieces) + text[position:]

@@ -1,0 +1,62 @@
+"""Real files from public repositories. They are not ours to ship, so they are read in place."""
+
+import difflib
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from kvconform.config.operator.check import check_file
+from kvconform.config.operator.migrate import migrate
+
+if not os.environ.get("KVCONFORM_SHARED"):
+    pytest.skip("KVCONFORM_SHARED is not set", allow_module_level=True)
+
+FOLDER = Path(os.environ["KVCONFORM_SHARED"]) / "config" / "yaml"
+EXPECTED = json.loads((FOLDER / "expected.json").read_text())
+
+# Per file, each line that goes and the lines that come in its place, without indentation.
+RENAMED = {
+    "dynamo-2025-deepseek-disagg.yaml": (["kv_cache_dtype: fp8"] * 2, ["dtype: fp8"] * 2),
+    "inferencex-minimax-flat-policy-excerpt.yaml": (
+        ["block_reuse_policy: per_conversation"],
+        ["block_reuse_config:", "policy: per_conversation"],
+    ),
+    "srt-dsv4-flat-policy-excerpt.yaml": (
+        ["block_reuse_policy: per_request"],
+        ["block_reuse_config:", "policy: per_request"],
+    ),
+    **{
+        f"srt-qwen3.5{variant}-nested-old-policy-excerpt.yaml": (
+            ["block_reuse_policy: per_conversation"],
+            ["policy: per_conversation"],
+        )
+        for variant in ("", "-dep8")
+    },
+}
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_blocks_and_verdict(name):
+    verdict = check_file(str(FOLDER / name))
+    assert verdict.blocks == EXPECTED[name]["blocks"]
+    assert verdict.exit_status == ["valid", "invalid"].index(EXPECTED[name]["verdict"])
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_only_renamed_keys_migrate(name):
+    old = (FOLDER / name).read_bytes().decode()
+    new = migrate(old).text
+    gone, come = RENAMED.get(name, ([], []))
+    changes = list(difflib.ndiff(old.split("\n"), new.split("\n")))
+    assert [line[1:].strip() for line in changes if line[0] == "-"] == gone
+    assert [line[1:].strip() for line in changes if line[0] == "+"] == come
+    assert migrate(new).text == new
+
+
+@pytest.mark.parametrize("name", RENAMED)
+def test_migrated_file_has_no_problem_but_its_variables(config, name):
+    config.holding(migrate((FOLDER / name).read_bytes().decode()).text)
+    errors = [p for p in check_file(str(config.path)).problems if p.severity == "error"]
+    assert [error for error in errors if "unexpanded" not in error.message] == []
