@@ -139,6 +139,7 @@ def test_encoding_stays(config, bom, encoding):
         (OLD + "kv_cache_dtype: auto\n", "Conflicts with kv_cache_config.dtype"),
         (OLD + "  block_reuse_config: 3\n", "not a mapping"),
         (OLD + "  block_reuse_policy: x\n", "Duplicate key"),
+        (OLD + "# a\u2028\n", "U+2028"),
         (OLD + "\tdtype: x\n", "tab"),
         ("kv_cache_config: &kv {block_reuse_policy: x}\nunrelated: *kv\n", "by hand"),
         (

@@ -1,5 +1,6 @@
 """Bringing renamed keys up to date, one rename at a time, each read back before the next."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -7,13 +8,15 @@ from kvconform.config.operator.edits import Editor
 from kvconform.config.operator.findings import FileError, Finding, dotted
 from kvconform.config.operator.nodes import Mapping, Scalar, descend
 from kvconform.config.operator.search import BLOCK, Site, Survey
-from kvconform.config.operator.sources import Edit
+from kvconform.config.operator.sources import Edit, Source
 from kvconform.config.operator.verify import Change, reads_back
 from kvref.config import RENAMES, Rename
 
 __all__ = ["Migration", "Move", "migrate"]
 
 _USUAL_INDENT = 2
+# ruamel.yaml and PyYAML count columns differently after these, so reading back proves nothing.
+_DISPUTED_LINE_END = re.compile("[\x85\u2028\u2029]")
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,12 @@ def migrate(text: str) -> Migration:
         findings += _conflicts(site, of_site)
     if any(finding.severity == "error" for finding in findings):
         return Migration(text, has_block, [], findings)
+    if moves and (found := _DISPUTED_LINE_END.search(text)):
+        raise FileError(
+            f"YAML loaders disagree on the line separator U+{ord(found[0]):04X}. "
+            "Remove or escape it, and run again.",
+            Source(text).file_line(found.start()),
+        )
     for rename in RENAMES:
         if batch := [move for move in moves if move.rename == rename]:
             text = _carry_out(text, batch)

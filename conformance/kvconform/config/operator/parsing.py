@@ -23,6 +23,12 @@ __all__ = ["Budget", "parse"]
 
 _CHARACTERS_PER_VALUE = 100
 _COLON = re.compile(r"[ \t]*:")
+_USUAL_CAUSES = {
+    r"(^ *|:)\xa0": "this line has a no-break space (U+00A0). Replace it with a plain space.",
+    r"^ *```": "this line is a Markdown code fence. Remove it.",
+    r"(^|[ \t])(//|/\*)": "neither YAML nor JSON has // or /* comments. Remove this one.",
+    r"^(<{7}|={7}|>{7})": "this line marks a merge conflict. Resolve it.",
+}
 
 
 class Budget:
@@ -61,10 +67,17 @@ def parse(source: Source, budget: Budget, depth: int = 0) -> list[Node]:
 def _syntax_error(source: Source, error: MarkedYAMLError) -> FileError:
     marks = [mark.index for mark in (error.problem_mark, error.context_mark) if mark]
     offset = marks[0] if marks else 0
+    # The parser often notices a fault one line late.
+    start = source.line_start(len(source.text[: source.line_start(offset)].rstrip()))
+    if source.text[offset : offset + 1] == "\t":
+        return FileError(
+            "YAML does not allow a tab here. Replace it with spaces.", source.file_line(offset)
+        )
+    for pattern, cause in _USUAL_CAUSES.items():
+        if found := re.compile(pattern, re.M).search(source.text, start, source.line_end(offset)):
+            return FileError(f"Not valid YAML: {cause}", source.file_line(found.start()))
     line = source.text[source.line_start(offset) : source.line_end(offset)]
-    if re.match(r" *\t", line) or source.text[offset : offset + 1] == "\t":
-        message = "YAML does not allow a tab here. Replace it with spaces."
-    elif placeholder := placeholder_in(line):
+    if placeholder := placeholder_in(line):
         message = f"Not valid YAML while {placeholder} is unexpanded. Check the rendered file."
     else:
         message = f"Not valid YAML: {error.problem}"

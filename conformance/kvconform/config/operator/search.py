@@ -23,6 +23,7 @@ BLOCK = "kv_cache_config"
 _CONNECTOR = "kv_connector_config"
 _MENTION = re.compile(rf"\b({BLOCK}|{_CONNECTOR})\b")
 _MENTION_AS_KEY = re.compile(rf"^[^#\n]*?{_MENTION.pattern}[\\\"']* *:", re.MULTILINE)
+_LOOKALIKE = re.compile(r"\W{0,64}kv[-_ ]?cache[-_ ]?conf(i?g)?s?\W{0,8}", re.IGNORECASE)
 _YAML_NAMES = (".yaml", ".yml", ".json")
 
 
@@ -106,6 +107,10 @@ class Survey:
         for name, entry in node.entries.items():
             if not ours and name == (BLOCK if BLOCK in judged else _CONNECTOR):
                 self.sites.append(Site(source, path, node))
+            elif not ours and name != BLOCK and _LOOKALIKE.fullmatch(name):
+                message = f"The server does not read {name!a}. Did you mean {BLOCK}?"
+                line = source.file_line(entry.key.start)
+                self._note(Finding("warning", line, dotted((*path, name)), message))
             self._search(source, entry.value, (*path, name), ours=ours or name in judged)
 
     def _search_string(self, source: Source, scalar: Scalar, path: KeyPath) -> None:
