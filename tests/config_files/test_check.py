@@ -98,7 +98,7 @@ def test_host_checks_can_be_skipped(config, tmp_path):
         ("a:\n\xa0\xa0kv_cache_config: {}\n", 0, 2, "Did you mean kv_cache_config"),
         ("kv-cache-config: {}\n", 0, 1, "Did you mean kv_cache_config"),
         ("```yaml\nkv_cache_config: {}\n```\n", 1, 1, "code fence"),
-        ('// note\n{"kv_cache_config": {}}', 1, 1, "comments"),
+        ('// note\n{\n  "kv_cache_config": {}}', 1, 1, "comments"),
         ("a: 1\n<<<<<<< HEAD\nb: 1\n", 1, 2, "merge conflict"),
         ('{\n\t"a": "b"\n\t"c": 1}', 1, 3, "expected ','"),
         ("a: 1\nb: \x07\n", 1, 2, "U+0007"),

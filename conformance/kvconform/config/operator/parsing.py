@@ -67,8 +67,10 @@ def parse(source: Source, budget: Budget, depth: int = 0) -> list[Node]:
 def _syntax_error(source: Source, error: MarkedYAMLError) -> FileError:
     marks = [mark.index for mark in (error.problem_mark, error.context_mark) if mark]
     offset = marks[0] if marks else 0
-    # The parser often notices a fault one line late.
-    start = source.line_start(len(source.text[: source.line_start(offset)].rstrip()))
+    # The parser often notices a fault a line or two late.
+    start = source.line_start(offset)
+    for _ in range(2):
+        start = source.line_start(len(source.text[:start].rstrip()))
     if source.text[offset : offset + 1] == "\t":
         return FileError(
             "YAML does not allow a tab here. Replace it with spaces.", source.file_line(offset)
