@@ -28,3 +28,5 @@ class CaseResult:
     """Why the case is unsupported, or what the error was."""
     traits: dict[str, Any] | None = None
     """The traits of the case's manager, if one was made."""
+    scenario: dict[str, Any] | None = None
+    """For a failure, the content of a scenario file."""

@@ -17,6 +17,9 @@ def parity_cases(workloads: Iterable[Case]) -> Iterator[Case]:
     """Each is picked by its own id, so adding a case never changes which others are picked."""
     for workload in workloads:
         config = workload.config
+        name, _, parameters = workload.id.removesuffix("]").partition("[")
+        if name.startswith("every_order"):
+            continue  # Their steps are taken by managers of their own.
         small = config.setting("max_tokens") <= _MOST_PAGES * config.block
         # Upstream's connectors need reuse to be on.
         eligible = small and config.setting("enable_block_reuse", True)
@@ -25,7 +28,6 @@ def parity_cases(workloads: Iterable[Case]) -> Iterator[Case]:
             and not (config.connector or config.store)
             and crc32(workload.id.encode()) % _ONE_IN == 0
         ):
-            name, _, parameters = workload.id.removesuffix("]").partition("[")
             yield replace(
                 workload,
                 id=f"idle_connector_changes_nothing[{','.join(filter(None, (name, parameters)))}]",

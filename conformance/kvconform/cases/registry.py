@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from kvconform.engine.case import Case
 from kvconform.engine.config import Config
-from kvconform.protocol import Capability, Setup
+from kvconform.protocol import Capability, Layer, Setup
 from kvconform.shapes import SHAPES
 
 Script = TypeVar("Script", bound=Callable[..., None])
@@ -40,7 +40,7 @@ _SETTINGS = {
     "events": "event_buffer_max_size",
 }
 
-_SNAPSHOTS: dict[str, Callable[[int], dict[str, Any]]] = {
+SNAPSHOTS: dict[str, Callable[[int], dict[str, Any]]] = {
     "usual": lambda block: {
         "periodic_snapshot_interval": 4 * block,
         "additional_snapshot_offsets_from_end": [0],
@@ -84,7 +84,7 @@ def case(
             label = ",".join(f"{name}={_label(value)}" for name, value in chosen.items())
             arguments = {"block": 4, **parameters, **chosen}
             chunk = _CHUNKS[arguments.pop("chunk", "whole")](arguments["block"])
-            config = _take_config(arguments)
+            config = take_config(arguments)
             name = script.__name__ + (f"[{label}]" if label else "")
             bound = partial(script, **arguments)
             REGISTERED[script.__module__].append(
@@ -99,7 +99,8 @@ def _label(value: object) -> str:
     return ("off", "on")[value] if isinstance(value, bool) else str(value)
 
 
-def _take_config(arguments: dict[str, Any]) -> Config:
+def take_config(arguments: dict[str, Any], layers: tuple[Layer, ...] = ()) -> Config:
+    """Removes the arguments that it uses. Without `layers`, they name a shape."""
     tokens = arguments.pop("pages", 48) * arguments["block"]
     # Upstream refuses to resume requests in a pool that is 95% full, unless it is told otherwise.
     cache: dict[str, Any] = {"max_tokens": tokens, "max_util_for_resume": 1.0}
@@ -108,9 +109,9 @@ def _take_config(arguments: dict[str, Any]) -> Config:
             *sections, key = path.split(".")
             section = cache.setdefault(sections[0], {}) if sections else cache
             section[key] = arguments.pop(name)
-    layers = SHAPES[arguments.pop("shape", "llama")](cache["tokens_per_block"])
+    layers = layers or SHAPES[arguments.pop("shape", "llama")](cache["tokens_per_block"])
     if any(layer.kind == "recurrent" for layer in layers):
-        snapshots = _SNAPSHOTS[arguments.pop("snapshots", "usual")]
+        snapshots = SNAPSHOTS[arguments.pop("snapshots", "usual")]
         cache["mamba_state_config"] = snapshots(cache["tokens_per_block"])
     llm_args = {"max_seq_len": 16 * tokens, "kv_cache_config": cache}
     for tier in ("host", "disk"):

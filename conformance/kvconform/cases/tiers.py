@@ -127,9 +127,9 @@ def low_priority_goes_first_whatever_its_age(sim: Sim, order: str) -> None:
         for r, p in priorities.items()
     }
     sim.abort(*filter(None, [sim.stranger(sim.pool_blocks - 5)]))
-    kept = [sim.visit(f"visitor-{rank}", prompts[rank] + sim.tokens(1)) for rank in "21"]
+    kept = [sim.visit(f"visitor-{rank}", prompts[rank] + sim.tokens(1)) for rank in "12"]
     sim.expect_equal(
-        "TIER-5", "what is left of priorities 90 and 35", kept, [3 * sim.block, 2 * sim.block]
+        "TIER-5", "what is left of priorities 35 and 90", kept, [2 * sim.block, 3 * sim.block]
     )
 
 

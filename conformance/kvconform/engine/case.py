@@ -1,12 +1,27 @@
 """A case: a configuration, what it needs of a backend, and a script that drives the engine."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from kvconform.engine.config import Config
 from kvconform.engine.sim import Sim
 from kvconform.protocol import Capability
 from kvconform.spec import CLAUSES, PROFILES
+
+_BY_PROFILE = {
+    profile: {Capability(name) for name in names.split()}
+    for profile, names in {
+        "reuse": "reuse partial_reuse enable_block_reuse enable_partial_reuse "
+        "copy_on_partial_reuse lora salt media probe",
+        "policies": "policies",
+        "hybrid": "window sinks recurrent compressed branch_snapshots prefill_only",
+        "conversations": "conversations close_conversation",
+        "stats": "stats events",
+        "connector": "connector connector_mixes store",
+        "tiers": "host_tier disk_tier suspend priorities reset drafts run_ahead revert",
+    }.items()
+}
+"""A case that needs a capability is in its profile at least, so `core` needs none."""
 
 
 @dataclass(frozen=True)
@@ -20,9 +35,15 @@ class Case:
     traits: Mapping[str, object] = field(default_factory=dict)
     """The traits that its manager must have."""
     chunk: int | None = None
+    seed: int | None = None
+    """In place of the run's."""
+    is_random: bool = False
+    """Whether its steps are drawn at random, so that a failure is worth shrinking."""
 
     @property
     def profile(self) -> str:
-        """The last, in the spec's order, of those that its clauses and configuration are in."""
-        reached: Iterable[str] = {CLAUSES[c].profile for c in self.clauses} | self.config.profiles()
+        """The last, in the spec's order, of those that its clauses and its needs are in."""
+        needs = self.capabilities | self.config.needs()
+        reached = [CLAUSES[clause].profile for clause in self.clauses]
+        reached += [profile for profile, members in _BY_PROFILE.items() if needs & members]
         return max(reached, key=PROFILES.index, default="core")

@@ -86,17 +86,6 @@ class Config:
         }
         return {capability for capability, wanted in wants.items() if wanted}
 
-    def profiles(self) -> set[str]:
-        """The profiles that any case with this configuration reaches into."""
-        reached = {
-            "reuse": self.setting("enable_partial_reuse") is True,
-            "policies": self.policy != "all_reusable",
-            "hybrid": self.is_hybrid,
-            "connector": self.connector or self.store,
-            "tiers": self.has_tiers and not self.connector,
-        }
-        return {profile for profile, reaches in reached.items() if reaches}
-
 
 @dataclass(frozen=True)
 class Settings:

@@ -3,17 +3,19 @@
 from collections import deque
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from kvconform.engine.accounts import checked_usage, judge_refusal
 from kvconform.engine.backend import Backend, require_form
 from kvconform.engine.config import Config, Settings
 from kvconform.engine.connector import ScriptedConnector
 from kvconform.engine.errors import Violation
-from kvconform.engine.forward import Forward
+from kvconform.engine.forward import Access, Forward
 from kvconform.engine.memory import BackendMemory, SuiteMemory
 from kvconform.engine.mirror import Mirror
 from kvconform.engine.model.cache import CacheModel
 from kvconform.engine.model.conversations import ConversationModel
+from kvconform.engine.recording import Recording
 from kvconform.engine.rules import Rule
 from kvconform.engine.sequence import Prompt, Seq
 from kvconform.engine.starts import Starts
@@ -28,12 +30,18 @@ PATIENCE = 3
 """How many steps in a row may grant nothing to requests that fit."""
 
 
+class _Reserved(NamedTuple):
+    granted: Granted
+    copies: list[Copy]
+
+
 class Engine:
     def __init__(self, subject: Subject, config: Config, folder: Path | None) -> None:
         """`folder` is for a disk tier or a store."""
         self.subject, self.config = subject, config
         self.capabilities = declared = subject.declaration.capabilities
         self.connector = ScriptedConnector()
+        self.recording = Recording(config, self.connector)
         setup = config.setup(subject, self.connector, folder)
         self.backend = backend = Backend(subject.implementation, declared, setup)
         self.layout = backend.layout
@@ -45,7 +53,7 @@ class Engine:
         owned = Capability.TENSORS in declared
         memory = BackendMemory(backend, config.layers) if owned else SuiteMemory(backend)
         self.forward = Forward(backend, self.rules, memory)
-        self.transfers = Transfers(self.connector, self.forward, config.block)
+        self.transfers = Transfers(self.connector, self.forward, self.recording, config.block)
         plain = not (config.connector or config.store or config.max_drafts)
         self.stats = (
             StatsAudit(backend, self.model) if plain and Capability.STATS in declared else None
@@ -57,14 +65,20 @@ class Engine:
         self.notices: list[Notice] = []
         self.trace: list[tuple[dict[str, range], list[int]]] = []
         """For each step, what was granted and how many pages of each pool were in use."""
-        self._reserved: deque[tuple[Granted, Sequence[Copy]]] = deque()
+        self._reserved: deque[_Reserved] = deque()
         self._leaving: list[Seq] = []
         """Released, with a transfer under way."""
         self._fruitless_steps = 0
 
+    @property
+    def steps_ahead(self) -> int:
+        """How many steps are reserved and have not run."""
+        return len(self._reserved)
+
     def submit(self, request: Request) -> Seq | None:
         """Offer a request to the manager. `None` if it is refused."""
         seq = Seq(request, self.config.model)
+        self.recording.admit(request)
         answer = self.backend.admit(request)
         if answer is Admission.REFUSED:
             self.starts.last_probe = None
@@ -80,6 +94,7 @@ class Engine:
         return seq
 
     def append(self, sampled: Mapping[Seq, int]) -> None:
+        self.recording.batch("append", "sampled", sampled)
         self.backend.call("append", {seq.name: token for seq, token in sampled.items()})
         for seq, token in sampled.items():
             seq.append(token)
@@ -91,12 +106,15 @@ class Engine:
         return granted
 
     def reserve(self, wanted: Mapping[Seq, int]) -> Granted:
+        self.recording.batch("reserve", "wanted", wanted)
         loads_before = set(self.connector.loads)
+        launched = {seq: self._launch(seq) for step in self._reserved for seq in step.granted}
         reservation = self.backend.reserve({seq.name: count for seq, count in wanted.items()})
         named = [*reservation.granted, *reservation.preempted]
         require_form(all(name in self.live for name in named), "reserve", "live requests", named)
         for name in reservation.preempted:
             self._refused(f"{name} is preempted")
+            self._abandon(self.live[name], launched.get(self.live[name], ()))
             self.conversations.cancelled(self.live[name])
             self._requeue(self.live[name])
         for name in self.connector.loads.keys() - loads_before:
@@ -111,7 +129,7 @@ class Engine:
                 self._first_grant(seq, span.start, granted)
             self._accept(seq, span)
         self.starts.last_probe = None
-        self._reserved.append((granted, reservation.copies))
+        self._reserved.append(_Reserved(granted, list(reservation.copies)))
         self._check_progress(wanted, granted)
         self.notices += reservation.notices
         self.conversations.check_warnings(self.notices)
@@ -119,6 +137,7 @@ class Engine:
 
     def run(self) -> None:
         """Run the oldest step that is reserved, and report it."""
+        self.recording.conclude("run", is_only_reservation=self.steps_ahead == 1)
         granted, copies = self._reserved.popleft()
         self.forward.step += 1
         self.forward.memory.apply(copies)
@@ -145,23 +164,21 @@ class Engine:
 
     def revert(self) -> None:
         """Give the last reservation back instead of running it."""
+        self.recording.conclude("revert", is_only_reservation=self.steps_ahead == 1)
         granted, copies = self._reserved.pop()
         self.forward.memory.apply(copies)
         self.backend.call("revert", {seq.name: span for seq, span in granted.items()})
         for seq, span in granted.items():
             seq.reserved = span.start
+            self.model.reverted(seq)
         self.usage()
         if self.stats:
             self.stats.check(granted, "STAT-2")
 
     def release(self, seq: Seq, reason: Reason) -> None:
-        if self._reserved and seq in self._reserved[0][0]:
-            # Its last step has been launched, and writes whether or not anyone waits for it.
-            granted, copies = self._reserved.popleft()
-            self.forward.memory.apply(copies)
-            self.forward.run([seq], {seq: granted.pop(seq)})
-            self._reserved.appendleft((granted, ()))
-            self.stats = None  # The step may or may not count.
+        self.recording.release(seq, reason)
+        if self._reserved and seq in self._reserved[0].granted:
+            self._abandon(seq, self._launch(seq))
         self.starts.last_probe = None
         self.backend.call("release", seq.name, reason)
         del self.live[seq.name]
@@ -174,6 +191,7 @@ class Engine:
 
     def look_up(self, prompt: Prompt) -> int:
         """Probe the manager."""
+        self.recording.probe(prompt)
         before = self.backend.usage()
         if self.mirror:
             self.mirror.catch_up()
@@ -190,6 +208,7 @@ class Engine:
         return matched
 
     def propose(self, seq: Seq, drafts: Sequence[int]) -> None:
+        self.recording.note("propose", seq, tokens=drafts)
         self.backend.call("propose", seq.name, list(drafts))
         for token in drafts:
             seq.append(token)
@@ -197,12 +216,14 @@ class Engine:
 
     def accept(self, seq: Seq, count: int) -> None:
         self.starts.last_probe = None
+        self.recording.note("accept", seq, count=count)
         self.backend.call("accept", seq.name, count)
         seq.rewind(len(seq.tokens) - seq.drafts + count)
         self.model.computed(seq)
 
     def suspend(self, seq: Seq) -> None:
         self.starts.last_probe = None
+        self.recording.note("suspend", seq)
         self.backend.call("suspend", seq.name)
         seq.suspended = True
         self.model.loading(seq, range(seq.position))
@@ -213,20 +234,40 @@ class Engine:
 
     def close_conversation(self, conversation: str) -> None:
         self.starts.last_probe = None
+        self.recording.note("close", conversation=conversation)
         self.backend.call("close_conversation", conversation)
         self.conversations.closed(conversation)
 
     def reset(self) -> None:
         self.starts.last_probe = None
+        self.recording.note("reset")
         self.backend.call("reset")
         self.model.reset()
         self.conversations.reset()
 
     def usage(self, least: Mapping[int, int] | None = None) -> Sequence[Usage]:
-        return checked_usage(self.backend, self.model, self._holders(), least or {})
+        return checked_usage(self.backend, self.model, self.holders(), least or {})
 
-    def _holders(self) -> list[Seq]:
+    def holders(self) -> list[Seq]:
+        """The live requests, and the released ones that a transfer still uses."""
         return [*self.live.values(), *self._leaving]
+
+    def _launch(self, seq: Seq) -> list[list[Access]]:
+        """By group, what the request's pending step writes, whatever becomes of the request."""
+        span = self._reserved[0].granted[seq]
+        return [self.forward.written(seq, group, span) for group in range(len(self.rules))]
+
+    def _abandon(self, seq: Seq, writes: Sequence[list[Access]]) -> None:
+        """Nobody waits for the request's pending step any more, if it has one."""
+        if writes:
+            step = self._reserved[0]
+            self.forward.memory.apply(step.copies)
+            step.copies.clear()
+            self.transfers.load_now(seq)
+            for group, accesses in enumerate(writes):
+                self.forward.write(group, accesses)
+            del step.granted[seq]
+            self.stats = None  # The step may or may not count.
 
     def _first_grant(self, seq: Seq, start: int, granted: Granted) -> None:
         if seq.begins_anywhere:
@@ -274,14 +315,14 @@ class Engine:
         waiting = [
             s for s in wanted if s not in granted and not self.connector.is_busy_with(s.name)
         ]
-        if waiting and not self.model.budget.fits(self._holders()):
+        if waiting and not self.model.budget.fits(self.holders()):
             self.model.ran_short()
         self._fruitless_steps = self._fruitless_steps + 1 if waiting and not granted else 0
         if self._fruitless_steps >= PATIENCE:
             self._refused(f"nothing is granted to {', '.join(map(str, waiting))}"[:200])
 
     def _refused(self, what: str, *newcomers: Seq) -> None:
-        judge_refusal(self.backend, self.model, [*self._holders(), *newcomers], what)
+        judge_refusal(self.backend, self.model, [*self.holders(), *newcomers], what)
         self._check_nothing_counted("STAT-2")
 
     def _check_nothing_counted(self, clause: str) -> None:

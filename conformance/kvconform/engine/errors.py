@@ -1,5 +1,7 @@
 """The ways in which a case ends early. They are raised explicitly, so `python -O` keeps them."""
 
+from typing import Any
+
 from kvconform.results import Finding
 
 
@@ -8,6 +10,8 @@ class Violation(Exception):
 
     def __init__(self, clause: str, message: str, **details: object) -> None:
         super().__init__(f"{clause}: {message}")
+        self.scenario: dict[str, Any] | None = None
+        """The operations that led to it."""
         self.finding = Finding(clause, message, {key: str(text) for key, text in details.items()})
 
 

@@ -1,10 +1,11 @@
 """Runs one case on one implementation, in this process."""
 
 import traceback
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from kvconform.engine.case import Case
 from kvconform.engine.errors import NoVerdict, Unsupported, Violation
+from kvconform.engine.parser import Parser, ParserCase
 from kvconform.engine.sim import Sim
 from kvconform.engine.subject import Subject
 from kvconform.results import CaseResult, Finding, Outcome
@@ -14,34 +15,43 @@ __all__ = ["Subject", "run_case"]
 
 def run_case(case: Case, subject: Subject) -> CaseResult:
     sim = None
+    advisories: list[Finding] = []
     outcome: Outcome
     violated: list[Finding] = []
-    reason = ""
+    reason, scenario = "", None
+    subject = subject if case.seed is None else replace(subject, seed=case.seed)
     try:
         _require_declared(case, subject)
-        sim = Sim(subject, case.config, chunk=case.chunk)
-        with sim:
-            _require_traits(case, sim)
-            case.script(sim)
-        outcome = "advisory" if sim.advisories else "passed"
+        if isinstance(case, ParserCase):
+            case.script(Parser(subject, advisories))
+        else:
+            sim = Sim(subject, case.config, chunk=case.chunk)
+            advisories = sim.advisories
+            with sim:
+                _require_traits(case, sim)
+                case.script(sim)
+        outcome = "advisory" if advisories else "passed"
     except Violation as violation:
-        outcome, violated = "failed", [violation.finding]
+        outcome, violated, scenario = "failed", [violation.finding], violation.scenario
     except Unsupported as why:
         outcome, reason = "unsupported", str(why)
     except NoVerdict as why:
         outcome, reason = "error", str(why)
     except Exception:
         outcome, reason = "error", f"a fault of the suite:\n{traceback.format_exc()}"
-    findings = (*violated, *(sim.advisories if sim else ()))
+    findings = (*violated, *advisories)
     traits = asdict(sim.settings.traits) if sim else None
-    return CaseResult(case.id, case.clauses, case.profile, outcome, findings, reason, traits)
+    return CaseResult(
+        case.id, case.clauses, case.profile, outcome, findings, reason, traits, scenario
+    )
 
 
 def _require_declared(case: Case, subject: Subject) -> None:
     declared = subject.declaration
     if missing := (case.capabilities | case.config.needs()) - set(declared.capabilities):
         raise Unsupported(f"needs {', '.join(sorted(capability.value for capability in missing))}")
-    if declared.block_sizes is not None and case.config.block not in declared.block_sizes:
+    sizes = None if isinstance(case, ParserCase) else declared.block_sizes
+    if sizes is not None and case.config.block not in sizes:
         raise Unsupported(f"needs blocks of {case.config.block}")
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -23,6 +23,8 @@ from kvconform.spec import CLAUSES
 
 VOCABULARY = 262_147
 """A prime, about as large as the largest vocabularies in use."""
+_STRANGE_TOKENS = 2**29
+"""Fillers count up from here. Consecutive ids keep a scenario file short."""
 
 
 class Sim(Engine):
@@ -37,7 +39,11 @@ class Sim(Engine):
         with ExitStack() as cleanup:
             if folder is None and (config.store or config.setting("disk_cache_size")):
                 folder = Path(cleanup.enter_context(TemporaryDirectory(prefix="kvconform-")))
-            super().__init__(subject, config, folder)
+            try:
+                super().__init__(subject, config, folder)
+            except Violation as violation:
+                violation.scenario = self.recording.scenario(0)
+                raise
             self._cleanup = cleanup.pop_all()
         self._folder = folder
         self.block = config.block
@@ -45,24 +51,27 @@ class Sim(Engine):
         """How many prompt tokens a step asks for. `None` means all."""
         self.advisories: list[Finding] = []
         self._drawn = 0
-        self._strangers = 0
 
     def __enter__(self) -> "Sim":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         """Audit a case that ran to its end. Close the manager whatever happened."""
+        steps_before_audit = len(self.recording)
         with self._cleanup:
             try:
                 if not error:
                     self.audit()
-            except BaseException as failure:
-                error = failure
+                    self.backend.call("close")
+            except Violation as violation:
+                error = violation
                 raise
             finally:
-                # What went wrong first is the finding, whatever `close` then does.
-                with suppress(Violation) if error else nullcontext():
-                    self.backend.call("close")
+                if isinstance(error, Violation) and error.scenario is None:
+                    error.scenario = self.recording.scenario(steps_before_audit)
+                if error:
+                    with suppress(Violation):  # What went wrong first is the finding.
+                        self.backend.call("close")
 
     def sibling(self, **changes: Any) -> "Sim":
         """Another manager on the same folder, with these changes to the configuration."""
@@ -194,9 +203,10 @@ class Sim(Engine):
 
     def stranger(self, blocks: int) -> Seq | None:
         """Prefill a request that shares nothing, in one chunk, if there is room."""
-        self._strangers += 1
+        first = _STRANGE_TOKENS + sum(seq.prompt_length for seq in self.admitted)
+        tokens = range(first, first + blocks * self.block)
         chunk, self.chunk = self.chunk, None
-        seq = self.try_prefill(f"stranger-{self._strangers}", self.tokens(blocks=blocks))
+        seq = self.try_prefill(f"stranger-{len(self.admitted)}", tokens)
         self.chunk = chunk
         return seq
 
@@ -224,13 +234,28 @@ class Sim(Engine):
 
     def audit(self) -> None:
         """How every case ends: see the chapter on pages."""
-        if self.live:
+        while self.steps_ahead:
+            self.run()
+        for seq in self.live.values():
+            if seq.drafts:
+                self.accept(seq, 0)
+        if self.holders():
             self.overwrite_idle_memory()
         self.abort(*self.live.values())
+        self._end_transfers()
         self.usage()
         with self.blame("PAGE-3", "PAGE-2"):
             self.abort(*filter(None, [self.stranger(self.pool_blocks)]))
         self.usage()
+
+    def _end_transfers(self) -> None:
+        if leaving := self.holders():
+            for seq in leaving:
+                if seq.name in self.connector.loads:
+                    self.end_load(seq)
+                if seq.name in self.connector.saves:
+                    self.transfers.end_save(seq)
+            self.idle()
 
     @contextmanager
     def blame(self, clause: str, *instead_of: str) -> Iterator[None]:

@@ -7,11 +7,15 @@ import numpy as np
 from kvconform.engine.connector import Picture, ScriptedConnector
 from kvconform.engine.errors import Violation
 from kvconform.engine.forward import Access, Forward
+from kvconform.engine.recording import Recording
 from kvconform.engine.sequence import Seq
 
 
 class Transfers:
-    def __init__(self, connector: ScriptedConnector, forward: Forward, block: int) -> None:
+    def __init__(
+        self, connector: ScriptedConnector, forward: Forward, recording: Recording, block: int
+    ) -> None:
+        self._recording = recording
         self._connector, self._forward, self._block = connector, forward, block
         self._groups = range(len(forward.rules))
         self._due: dict[Seq, range] = {}
@@ -76,21 +80,29 @@ class Transfers:
                 self._forward.write(group, written, f"{seq}, after a failed load", garbage=True)
         return tainted
 
+    def load_now(self, seq: Seq) -> None:
+        if loaded := self._due.pop(seq, None):
+            self._write(seq, loaded)
+
     def land(self, seq: Seq) -> None:
         """An asynchronous load writes its data. The manager does not know yet."""
+        self._recording.note("load-writes", seq)
         self._write(seq, self._connector.loads[seq.name])
         self._landed.add(seq)
 
     def end_load(self, seq: Seq, *, fails: bool) -> range:
+        self._recording.note("load-fails" if fails else "load-ends", seq)
         if fails:
             self._fail(seq, self._connector.loads[seq.name])
         else:
             if seq not in self._landed:
-                self.land(seq)
+                self._write(seq, self._connector.loads[seq.name])
+            self._landed.add(seq)
             self._connector.loaded.add(seq.name)
         return self._connector.loads.pop(seq.name)
 
-    def read_for_save(self, seq: Seq) -> None:
+    def read_for_save(self, seq: Seq, *, ends: bool = False) -> None:
+        self._recording.note("save-ends" if ends else "save-reads", seq)
         picture = self._connector.saves[seq.name]
         for group, rule in enumerate(self._forward.rules):
             accesses = [
@@ -103,7 +115,7 @@ class Transfers:
                 raise Violation("CONN-7", message, **violation.finding.details) from violation
 
     def end_save(self, seq: Seq) -> None:
-        self.read_for_save(seq)
+        self.read_for_save(seq, ends=True)
         del self._connector.saves[seq.name]
         self._connector.saved.add(seq.name)
 

@@ -92,8 +92,6 @@ LOOKS_UP_WHEN_SCHEDULED = Variant(
             Capability.CONNECTOR,
             Capability.CONNECTOR_MIXES,
             Capability.SUSPEND,
-            Capability.CONVERSATIONS,
-            Capability.PRIORITIES,
         }
     ),
 )

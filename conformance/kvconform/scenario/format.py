@@ -128,6 +128,8 @@ class Admit(Lookup):
     conversation: Name | None = None
     prefill_only: bool = False
     external: Count = Field(default=0, description="How many leading tokens the connector has.")
+    load: Literal["synchronous", "asynchronous", "failing"] = "synchronous"
+    priority: Annotated[int, Field(ge=0, le=100)] = 35
     expect: ExpectReused = ExpectReused()
 
 
@@ -148,6 +150,32 @@ class Decode(Part):
 class Release(Part):
     op: Literal["finish", "abort", "preempt"]
     request: Name
+    save: bool = Field(default=False, description="Whether the connector keeps its pages.")
+
+
+class Event(Part):
+    """A suspension, or a moment in one of the request's asynchronous transfers."""
+
+    op: Literal["suspend", "load-writes", "load-ends", "load-fails", "save-reads", "save-ends"]
+    request: Name
+
+
+class Propose(Part):
+    op: Literal["propose"]
+    request: Name
+    tokens: Tokens
+
+
+class Accept(Part):
+    op: Literal["accept"]
+    request: Name
+    count: Count
+
+
+class Bare(Part):
+    """`run` runs the oldest reserved step. `reset` empties the cache."""
+
+    op: Literal["run", "reset"]
 
 
 class Probe(Lookup):
@@ -161,9 +189,9 @@ class Append(Part):
 
 
 class Batch(Part):
-    """One step of any requests. `revert` reserves it and gives it back."""
+    """One step of any requests. `revert` gives it back, and `reserve` leaves it for a `run`."""
 
-    op: Literal["step", "revert"]
+    op: Literal["step", "revert", "reserve"]
     wanted: dict[Name, Positive]
 
 
@@ -180,7 +208,19 @@ class Counts(Part):
 
 
 Step = Annotated[
-    Admit | Prefill | Decode | Release | Probe | Append | Batch | Close | Counts,
+    Admit
+    | Prefill
+    | Decode
+    | Release
+    | Probe
+    | Append
+    | Batch
+    | Close
+    | Counts
+    | Event
+    | Propose
+    | Accept
+    | Bare,
     Field(discriminator="op"),
 ]
 
@@ -235,6 +275,8 @@ class KvCacheConfig(Open):
     enable_partial_reuse: bool = True
     copy_on_partial_reuse: bool = True
     event_buffer_max_size: Count = 0
+    host_cache_size: Count | None = None
+    disk_cache_size: Count | None = None
     mamba_state_config: MambaStateConfig = MambaStateConfig()
     block_reuse_config: BlockReuseConfig = BlockReuseConfig()
 
@@ -253,6 +295,11 @@ class LlmArgs(Open):
         }
 
 
+class CaseReference(Part):
+    id: Name
+    seed: int = 0
+
+
 class Scenario(Part):
     """A script of calls on one KV-cache manager, with the answers that are expected."""
 
@@ -268,7 +315,23 @@ class Scenario(Part):
     llm_args: LlmArgs = LlmArgs()
     layers: Annotated[list[AnyLayer], Field(min_length=1)] = [Plain(kind="full")]
     connector: bool = Field(default=False, description="Whether the suite's connector is attached.")
-    steps: Annotated[list[Step], Field(min_length=1)]
+    max_drafts: Annotated[int, Field(ge=0, le=MAX_TOKENS)] = 0
+    lenient: bool = Field(
+        default=False,
+        description="Skip a step that is not lawful when its turn comes, as one that was recorded "
+        "on another manager may not be.",
+    )
+    case: CaseReference | None = Field(
+        default=None,
+        description="Run this case of the suite. The steps are then only a record of what it did.",
+    )
+    steps: list[Step]
+
+    @model_validator(mode="after")
+    def _has_something_to_run(self) -> "Scenario":
+        if not (self.steps or self.case):
+            raise ValueError("`steps` needs at least one step")
+        return self
 
     @model_validator(mode="after")
     def _ratios_divide_the_block(self) -> "Scenario":

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, get_type_hints
@@ -20,6 +21,9 @@ _NEEDED_BY_OP = {
     "revert": [Capability.REVERT],
     "close": [Capability.CLOSE_CONVERSATION],
     "stats": [Capability.STATS],
+    "reserve": [Capability.RUN_AHEAD],
+    "suspend": [Capability.SUSPEND],
+    "reset": [Capability.RESET],
 }
 
 
@@ -29,16 +33,34 @@ class ScenarioError(Exception):
 
 def load_case(path: Path, case_id: str | None = None) -> Case:
     try:
-        scenario = _parse(path)
-        _check_order(scenario)
-        capabilities, traits = _requirements(scenario)
+        return as_case(_parse(path), case_id or f"scenario[{path}]")
     except ScenarioError as error:
         raise ScenarioError(f"{path}: {error}") from None
+
+
+def as_case(scenario: fmt.Scenario, case_id: str) -> Case:
+    if scenario.case:
+        from kvconform.cases import catalog  # It holds the golden scenarios, and so imports this.
+
+        if found := [case for case in catalog() if case.id == scenario.case.id]:
+            return replace(found[0], id=case_id, seed=scenario.case.seed)
+        raise ScenarioError(f"case.id: the suite has no case {scenario.case.id!r}")
+    if not scenario.lenient:
+        _check_order(scenario)
+    capabilities, traits = _requirements(scenario)
     layers = tuple(layer.value() for layer in scenario.layers)
-    config = Config(scenario.llm_args.value(), layers, scenario.connector)
+    config = Config(
+        scenario.llm_args.value(), layers, scenario.connector, max_drafts=scenario.max_drafts
+    )
     clauses = tuple(scenario.clauses) or ("KV-1",)
-    script = partial(play, scenario)
-    return Case(case_id or f"scenario[{path}]", clauses, config, script, capabilities, traits)
+    return Case(case_id, clauses, config, partial(play, scenario), capabilities, traits)
+
+
+def validate(document: object) -> fmt.Scenario:
+    try:
+        return fmt.Scenario.model_validate_json(json.dumps(document))
+    except ValidationError as error:
+        raise ScenarioError(_explain(error, document)) from None
 
 
 def _parse(path: Path) -> fmt.Scenario:
@@ -55,10 +77,7 @@ def _parse(path: Path) -> fmt.Scenario:
         raise ScenarioError(f"not valid JSON: {error}") from None
     if isinstance(document, dict) and document.get("version", 1) != 1:
         raise ScenarioError(f"this kvconform reads version 1, not {document['version']!r}")
-    try:
-        return fmt.Scenario.model_validate_json(json.dumps(document))
-    except ValidationError as error:
-        raise ScenarioError(_explain(error, document)) from None
+    return validate(document)
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -132,6 +151,10 @@ def _requirements(scenario: fmt.Scenario) -> tuple[frozenset[Capability], dict[s
             raise ScenarioError(f"requires: {entry!r} is no capability or trait") from None
     for step in scenario.steps:
         capabilities.update(_NEEDED_BY_OP.get(step.op, ()))
+        if step.op == "load-fails":
+            traits["recovers_async_loads"] = True
+        if isinstance(step, fmt.Admit) and step.load == "failing":
+            traits["recovers_sync_loads"] = True
         if isinstance(step, fmt.Lookup):
             used = {
                 Capability.LORA: step.scope.lora_id is not None,

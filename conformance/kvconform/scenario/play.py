@@ -1,19 +1,21 @@
 """Runs a scenario's steps on the engine."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable
+from functools import partial
 
-from kvconform.engine.errors import NoVerdict
+from kvconform.engine.errors import NoVerdict, Refused
 from kvconform.engine.sequence import Seq
 from kvconform.engine.sim import Sim
-from kvconform.protocol import Reason
+from kvconform.protocol import Reason, Request
 from kvconform.scenario import format as fmt
+from kvconform.scenario.lawful import objection
 
 _REASONS: dict[str, Reason] = {"finish": "finished", "abort": "aborted", "preempt": "preempted"}
 
 
 def play(scenario: fmt.Scenario, sim: Sim) -> None:
-    player = _Player(sim)
+    player = Player(sim, lenient=scenario.lenient)
     for number, step in enumerate(scenario.steps, start=1):
         player.where = f"step {number} ({step.op})"
         player.play(step)
@@ -21,53 +23,100 @@ def play(scenario: fmt.Scenario, sim: Sim) -> None:
     player.finish()
 
 
-class _Player:
-    def __init__(self, sim: Sim) -> None:
-        self._sim = sim
+class Player:
+    def __init__(self, sim: Sim, *, lenient: bool) -> None:
+        self._sim, self._lenient = sim, lenient
         self.where = ""
         self._counted: Counter[str] = Counter()
         self._unjudged: dict[Seq, tuple[str, fmt.ExpectReused]] = {}
         """Admissions whose hit the manager has not told yet."""
 
-    def play(self, step: fmt.Step) -> None:
+    def play(self, step: fmt.Step) -> bool:
+        """False if the step is not lawful, and has been skipped."""
+        if problem := objection(self._sim, step):
+            if self._lenient:
+                return False
+            raise NoVerdict(f"{self.where}: {problem}")
+        self._perform(step)
+        return True
+
+    def _perform(self, step: fmt.Step) -> None:
         sim = self._sim
         match step:
             case fmt.Admit():
-                sim.connector.offers[step.request] = step.external
-                seq = sim.admit(
-                    step.request,
-                    fmt.expand(step.tokens),
-                    scope=step.scope.value(),
-                    media=[item.value() for item in step.media],
-                    conversation=step.conversation,
-                    prefill_only=step.prefill_only,
-                )
-                self._unjudged[seq] = self.where, step.expect
+                self._admit(step)
             case fmt.Prefill():
                 sim.advance(sim.live[step.request], count=step.count)
                 self._check_blocks(step)
             case fmt.Decode():
                 for token in fmt.expand(step.tokens):
-                    self._append({step.request: token})
+                    self.play(fmt.Append(op="append", sampled={step.request: token}))
                     sim.advance(sim.live[step.request])
                 self._check_blocks(step)
             case fmt.Release():
                 self._force_hit(sim.live[step.request])
+                if step.save:
+                    sim.connector.saving.add(step.request)
                 sim.release(sim.live[step.request], _REASONS[step.op])
             case fmt.Probe():
                 media = [item.value() for item in step.media]
                 matched = sim.probe(fmt.expand(step.tokens), step.scope.value(), media)
                 self._check(self.where, step.expect, "matched", matched, "REUSE-3")
             case fmt.Append():
-                self._append(step.sampled)
+                sim.append({sim.live[name]: token for name, token in step.sampled.items()})
             case fmt.Batch():
-                wanted = {sim.live[name]: count for name, count in step.wanted.items()}
-                sim.reserve({seq: count for seq, count in wanted.items() if seq.remaining})
-                (sim.run if step.op == "step" else sim.revert)()
+                self._batch(step)
+            case fmt.Bare():
+                (sim.run if step.op == "run" else sim.reset)()
+            case fmt.Event():
+                self._event(step)
+            case fmt.Propose():
+                sim.propose(sim.live[step.request], fmt.expand(step.tokens))
+            case fmt.Accept():
+                sim.accept(sim.live[step.request], step.count)
             case fmt.Close():
                 sim.close_conversation(step.conversation)
             case fmt.Counts():
                 self._check_counts(step)
+
+    def _admit(self, step: fmt.Admit) -> None:
+        name, script = step.request, self._sim.connector
+        script.offers[name] = step.external
+        for names, load in ((script.delayed, "asynchronous"), (script.failing, "failing")):
+            (names.add if step.load == load else names.discard)(name)
+        request = Request(
+            name,
+            fmt.expand(step.tokens),
+            step.scope.value(),
+            [item.value() for item in step.media],
+            step.conversation,
+            step.prefill_only,
+            step.priority,
+        )
+        seq = self._sim.submit(request)
+        if seq is None and not self._lenient:
+            raise Refused(f"{self.where}: {name!r} was refused: the pool is too small")
+        if seq and step.expect.reused is not None:
+            self._unjudged[seq] = self.where, step.expect
+
+    def _batch(self, step: fmt.Batch) -> None:
+        sim = self._sim
+        wanted = {sim.live[name]: count for name, count in step.wanted.items() if name in sim.live}
+        sim.reserve({seq: count for seq, count in wanted.items() if seq.remaining})
+        if step.op != "reserve":
+            (sim.run if step.op == "step" else sim.revert)()
+
+    def _event(self, step: fmt.Event) -> None:
+        sim = self._sim
+        actions: dict[str, Callable[[Seq], None]] = {
+            "suspend": sim.suspend,
+            "load-writes": sim.transfers.land,
+            "load-ends": sim.end_load,
+            "load-fails": partial(sim.end_load, fails=True),
+            "save-reads": sim.transfers.read_for_save,
+            "save-ends": sim.transfers.end_save,
+        }
+        actions[step.op](next(seq for seq in sim.holders() if seq.name == step.request))
 
     def check_hits(self) -> None:
         for seq in [seq for seq in self._unjudged if self._knows_hit(seq)]:
@@ -83,15 +132,9 @@ class _Player:
 
     def _force_hit(self, seq: Seq) -> None:
         """A queued request tells its hit only by running, and an expectation is never skipped."""
-        if seq in self._unjudged and self._unjudged[seq][1].reused is not None:
+        if seq in self._unjudged:
             self._sim.advance(seq, count=1)
             self.check_hits()
-
-    def _append(self, sampled: Mapping[str, int]) -> None:
-        for name in sampled:
-            if self._sim.live[name].remaining or self._sim.live[name].request.prefill_only:
-                raise NoVerdict(f"{self.where}: {name!r} is not ready for a generated token")
-        self._sim.append({self._sim.live[name]: token for name, token in sampled.items()})
 
     def _check_counts(self, step: fmt.Counts) -> None:
         if self._sim.stats is None:

@@ -52,6 +52,17 @@ class CacheModel:
         self.allocated(blocks_for(span.stop, block) - blocks_for(span.start, block))
         self._commit(seq, commits.on_reserved(self.settings, seq))
 
+    def reverted(self, seq: Seq) -> None:
+        """What only the reverted reservation had allowed is allowed no more."""
+        holdings, whole = self.live[seq], seq.reserved // self.settings.block
+        if holdings.allowed_up_to > seq.reserved:
+            others = {b for other, its in self.live.items() if other is not seq for b in its.blocks}
+            unrun = [page for page, index in holdings.held.items() if index >= whole]
+            for page in unrun:
+                del holdings.held[page]
+            self.ledger.allowed -= {page for page in unrun if page.block not in others}
+            holdings.allowed_up_to = whole * self.settings.block
+
     def loading(self, seq: Seq, span: range) -> None:
         self.allocated(blocks_for(len(span), self.settings.block))
 

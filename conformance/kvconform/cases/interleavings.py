@@ -1,0 +1,69 @@
+"""Every order of the steps of two or three small requests."""
+
+from collections.abc import Iterator, Sequence
+
+from kvconform.cases.registry import POLICIES, case
+from kvconform.engine.sim import Sim
+from kvconform.protocol import Request
+
+PAIR = ("admit", "chunk", "rest", "release")
+TRIPLE = ("admit", "rest", "release")
+
+
+def orders(left: Sequence[int], steps: int) -> Iterator[tuple[int, ...]]:
+    """Each interleaving of requests with this many steps `left`, in which they arrive in order."""
+    if not any(left):
+        yield ()
+    for index, count in enumerate(left):
+        if count and (index == 0 or left[index - 1] < steps):
+            rest = [*left[:index], count - 1, *left[index + 1 :]]
+            yield from ((index, *order) for order in orders(rest, steps))
+
+
+def _play(
+    sim: Sim, prompts: Sequence[list[int]], program: Sequence[str], order: Sequence[int]
+) -> None:
+    done = [0] * len(prompts)
+    for index in order:
+        action, name = program[done[index]], "abc"[index]
+        done[index] += 1
+        if action == "admit":
+            sim.submit(Request(name, prompts[index], conversation="chat"))
+        elif (seq := sim.live.get(name)) and action == "release":
+            sim.release(seq, "aborted" if seq.remaining else "finished")
+        elif seq and action == "chunk" and seq.remaining:
+            sim.step({seq: sim.block + 1})
+        elif seq and sim.try_advance(seq):
+            sim.append({seq: index})
+            sim.step({seq: 1})
+
+
+def _play_all(sim: Sim, prompts: Sequence[list[int]], program: Sequence[str]) -> None:
+    for order in orders([len(program)] * len(prompts), len(program)):
+        with sim.sibling() as fresh:
+            _play(fresh, prompts, program, order)
+            fresh.try_prefill("last", [*prompts[0], 0, 0])
+
+
+@case("KV-1", "KV-2", "PAGE-3", first=["long", "short"], pages=[5, 24])
+@case(
+    "KV-1",
+    "KV-2",
+    "PAGE-3",
+    first=["short"],
+    shape=["short-window", "mamba-hybrid"],
+    policy=POLICIES[::2],
+    pages=24,
+)
+def every_order_of_two_requests(sim: Sim, first: str) -> None:
+    """The short prompt ends inside a block of the long one, and both share the block before."""
+    long = sim.tokens(blocks=3)
+    prompts = [long, long[: 2 * sim.block - 1]]
+    _play_all(sim, prompts if first == "long" else prompts[::-1], PAIR)
+
+
+@case("KV-1", "KV-2", "PAGE-3", pages=5)
+def every_order_of_three_requests(sim: Sim) -> None:
+    """A prompt, a fork of it and a stranger, in a pool that holds any two of them but not all."""
+    prompt = sim.tokens(-1, blocks=2)
+    _play_all(sim, [prompt, prompt[: sim.block + 1] + sim.tokens(1), sim.tokens(blocks=2)], TRIPLE)

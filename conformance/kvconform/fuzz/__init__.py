@@ -1,0 +1,1 @@
+"""Random and exhaustive workloads, judged by the same engine as every case."""

@@ -1,0 +1,88 @@
+"""Random configurations, within what an implementation has declared."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from kvconform.cases.registry import POLICIES, SNAPSHOTS, take_config
+from kvconform.engine.config import Config
+from kvconform.fuzz.dice import Dice
+from kvconform.protocol import Capability, Layer
+from kvconform.shapes import SHAPES
+from kvconform.spec import PROFILES
+
+NEEDS: dict[str, list[Capability]] = {
+    "core": [],
+    "reuse": [Capability.REUSE],
+    "policies": [Capability.REUSE, Capability.POLICIES],
+    "hybrid": [Capability.WINDOW],
+    "conversations": [Capability.POLICIES, Capability.CONVERSATIONS, Capability.WINDOW],
+    "stats": [Capability.EVENTS, Capability.PROBE],
+    "connector": [Capability.CONNECTOR],
+    "tiers": [Capability.HOST_TIER],
+}
+"""What a walk needs in order to be about each profile. It also uses those of earlier ones."""
+
+_ROOMY = 160
+_ATTEMPTS = 64
+
+
+def random_config(dice: Dice, profile: str, block: int, declared: Collection[Capability]) -> Config:
+    """Features are left out more and more often, until the backend can take what is left."""
+    for attempt in range(_ATTEMPTS + 1):
+        config = _draw(dice, profile, block, 1 - attempt / _ATTEMPTS)
+        if config.needs() <= set(declared):
+            break
+    return config
+
+
+def _draw(dice: Dice, profile: str, block: int, eagerness: float) -> Config:
+    def uses(feature: str, probability: float) -> bool:
+        earlier = PROFILES.index(feature) < PROFILES.index(profile)
+        return feature == profile or (earlier and dice.chance(probability * eagerness))
+
+    def perhaps(probability: float) -> bool:
+        return dice.chance(probability * eagerness)
+
+    # A pool is tight, so that it evicts and refuses, or roomy, so that every hit is owed.
+    arguments: dict[str, Any] = {"block": block, "pages": dice.pick([5, 7, 9, 13, _ROOMY, _ROOMY])}
+    if uses("reuse", 1) and perhaps(0.4):
+        arguments |= dice.pick([{"partial": False}, {"partial": False}, {"copy": False}])
+    if uses("policies", 0.5):
+        arguments["policy"] = dice.pick(POLICIES)
+    if uses("conversations", 0.2):
+        arguments |= {"policy": "per_conversation", "turns": 1 + dice.below(3)}
+    if uses("stats", 0.15):
+        arguments["events"] = 2**16
+    arguments["connector"] = uses("connector", 0.2)
+    if uses("tiers", 0):
+        arguments |= {
+            "host": dice.pick([2, 6, _ROOMY]),
+            "disk": dice.pick([3, _ROOMY]) * perhaps(0.3),
+        }
+    layers = (
+        _layers(dice, block, eagerness)
+        if profile == "conversations" or uses("hybrid", 0.6)
+        else SHAPES["llama"](block)
+    )
+    if any(layer.kind == "recurrent" for layer in layers):
+        arguments["snapshots"] = dice.pick(list(SNAPSHOTS))
+    elif profile in ("connector", "tiers") and perhaps(0.3):
+        arguments["max_drafts"] = dice.pick([1, 3, 2 * block + 1])
+    return take_config(arguments, layers)
+
+
+def _layers(dice: Dice, block: int, eagerness: float) -> tuple[Layer, ...]:
+    def window(sinks: int = 0) -> Layer:
+        return Layer(
+            "window", max(2, dice.pick([1, 2, 3]) * block + dice.pick([-2, -1, 0, 1])), sinks
+        )
+
+    rare: list[Callable[[], Layer]] = [
+        lambda: Layer("recurrent"),
+        lambda: Layer("recurrent"),
+        lambda: window(dice.pick([1, block, block + 1])),
+        lambda: Layer("compressed", ratio=dice.pick([1, block]), keys_only=True),
+    ]
+    kinds: list[Callable[[], Layer]] = [window, Layer, *(rare if dice.chance(eagerness) else ())]
+    layers = [dice.pick(kinds)() for _ in range(1 + dice.below(3))]
+    return tuple(layers) if any(layer != Layer() for layer in layers) else (*layers, window())
