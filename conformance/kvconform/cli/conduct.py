@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from kvconform.launcher.launch import launch, no_verdict
 from kvconform.launcher.order import Order, UsageError, parse_options
-from kvconform.report.files import write_report
+from kvconform.report.files import write_report, write_scenarios
 from kvconform.report.model import Report
 from kvconform.report.terminal import show
 
@@ -43,7 +44,10 @@ def conduct(order: Order, option_pairs: Sequence[str], report_folder: Path | Non
     else:
         report = _launch_with_progress(order, errors)
     _save(report, report_folder)
-    show(report, console, errors)
+    if report_folder is None and any(case.scenario for case in report.cases):
+        report_folder = Path(tempfile.mkdtemp(prefix="kvconform-failures-"))
+        write_scenarios(report, report_folder)
+    show(report, console, errors, report_folder)
     return report.exit_status
 
 

@@ -24,7 +24,15 @@ Seed = Annotated[int, Option("--seed", metavar="N", help="Seeds the tokens that 
 Device = Annotated[
     str | None, Option("--device", metavar="D", help="Passed to the adapter, such as cpu or cuda.")
 ]
-Workers = Annotated[int, Option("-n", "--workers", metavar="N", help="Run in N processes.")]
+Workers = Annotated[
+    int | None,
+    Option(
+        "-n",
+        "--workers",
+        metavar="N",
+        help="Run in N processes: by default 1, or 2 for a long run.",
+    ),
+]
 ExitFirst = Annotated[bool, Option("-x", "--exit-first", help="Stop at the first failure.")]
 Timeout = Annotated[
     float, Option("--timeout", metavar="SECONDS", help="Fail a case that takes longer.")

@@ -18,7 +18,7 @@ def replay(
     report: options.ReportFolder = None,
     seed: options.Seed = 0,
     device: options.Device = None,
-    workers: options.Workers = 1,
+    workers: options.Workers = None,
     exit_first: options.ExitFirst = False,
     timeout: options.Timeout = TIMEOUT,
     load_timeout: options.LoadTimeout = LOAD_TIMEOUT,

@@ -38,6 +38,10 @@ UpdateBaseline = Annotated[
     bool,
     Option("--update-baseline", help="Write the baseline from this run, keeping its reasons."),
 ]
+Fuzz = Annotated[
+    float | None,
+    Option("--fuzz", metavar="SECONDS", help="Also explore at random, this long in each worker."),
+]
 
 
 def run(
@@ -50,9 +54,10 @@ def run(
     required: Required = None,
     baseline: BaselineFile = None,
     update_baseline: UpdateBaseline = False,
+    fuzz: Fuzz = None,
     seed: options.Seed = 0,
     device: options.Device = None,
-    workers: options.Workers = 1,
+    workers: options.Workers = None,
     exit_first: options.ExitFirst = False,
     timeout: options.Timeout = TIMEOUT,
     load_timeout: options.LoadTimeout = LOAD_TIMEOUT,
@@ -68,6 +73,7 @@ def run(
         required=required or (),
         baseline=baseline,
         update_baseline=update_baseline,
+        fuzz=fuzz,
         workers=workers,
         exit_first=exit_first,
         timeout=timeout,

@@ -1,5 +1,6 @@
 """A whole run, from the order to the report."""
 
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +17,8 @@ from kvconform.report.model import BaselineReport, Report
 
 __all__ = ["launch", "no_verdict"]
 
+_MOST_CASES_FOR_ONE_WORKER = 1000
+
 OnProgress = Callable[[int, int], None]
 """Told how many cases are done, and out of how many."""
 
@@ -24,6 +27,7 @@ def launch(order: Order, on_progress: OnProgress) -> Report:
     """Bad arguments, a bad adapter and Ctrl-C all give a report too, with the verdict `broken`."""
     try:
         order.check()
+        order = replace(order, workers=order.workers or _usual_workers(order))
         tally = Tally(order, select(order), _baseline(order))
     except (UsageError, BaselineError) as error:
         return no_verdict(order, str(error))
@@ -43,6 +47,12 @@ def no_verdict(order: Order, reason: str) -> Report:
     tally = Tally(order, Selected())
     tally.problem = reason
     return conclude(tally)
+
+
+def _usual_workers(order: Order) -> int:
+    """A second process pays for its own start only on a long run."""
+    is_long = order.fuzz or len(select(order).cases) > _MOST_CASES_FOR_ONE_WORKER
+    return min(2, os.cpu_count() or 1) if is_long else 1
 
 
 def _baseline(order: Order) -> Baseline | None:

@@ -35,13 +35,16 @@ class Order:
     """Profiles in which an unsupported case fails."""
     baseline: str | None = None
     update_baseline: bool = False
-    workers: int = 1
+    fuzz: float | None = None
+    """How many seconds each worker explores, besides the cases."""
+    workers: int | None = None
+    """`None` leaves it to the launcher."""
     exit_first: bool = False
     timeout: float = TIMEOUT
     load_timeout: float = LOAD_TIMEOUT
 
     def check(self) -> None:
-        if self.workers < 1:
+        if self.workers is not None and self.workers < 1:
             raise UsageError(f"-n must be at least 1, not {self.workers}.")
         if not 0 <= self.seed < 2**63:
             raise UsageError(f"--seed must be from 0 to 2**63 - 1, not {self.seed}.")
@@ -54,8 +57,17 @@ class Order:
                 "--update-baseline needs a run of every case. "
                 "Leave out --clause, --case, --profile and -x."
             )
-        for flag, seconds in (("--timeout", self.timeout), ("--load-timeout", self.load_timeout)):
-            if not 0 < seconds <= LONGEST_TIMEOUT:
+        if self.update_baseline and self.fuzz is not None:
+            raise UsageError(
+                "--fuzz finds other failures in every run, so no baseline can list them."
+            )
+        limits = {
+            "--timeout": self.timeout,
+            "--load-timeout": self.load_timeout,
+            "--fuzz": self.fuzz,
+        }
+        for flag, seconds in limits.items():
+            if seconds is not None and not 0 < seconds <= LONGEST_TIMEOUT:
                 raise UsageError(
                     f"{flag} must be above 0 and at most {LONGEST_TIMEOUT}, not {seconds:g}."
                 )

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from kvconform.cases import catalog
 from kvconform.engine.case import Case
+from kvconform.fuzz.machine import exploration_cases
 from kvconform.launcher.order import Order, UsageError, nearest
 from kvconform.scenario import ScenarioError, load_case
 from kvconform.spec import CLAUSES, PROFILES
@@ -23,12 +24,12 @@ class Selected:
     """Whether this is all of the catalog."""
 
 
-def select(order: Order) -> Selected:
+def select(order: Order, block_sizes: Collection[int] | None = None) -> Selected:
     """Values of one option add up, and different options narrow each other."""
     if order.files:
         return _from_files(order.files)
 
-    everything = catalog()
+    everything = [*catalog(), *exploration_cases(order.fuzz or 0, order.workers or 1, block_sizes)]
     _require_known("clause", order.clauses, CLAUSES)
     _require_known("profile", [*order.profiles, *order.required], PROFILES)
     _require_known("case", order.cases, {name for case in everything for name in _names(case)})

@@ -97,7 +97,8 @@ def _command(plan: Plan) -> list[str]:
     command = [sys.executable, "-m", "pytest", "test_suite.py", "-c", "pytest.ini", "--noconftest"]
     command += [f"-p{name}" for name in PLUGINS]
     command += [f"-pno:{name}" for name in UNWANTED_PLUGINS]
-    command += [f"--numprocesses={min(plan.order.workers, len(plan.cases))}"]
+    command += [f"--numprocesses={min(plan.order.workers or 1, len(plan.cases))}"]
+    command += ["--maxschedchunk=1"] if plan.order.fuzz else []
     # It is the launcher that gives up on an adapter that keeps dying.
     command += [f"--max-worker-restart={len(plan.cases)}"]
     return [*command, "--assert=plain", "--tb=short", "-qq"]

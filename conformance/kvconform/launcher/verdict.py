@@ -7,6 +7,7 @@ from typing import Any
 from kvconform import __version__
 from kvconform.launcher.gate import mismatches, remarks
 from kvconform.launcher.tally import Tally
+from kvconform.report.files import scenario_name
 from kvconform.report.model import (
     BaselineReport,
     CaseReport,
@@ -17,6 +18,7 @@ from kvconform.report.model import (
     Selection,
     Verdict,
 )
+from kvconform.reproduction import by_reference
 from kvconform.results import CaseResult
 from kvconform.spec import CLAUSES
 
@@ -138,6 +140,13 @@ def _case_report(result: CaseResult, tally: Tally) -> CaseReport:
     went_wrong = result.outcome not in ("passed", "unsupported")
     file = tally.selected.files.get(result.id)
     config, baseline = tally.selected.cases[result.id].config, tally.gate.baseline
+    repeatable = not result.id.startswith("exploration[")
+    scenario = None
+    if result.findings and result.outcome in ("failed", "known_failure") and file is None:
+        # A worker that died has left no record of its steps.
+        scenario = result.scenario or (
+            by_reference(result.id, tally.order.seed) if repeatable else None
+        )
     return CaseReport(
         id=result.id,
         clauses=list(result.clauses),
@@ -146,7 +155,9 @@ def _case_report(result: CaseResult, tally: Tally) -> CaseReport:
         findings=[FindingReport(**asdict(finding)) for finding in result.findings],
         reason=result.reason,
         output=tally.outputs[result.id],
-        rerun=tally.order.rerun(result.id, file) if went_wrong else "",
+        rerun=tally.order.rerun(result.id, file) if went_wrong and repeatable else "",
+        scenario=scenario_name(result.id) if scenario else "",
+        scenario_content=scenario,
         pool_tokens=config.setting("max_tokens") if result.findings else None,
         new=result.outcome == "failed" and baseline is not None and baseline.predates(result.id),
     )

@@ -7,13 +7,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from kvconform.engine.case import Case
 from kvconform.engine.runner import Subject, run_case
+from kvconform.fuzz.machine import SLICE_SECONDS
 from kvconform.launcher.journal import Finished, Journal, Loaded, LoadFailed, Loading, Started
 from kvconform.launcher.order import UsageError
 from kvconform.launcher.selection import select
 from kvconform.launcher.vetting import declaration_of
 from kvconform.launcher.workspace import Workspace, tail
 from kvconform.loading import LoadError, load_implementation
+from kvconform.reproduction import run_and_reproduce
 from kvconform.results import CaseResult
 
 __all__ = ["Worker"]
@@ -40,8 +43,8 @@ class Worker:
         try:
             with self._deadline(self._order.load_timeout):
                 os.chdir(plan.folder)
-                self._cases = select(self._order).cases
                 self._subject = self._load()
+                self._cases = select(self._order, self._subject.declaration.block_sizes).cases
         except (LoadError, UsageError) as error:
             self._journal.append(LoadFailed(str(error)))
             raise
@@ -49,10 +52,17 @@ class Worker:
     def run(self, case_id: str) -> None:
         os.ftruncate(self._output, 0)
         self._journal.append(Started(self._name, case_id))
-        with self._deadline(self._order.timeout):
-            result = run_case(self._cases[case_id], self._subject)
+        case, is_file = self._cases[case_id], bool(self._order.files)
+        result = (
+            self._run(case) if is_file else run_and_reproduce(case, self._run, self._order.seed)
+        )
         output = tail(self._output_path) if result.outcome in ("failed", "error") else ""
         self._journal.append(Finished(self._name, _with_plain_traits(result), output))
+
+    def _run(self, case: Case) -> CaseResult:
+        exploring = SLICE_SECONDS if case.is_random and self._order.fuzz else 0
+        with self._deadline(self._order.timeout + exploring):
+            return run_case(case, self._subject)
 
     def _load(self) -> Subject:
         order = self._order

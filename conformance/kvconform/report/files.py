@@ -2,17 +2,43 @@
 
 import json
 import os
+import re
 from pathlib import Path
+from typing import Any
 
 from kvconform.report.model import Report
 
-__all__ = ["replace_file", "write_report"]
+__all__ = ["replace_file", "scenario_name", "write_report", "write_scenarios"]
+
+_SCENARIO_SUFFIX = ".scenario.json"
 
 
 def write_report(report: Report, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
+    write_scenarios(report, folder)
     content = report.model_dump(exclude_defaults=True)
     replace_file(folder / "report.json", json.dumps(content, indent=1) + "\n")
+
+
+def scenario_name(case_id: str) -> str:
+    return f"scenarios/{re.sub(r'[^A-Za-z0-9_=-]+', '.', case_id).strip('.')}{_SCENARIO_SUFFIX}"
+
+
+def write_scenarios(report: Report, folder: Path) -> None:
+    """Those of an earlier run go, so that the folder holds this run's failures alone."""
+    for stale in folder.glob(f"scenarios/*{_SCENARIO_SUFFIX}"):
+        stale.unlink()
+    for case in report.cases:
+        if case.scenario_content is not None:
+            (folder / case.scenario).parent.mkdir(exist_ok=True)
+            replace_file(folder / case.scenario, _with_a_step_per_line(case.scenario_content))
+
+
+def _with_a_step_per_line(scenario: dict[str, Any]) -> str:
+    fields = {key: json.dumps(value) for key, value in scenario.items() if key != "steps"}
+    steps = ",".join(f"\n    {json.dumps(step)}" for step in scenario["steps"])
+    head = "".join(f'  "{key}": {value},\n' for key, value in fields.items())
+    return f'{{\n{head}  "steps": [{steps}\n  ]\n}}\n'
 
 
 def replace_file(path: Path, text: str) -> None:

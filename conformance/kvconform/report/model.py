@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
+from pydantic.json_schema import SkipJsonSchema
 
 from kvconform.results import Outcome
 
@@ -74,6 +75,9 @@ class CaseReport(_Record):
     """The end of what the adapter printed, after a failure or an error."""
     rerun: str = ""
     """The shell command that runs this case alone, unless it passed or is unsupported."""
+    scenario: str = ""
+    """After a failure, the file that `kvconform replay` reproduces it from, beside this report."""
+    scenario_content: SkipJsonSchema[dict[str, Any] | None] = Field(default=None, exclude=True)
     pool_tokens: int | None = None
     """The size of the case's pool, if it has findings."""
     new: bool = False

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from rich import box
 from rich.console import Console
@@ -34,13 +35,14 @@ LINES_SHOWN = 10
 Sighting = tuple[CaseReport, FindingReport]
 
 
-def show(report: Report, console: Console, errors: Console) -> None:
+def show(report: Report, console: Console, errors: Console, folder: Path | None = None) -> None:
+    """`folder` is where the scenario files are."""
     if report.cases:
         console.print(_by_profile(report.cases), soft_wrap=False)
         console.print()
     _show_known_failures(report, console)
     for (clause, _), sightings in _by_clause(report).items():
-        _show_clause(report, clause, sightings, console)
+        _show_clause(report, clause, sightings, console, folder)
     _show_unmet_requirements(report, console)
     _show_baseline(report, console)
     if report.verdict == "broken":
@@ -79,7 +81,9 @@ def _by_clause(report: Report) -> dict[tuple[str, bool], list[Sighting]]:
     return {key: groups[key] for key in in_order}
 
 
-def _show_clause(report: Report, clause: str, sightings: list[Sighting], console: Console) -> None:
+def _show_clause(
+    report: Report, clause: str, sightings: list[Sighting], console: Console, folder: Path | None
+) -> None:
     wording = report.clauses[clause]
     label, style = ("FAILED", "bold red") if wording.level == "MUST" else ("ADVISORY", "yellow")
     case, finding = min(sightings, key=lambda sighting: sighting[0].pool_tokens or math.inf)
@@ -91,9 +95,9 @@ def _show_clause(report: Report, clause: str, sightings: list[Sighting], console
     heading = Text.assemble((f"{label} {clause}", style), f"{where}: {wording.text}")
     console.print(heading, soft_wrap=True)
     console.print(Text(f"  {finding.message}"), soft_wrap=True)
-    _show_lines(
-        {**finding.details, "output": case.output, "case": case.id, "rerun": case.rerun}, console
-    )
+    scenario = str(folder / case.scenario) if folder and case.scenario else ""
+    where_next = {"case": case.id, "scenario": scenario, "rerun": case.rerun}
+    _show_lines({**finding.details, "output": case.output, **where_next}, console)
     if others := len({other.id for other, _ in sightings}) - 1:
         console.print(Text(f"  and {others} more under {clause}", "dim"), soft_wrap=True)
     console.print()
