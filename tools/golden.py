@@ -6,18 +6,40 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from kvconform.config import golden as config
+from kvconform.config import manifest
 from kvconform.report import baseline, model
 from kvconform.scenario import json_schema as scenario_schema
 from kvconform.spec import render
 
 ROOT = Path(__file__).resolve().parent.parent
+MANIFEST = "golden/llm_args_golden_manifest.json"
+TABLES_MARK = "<!-- The rest is generated from reference/kvref/config by `nox -s golden`. -->\n"
 
 
 def as_json(produce: Callable[[], object]) -> Callable[[], str]:
     return lambda: json.dumps(produce(), indent=2) + "\n"
 
 
+def config_page() -> str:
+    prose = (ROOT / "docs/config.md").read_text(encoding="utf-8").partition(TABLES_MARK)[0]
+    return f"{prose}{TABLES_MARK}\n{config.field_tables()}"
+
+
+def report_manifest_changes() -> None:
+    try:
+        changes = manifest.compare(manifest.load(ROOT / MANIFEST), config.manifest())
+    except manifest.ManifestError as error:
+        print(error)
+    else:
+        print(manifest.summary(changes) or "No field has changed.")
+
+
 GENERATED: dict[str, Callable[[], str]] = {
+    MANIFEST: lambda: config.manifest().text(),
+    "docs/config.md": config_page,
+    "schemas/kv_cache_config.schema.json": as_json(config.cache_schema),
+    "schemas/llm_args.schema.json": as_json(config.llm_args_schema),
     "docs/spec.md": render.markdown,
     "schemas/baseline.schema.json": as_json(baseline.json_schema),
     "schemas/report.schema.json": as_json(model.json_schema),
@@ -35,6 +57,8 @@ def main() -> int:
         path, content = ROOT / name, produce().encode()
         if path.exists() and path.read_bytes() == content:
             continue
+        if name == MANIFEST:
+            report_manifest_changes()
         if check:
             stale = True
             print(f"{name} is out of date. Run `nox -s golden`.")

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from kvref.config import LlmArgs, problems
-from kvref.config.section import QUIET, Section
+from kvref.config import LlmArgs, parse
+from kvref.config.section import Section
 from kvref.errors import InvalidSetupError
 from kvref.layers import Layer, Recurrent
 from kvref.notices import Notice
@@ -47,11 +47,11 @@ def read_settings(
 ) -> LlmArgs:
     messages = []
     if not isinstance(llm_args, LlmArgs):
-        found = problems(llm_args)
-        if errors := [str(problem) for problem in found if problem.severity == "error"]:
-            raise InvalidSetupError("\n".join(errors))
+        try:
+            llm_args, found = parse(llm_args)
+        except ValueError as error:
+            raise InvalidSetupError(str(error)) from None
         messages += [str(problem) for problem in found if problem.path not in _UPSTREAM_LIMITS]
-        llm_args = LlmArgs.model_validate(llm_args, context=QUIET)
     if (dtype := llm_args.kv_cache_config.dtype) not in ELEMENT_BYTES:
         raise InvalidSetupError(
             f"kv_cache_config.dtype: {dtype} is a valid setting, but kvref cannot store it. "

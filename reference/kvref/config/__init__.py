@@ -1,7 +1,7 @@
 """pydantic models of `llm_args`. Imports neither torch nor NumPy."""
 
 from kvref.config.cache import BlockReuseConfig, KvCacheConfig, KvEventsConfig, MambaStateConfig
-from kvref.config.checking import problems
+from kvref.config.checking import parse, problems
 from kvref.config.connector import KvCacheConnectorConfig, MooncakeStoreConfig
 from kvref.config.models import UPSTREAM_VERSION, CpConfig, LlmArgs
 from kvref.config.problem import ConfigWarning, Problem
@@ -21,5 +21,6 @@ __all__ = [
     "MooncakeStoreConfig",
     "Problem",
     "Rename",
+    "parse",
     "problems",
 ]

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 from kvref.config.conditions import INVALID
 from kvref.config.models import LlmArgs
 from kvref.config.problem import Problem
-from kvref.config.section import Section
+from kvref.config.section import QUIET, Section, refuse_errors
 from kvref.config.wording import expected, shown
 
 
@@ -25,6 +25,13 @@ def problems(
     walk = _Walk(allow_unknown, check_host)
     walk.section(LlmArgs, document)
     return walk.found
+
+
+def parse(document: Mapping[Any, Any]) -> tuple[LlmArgs, list[Problem]]:
+    """The settings and their warnings. Raises a `ValueError` that lists every error."""
+    found = problems(document)
+    refuse_errors(found)
+    return LlmArgs.model_validate(document, context=QUIET), found
 
 
 @dataclass

@@ -45,12 +45,17 @@ def _complete_schema(schema: Schema, section: "type[Section]") -> None:
             schema["properties"][rename.old[-1]] = refusal
     defaults = section.model_construct()
     errors = (rule for rule in section.rules if rule.severity == "error")
-    if stated := [stated for rule in errors if (stated := rule.schema(defaults))]:
+    if stated := [part for rule in errors if (part := rule.schema(defaults))]:
         schema["allOf"] = stated
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", json_schema_extra=_complete_schema, defer_build=True)
+    model_config = ConfigDict(
+        extra="forbid",
+        json_schema_extra=_complete_schema,
+        defer_build=True,
+        protected_namespaces=(),  # Older pydantic warns of the field `model_key`.
+    )
 
     location: ClassVar[tuple[str, ...]] = ()
     """The keys that lead here from the root."""
@@ -101,10 +106,10 @@ class Section(BaseModel):
         if isinstance(data, cls):
             return handler(data)
         if isinstance(data, Mapping):
-            _refuse(cls.stray_keys(data))
+            refuse_errors(cls.stray_keys(data))
         section = handler(data)
         found = list(section.broken_rules())
-        _refuse([problem for problem in found if problem.severity == "error"])
+        refuse_errors(found)
         if info.context != QUIET:
             for problem in found:
                 warnings.warn(str(problem), ConfigWarning, stacklevel=3)
@@ -112,6 +117,6 @@ class Section(BaseModel):
         return section
 
 
-def _refuse(errors: list[Problem]) -> None:
-    if errors:
-        raise ValueError("\n".join(map(str, errors)))
+def refuse_errors(found: list[Problem]) -> None:
+    if errors := [str(problem) for problem in found if problem.severity == "error"]:
+        raise ValueError("\n".join(errors))
