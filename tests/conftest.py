@@ -20,7 +20,7 @@ LISTED = {{"memory": "listed"}}
 class Manager(kvref.Manager):
 {manager}
 
-class Implementation:
+class Implementation(kvref.Implementation):
     def declare(self, options):
         sound = kvref.kvconform_implementation.declare(LISTED)
         return dataclasses.replace(sound, **{{"name": {name!r}, **dict({declares})}})

@@ -26,6 +26,7 @@ _THEMES = (
     "conversations",
     "reports",
     "connector",
+    "config",
 )
 
 for _theme in _THEMES:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from kvconform.adapters.kvref import Manager, kvconform_implementation
-from kvconform.protocol import Capability, Declaration, Setup
+from kvconform.protocol import Capability, Declaration, Parsed, Setup
 
 Broken = TypeVar("Broken", bound=type[Manager])
+Parse = Callable[[dict[str, Any]], Parsed]
 
 _LISTED = {"memory": "listed"}
 
@@ -19,6 +20,7 @@ class Variant:
     id: str
     manager: type[Manager]
     lacks: frozenset[Capability] = frozenset()
+    parse: Parse = kvconform_implementation.parse
 
     def declare(self, options: Mapping[str, str]) -> Declaration:
         if options and options != _LISTED:
@@ -46,6 +48,7 @@ class Fault:
     manager: type[Manager]
     base: Variant
     """What it is without the fault."""
+    parse: Parse = kvconform_implementation.parse
 
     def declare(self, options: Mapping[str, str]) -> Declaration:
         return replace(self.base, id=self.id).declare(options)

@@ -37,6 +37,7 @@ from kvconform.protocol.messages import (
     Scope,
     Usage,
 )
+from kvconform.protocol.parsing import Parsed, Parsing
 from kvconform.protocol.reports import Removed, Stats, Stored
 
 __all__ = [
@@ -59,6 +60,8 @@ __all__ = [
     "Media",
     "Notice",
     "OwningTensors",
+    "Parsed",
+    "Parsing",
     "Pool",
     "Probing",
     "Reason",

@@ -75,6 +75,8 @@ class Capability(str, Enum):
     """Managers of models without recurrent layers are `Speculating`."""
     RUN_AHEAD = "run_ahead"
     """The next step may be reserved before this one has run."""
+    CONFIG = "config"
+    """The implementation is `Parsing`."""
 
 
 @dataclass(frozen=True)

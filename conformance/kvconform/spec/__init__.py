@@ -1,6 +1,6 @@
 """The numbered clauses, from which docs/spec.md is generated."""
 
-from kvconform.spec import connector, core, hybrid, reports, reuse, tiers
+from kvconform.spec import config, connector, core, hybrid, reports, reuse, tiers
 from kvconform.spec.clause import PROFILES, Chapter, Clause
 
 CHAPTERS: tuple[Chapter, ...] = (
@@ -22,6 +22,7 @@ CHAPTERS: tuple[Chapter, ...] = (
     connector.STORES,
     tiers.TIERS,
     tiers.SCHEDULING,
+    config.CONFIGURATION,
 )
 CLAUSES: dict[str, Clause] = {
     clause.id: clause for chapter in CHAPTERS for clause in chapter.clauses

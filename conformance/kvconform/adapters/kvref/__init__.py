@@ -1,11 +1,13 @@
 """`--impl=kvref`. With `--impl-option memory=listed` it lists its copies and needs no torch."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from kvconform import __version__
 from kvconform.adapters.kvref.manager import Manager, owns_tensors
-from kvconform.protocol import Capability, Declaration, DeviceError, Setup
+from kvconform.protocol import Capability, Declaration, DeviceError, Parsed, Setup
 from kvref import InvalidSetupError
+from kvref.config import parse
 
 __all__ = ["Implementation", "Manager", "kvconform_implementation"]
 
@@ -30,6 +32,10 @@ class Implementation:
         if setup.device:
             _require_device(setup)
         return Manager(setup)
+
+    def parse(self, llm_args: dict[str, Any]) -> Parsed:
+        settings, warnings = parse(llm_args)
+        return Parsed(settings.model_dump(), [str(warning) for warning in warnings])
 
 
 kvconform_implementation = Implementation()

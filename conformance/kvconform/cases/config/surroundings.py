@@ -1,0 +1,29 @@
+"""What must be given beside a setting before the rules let it be judged alone."""
+
+from typing import Any
+
+CACHE = "kv_cache_config"
+CONNECTOR = "kv_connector_config"
+MOONCAKE = f"{CONNECTOR}.mooncake_store"
+
+_NEEDS: dict[str, dict[str, Any]] = {
+    f"{CACHE}.disk_cache_size": {f"{CACHE}.disk_cache_path": "."},
+    f"{CACHE}.kv_events_config": {f"{CACHE}.kv_events_config": {}},
+    MOONCAKE: {
+        f"{CONNECTOR}.connector": "mooncake-store",
+        f"{MOONCAKE}.pool": "master:50051",
+        f"{MOONCAKE}.model_key": "model",
+    },
+    f"{CONNECTOR}.connector": {
+        f"{CONNECTOR}.connector_module": "store",
+        f"{CONNECTOR}.connector_scheduler_class": "Scheduler",
+        f"{CONNECTOR}.connector_worker_class": "Worker",
+    },
+    CONNECTOR: {f"{CONNECTOR}.connector": "lmcache"},
+}
+"""The first entry that covers a path applies."""
+
+
+def around(path: str) -> dict[str, Any]:
+    needs = next((_NEEDS[at] for at in _NEEDS if f"{path}.".startswith(f"{at}.")), {})
+    return {other: value for other, value in needs.items() if other != path}
