@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvref.layers import Kind
 from kvref.pages import PagePool, Pages
@@ -25,6 +26,12 @@ class Group:
     @cached_property
     def slots_per_page(self) -> int:
         return self.kind.slots_per_page(self.tokens_per_block)
+
+    @cached_property
+    def slot_in_page(self) -> NDArray[np.int64]:
+        """For each position of a block."""
+        size = self.tokens_per_block
+        return np.arange(size, dtype=np.int64) * self.slots_per_page // size
 
     @cached_property
     def permanent_blocks(self) -> int:

@@ -32,7 +32,10 @@ class Usage(NamedTuple):
 
 
 class Copy(NamedTuple):
-    """Copy each frame in `sources` to the one at the same index in `targets`."""
+    """Copy each frame in `sources` to the one at the same index in `targets`.
+
+    A frame at or past the pool's `size` lies in a lower tier.
+    """
 
     group: int
     sources: Pages

@@ -37,7 +37,7 @@ class BlockTable:
 
     def drop(self, group: Group, blocks: range) -> None:
         cells = self.pages[group.index, blocks.start : blocks.stop]
-        if len(pages := present(cells)):
+        if blocks and len(pages := present(cells)):
             group.pool.unlock(pages, self._priority)
             cells[:] = NO_PAGE
 
@@ -72,7 +72,8 @@ class BlockTable:
 
     def slots(self, group: Group, start: int, stop: int) -> NDArray[np.int64]:
         """The slot of each position in `[start, stop)`; negative where there is no page."""
-        blocks, offsets = np.divmod(np.arange(start, stop), self._tokens_per_block)
-        within = offsets * group.slots_per_page // self._tokens_per_block
-        frames = self.frames(group, stop).astype(np.int64)
-        return np.asarray(frames[blocks] * group.slots_per_page + within, np.int64)
+        size, width = self._tokens_per_block, group.slots_per_page
+        first = start // size
+        frames = self.frames(group, stop)[first:, None].astype(np.int64)
+        slots: NDArray[np.int64] = frames * width + group.slot_in_page
+        return slots.ravel()[start - first * size : stop - first * size]

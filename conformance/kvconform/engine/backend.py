@@ -4,7 +4,6 @@ import reprlib
 import traceback
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from numbers import Integral
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 import numpy as np
@@ -35,11 +34,15 @@ _brief.maxother = 200
 
 
 def is_count(value: object) -> bool:
-    return type(value) is not bool and isinstance(value, int | Integral) and int(value) >= 0
+    if type(value) is int:
+        return value >= 0
+    return isinstance(value, np.integer) and int(value) >= 0
 
 
 def is_list_of(value: object, kind: type) -> bool:
-    return isinstance(value, Sequence) and all(isinstance(item, kind) for item in value)
+    return isinstance(value, (list, tuple, Sequence)) and all(
+        isinstance(item, kind) for item in value
+    )
 
 
 def guarded(name: str, function: Callable[..., T], *arguments: object) -> T:
@@ -137,7 +140,7 @@ class Backend:
         answer: Sequence[Usage] = self.call("usage")
         sound = is_list_of(answer, Usage) and len(answer) == len(self.layout.pools)
         sound = sound and all(
-            isinstance(n, int | Integral) for u in answer for n in vars(u).values()
+            isinstance(n, int | np.integer) for u in answer for n in vars(u).values()
         )
         require_form(sound, "usage", "a list with one Usage of integers per pool", answer)
         return list(answer)

@@ -1,7 +1,7 @@
 """Holds a manager's statistics to the counts that its steps imply."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 
 from kvconform.engine.backend import Backend
 from kvconform.engine.errors import Violation
@@ -43,12 +43,15 @@ class StatsAudit:
         if self._settings.min_snapshot and span.stop % size:
             possible.update(copied_blocks=groups, alloc_blocks=groups)  # A committed tail.
         for bounds in (self._expected, self._by_request[seq]):
-            bounds.least += certain
-            bounds.most += certain + possible
+            bounds.least.update(certain)
+            bounds.most.update(certain)
+            bounds.most.update(possible)
 
-    def check(self, seqs: Iterable[Seq], clause: str | None = None) -> None:
+    def check(self, seqs: Collection[Seq], clause: str | None = None) -> None:
         """With `clause`, nothing has run since the last check, and any change breaks it."""
         new = self._backend.stats("take_stats")
+        if clause and not any(new.values()) and not seqs:
+            return
         self.reported.update(new)
         self._compare(
             "all steps so far", {n: self.reported[n] for n in new}, self._expected, clause

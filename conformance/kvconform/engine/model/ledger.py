@@ -72,7 +72,7 @@ class Ledger:
         return blocks
 
     def reach(self, scope: Scope, words: Sequence[int]) -> Reach:
-        allowed, owed = np.zeros((2, len(self._rules), len(words)), np.bool_)
+        allowed, owed = present = np.zeros((2, len(self._rules), len(words)), np.bool_)
         parents = list(self._parents(scope, words))
         for index, parent in enumerate(parents):
             start = index * self._block
@@ -86,7 +86,8 @@ class Ledger:
                         allowed[group, start + first : start + shared] = True
                     if (child, group) in self.owed:
                         owed[group, start + first : start + shared] = True
-        return Reach(self._resumable(allowed), self._resumable(owed), parents)
+        possible, certain = self._resumable(present)
+        return Reach(possible, certain, parents)
 
     def _parents(self, scope: Scope, words: Sequence[int]) -> Iterator[Block]:
         parent = self._roots.get(scope)
@@ -97,11 +98,15 @@ class Ledger:
             parent = parent.children.get(tuple(words[start : start + self._block]))
 
     def _resumable(self, present: Mask) -> Mask:
-        """For each length, whether every group has all the positions that it would read."""
-        lengths = np.arange(present.shape[1] + 1)
-        resumable = np.ones(len(lengths), np.bool_)
-        for rule, row in zip(self._rules, present, strict=True):
-            missing_before = np.concatenate(([0], np.cumsum(~row)))
-            resumable &= missing_before == missing_before[np.maximum(0, lengths - rule.recent)]
-            resumable &= missing_before[np.minimum(lengths, rule.sinks)] == 0
-        return resumable
+        """For each length, whether every group has all the positions that it would read.
+
+        `present` is by bound, group and position. The result is by bound and length.
+        """
+        lengths = np.arange(present.shape[2] + 1)
+        missing_before = np.zeros((len(self._rules), 2, len(lengths)), np.int64)
+        np.cumsum(~present.swapaxes(0, 1), axis=2, out=missing_before[:, :, 1:])
+        for rule, missing in zip(self._rules, missing_before, strict=True):
+            if not rule.keeps_all:
+                before_window = missing[:, np.maximum(0, lengths - rule.recent)]
+                missing += missing[:, np.minimum(lengths, rule.sinks)] - before_window
+        return np.asarray(~missing_before.any(axis=0))
