@@ -105,6 +105,19 @@ def golden(session: nox.Session) -> None:
 
 
 @nox.session
+def faults(session: nox.Session) -> None:
+    """Show which clauses catch which fault: `-- [ID...] [--all]`."""
+    session.run(project_environment(session).python, "tools/faults.py", *session.posargs)
+
+
+@nox.session
+def mutation(session: nox.Session) -> None:
+    """Mutate the reference, and count the mutants that the suite fails. See `-- --help`."""
+    python = project_environment(session, "mutation").python
+    session.run(python, "-m", "mutation", *session.posargs, env={"PYTHONPATH": str(ROOT / "tools")})
+
+
+@nox.session
 def backends(session: nox.Session) -> None:
     """Install real backends and run the suite on them: `-- [NAME...] [ARGS]`."""
     arguments = list(session.posargs)
@@ -124,9 +137,9 @@ def backends(session: nox.Session) -> None:
             for baseline, options in backend.runs.items():
                 gate = f"--baseline={folder / baseline}"
                 session.run(*command, *options, gate, *arguments, env=NO_USAGE_REPORTS)
-        # Each shows a bug with the backend's calls alone, and fails once the bug is gone.
-        for script in sorted(folder.glob("*.py")):
-            session.run(environment.python, script, env=NO_USAGE_REPORTS)
+        # Each script shows a bug with the backend's calls alone, and fails once the bug is gone.
+        if (scripts := folder / "_all.py").exists():
+            session.run(environment.python, scripts, env=NO_USAGE_REPORTS)
 
 
 @nox.session

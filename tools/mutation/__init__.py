@@ -1,0 +1,1 @@
+"""Mutates the reference, and counts the mutants that the conformance suite fails."""

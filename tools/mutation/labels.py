@@ -1,0 +1,42 @@
+"""Why each survivor survives, as `survivors.txt` has it."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+KINDS = {
+    "equivalent": "behaves as the original does",
+    "dead": "in code that no call can reach",
+    "hidden": "no lawful call of the protocol shows it on a CPU",
+    "lawful": "visible, and allowed by the spec",
+    "gap": "visible, and forbidden by the spec",
+    "unlabelled": "counted as a gap",
+}
+
+
+class Label(NamedTuple):
+    kind: str
+    reason: str
+
+
+class Labels:
+    def __init__(self, path: Path) -> None:
+        self._exact: dict[str, Label] = {}
+        self._rules: list[tuple[re.Pattern[str], Label]] = []
+        label = None
+        for number, line in enumerate(path.read_text("utf-8").splitlines(), 1):
+            kind, _, reason = line.partition(": ")
+            if not line or line.startswith("#"):
+                continue
+            if kind in KINDS:
+                label = Label(kind, reason)
+            elif label and line.startswith("  ~ "):
+                self._rules.append((re.compile(line.removeprefix("  ~ ")), label))
+            elif label and line.startswith("  "):
+                self._exact[line.strip()] = label
+            else:
+                raise SystemExit(f"{path}:{number}: expected `KIND: reason`, or a key below one")
+
+    def of(self, key: str) -> Label:
+        ruled = (label for pattern, label in self._rules if pattern.search(key))
+        return self._exact.get(key.strip()) or next(ruled, Label("unlabelled", ""))

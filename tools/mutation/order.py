@@ -1,0 +1,48 @@
+"""Which cases to try first on a mutant."""
+
+import random
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from itertools import chain, zip_longest
+
+from mutation.records import Records
+
+_LEAST_SECONDS = 0.01
+
+
+class CaseOrder:
+    def __init__(self, records: Records, names: Collection[str], seed: int) -> None:
+        self._records = records
+        self._spread = _spread({name: records.seconds[name] for name in names}, seed)
+        self._killers: dict[str, Counter[str]] = defaultdict(Counter)
+        for key, verdict in records.verdicts.items():
+            if verdict.killer in names:
+                self.note_kill(key, verdict.killer, verdict.cases_run)
+
+    def note_kill(self, key: str, killer: str, cases_run: int) -> None:
+        """A kill counts for more, the more cases had missed the mutant."""
+        for scope in _scopes(key):
+            self._killers[scope][killer] += min(cases_run, 10) ** 2
+
+    def cases_for(self, key: str, statement: str) -> list[str]:
+        """In turn: killers in the same function, in the module, anywhere, and other cases."""
+        reaching = self._records.cases_reaching(statement)
+        killers = ([name for name, _ in self._killers[s].most_common()] for s in _scopes(key))
+        queues = (
+            [name for name in queue if name in reaching] for queue in (*killers, self._spread)
+        )
+        return [name for name in dict.fromkeys(chain(*zip_longest(*queues))) if name]
+
+
+def _scopes(key: str) -> tuple[str, ...]:
+    return key.partition(":")[0], key.partition(".")[0], ""
+
+
+def _spread(seconds: dict[str, float], seed: int) -> list[str]:
+    """An order whose every beginning gives each script about the same time."""
+    spent: dict[str, float] = defaultdict(float)
+    ends = {}
+    for name in random.Random(seed).sample(sorted(seconds), len(seconds)):
+        script = name.partition("[")[0]
+        ends[name] = spent[script] = spent[script] + max(seconds[name], _LEAST_SECONDS)
+    return sorted(ends, key=ends.__getitem__)
