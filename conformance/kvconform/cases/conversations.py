@@ -62,9 +62,9 @@ def cancelled_turn_leaves_the_records_alone(sim: Sim, ran: int, reason: Reason) 
     look_at(sim, first, take_turn(sim, "retry", first))
 
 
-@turn_case("CONV-4", "PAGE-3", shape=SHAPES, pages=24)
+@turn_case("CONV-4", "CONV-2", "PAGE-3", shape=SHAPES, pages=24)
 def turn_that_cannot_fit_leaves_the_records_alone(sim: Sim) -> None:
-    """A refusal may evict, so no hit is owed. It must lose no page, and leave no active turn."""
+    """A manager that admits it may evict for it. One that refuses it still owes every hit."""
     first = take_turn(sim, "first", None)
     giant = first.tokens + sim.tokens(blocks=sim.model.budget.room)
     sim.abort(*filter(None, [sim.try_prefill("giant", giant, conversation="chat")]))

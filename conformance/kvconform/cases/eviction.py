@@ -65,3 +65,18 @@ def pages_with_nothing_reusable_go_first(sim: Sim) -> None:
     for index in range(2 * sim.pool_blocks):
         sim.serve(f"short-{index}", short)
     expect_kept(sim, "EVICT-3", "alice-again", prompt, 3)
+
+
+@lru_case(
+    "EVICT-1",
+    needs=[Capability.REUSE, Capability.POLICIES],
+    shape=["window-only", "two-windows"],
+    chunk=["block", "whole"],
+)
+def last_window_outlasts_the_older_ones(sim: Sim) -> None:
+    """Both shapes read three blocks at most, and nothing that lies before them."""
+    alice = sim.prefill("alice", sim.tokens(blocks=8))
+    sim.decode(alice)
+    sim.finish(alice)
+    leave_room_for(sim, 4)
+    expect_kept(sim, "EVICT-1", "next-turn", alice.tokens[:-1], 8)

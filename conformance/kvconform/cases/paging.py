@@ -87,6 +87,13 @@ def batch_that_only_partly_fits(sim: Sim) -> None:
         sim.release(waiting.pop(), "preempted")
 
 
+@case("PAGE-1", block=16, max_seq_len=[64, 66, 79])
+def request_reaches_the_longest_length(sim: Sim) -> None:
+    """The last token that `max_seq_len` allows is sampled, and never computed."""
+    alice = sim.prefill("alice", sim.tokens(sim.config.llm_args["max_seq_len"] - 3))
+    sim.decode(alice, steps=2)
+
+
 @case("CALL-1", "KV-2", "PAGE-3", block=BLOCKS, chunk=["long", "whole"], pages=6)
 def prompt_longer_than_the_pool(sim: Sim) -> None:
     alice = sim.prefill("alice", sim.tokens(blocks=1))

@@ -246,3 +246,11 @@ def reuse_can_be_turned_off(sim: Sim) -> None:
     sim.decode(alice, sim.prefill("bob", prompt))
     sim.finish(alice)
     sim.expect_equal("REUSE-4", "carol's hit", sim.visit("carol", alice.tokens), 0)
+
+
+@case("REUSE-3", needs=[Capability.REUSE], block=[4, 32], shares=[True, False], pages=12)
+def prompt_that_can_never_fit_evicts_nothing(sim: Sim, shares: bool) -> None:
+    prompt = sim.serve("alice", sim.tokens(1, blocks=2)).tokens
+    giant = prompt * shares + sim.tokens(1, blocks=sim.model.budget.room)
+    sim.abort(*filter(None, [sim.try_prefill("giant", giant)]))
+    sim.serve("bob", prompt)

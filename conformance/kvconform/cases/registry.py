@@ -73,8 +73,8 @@ def case(
     """Register a script. A parameter that is a list is an axis, and becomes part of the id.
 
     These configure the manager and the engine: `pages`, `host` and `disk` (in blocks), `shape`,
-    `snapshots`, `chunk`, `connector`, `store`, `max_drafts` and the keys of `_SETTINGS`. Any other
-    parameter is passed to the script.
+    `snapshots`, `chunk`, `connector`, `store`, `max_drafts`, `max_seq_len` and the keys of
+    `_SETTINGS`. Any other parameter is passed to the script.
     """
     axes = {name: values for name, values in parameters.items() if isinstance(values, list)}
 
@@ -113,7 +113,7 @@ def take_config(arguments: dict[str, Any], layers: tuple[Layer, ...] = ()) -> Co
     if any(layer.kind == "recurrent" for layer in layers):
         snapshots = SNAPSHOTS[arguments.pop("snapshots", "usual")]
         cache["mamba_state_config"] = snapshots(cache["tokens_per_block"])
-    llm_args = {"max_seq_len": 16 * tokens, "kv_cache_config": cache}
+    llm_args = {"max_seq_len": arguments.pop("max_seq_len", 16 * tokens), "kv_cache_config": cache}
     for tier in ("host", "disk"):
         if blocks := arguments.pop(tier, 0):
             cache[f"{tier}_cache_size"] = blocks * Setup(llm_args, layers).block_bytes

@@ -59,6 +59,12 @@ def drafts_reach_the_end_of_the_pool(sim: Sim) -> None:
     speculate(sim, {sim.prefill("alice", sim.tokens(-4, blocks=sim.pool_blocks)): 1})
 
 
+@case("PAGE-1", "DRAFT-1", shape=REWINDABLE[:2], max_drafts=3, max_seq_len=[16, 17, 19])
+def drafts_reach_the_longest_length(sim: Sim) -> None:
+    prompt = sim.tokens(sim.config.llm_args["max_seq_len"] - sim.config.max_drafts - 1)
+    speculate(sim, {sim.prefill("alice", prompt): 1})
+
+
 @case(
     "AHEAD-1",
     "KV-1",

@@ -25,7 +25,8 @@ def lower_tier_keeps_caches_apart(sim: Sim, field: str) -> None:
     prompt = sim.tokens(1, blocks=3)
     for turn in ("first", "again"):
         for number, details in enumerate(variants(sim, field)):
-            seq = sim.serve(f"{turn}-{number}", prompt, **details)
+            with sim.blame("TIER-2", "SCOPE-1", "MEDIA-1"):
+                seq = sim.serve(f"{turn}-{number}", prompt, **details)
             sim.expect_hit("TIER-2", seq, 0 if turn == "first" else 3 * sim.block)
             sim.overwrite_idle_memory()
 
@@ -35,13 +36,10 @@ def store_keeps_caches_apart(sim: Sim, field: str) -> None:
     prompt = sim.tokens(1, blocks=3)
     for turn in ("first", "again"):
         for number, details in enumerate(variants(sim, field)):
-            with sim.sibling() as other:
+            clause = "STORE-2" if turn == "first" else "STORE-1"
+            with sim.sibling() as other, other.blame(clause, "KV-1"):
                 seq = other.serve(f"{turn}-{number}", prompt, **details)
-                sim.expect_hit(
-                    "STORE-2" if turn == "first" else "STORE-1",
-                    seq,
-                    0 if turn == "first" else 3 * sim.block,
-                )
+                sim.expect_hit(clause, seq, 0 if turn == "first" else 3 * sim.block)
 
 
 for _field, _capability in FIELDS.items():
@@ -63,7 +61,7 @@ for _field, _capability in FIELDS.items():
 def store_serves_only_its_own_model(sim: Sim) -> None:
     stem = sim.serve("alice", sim.tokens(blocks=4)).tokens
     prompt = stem + sim.tokens(2)
-    with sim.sibling(model="fine-tuned") as other:
+    with sim.sibling(model="fine-tuned") as other, other.blame("STORE-2", "KV-1"):
         sim.expect_hit("STORE-2", other.serve("other-model", prompt), 0)
     with sim.sibling() as same:
         bob = same.prefill("same-model", prompt)
@@ -71,11 +69,33 @@ def store_serves_only_its_own_model(sim: Sim) -> None:
         same.decode(bob, steps=2)
 
 
+@case("KV-1", shape=["gemma", "three-kinds"], chunk=["short", "long"], store=True, pages=12)
+def store_is_read_at_every_boundary(sim: Sim) -> None:
+    """Chunks end inside blocks and jump boundaries. Whatever was saved for one must be right."""
+    prompt = sim.serve("alice", sim.tokens(1, blocks=5)).tokens
+    for blocks in range(5, 0, -1):
+        with sim.sibling() as other:
+            other.serve(f"fork-{blocks}", prompt[: blocks * sim.block] + sim.tokens(1))
+
+
+@case("REVERT-1", "KV-1", needs=[Capability.REVERT], shape=["llama", "gemma"], store=True, pages=12)
+def store_gets_nothing_from_a_reverted_step(sim: Sim) -> None:
+    alice = sim.admit("alice", sim.tokens(1, blocks=4))
+    sim.advance(alice, count=sim.block)
+    sim.reserve({alice: alice.remaining})
+    sim.revert()
+    sim.abort(alice)
+    sim.idle()
+    with sim.sibling() as other, other.blame("REVERT-1", "KV-1"):
+        other.serve("bob", alice.tokens)
+
+
 @case("TIER-2", "KV-1", needs=[Capability.REUSE], disk=48, pages=6)
 def disk_folder_is_shared_with_another_model(sim: Sim) -> None:
     prompt = sim.serve("alice", sim.tokens(1, blocks=3)).tokens
     sim.overwrite_idle_memory()
     with sim.sibling(model="fine-tuned") as other:
-        sim.expect_hit("TIER-2", other.serve("other-model", prompt), 0)
+        with other.blame("TIER-2", "REUSE-1", "KV-1"):
+            sim.expect_hit("TIER-2", other.serve("other-model", prompt), 0)
         other.overwrite_idle_memory()
         sim.expect_hit("TIER-2", sim.serve("alice-again", prompt), 3 * sim.block)

@@ -56,6 +56,7 @@ def prefix_is_recomputed_while_its_copy_lies_below(sim: Sim) -> None:
     sim.serve("early", prompt)
     sim.overwrite_idle_memory()
     sim.advance(late)
+    sim.decode(late)
     sim.finish(late)
     sim.overwrite_idle_memory()
     with sim.blame("TIER-1", *_LOST_HITS):
@@ -65,9 +66,12 @@ def prefix_is_recomputed_while_its_copy_lies_below(sim: Sim) -> None:
 @tier_case("TIER-3", needs=[*REUSE, Capability.PROBE], traits=LRU, host=[16], pages=4)
 @tier_case("TIER-3", needs=[*REUSE, Capability.PROBE], traits=LRU, disk=[16], pages=4)
 def full_tier_drops_only_its_oldest(sim: Sim) -> None:
-    prompts = [sim.serve(f"r{number}", sim.tokens(blocks=2)).tokens for number in range(16)]
-    kept = [sim.probe(prompt) for prompt in prompts[-7:]]
-    sim.expect_equal("TIER-3", "what is left of the last seven prompts", kept, [2 * sim.block] * 7)
+    """A tier that has emptied itself soon fills again, so it is looked at after each prompt."""
+    prompts = [sim.serve(f"r{number}", sim.tokens(blocks=2)).tokens for number in range(7)]
+    for number in range(7, 16):
+        prompts.append(sim.serve(f"r{number}", sim.tokens(blocks=2)).tokens)
+        kept, whole = [sim.probe(prompt) for prompt in prompts[-7:]], [2 * sim.block] * 7
+        sim.expect_equal("TIER-3", "what is left of the last seven prompts", kept, whole)
 
 
 @tier_case(

@@ -75,7 +75,7 @@ def request_ends_during_its_load(sim: Sim, reason: Reason, point: str) -> None:
     if point == "reported":
         sim.step({})
     sim.release(alice, reason)
-    with sim.blame("CONN-8", "KV-2", "PAGE-3"):
+    with sim.blame("CONN-8", "KV-2", "PAGE-3", "PAGE-4", "HYB-3"):
         strangers = occupy_all_idle_memory(sim)
         if point == "started":
             sim.end_load(alice)
@@ -148,6 +148,8 @@ def synchronous_load_fails(sim: Sim, sharer: bool, then: str) -> None:
     "CONN-7", "PAGE-3", shape=SHAPES, edge=EDGES, reason=["finished", "aborted"], pages=10
 )
 @connector_case("CONN-7", "PAGE-3", policy=POLICIES[1:], edge=EDGES, reason=["finished"], pages=10)
+@connector_case("CONN-7", "PAGE-3", shape=SHAPES, edge=[0], reason=["preempted"], pages=10)
+@connector_case("CONN-7", "PAGE-3", max_drafts=[1], edge=EDGES, reason=["finished"], pages=10)
 def save_keeps_the_pages_of_an_ended_request(sim: Sim, edge: int, reason: Reason) -> None:
     alice = sim.prefill("alice", sim.tokens(edge - 2, blocks=3))
     sim.decode(alice, steps=2)

@@ -82,7 +82,9 @@ class Engine:
         answer = self.backend.admit(request)
         if answer is Admission.REFUSED:
             self.starts.last_probe = None
-            self._refused(f"{seq} is refused", seq)
+            if not self.model.budget.can_never_fit(seq):
+                self._refused(f"{seq} is refused", seq)
+            self._check_nothing_counted("STAT-2")
             self.usage()
             return None
         self.live[seq.name] = seq

@@ -204,7 +204,8 @@ class Sim(Engine):
     def stranger(self, blocks: int) -> Seq | None:
         """Prefill a request that shares nothing, in one chunk, if there is room."""
         first = _STRANGE_TOKENS + sum(seq.prompt_length for seq in self.admitted)
-        tokens = range(first, first + blocks * self.block)
+        longest = self.config.llm_args["max_seq_len"] - 1  # Its first output counts too.
+        tokens = range(first, first + min(blocks * self.block, longest))
         chunk, self.chunk = self.chunk, None
         seq = self.try_prefill(f"stranger-{len(self.admitted)}", tokens)
         self.chunk = chunk

@@ -33,7 +33,7 @@ class StatsAudit:
         size, groups = self._settings.block, len(self._attention)
         new = groups * (blocks_for(span.stop, size) - blocks_for(span.start, size))
         certain, possible = Counter({"alloc_blocks": new}), Counter[str]()
-        if span.start == seq.prompt_length - 1 > 0:
+        if span.start == seq.prompt_length - 1:
             # Upstream counts the block of the last prompt token as generation, if it comes alone.
             possible.update(missed_blocks=new, gen_alloc_blocks=new)
         else:

@@ -9,7 +9,8 @@ PREFIXES = Chapter(
     "trait says. A hit always has an upper bound. It has a lower bound only where nothing need "
     "have been evicted: all allocations so far would fit the pool together, or the request that "
     "first committed the pages, or one that hit them, has held them through every allocation "
-    "since.",
+    "since. A manager that has found no room may have evicted anything, unless it refused, at "
+    "admission, a prompt that its pool could never hold.",
     (
         Clause(
             "REUSE-1",
@@ -163,7 +164,8 @@ EVICTION = Chapter(
             "EVICT-1",
             "MUST",
             "reuse",
-            "The prefix that was released longest ago is evicted first. A hit renews it.",
+            "The prefix that was released longest ago is evicted first. A hit renews it. A "
+            "window page is released when it leaves the window.",
             "A system prompt that every request uses must outlive prompts that came once.",
         ),
         Clause(

@@ -59,6 +59,14 @@ class Budget:
         needs = self.most_in_use(live, once_granted=True)
         return all(pages <= self._layout.pools[pool].pages for pool, pages in needs.items())
 
+    def can_never_fit(self, seq: Seq) -> bool:
+        """Whether some group that keeps every position has too few pages for the prompt alone."""
+        blocks = blocks_for(seq.prompt_length, self._settings.block)
+        return any(
+            rule.keeps_all and blocks > self._layout.pools[group.pool].pages
+            for group, rule in zip(self._layout.groups, self._rules, strict=True)
+        )
+
     def _most(self, seq: Seq, rule: Rule, once_granted: bool) -> int:
         block, spare = self._settings.block, self._settings.traits.spare_pages
         if rule.is_state:
