@@ -19,7 +19,15 @@ def windows_and_states_slide_through_prefill_and_decode(sim: Sim) -> None:
     sim.decode(alice, bob, steps=min(3 * sim.block, sim.block + 2) + 1)
 
 
-@case("HYB-3", shape=[*WINDOWS_ONLY, "state-only"], policy=POLICIES[:2], chunk="block", pages=8)
+@case("HYB-3", shape=["state-only"], policy=POLICIES[:2], chunk="block", pages=8)
+@case(
+    "HYB-3",
+    traits={"sheds_windows": True},
+    shape=WINDOWS_ONLY,
+    policy=POLICIES[:2],
+    chunk="block",
+    pages=8,
+)
 def memory_stays_flat_in_a_long_request(sim: Sim) -> None:
     alice = sim.prefill("alice", sim.tokens(blocks=2))
     for _ in range(3 * sim.pool_blocks * sim.block):

@@ -112,6 +112,9 @@ class Traits:
     """Whether a request is computed instead when its asynchronous load fails."""
     recovers_sync_loads: bool = False
     """The same for a load that fails during the request's first step."""
+    sheds_windows: bool = True
+    """Whether pages that have left a window are given back by the next reservation. If not, a
+    request may hold any of them until it is released."""
     spare_pages: int = 0
     """How many pages per group a request may hold beyond those that its tokens need."""
 

@@ -31,8 +31,8 @@ LAYERS = Chapter(
             "HYB-3",
             "MUST",
             "hybrid",
-            "Pages that have left the window are given back by the next reservation, and a "
-            "request holds at most three pages of recurrent state.",
+            "Pages that have left the window are given back by the next reservation, unless the "
+            "trait `sheds_windows` is off. A request holds at most three pages of recurrent state.",
             "Memory that stays flat, however long a request decodes, is the point of these layers.",
         ),
     ),

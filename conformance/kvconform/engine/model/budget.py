@@ -80,6 +80,8 @@ class Budget:
             settled = min(settled, seq.position_when_granted)
         settled -= self._settings.max_drafts  # Upstream widens its windows by as much.
         stale = max(0, (settled - rule.recent) // block - blocks_for(rule.sinks, block))
+        if not self._settings.traits.sheds_windows:
+            stale = 0
         copy = self._may_copy(seq)
         return blocks_for(length, block) - stale + copy + spare
 
