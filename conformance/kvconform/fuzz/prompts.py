@@ -10,6 +10,8 @@ from kvconform.protocol import Capability, Media, Scope
 
 ALPHABET = (0, 1, 2, 2**16 + 1)
 """So few that independent prompts and replies often coincide."""
+_PLACEHOLDER = ALPHABET[1]
+"""A model never sees the ids under media, so a manager need not tell different ones apart."""
 _LONGEST_BLOCKS = 9
 _MEDIA = [(length, sha256(bytes([length, n])).digest()) for length in (1, 3) for n in range(2)]
 
@@ -37,7 +39,10 @@ class Prompts:
         # A pool one page short of the prompt is as interesting as one that just holds it.
         tokens = tokens[: min(_LONGEST_BLOCKS, self._sim.pool_blocks + 1) * self._block]
         scope = dice.pick(self._scopes) if dice.chance(0.08) else parent.scope
-        return Prompt(tokens, scope, self._media(dice, parent.media, len(tokens)))
+        media = self._media(dice, parent.media, len(tokens))
+        for item in media:
+            tokens[item.start : item.stop] = [_PLACEHOLDER] * (item.stop - item.start)
+        return Prompt(tokens, scope, media)
 
     def _length(self, dice: Dice, blocks: int) -> int:
         return max(1, dice.below(blocks + 1) * self._block + dice.pick([-1, 0, 0, 1, 2]))
