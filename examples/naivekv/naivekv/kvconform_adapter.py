@@ -5,8 +5,7 @@ from contextlib import suppress
 
 from kvconform import protocol as kv
 
-from . import __version__
-from .manager import OutOfPagesError, PagedCache, Sequence
+from .paged_cache import OutOfPagesError, PagedCache, Sequence
 
 
 class Adapter:
@@ -57,11 +56,11 @@ class Adapter:
         """The cache holds only Python objects, so there is nothing to free."""
 
 
-class NaiveKV:
+class Implementation:
     def declare(self, options: Mapping[str, str]) -> kv.Declaration:
         return kv.Declaration(
             name="naivekv",
-            version=__version__,
+            version="0.1.0",
             capabilities={kv.Capability.REUSE, kv.Capability.SALT},
         )
 
@@ -69,4 +68,4 @@ class NaiveKV:
         return Adapter(setup)
 
 
-kvconform_implementation: kv.Implementation = NaiveKV()
+kvconform_implementation: kv.Implementation = Implementation()
