@@ -29,7 +29,8 @@ def run_and_reproduce(case: Case, run: Callable[[Case], CaseResult], seed: int) 
         scenario = by_reference(case.id, seed) | (scenario or {})
     elif case.is_random:
         scenario = shrink(scenario, lambda smaller: replay(smaller) is not None)
-        result = replace(result, findings=(replay(scenario) or result).findings)
+        result = replay(scenario) or result
+        result = replace(result, clauses=case.clauses, profile=case.profile)
     return replace(result, scenario={"version": 1, "clauses": [clause], **scenario})
 
 

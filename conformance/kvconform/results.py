@@ -17,6 +17,32 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class Cell:
+    """One page in one step."""
+
+    step: int
+    owners: list[str]
+    writers: list[str]
+    misread_by: str | None = None
+
+
+@dataclass(frozen=True)
+class Row:
+    pool: int
+    page: int
+    cells: list[Cell]
+    """Only those in which the page had an owner or a writer."""
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """The last steps before a failure, for the pages nearest to it."""
+
+    steps: list[int]
+    rows: list[Row]
+
+
+@dataclass(frozen=True)
 class CaseResult:
     id: str
     clauses: tuple[str, ...]
@@ -30,3 +56,4 @@ class CaseResult:
     """The traits of the case's manager, if one was made."""
     scenario: dict[str, Any] | None = None
     """For a failure, the content of a scenario file."""
+    timeline: Timeline | None = None

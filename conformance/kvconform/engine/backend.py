@@ -1,48 +1,20 @@
 """The only door to the implementation. Whatever a call raises or returns is checked here."""
 
-import reprlib
 import traceback
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvconform import protocol
 from kvconform.engine.errors import NoVerdict, Violation
-from kvconform.engine.rules import Rule
+from kvconform.engine.forms import brief, is_count, is_list_of, require_form
+from kvconform.engine.vetting import check_layout, require_arguments, require_methods
 from kvconform.protocol import Admission, Capability, Layout, Reservation, Usage
 
 T = TypeVar("T")
-
-_INTERFACES: dict[Capability | None, type] = {
-    None: protocol.Manager,
-    Capability.PROBE: protocol.Probing,
-    Capability.TENSORS: protocol.OwningTensors,
-    Capability.CLOSE_CONVERSATION: protocol.ClosingConversations,
-    Capability.STATS: protocol.Counting,
-    Capability.EVENTS: protocol.Announcing,
-    Capability.REVERT: protocol.Reverting,
-    Capability.SUSPEND: protocol.Suspending,
-    Capability.RESET: protocol.Resetting,
-    Capability.DRAFTS: protocol.Speculating,
-}
-_TRAIT_TYPES = get_type_hints(protocol.Traits)
-_brief = reprlib.Repr()
-_brief.maxother = 200
-
-
-def is_count(value: object) -> bool:
-    if type(value) is int:
-        return value >= 0
-    return isinstance(value, np.integer) and int(value) >= 0
-
-
-def is_list_of(value: object, kind: type) -> bool:
-    return isinstance(value, (list, tuple, Sequence)) and all(
-        isinstance(item, kind) for item in value
-    )
 
 
 def guarded(name: str, function: Callable[..., T], *arguments: object) -> T:
@@ -57,15 +29,9 @@ def guarded(name: str, function: Callable[..., T], *arguments: object) -> T:
         raise Violation(
             "CALL-1",
             f"{name} raised {type(error).__name__}: {error}",
-            call=f"{name}({', '.join(map(_brief.repr, arguments))})",
+            call=f"{name}({', '.join(map(brief, arguments))})",
             where=f"{frame.filename}:{frame.lineno} in {frame.name}",
         ) from error
-
-
-def require_form(holds: bool, call: str, expected: str, found: object) -> None:
-    if not holds:
-        message = f"{call} gave a malformed answer"
-        raise Violation("CALL-2", message, expected=expected, found=_brief.repr(found))
 
 
 class Backend:
@@ -75,13 +41,11 @@ class Backend:
         capabilities: Collection[Capability],
         setup: protocol.Setup,
     ) -> None:
+        require_arguments(implementation.create, protocol.Implementation.create)
         self._manager = guarded("create", implementation.create, setup)
-        for capability, interface in _INTERFACES.items():
-            if capability is None or capability in capabilities:
-                self._require_methods(interface, capability)
+        require_methods(self._manager, capabilities)
         self.layout: Layout = self.call("layout")
-        _check_layout_form(self.layout)
-        _check_layout(self.layout, setup)
+        check_layout(self.layout, setup)
 
     def call(self, method: str, *arguments: object) -> Any:
         return guarded(method, getattr(self._manager, method), *arguments)
@@ -163,60 +127,3 @@ class Backend:
             and first + copy.count <= self.slot_count(pool)
             for pool, first in ((copy.pool, copy.source), (target_pool, copy.target))
         )
-
-    def _require_methods(self, interface: type, capability: Capability | None) -> None:
-        for method in vars(interface):
-            if not method.startswith("_") and not callable(getattr(self._manager, method, None)):
-                why = f"capability `{capability.value}`" if capability else "every manager"
-                raise NoVerdict(
-                    f"the manager ({type(self._manager).__name__}) has no method `{method}`, "
-                    f"which {why} needs"
-                )
-
-
-def _check_layout_form(layout: Layout) -> None:
-    sound = (
-        isinstance(layout, Layout)
-        and is_list_of(layout.pools, protocol.Pool)
-        and is_list_of(layout.groups, protocol.Group)
-        and isinstance(layout.traits, protocol.Traits)
-        and all(is_count(n) for p in layout.pools for n in (p.pages, p.slots_per_page, p.reserved))
-        and all(pool.tier in ("device", "host", "disk") for pool in layout.pools)
-        and all(pool.slots_per_page for pool in layout.pools)
-        and all(is_list_of(group.layers, int) and group.layers for group in layout.groups)
-        and all(is_count(group.pool) and group.pool < len(layout.pools) for group in layout.groups)
-    )
-    require_form(sound, "layout", "a Layout whose groups name its layers and pools", layout)
-    for name, kind in _TRAIT_TYPES.items():
-        value = getattr(layout.traits, name)
-        if get_origin(kind) is Literal:
-            require_form(value in get_args(kind), "layout", f"{name} in {get_args(kind)}", value)
-        else:
-            least = int(name == "hit_granularity")
-            lawful = type(value) is bool if kind is bool else is_count(value) and value >= least
-            require_form(lawful, "layout", f"a valid {kind.__name__} for {name}", value)
-
-
-def _check_layout(layout: Layout, setup: protocol.Setup) -> None:
-    def require(holds: bool, message: str, expected: object, found: object) -> None:
-        if not holds:
-            raise Violation("CALL-3", message, expected=expected, found=found)
-
-    size, used = setup.tokens_per_block, layout.tokens_per_block
-    require(used == size, f"the manager uses blocks of {used}, and was given {size}", size, used)
-    layers = sorted(index for group in layout.groups for index in group.layers)
-    everything = list(range(len(setup.layers)))
-    require(layers == everything, "the groups do not hold each layer once", everything, layers)
-    for group in layout.groups:
-        rules = {Rule.of(setup.layers[index]) for index in group.layers}
-        require(len(rules) == 1, "a group mixes layers of different kinds", "one kind", group)
-    for index, pool in enumerate(layout.pools):
-        pages = setup.blocks * sum(group.pool == index for group in layout.groups)
-        require(pool.pages >= pages, f"pool {index} is too small", f"{pages} pages", pool.pages)
-    for tier in ("host", "disk"):
-        blocks = (
-            setup.llm_args["kv_cache_config"].get(f"{tier}_cache_size") or 0
-        ) // setup.block_bytes
-        found = sum(pool.pages for pool in layout.pools if pool.tier == tier)
-        pages = blocks * len(layout.groups)
-        require(found >= pages, f"the {tier} tier is too small", f"{pages} pages", found)

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kvconform.engine.accounts import checked_usage, judge_refusal
-from kvconform.engine.backend import Backend, require_form
+from kvconform.engine.backend import Backend
 from kvconform.engine.config import Config, Settings
 from kvconform.engine.connector import ScriptedConnector
 from kvconform.engine.errors import Violation
+from kvconform.engine.forms import require_form
 from kvconform.engine.forward import Access, Forward
 from kvconform.engine.memory import BackendMemory, SuiteMemory
 from kvconform.engine.mirror import Mirror
@@ -109,6 +110,7 @@ class Engine:
 
     def reserve(self, wanted: Mapping[Seq, int]) -> Granted:
         self.recording.batch("reserve", "wanted", wanted)
+        wanted = {seq: min(count, seq.remaining) for seq, count in wanted.items() if seq.remaining}
         loads_before = set(self.connector.loads)
         launched = {seq: self._launch(seq) for step in self._reserved for seq in step.granted}
         reservation = self.backend.reserve({seq.name: count for seq, count in wanted.items()})

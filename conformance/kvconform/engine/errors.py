@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kvconform.results import Finding
+from kvconform.results import Finding, Timeline
 
 
 class Violation(Exception):
@@ -12,6 +12,7 @@ class Violation(Exception):
         super().__init__(f"{clause}: {message}")
         self.scenario: dict[str, Any] | None = None
         """The operations that led to it."""
+        self.timeline: Timeline | None = None
         self.finding = Finding(clause, message, {key: str(text) for key, text in details.items()})
 
 

@@ -1,6 +1,6 @@
 """The forward pass: write fingerprints where the manager says, and read them as attention would."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -13,6 +13,8 @@ from kvconform.engine.fingerprint import Words, plane_mask
 from kvconform.engine.memory import Memory, Plane, Slots
 from kvconform.engine.rules import Rule
 from kvconform.engine.sequence import Seq
+
+REMEMBERED_STEPS = 14
 
 
 class Access(NamedTuple):
@@ -51,6 +53,10 @@ class Forward:
         self.memory = memory
         self.step = 0
         self.writes: list[Write] = []
+        self.reads: deque[tuple[int, list[list[Plan]]]] = deque(maxlen=REMEMBERED_STEPS)
+        """The latest steps, each with its plans by group."""
+        self.bad_read: tuple[str, int, int] | None = None
+        """The request, group and page of the read that failed."""
 
     def run(self, running: Iterable[Seq], granted: Mapping[Seq, range]) -> dict[int, int]:
         """Compute what was granted, and check all running requests.
@@ -60,6 +66,7 @@ class Forward:
         spans = {seq: granted.get(seq, range(seq.position, seq.position)) for seq in running}
         groups = range(len(self.rules))
         plans = [[self._plan(seq, group, span) for seq, span in spans.items()] for group in groups]
+        self.reads.append((self.step, plans))
         # Groups may share memory, so each phase ends for all of them before the next begins.
         for group in groups:
             self.verify(group, [access for plan in plans[group] for access in plan.read_before])
@@ -147,6 +154,7 @@ class Forward:
     ) -> Violation:
         seq, position, slot = access.seq, int(access.positions[index]), int(access.slots[index])
         page, offset = divmod(slot, self.page_width(group))
+        self.bad_read = seq.name, group, page
         expected, origin = self._describe(access.values[index] ^ plane_mask(*plane), slot)
         description, write = self._describe(found, slot)
         overwritten = (

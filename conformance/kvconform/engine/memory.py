@@ -6,8 +6,9 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from kvconform.engine.backend import Backend, require_form
+from kvconform.engine.backend import Backend
 from kvconform.engine.fingerprint import Words
+from kvconform.engine.forms import require_form
 from kvconform.protocol import Copy, Layer
 
 Slots = NDArray[np.int64]

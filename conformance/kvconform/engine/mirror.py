@@ -2,16 +2,18 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from numbers import Integral
 
 import numpy as np
 
 from kvconform.engine import fingerprint
-from kvconform.engine.backend import Backend, require_form
+from kvconform.engine.backend import Backend
 from kvconform.engine.errors import Violation
+from kvconform.engine.forms import is_list_of, require_form
 from kvconform.engine.model.ledger import Block, Ledger, Page
 from kvconform.engine.rules import Rule, blocks_for
 from kvconform.engine.sequence import Prompt
-from kvconform.protocol import Removed, Stored
+from kvconform.protocol import Media, Removed, Scope, Stored
 
 
 class Mirror:
@@ -26,8 +28,7 @@ class Mirror:
         """Apply the manager's new events, and say how many there were."""
         events = self._backend.call("take_events")
         sound = isinstance(events, Sequence) and all(
-            isinstance(event, Stored | Removed) and event.group in range(len(self._rules))
-            for event in events
+            _has_form(event) and event.group in range(len(self._rules)) for event in events
         )
         require_form(sound, "take_events", "a list of Stored and Removed events", events)
         for event in events:
@@ -80,6 +81,17 @@ class Mirror:
         if name not in self._chains:
             raise _malformed(f"names the block {name!r}, which no event has stored", event)
         return self._chains[name]
+
+
+def _has_form(event: object) -> bool:
+    if not isinstance(event, Stored | Removed) or not is_list_of(event.blocks, Hashable):
+        return False
+    return isinstance(event, Removed) or (
+        isinstance(event.scope, Scope)
+        and is_list_of(event.tokens, Integral)
+        and is_list_of(event.media, Media)
+        and (event.has_page is None or isinstance(event.has_page, Sequence))
+    )
 
 
 def _malformed(problem: str, event: Stored | Removed) -> Violation:

@@ -6,9 +6,10 @@ from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
-from kvconform.engine.backend import guarded, is_list_of, require_form
+from kvconform.engine.backend import guarded
 from kvconform.engine.case import Case
 from kvconform.engine.errors import NoVerdict, Violation
+from kvconform.engine.forms import is_list_of, require_form
 from kvconform.engine.subject import Subject
 from kvconform.protocol import Parsed
 from kvconform.results import Finding

@@ -18,7 +18,7 @@ def run_case(case: Case, subject: Subject) -> CaseResult:
     advisories: list[Finding] = []
     outcome: Outcome
     violated: list[Finding] = []
-    reason, scenario = "", None
+    reason, scenario, timeline = "", None, None
     subject = subject if case.seed is None else replace(subject, seed=case.seed)
     try:
         _require_declared(case, subject)
@@ -33,6 +33,7 @@ def run_case(case: Case, subject: Subject) -> CaseResult:
         outcome = "advisory" if advisories else "passed"
     except Violation as violation:
         outcome, violated, scenario = "failed", [violation.finding], violation.scenario
+        timeline = violation.timeline
     except Unsupported as why:
         outcome, reason = "unsupported", str(why)
     except NoVerdict as why:
@@ -42,7 +43,7 @@ def run_case(case: Case, subject: Subject) -> CaseResult:
     findings = (*violated, *advisories)
     traits = asdict(sim.settings.traits) if sim else None
     return CaseResult(
-        case.id, case.clauses, case.profile, outcome, findings, reason, traits, scenario
+        case.id, case.clauses, case.profile, outcome, findings, reason, traits, scenario, timeline
     )
 
 

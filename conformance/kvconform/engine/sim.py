@@ -17,6 +17,7 @@ from kvconform.engine.errors import Refused, Violation
 from kvconform.engine.rules import blocks_for
 from kvconform.engine.sequence import Prompt, Seq
 from kvconform.engine.subject import Subject
+from kvconform.engine.timeline import timeline
 from kvconform.protocol import Capability, Media, Request, Scope
 from kvconform.results import Finding
 from kvconform.spec import CLAUSES
@@ -69,6 +70,7 @@ class Sim(Engine):
             finally:
                 if isinstance(error, Violation) and error.scenario is None:
                     error.scenario = self.recording.scenario(steps_before_audit)
+                    error.timeline = timeline(self.forward, self.layout)
                 if error:
                     with suppress(Violation):  # What went wrong first is the finding.
                         self.backend.call("close")

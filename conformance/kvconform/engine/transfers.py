@@ -59,12 +59,7 @@ class Transfers:
         self._landed.discard(seq)
 
     def before_step(self, granted: Mapping[Seq, range]) -> list[Seq]:
-        """Make the synchronous loads. Returns the requests that read a failed one."""
-        if granted and (told := self._connector.tokens_per_block) != self._block:
-            message = (
-                f"the manager uses blocks of {self._block}, while its connector is told {told}"
-            )
-            raise Violation("CONN-4", message, expected=self._block, found=told)
+        """Make the synchronous loads. Returns the requests that a failed one spoils."""
         spoiled: list[Access] = []
         for seq, span in granted.items():
             self._check_picture(seq, span)
@@ -73,12 +68,7 @@ class Transfers:
                 spoiled += self._fail(seq, loaded)
             elif loaded:
                 self._write(seq, loaded)
-        tainted = [seq for seq, span in granted.items() if self._reads_any(seq, span, spoiled)]
-        for seq in tainted:
-            for group in self._groups:
-                written = self._forward.written(seq, group, granted[seq])
-                self._forward.write(group, written, f"{seq}, after a failed load", garbage=True)
-        return tainted
+        return self._spread(spoiled, granted)
 
     def load_now(self, seq: Seq) -> None:
         if loaded := self._due.pop(seq, None):
@@ -147,6 +137,25 @@ class Transfers:
         self._connector.offers.pop(seq.name, None)
         self._landed.discard(seq)
         return spoiled
+
+    def _spread(self, spoiled: list[Access], granted: Mapping[Seq, range]) -> list[Seq]:
+        """What is computed from garbage is garbage. A sharer's window may hold nothing else."""
+        tainted: list[Seq] = []
+        while readers := [
+            seq
+            for seq, span in granted.items()
+            if seq not in tainted and self._reads_any(seq, span, spoiled)
+        ]:
+            tainted += readers
+            spoiled = []
+            for seq in readers:
+                written = [self._forward.written(seq, g, granted[seq]) for g in self._groups]
+                for group, accesses in enumerate(written):
+                    self._forward.write(
+                        group, accesses, f"{seq}, after a failed load", garbage=True
+                    )
+                spoiled += written[0]
+        return tainted
 
     def _reads_any(self, seq: Seq, step: range, spoiled: list[Access]) -> bool:
         return any(

@@ -33,6 +33,8 @@ class Capability(str, Enum):
     """`block_reuse_config.policy` decides when tokens become reusable."""
     WINDOW = "window"
     """Sliding-window layers."""
+    WINDOW_MIXES = "window_mixes"
+    """Windows of several sizes in one model."""
     SINKS = "sinks"
     """Sliding-window layers with attention sinks."""
     RECURRENT = "recurrent"
@@ -89,6 +91,8 @@ class Declaration:
     block_sizes: Collection[int] | None = None
     """The values of `tokens_per_block` that it takes. `None` means any."""
     protocol: int = PROTOCOL_VERSION
+    warnings: Sequence[str] = ()
+    """Shown with the verdict: for example, that this version of the backend has not been tried."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +112,8 @@ class Traits:
     keeps those that the last boundary before a prompt's end needs."""
     eviction: Literal["lru", "unspecified"] = "unspecified"
     """`lru`: the prefix that was released longest ago loses its blocks first, from the tail."""
+    keeps_preempted: bool = True
+    """Whether the pages that only a preempted request holds stay reusable."""
     recovers_async_loads: bool = False
     """Whether a request is computed instead when its asynchronous load fails."""
     recovers_sync_loads: bool = False

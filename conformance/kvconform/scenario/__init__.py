@@ -1,9 +1,9 @@
 """Scenario files: scripts of calls in JSON, which `kvconform replay` runs."""
 
-from pathlib import Path
 from typing import Any
 
 from kvconform.engine.case import Case
+from kvconform.resources import shipped
 from kvconform.scenario.format import Scenario
 from kvconform.scenario.loading import ScenarioError, load_case
 
@@ -11,11 +11,10 @@ __all__ = ["ScenarioError", "golden_cases", "json_schema", "load_case"]
 
 
 def golden_cases() -> list[Case]:
-    """The scenarios that ship with the suite. A wheel has them inside the package."""
-    package = Path(__file__).parents[1]
-    root = package if (package / "golden").is_dir() else package.parents[1]
-    if not (paths := sorted((root / "golden" / "scenarios").glob("*.json"))):
-        raise ScenarioError(f"the golden scenarios are missing from {root}")
+    """The scenarios that ship with the suite."""
+    folder = shipped("golden/scenarios")
+    if not (paths := sorted(folder.glob("*.json"))):
+        raise ScenarioError(f"the golden scenarios are missing from {folder}")
     return [load_case(path, f"golden[{path.stem}]") for path in paths]
 
 

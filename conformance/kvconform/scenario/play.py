@@ -102,7 +102,7 @@ class Player:
     def _batch(self, step: fmt.Batch) -> None:
         sim = self._sim
         wanted = {sim.live[name]: count for name, count in step.wanted.items() if name in sim.live}
-        sim.reserve({seq: count for seq, count in wanted.items() if seq.remaining})
+        sim.reserve(wanted)
         if step.op != "reserve":
             (sim.run if step.op == "step" else sim.revert)()
 

@@ -13,6 +13,7 @@ os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
 
 import vllm
 
+from kvconform.adapters import untried
 from kvconform.adapters.vllm.manager import ManagerDriver
 from kvconform.adapters.vllm.scheduler import SchedulerDriver
 from kvconform.protocol import Capability, Declaration, DeviceError, Manager, Setup
@@ -26,6 +27,7 @@ _COMMON = {
     Capability.MEDIA,
     Capability.PROBE,
     Capability.WINDOW,
+    Capability.WINDOW_MIXES,
     Capability.RESET,
     Capability.RUN_AHEAD,
 }
@@ -40,7 +42,12 @@ class Implementation:
                 known = "; ".join(f"{name}={'|'.join(values)}" for name, values in _OPTIONS.items())
                 raise ValueError(f"vllm has no option {key}={value}. It takes: {known}")
         extra = set() if options.get("driver") == "manager" else _SCHEDULER_ONLY
-        return Declaration("vllm", vllm.__version__, _COMMON | extra)
+        return Declaration(
+            "vllm",
+            vllm.__version__,
+            _COMMON | extra,
+            warnings=untried("vLLM", vllm.__version__, "0.33.0"),
+        )
 
     def create(self, setup: Setup) -> Manager:
         if setup.device not in (None, "cpu"):

@@ -6,6 +6,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from kvconform.resources import shipped
+
 VERSION = 1
 
 
@@ -81,9 +83,7 @@ def load(path: Path) -> Manifest:
 
 def golden() -> Manifest:
     """The committed manifest of `llm_args`. A wheel carries it inside the package."""
-    package = Path(__file__).parents[2]
-    root = package if (package / "golden").is_dir() else package.parents[1]
-    return load(root / "golden" / "llm_args_golden_manifest.json")
+    return load(shipped("golden/llm_args_golden_manifest.json"))
 
 
 def type_atoms(text: str) -> set[str]:
