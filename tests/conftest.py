@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -144,3 +145,16 @@ def core_cases():
 
     ids = [case.id for case in catalog() if case.profile == "core"]
     return lambda count: [f"--case={case}" for case in ids[:count]]
+
+
+@pytest.fixture
+def program():
+    """Finds a program that pip cannot install. `.ci/run` installs them, and allows no skip."""
+
+    def find(name):
+        if (path := shutil.which(name)) is None and not os.environ.get("KVCONFORM_HAS_PROGRAMS"):
+            pytest.skip(f"{name} is not installed")
+        assert path, f"{name} is not installed"
+        return path
+
+    return find

@@ -6,7 +6,9 @@ import typer
 
 from kvconform import __version__
 from kvconform.cli.config import config_app
+from kvconform.cli.init import init
 from kvconform.cli.manifest import manifest
+from kvconform.cli.merge import merge
 from kvconform.cli.replay import replay
 from kvconform.cli.run import run
 
@@ -15,6 +17,8 @@ __all__ = ["main"]
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(run)
 app.command()(replay)
+app.command()(merge)
+app.command()(init)
 app.command()(manifest)
 app.add_typer(config_app, name="config")
 

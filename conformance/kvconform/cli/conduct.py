@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from kvconform.launcher.launch import launch, no_verdict
+from kvconform.launcher.merging import merge
 from kvconform.launcher.order import Order, UsageError, parse_options
 from kvconform.report.files import write_report, write_scenarios
 from kvconform.report.model import Report
@@ -30,11 +31,16 @@ class PlainConsole(Console):
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
 
-def conduct(order: Order, option_pairs: Sequence[str], report_folder: Path | None) -> int:
+def conduct(
+    order: Order, option_pairs: Sequence[str], report_folder: Path | None, shards: Sequence[Path]
+) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     console, errors = PlainConsole(), PlainConsole(stderr=True)
 
+    inputs = {(path / "report.json" if path.is_dir() else path).resolve() for path in shards}
+    if report_folder and (report_folder / "report.json").resolve() in inputs:
+        raise OSError(f"--report={report_folder} would overwrite a shard. Choose another folder.")
     # This proves the folder writable, and no older pass is left in it if we are killed.
     _save(no_verdict(order, "The run did not finish."), report_folder)
     try:
@@ -42,7 +48,7 @@ def conduct(order: Order, option_pairs: Sequence[str], report_folder: Path | Non
     except UsageError as error:
         report = no_verdict(order, str(error))
     else:
-        report = _launch_with_progress(order, errors)
+        report = merge(shards, order) if shards else _launch_with_progress(order, errors)
     _save(report, report_folder)
     if report_folder is None and any(case.scenario for case in report.cases):
         report_folder = Path(tempfile.mkdtemp(prefix="kvconform-failures-"))

@@ -13,13 +13,18 @@ __all__ = ["execute"]
 NO_VERDICT = 2
 
 
-def execute(order: Order, option_pairs: Sequence[str], report_folder: Path | None) -> int:
-    """Carry out an order, show its report and give the exit status."""
+def execute(
+    order: Order,
+    option_pairs: Sequence[str],
+    report_folder: Path | None,
+    shards: Sequence[Path] = (),
+) -> int:
+    """Carry out an order, or merge its shards. Show the report and give the exit status."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         from kvconform.cli.conduct import conduct
 
-        return conduct(order, option_pairs, report_folder)
+        return conduct(order, option_pairs, report_folder, shards)
     except KeyboardInterrupt:
         print("error: The run was interrupted.", file=sys.stderr)
     except OSError as error:

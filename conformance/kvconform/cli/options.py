@@ -18,7 +18,12 @@ ImplOptions = Annotated[
     Option("--impl-option", metavar="KEY=VALUE", help="Passed to the adapter. Repeatable."),
 ]
 ReportFolder = Annotated[
-    Path | None, Option("--report", metavar="DIR", help="Write DIR/report.json.")
+    Path | None,
+    Option(
+        "--report",
+        metavar="DIR",
+        help="Write report.json, JUnit XML, a summary, a badge and a page in DIR.",
+    ),
 ]
 Seed = Annotated[int, Option("--seed", metavar="N", help="Seeds the tokens that cases use.")]
 Device = Annotated[

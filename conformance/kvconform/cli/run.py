@@ -38,6 +38,10 @@ UpdateBaseline = Annotated[
     bool,
     Option("--update-baseline", help="Write the baseline from this run, keeping its reasons."),
 ]
+Shard = Annotated[
+    str | None,
+    Option("--shard", metavar="I/N", help="Only every Nth case, for `kvconform merge` to join."),
+]
 Fuzz = Annotated[
     float | None,
     Option("--fuzz", metavar="SECONDS", help="Also explore at random, this long in each worker."),
@@ -55,6 +59,7 @@ def run(
     baseline: BaselineFile = None,
     update_baseline: UpdateBaseline = False,
     fuzz: Fuzz = None,
+    shard: Shard = None,
     seed: options.Seed = 0,
     device: options.Device = None,
     workers: options.Workers = None,
@@ -73,6 +78,7 @@ def run(
         required=required or (),
         baseline=baseline,
         update_baseline=update_baseline,
+        shard=shard,
         fuzz=fuzz,
         workers=workers,
         exit_first=exit_first,

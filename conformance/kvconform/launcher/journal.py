@@ -2,7 +2,7 @@
 
 import pickle
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,6 +25,7 @@ class Loaded:
     version: str
     capabilities: list[str]
     block_sizes: list[int] | None
+    warnings: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from kvconform.launcher.workspace import Plan
 from kvconform.report.baseline import Baseline, BaselineError, read_baseline, write_baseline
 from kvconform.report.model import BaselineReport, Report
 
-__all__ = ["launch", "no_verdict"]
+__all__ = ["baseline_for", "finish", "launch", "no_verdict"]
 
 _MOST_CASES_FOR_ONE_WORKER = 1000
 
@@ -28,7 +28,7 @@ def launch(order: Order, on_progress: OnProgress) -> Report:
     try:
         order.check()
         order = replace(order, workers=order.workers or _usual_workers(order))
-        tally = Tally(order, select(order), _baseline(order))
+        tally = Tally(order, select(order), baseline_for(order))
     except (UsageError, BaselineError) as error:
         return no_verdict(order, str(error))
     try:
@@ -37,8 +37,12 @@ def launch(order: Order, on_progress: OnProgress) -> Report:
             _run_session(tally, on_progress)
     except KeyboardInterrupt:
         tally.problem = "The run was interrupted."
-    if order.update_baseline and order.baseline is not None:
-        return _update_baseline(tally, order.baseline)
+    return finish(tally)
+
+
+def finish(tally: Tally) -> Report:
+    if tally.order.update_baseline and tally.order.baseline is not None:
+        return _update_baseline(tally, tally.order.baseline)
     return conclude(tally)
 
 
@@ -55,7 +59,7 @@ def _usual_workers(order: Order) -> int:
     return min(2, os.cpu_count() or 1) if is_long else 1
 
 
-def _baseline(order: Order) -> Baseline | None:
+def baseline_for(order: Order) -> Baseline | None:
     if order.baseline is None or (order.update_baseline and not Path(order.baseline).exists()):
         return None
     return read_baseline(Path(order.baseline))

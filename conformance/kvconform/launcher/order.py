@@ -2,11 +2,20 @@
 
 import difflib
 import os
+import re
 import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-__all__ = ["LOAD_TIMEOUT", "TIMEOUT", "Order", "UsageError", "nearest", "parse_options"]
+__all__ = [
+    "LOAD_TIMEOUT",
+    "TIMEOUT",
+    "Order",
+    "UsageError",
+    "nearest",
+    "parse_options",
+    "parse_shard",
+]
 
 TIMEOUT = 30.0
 LOAD_TIMEOUT = 300.0
@@ -35,6 +44,8 @@ class Order:
     """Profiles in which an unsupported case fails."""
     baseline: str | None = None
     update_baseline: bool = False
+    shard: str | None = None
+    """`I/N`."""
     fuzz: float | None = None
     """How many seconds each worker explores, besides the cases."""
     workers: int | None = None
@@ -57,6 +68,10 @@ class Order:
                 "--update-baseline needs a run of every case. "
                 "Leave out --clause, --case, --profile and -x."
             )
+        if self.shard is not None and self.fuzz is not None:
+            raise UsageError("--fuzz is no part of a gate, so it takes no --shard. Vary --seed.")
+        if self.update_baseline and self.shard:
+            raise UsageError("One shard cannot update a baseline. `kvconform merge` can.")
         if self.update_baseline and self.fuzz is not None:
             raise UsageError(
                 "--fuzz finds other failures in every run, so no baseline can list them."
@@ -100,6 +115,14 @@ def parse_options(pairs: Iterable[str]) -> dict[str, str]:
             raise UsageError(f"--impl-option takes KEY=VALUE, not {pair!r}.")
         options[key] = value
     return options
+
+
+def parse_shard(text: str) -> tuple[int, int]:
+    if (match := re.fullmatch(r"(\d{1,6})/(\d{1,6})", text)) and 1 <= int(match[1]) <= int(
+        match[2]
+    ):
+        return int(match[1]), int(match[2])
+    raise UsageError(f"--shard takes I/N, with I from 1 to N, not {text!r}.")
 
 
 def nearest(name: str, known: Iterable[str]) -> str:

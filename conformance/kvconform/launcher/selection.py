@@ -7,7 +7,7 @@ from pathlib import Path
 from kvconform.cases import catalog
 from kvconform.engine.case import Case
 from kvconform.fuzz.machine import exploration_cases
-from kvconform.launcher.order import Order, UsageError, nearest
+from kvconform.launcher.order import Order, UsageError, nearest, parse_shard
 from kvconform.scenario import ScenarioError, load_case
 from kvconform.spec import CLAUSES, PROFILES
 
@@ -44,6 +44,13 @@ def select(order: Order, block_sizes: Collection[int] | None = None) -> Selected
         asked = {"--clause": order.clauses, "--profile": order.profiles, "--case": order.cases}
         flags = [f"{flag}={value}" for flag, values in asked.items() for value in values]
         raise UsageError(f"No case matches {' '.join(flags)}.")
+    if order.shard is not None:
+        index, count = parse_shard(order.shard)
+        if count > len(cases):
+            raise UsageError(
+                f"--shard={order.shard} makes more shards than the {len(cases)} cases."
+            )
+        cases = dict(list(cases.items())[index - 1 :: count])
     return Selected(cases, whole=len(cases) == len(everything))
 
 

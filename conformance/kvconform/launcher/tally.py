@@ -1,5 +1,7 @@
 """Folds the journal into results, and decides when a run stops early."""
 
+from typing import Any
+
 from kvconform.launcher.autopsy import Cause, cause_of
 from kvconform.launcher.gate import Gate
 from kvconform.launcher.journal import Died, Event, Finished, Loaded, LoadFailed, Loading, Started
@@ -24,6 +26,8 @@ class Tally:
         self.results: dict[str, CaseResult] = {}
         """As the workers gave them, before the gate."""
         self.outputs: dict[str, str] = {}
+        self.earlier_traits: list[dict[str, Any]] = []
+        """Those that merged shards saw. A report does not say in which case."""
         self.problem: str | None = None
         """Why there can be no verdict."""
         self.stopped: str | None = None

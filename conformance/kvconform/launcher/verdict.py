@@ -62,7 +62,7 @@ def _report(tally: Tally) -> Report:
         seed=order.seed,
         capabilities=loaded.capabilities if loaded else [],
         block_sizes=loaded.block_sizes if loaded else None,
-        traits=_traits_seen(results),
+        traits=_traits_seen([*tally.earlier_traits, *(r.traits or {} for r in results)]),
         selection=Selection(
             whole=selected.whole,
             count=len(selected.cases),
@@ -70,6 +70,7 @@ def _report(tally: Tally) -> Report:
             cases=list(order.cases),
             profiles=list(order.profiles),
             files=list(order.files),
+            shard=order.shard or "",
         ),
         clauses={
             clause.id: ClauseText(level=clause.level, text=clause.text)
@@ -78,6 +79,7 @@ def _report(tally: Tally) -> Report:
         },
         cases=[_case_report(result, tally) for result in results],
         required=list(order.required),
+        warnings=list(loaded.warnings) if loaded else [],
         notes=[
             f"--require={profile} checked nothing: no selected case is in that profile."
             for profile in order.required
@@ -127,10 +129,10 @@ def _unchecked_core(checked: Iterable[CaseResult]) -> list[str]:
     ]
 
 
-def _traits_seen(results: Iterable[CaseResult]) -> dict[str, list[Any]]:
+def _traits_seen(sightings: Iterable[dict[str, Any]]) -> dict[str, list[Any]]:
     seen: dict[str, list[Any]] = {}
-    for result in results:
-        for trait, value in (result.traits or {}).items():
+    for traits in sightings:
+        for trait, value in traits.items():
             if value not in seen.setdefault(trait, []):
                 seen[trait].append(value)
     return seen
@@ -158,6 +160,7 @@ def _case_report(result: CaseResult, tally: Tally) -> CaseReport:
         rerun=tally.order.rerun(result.id, file) if went_wrong and repeatable else "",
         scenario=scenario_name(result.id) if scenario else "",
         scenario_content=scenario,
+        timeline=result.timeline,
         pool_tokens=config.setting("max_tokens") if result.findings else None,
         new=result.outcome == "failed" and baseline is not None and baseline.predates(result.id),
     )

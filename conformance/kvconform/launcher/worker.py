@@ -71,7 +71,9 @@ class Worker:
         capabilities = sorted(capability.value for capability in declared.capabilities)
         sizes = None if declared.block_sizes is None else sorted(declared.block_sizes)
         self._journal.append(
-            Loaded(self._name, declared.name, declared.version, capabilities, sizes)
+            Loaded(
+                self._name, declared.name, declared.version, capabilities, sizes, declared.warnings
+            )
         )
         return Subject(implementation, declared, order.options, order.device, order.seed)
 

@@ -6,11 +6,15 @@ import re
 from pathlib import Path
 from typing import Any
 
+from kvconform.report.junit import junit
+from kvconform.report.markdown import summary
 from kvconform.report.model import Report
+from kvconform.report.pages import badge, page
 
 __all__ = ["replace_file", "scenario_name", "write_report", "write_scenarios"]
 
 _SCENARIO_SUFFIX = ".scenario.json"
+_VIEWS = {"junit.xml": junit, "summary.md": summary, "badge.svg": badge, "index.html": page}
 
 
 def write_report(report: Report, folder: Path) -> None:
@@ -18,6 +22,8 @@ def write_report(report: Report, folder: Path) -> None:
     write_scenarios(report, folder)
     content = report.model_dump(exclude_defaults=True)
     replace_file(folder / "report.json", json.dumps(content, indent=1) + "\n")
+    for name, view in _VIEWS.items():
+        replace_file(folder / name, view(report))
 
 
 def scenario_name(case_id: str) -> str:
@@ -45,7 +51,7 @@ def replace_file(path: Path, text: str) -> None:
     """A reader finds the old file or the new one, never a part of either."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        draft.write_text(text, encoding="utf-8")
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.json_schema import SkipJsonSchema
 
-from kvconform.results import Outcome
+from kvconform.results import Outcome, Timeline
 
 __all__ = [
     "DIALECT",
@@ -45,6 +45,8 @@ class Selection(_Record):
     cases: list[str]
     profiles: list[str]
     files: list[str]
+    shard: str = ""
+    """`I/N`, if this is one shard of those cases."""
 
 
 class ClauseText(_Record):
@@ -78,6 +80,8 @@ class CaseReport(_Record):
     scenario: str = ""
     """After a failure, the file that `kvconform replay` reproduces it from, beside this report."""
     scenario_content: SkipJsonSchema[dict[str, Any] | None] = Field(default=None, exclude=True)
+    timeline: Timeline | None = None
+    """After a failure, what happened to the pages around it."""
     pool_tokens: int | None = None
     """The size of the case's pool, if it has findings."""
     new: bool = False
@@ -133,6 +137,8 @@ class Report(_Record):
     required: list[str] = Field(default_factory=list)
     """The profiles in which an unsupported case has failed instead."""
     baseline: BaselineReport | None = None
+    warnings: list[str] = Field(default_factory=list)
+    """What the adapter has to say, such as that the backend's version has not been tried."""
     notes: list[str] = Field(default_factory=list)
     """Remarks on the baseline and the required profiles, which do not affect the verdict."""
 

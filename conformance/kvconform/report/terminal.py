@@ -10,9 +10,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from kvconform.report import outline
 from kvconform.report.model import CaseReport, FindingReport, Report
 from kvconform.results import Outcome
-from kvconform.spec import PROFILES
 
 __all__ = ["show"]
 
@@ -38,13 +38,15 @@ Sighting = tuple[CaseReport, FindingReport]
 def show(report: Report, console: Console, errors: Console, folder: Path | None = None) -> None:
     """`folder` is where the scenario files are."""
     if report.cases:
-        console.print(_by_profile(report.cases), soft_wrap=False)
+        console.print(_by_profile(report), soft_wrap=False)
         console.print()
     _show_known_failures(report, console)
     for (clause, _), sightings in _by_clause(report).items():
         _show_clause(report, clause, sightings, console, folder)
     _show_unmet_requirements(report, console)
     _show_baseline(report, console)
+    for warning in report.warnings:
+        console.print(Text.assemble(("warning: ", "yellow"), warning), soft_wrap=True)
     if report.verdict == "broken":
         errors.print(Text.assemble(("error: ", "bold red"), report.reason), soft_wrap=True)
         for case in report.cases:
@@ -53,18 +55,14 @@ def show(report: Report, console: Console, errors: Console, folder: Path | None 
     console.print(_verdict_line(report), soft_wrap=True)
 
 
-def _by_profile(cases: Sequence[CaseReport]) -> Table:
-    counts = Counter((case.profile, case.outcome) for case in cases)
-    seen = {"passed", "failed"} | {case.outcome for case in cases}
-    outcomes = [outcome for outcome in STYLES if outcome in seen]
+def _by_profile(report: Report) -> Table:
+    outcomes = outline.columns(report)
     table = Table("profile", box=box.SIMPLE_HEAD, show_edge=False)
     for outcome in outcomes:
         table.add_column(outcome.replace("_", " "), justify="right")
-    for profile in PROFILES:
-        row = {outcome: counts[profile, outcome] for outcome in outcomes}
-        if any(row.values()):
-            cells = (Text(str(n), STYLES[outcome] if n else "dim") for outcome, n in row.items())
-            table.add_row(profile, *cells)
+    for profile, counts in outline.by_profile(report).items():
+        cells = (Text(str(counts[o]), STYLES[o] if counts[o] else "dim") for o in outcomes)
+        table.add_row(profile, *cells)
     return table
 
 

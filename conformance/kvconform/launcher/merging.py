@@ -1,0 +1,134 @@
+"""Joins the reports of shards, and judges them as one run."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from kvconform import __version__
+from kvconform.launcher.journal import Finished, Loaded
+from kvconform.launcher.launch import baseline_for, finish, no_verdict
+from kvconform.launcher.order import Order, UsageError, parse_shard
+from kvconform.launcher.selection import select
+from kvconform.launcher.tally import Tally
+from kvconform.report.baseline import BaselineError
+from kvconform.report.model import CaseReport, Report
+from kvconform.results import CaseResult, Finding
+
+__all__ = ["merge"]
+
+_MUST_AGREE = ("implementation", "impl", "options", "device", "seed", "capabilities", "block_sizes")
+_FILTERS = ("clauses", "cases", "profiles")
+
+
+def merge(paths: Sequence[Path], gate: Order) -> Report:
+    """`gate` has the baseline and the required profiles. Without them, the shards' own apply."""
+    order = gate
+    try:
+        files = [path / "report.json" if path.is_dir() else path for path in paths]
+        shards = {file: _read(file) for file in files}
+        order = _whole_order(shards, gate)
+        order.check()
+        _check_complete(shards)
+        tally = Tally(order, select(order), baseline_for(order))
+    except (UsageError, BaselineError) as error:
+        return no_verdict(order, str(error))
+    for file, shard in shards.items():
+        subject = shard.implementation
+        declared = shard.capabilities, shard.block_sizes, shard.warnings
+        tally.loaded = Loaded("", subject.name, subject.version, *declared)
+        tally.earlier_traits += [{k: v} for k, values in shard.traits.items() for v in values]
+        for case in shard.cases:
+            tally.note(Finished("", _before_the_gate(case, file.parent), case.output))
+    if tally.results.keys() != tally.selected.cases.keys():
+        return no_verdict(order, "The shards' cases are not those of this kvconform.")
+    return finish(tally)
+
+
+def _read(file: Path) -> Report:
+    try:
+        report = Report.model_validate(json.loads(file.read_bytes()))
+    except OSError as error:
+        raise UsageError(f"{file}: {error.strerror}.") from error
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))
+        raise UsageError(f"{file} is no report of version 1: {where}: {first['msg']}.") from error
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{file} is not valid JSON: {error}.") from error
+    if not report.selection.shard:
+        raise UsageError(f"{file} is not the report of a run with --shard.")
+    if report.suite.version != __version__:
+        raise UsageError(f"{file} is from kvconform {report.suite.version}, not {__version__}.")
+    return report
+
+
+def _whole_order(shards: dict[Path, Report], gate: Order) -> Order:
+    (first_file, first), *others = shards.items()
+    for file, shard in others:
+        differing = [name for name in _MUST_AGREE if getattr(shard, name) != getattr(first, name)]
+        differing += [
+            name
+            for name in _FILTERS
+            if getattr(shard.selection, name) != getattr(first.selection, name)
+        ]
+        if differing and shard.complete and first.complete:
+            raise UsageError(f"{first_file} and {file} differ in: {', '.join(differing)}.")
+    required = {profile: None for shard in shards.values() for profile in shard.required}
+    return replace(
+        gate,
+        impl=first.impl,
+        options=first.options,
+        device=first.device,
+        seed=first.seed,
+        baseline=gate.baseline or (first.baseline.file if first.baseline else None),
+        required=gate.required or list(required),
+        **{name: getattr(first.selection, name) for name in _FILTERS},
+    )
+
+
+def _check_complete(shards: dict[Path, Report]) -> None:
+    found = sorted(parse_shard(shard.selection.shard) for shard in shards.values())
+    count = found[0][1]
+    if len(set(found)) < len(found) or any(total != count for _, total in found):
+        listed = ", ".join(f"{index}/{total}" for index, total in found)
+        raise UsageError(f"These are not the shards of one run: {listed}.")
+    if missing := sorted(set(range(1, count + 1)) - {index for index, _ in found}):
+        raise UsageError(f"Shards are missing: {', '.join(f'{i}/{count}' for i in missing[:20])}.")
+    for file, shard in shards.items():
+        if not shard.complete:
+            raise UsageError(
+                f"Shard {shard.selection.shard}, {file}, did not finish: {shard.reason}"
+            )
+
+
+def _before_the_gate(case: CaseReport, folder: Path) -> CaseResult:
+    outcome, reason = case.outcome, case.reason
+    if outcome == "known_failure":
+        outcome, reason = "failed", ""
+    elif outcome == "failed" and not case.findings:
+        outcome, reason = "unsupported", reason.partition("but the case ")[2]
+    findings = tuple(Finding(**finding.model_dump()) for finding in case.findings)
+    scenario = _scenario(folder / "scenarios" / Path(case.scenario).name) if case.scenario else None
+    return CaseResult(
+        case.id,
+        tuple(case.clauses),
+        case.profile,
+        outcome,
+        findings,
+        reason,
+        None,
+        scenario,
+        case.timeline,
+    )
+
+
+def _scenario(file: Path) -> dict[str, Any] | None:
+    """If only the report was kept, the merged one refers to the case instead."""
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (OSError, ValueError):
+        return None

@@ -1,0 +1,70 @@
+"""What every view of a report says: the headline, the counts, and the findings by clause."""
+
+import math
+from collections import Counter
+from typing import NamedTuple, get_args
+
+from kvconform.report.model import CaseReport, FindingReport, Report
+from kvconform.results import Outcome
+from kvconform.spec import PROFILES
+
+OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
+VERDICTS = {"pass": "PASS", "fail": "FAIL", "broken": "NO VERDICT"}
+
+
+class Sighting(NamedTuple):
+    case: CaseReport
+    finding: FindingReport
+
+
+def by_profile(report: Report) -> dict[str, Counter[Outcome]]:
+    counts: dict[str, Counter[Outcome]] = {profile: Counter() for profile in PROFILES}
+    for case in report.cases:
+        counts[case.profile][case.outcome] += 1
+    return {profile: count for profile, count in counts.items() if count}
+
+
+def columns(report: Report) -> list[Outcome]:
+    seen = {"passed", "failed"} | {case.outcome for case in report.cases}
+    return [outcome for outcome in OUTCOMES if outcome in seen]
+
+
+def by_clause(report: Report) -> dict[str, list[Sighting]]:
+    """Violations come before advisories. Within a clause: failures, and small cases, first."""
+    groups: dict[str, list[Sighting]] = {}
+    for case in report.cases:
+        for finding in case.findings:
+            groups.setdefault(finding.clause, []).append(Sighting(case, finding))
+    for sightings in groups.values():
+        sightings.sort(key=lambda s: (s.case.outcome != "failed", s.case.pool_tokens or math.inf))
+    return dict(sorted(groups.items(), key=lambda item: report.clauses[item[0]].level != "MUST"))
+
+
+def caveats(report: Report) -> list[str]:
+    """Whatever makes the verdict say less than it seems to. No view leaves these out."""
+    known = sum(case.outcome == "known_failure" for case in report.cases)
+    found = {
+        "partial run": not report.covers_suite and report.verdict != "broken",
+        f"{known} known failure{'s' * (known > 1)}": known,
+        "baseline does not match": report.baseline and report.baseline.mismatches,
+    }
+    return [caveat for caveat, applies in found.items() if applies]
+
+
+def headline(report: Report) -> str:
+    subject, qualifiers = report.implementation, ", ".join(caveats(report))
+    verdict = VERDICTS[report.verdict] + (f" ({qualifiers})" if qualifiers else "")
+    return f"{subject.name} {subject.version}: {verdict}"
+
+
+def remarks(report: Report) -> list[str]:
+    """Why the run is broken or fails, where no finding says so, and what else a reader is owed."""
+    unmet = Counter(c.reason for c in report.cases if c.outcome == "failed" and not c.findings)
+    mismatches = report.baseline.mismatches if report.baseline else []
+    return [
+        *filter(None, [report.reason]),
+        *(mismatch.message for mismatch in mismatches),
+        *(f"{reason} ({count} of them)" for reason, count in unmet.items()),
+        *report.warnings,
+        *report.notes,
+    ]
