@@ -73,6 +73,25 @@ def external_tokens_fill_every_group(sim: Sim, local: int) -> None:
 
 
 @case(
+    "CONN-2",
+    "PAGE-2",
+    shape=["llama", "gemma", "mamba-hybrid", "state-only"],
+    offered=[2, 3],
+    connector=True,
+    pages=10,
+)
+def load_waits_for_room(sim: Sim, offered: int) -> None:
+    """Room comes a little at a time, so the load is tried where it only just fits."""
+    holders = sim.crowd()
+    sim.connector.offers["alice"] = offered * sim.block
+    prompt = sim.tokens(2, blocks=offered)
+    while not (alice := sim.try_prefill("alice", prompt)) and holders:
+        sim.abort(holders.pop())
+    sim.abort(*holders)
+    sim.decode(alice or sim.prefill("alice", prompt))
+
+
+@case(
     "CONN-3",
     "KV-1",
     block=[4, 32],

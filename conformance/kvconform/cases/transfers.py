@@ -8,6 +8,8 @@ from kvconform.engine.sim import Sim
 from kvconform.protocol import Capability, Reason
 
 SHAPES = ["llama", "gemma", "mamba-hybrid"]
+LONE_SHAPES = ["window-only", "state-only"]
+"""One group, whose table has gaps: a load brings only the end of its prefix."""
 REASONS = ["aborted", "preempted"]
 connector_case = partial(case, needs=[Capability.REUSE], connector=True, pages=24)
 
@@ -101,7 +103,7 @@ def request_ends_before_it_has_any_page(sim: Sim, offered: int, delayed: bool) -
     "CONN-9",
     "KV-1",
     traits={"recovers_async_loads": True},
-    shape=SHAPES,
+    shape=SHAPES + LONE_SHAPES,
     local=[0, 1],
     then=["run", "abort", "abort-first"],
 )
@@ -126,7 +128,7 @@ def asynchronous_load_fails(sim: Sim, local: int, then: str) -> None:
     "CONN-9",
     "KV-1",
     traits={"recovers_sync_loads": True},
-    shape=SHAPES,
+    shape=SHAPES + LONE_SHAPES,
     sharer=ON_OFF,
     then=["run", "abort"],
 )

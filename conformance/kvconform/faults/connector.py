@@ -71,6 +71,21 @@ class OfferIsIgnored(Relaying):
             return 0, False
 
 
+@fault("offer-is-lost-while-waiting", "CONN-2", "load_waits_for_room[shape=llama,offered=2]")
+class OfferIsLostWhileWaiting(Relaying):
+    """A request that found no room at first computes the connector's tokens itself."""
+
+    class relay(Relay):
+        last_asked = ""
+
+        def get_num_new_matched_tokens(
+            self, request: protocol.Request, num_computed: int
+        ) -> tuple[int, bool]:
+            answer = self.connector.get_num_new_matched_tokens(request, num_computed)
+            has_waited, self.last_asked = self.last_asked == request.id, request.id
+            return (0, False) if has_waited else answer
+
+
 @fault(
     "G1",
     "CONN-4",
