@@ -14,7 +14,7 @@ _BY_PROFILE = {
         "reuse": "reuse partial_reuse enable_block_reuse enable_partial_reuse "
         "copy_on_partial_reuse lora salt media probe",
         "policies": "policies",
-        "hybrid": "window sinks recurrent compressed branch_snapshots prefill_only",
+        "hybrid": "window window_mixes sinks recurrent compressed branch_snapshots prefill_only",
         "conversations": "conversations close_conversation",
         "stats": "stats events",
         "connector": "connector connector_mixes store",

@@ -78,6 +78,7 @@ class Config:
             Capability.DISK_TIER: self.setting("disk_cache_size"),
             Capability.DRAFTS: self.max_drafts,
             Capability.WINDOW: any(layer.kind == "window" for layer in self.layers),
+            Capability.WINDOW_MIXES: len({layer.window for layer in self.layers} - {0}) > 1,
             Capability.SINKS: any(layer.sinks for layer in self.layers),
             Capability.RECURRENT: self.has_state,
             Capability.COMPRESSED: any(layer.kind == "compressed" for layer in self.layers),

@@ -32,7 +32,8 @@ PREFIXES = Chapter(
             "MUST",
             "reuse",
             "A hit covers every whole block of the prompt's prefix that is committed and need not "
-            "have been evicted, however many requests computed it.",
+            "have been evicted, however many requests computed it. Without the trait "
+            "`keeps_preempted`, preempting a request evicts the pages that only it holds.",
             "A manager that never reuses anything obeys every other clause.",
         ),
         Clause(

@@ -80,6 +80,11 @@ class CacheModel:
         if seq in self.live:
             self._commit(seq, commits.on_released(self.settings, seq, reason))
             del self.live[seq]
+            if reason == "preempted" and not self.settings.traits.keeps_preempted:
+                blocks = self.ledger.chain(seq.scope, seq.words[: seq.position])
+                pages = {Page(block, group) for block in blocks for group in range(len(self.rules))}
+                for page in pages - self.surely_held():
+                    self.ledger.owed.pop(page, None)
 
     def allocated(self, pages: int) -> None:
         """Once the pool has been short, any allocation may evict all that no request holds."""
