@@ -85,7 +85,11 @@ def partial_hit_is_withdrawn_before_it_runs(sim: Sim) -> None:
 
 @case("PAGE-5", needs=PARTIAL, block=WIDE_BLOCKS, pages=6)
 def prompt_that_fills_the_pool_comes_twice(sim: Sim) -> None:
-    prompt = sim.serve("alice", sim.tokens(blocks=sim.pool_blocks)).tokens
+    prompt = sim.tokens(blocks=sim.pool_blocks)
+    alice = sim.try_prefill("alice", prompt)
+    message = "an empty pool refuses a prompt that leaves it the declared `spare_pages`"
+    sim.expect("PAGE-3", alice, message, request=f"alice, with {sim.pool_blocks} blocks")
+    sim.finish(*filter(None, [alice]))
     message = "a prompt that ran on the empty pool is refused when it comes again"
     sim.expect("PAGE-5", sim.try_prefill("bob", prompt), message)
 
