@@ -24,6 +24,11 @@ SUBMODULE = "kvconform_adapter"
 
 BUILT_IN = {
     "kvref": "It comes with kvconform, so install that again.",
+    "sglang": (
+        "Install it with `pip install sglang==0.5.23`. In a checkout of kvconform, "
+        "`nox -s backends -- sglang` makes a smaller install for the CPU and runs it."
+    ),
+    "transformers": "Install it with `pip install transformers==5.19.0 psutil`.",
     "vllm": (
         "Install it with `pip install vllm==0.33.0`. In a checkout of kvconform, "
         "`nox -s backends -- vllm` makes a smaller install for the CPU and runs it."

@@ -1,0 +1,37 @@
+"""`--impl=transformers`: the paged cache of its continuous batching, unpatched, on the CPU."""
+
+from collections.abc import Mapping
+
+import transformers
+
+from kvconform.adapters import untried
+from kvconform.adapters.transformers.manager import CacheDriver
+from kvconform.protocol import Capability, Declaration, DeviceError, Manager, Setup
+
+_CAPABILITIES = {
+    Capability.REUSE,
+    Capability.ENABLE_BLOCK_REUSE,
+    Capability.WINDOW,
+    Capability.TENSORS,
+    Capability.RESET,
+    Capability.RUN_AHEAD,
+}
+# transformers refuses pages of fewer than 4 tokens. The protocol needs a list of the others.
+_BLOCK_SIZES = (4, 5, 8, 16, 32, 64, 128, 256)
+
+
+class Implementation:
+    def declare(self, options: Mapping[str, str]) -> Declaration:
+        if options:
+            raise ValueError(f"transformers takes no options, and was given {', '.join(options)}")
+        version = transformers.__version__
+        warnings = untried("transformers", version, "5.19.0")
+        return Declaration("transformers", version, _CAPABILITIES, _BLOCK_SIZES, warnings=warnings)
+
+    def create(self, setup: Setup) -> Manager:
+        if setup.device not in (None, "cpu"):
+            raise DeviceError("the transformers adapter runs on the CPU alone")
+        return CacheDriver(setup)
+
+
+kvconform_implementation = Implementation()

@@ -1,0 +1,148 @@
+"""Drives `PagedAttentionCache` with the calls that its scheduler makes, on the suite's batches.
+
+Full and sliding layers draw sectors from one pool, and cut them into blocks of different sizes.
+So the protocol's page is a sector, and its slot is transformers' own index of a row.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from transformers.generation.continuous_batching.requests import RequestState, RequestStatus
+
+from kvconform import protocol
+from kvconform.adapters.transformers.cache import ROW_BYTES, new_cache
+
+
+class _Step(NamedTuple):
+    state: Any
+    span: range
+    samples: bool
+    complete_blocks: dict[str, int]
+
+
+class CacheDriver:
+    def __init__(self, setup: protocol.Setup) -> None:
+        self._cache = new_cache(setup)
+        self._allocators = list(self._cache.cache_allocators.values())
+        self._states: dict[str, Any] = {}
+        self._serial = itertools.count()
+        self._batches: deque[dict[str, _Step]] = deque()
+        """Reserved and not yet run. There are two under asynchronous batching."""
+        self._words = {
+            (layer, plane): rows.numpy().view(np.uint64)[:, 0, 0]
+            for allocator in self._allocators
+            for layer, planes in allocator._kv_token_views.items()
+            for plane, rows in enumerate(planes)
+        }
+
+    def layout(self) -> protocol.Layout:
+        pool, rows = self._cache.pool, self._cache.bytes_per_sector // ROW_BYTES
+        return protocol.Layout(
+            self._allocators[0].tokens_per_page,
+            [protocol.Pool(pool.num_sectors, rows, reserved=pool.num_reserved_sectors)],
+            [
+                protocol.Group(a.layer_indices, ring=a.layer_type == "sliding_attention")
+                for a in self._allocators
+            ],
+            protocol.Traits(reuses_generated=True, retention="unspecified", keeps_preempted=False),
+        )
+
+    def admit(self, request: protocol.Request) -> protocol.Admission:
+        # The suite may use an id again while a step of its last owner is pending.
+        unique = f"{request.id}#{next(self._serial)}"
+        self._states[request.id] = RequestState(unique, list(request.tokens), max_new_tokens=None)
+        return protocol.Admission.QUEUED
+
+    def append(self, sampled: Mapping[str, int]) -> None:
+        for name, token in sampled.items():
+            self._states[name].update_and_check_completion(token, None)
+
+    def reserve(self, wanted: Mapping[str, int]) -> protocol.Reservation:
+        """Evicts where `prepare_next_batch` does. Whom to preempt is left to the suite."""
+        batch = self._schedule(wanted)
+        if wanted and not batch and self._cache.evict_cached_blocks():
+            batch = self._schedule(wanted)
+        left_out = [self._states[name] for name in wanted if name not in batch]
+        if any(state.status != RequestStatus.PENDING for state in left_out):
+            self._cache.evict_cached_blocks()
+        self._batches.append(batch)
+        return protocol.Reservation({name: step.span for name, step in batch.items()})
+
+    def _schedule(self, wanted: Mapping[str, int]) -> dict[str, _Step]:
+        """As `Scheduler._process_candidates`, with no safety margin."""
+        cache, batch = self._cache, {}
+        cache.pool.try_to_free_sectors()
+        for name, count in wanted.items():
+            state = self._states[name]
+            if state.status == RequestStatus.PENDING:
+                hit = cache.search_prefix_match(state.request_id, state.initial_tokens)
+                if hit:
+                    state.status, state.position_offset = RequestStatus.PREFILLING, hit
+            start, prompt = state.current_len(), len(state.initial_tokens)
+            span = range(start, min(start + count, prompt + state.generated_len()))
+            if cache.can_store_request_tokens(state, len(span)):
+                samples = span.stop >= prompt
+                state.status = RequestStatus.DECODING if samples else RequestStatus.PREFILLING
+                complete_blocks = cache.count_new_complete_blocks(state, len(span))
+                batch[name] = _Step(state, span, samples, complete_blocks)
+                state.position_offset = span.stop
+        return batch
+
+    def slots(self, request: str, group: int, start: int, stop: int) -> list[int]:
+        """A step's own positions come from its write indices, and earlier ones from its reads."""
+        allocator, state = self._allocators[group], self._states[request]
+        steps = (batch[request] for batch in self._batches if request in batch)
+        span = next((step.span for step in steps if step.state is state), None)
+        past = span.start if span else state.current_len()
+        indices: list[int] = allocator.get_read_indices(state.request_id, past, 0)
+        first = past - len(indices)
+        if span:
+            indices += allocator.get_write_indices(state.request_id, past, len(span))
+        return indices[start - first : stop - first] if start >= first else []
+
+    def computed(self, granted: Mapping[str, range]) -> None:
+        """As `update_batch`, which goes by each request's status, and not by who is still live."""
+        for step in self._batches.popleft().values():
+            if step.samples or step.state.status == RequestStatus.PREFILLING:
+                self._cache.mark_complete_blocks(step.state, step.complete_blocks)
+
+    def release(self, request: str, reason: protocol.Reason) -> None:
+        state = self._states.pop(request)
+        self._cache.free_blocks(state.request_id, no_cache=reason == "preempted")
+        # `clear_cancelled_requests` leaves the status as it was.
+        if reason != "aborted":
+            state.status = RequestStatus.FINISHED
+
+    def usage(self) -> list[protocol.Usage]:
+        """A sector is free if all its blocks are, and cached if the others are."""
+        pool = self._cache.pool
+        free, cached = pool.num_free_sectors, 0
+        for allocator in self._allocators:
+            size, trees = allocator.blocks_per_sector, pool._free_blocks[allocator.index].trees
+            free += sum(len(blocks) == size for blocks in trees.values())
+            cached += len({block // size for block in allocator.ledger.cached_blocks})
+        in_use = {
+            block // allocator.blocks_per_sector
+            for allocator in self._allocators
+            for table in allocator.block_table.values()
+            for block in table
+        }
+        return [protocol.Usage(len(in_use), cached, free)]
+
+    def write(
+        self, layer: int, plane: int, slots: NDArray[np.int64], words: NDArray[np.uint64]
+    ) -> None:
+        self._words[layer, plane][slots] = words
+
+    def read(self, layer: int, plane: int, slots: NDArray[np.int64]) -> NDArray[np.uint64]:
+        return np.asarray(self._words[layer, plane][slots])
+
+    def reset(self) -> None:
+        self._cache.reset()
+
+    def close(self) -> None:
+        """The cache holds nothing but Python objects and a CPU tensor."""
