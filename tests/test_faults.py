@@ -6,9 +6,9 @@ import pytest
 
 from kvconform import load_implementation
 from kvconform.cases import catalog
+from kvconform.engine.connector import ScriptedConnector
 from kvconform.engine.runner import Subject, run_case
 from kvconform.faults import FAULTS, VARIANTS
-from kvconform.protocol import Setup
 from kvconform.spec import CLAUSES
 
 CASES = {case.id: case for case in catalog()}
@@ -48,39 +48,11 @@ GOLDEN = {
 }
 """For each golden scenario, a fault and the clause under which the scenario finds it."""
 
-# No fault has asynchronous transfers, a store, tiers, drafts or a step reserved ahead yet.
-# These lists are exact, so an entry has to go as soon as it has a fault.
-CLAUSES_WITHOUT_A_FAULT = {
-    *("CONN-6", "CONN-7", "CONN-8", "CONN-9", "STORE-1", "STORE-2"),
-    *("TIER-1", "TIER-2", "TIER-3", "TIER-4", "TIER-5", "TIER-6", "DRAFT-1", "DRAFT-2", "AHEAD-1"),
-}
-SCRIPTS_WITHOUT_A_FAULT = {
-    "request_waits_for_its_load",
-    "pages_that_are_still_loading_are_no_hit",
-    "request_ends_during_its_load",
-    "asynchronous_load_fails",
-    "synchronous_load_fails",
-    "save_keeps_the_pages_of_an_ended_request",
-    "transfers_end_in_any_order",
-    "lower_tier_keeps_caches_apart",
-    "store_keeps_caches_apart",
-    "store_serves_only_its_own_model",
-    "disk_folder_is_shared_with_another_model",
-    "evicted_prefix_comes_back_from_a_lower_tier",
-    "frames_change_hands_within_one_step",
-    "two_requests_bring_up_one_prefix",
-    "prefix_is_recomputed_while_its_copy_lies_below",
-    "full_tier_drops_only_its_oldest",
-    "suspended_request_makes_room_and_resumes",
-    "suspended_request_shares_its_prefix",
-    "low_priority_goes_first_whatever_its_age",
-    "reset_empties_every_tier",
-    "rejected_drafts_are_rewound_across_every_edge",
-    "only_accepted_drafts_become_reusable",
-    "drafts_reach_the_end_of_the_pool",
-    "next_step_is_reserved_before_this_one_has_run",
-    "request_ends_with_its_next_step_reserved",
-}
+PUBLIC_REPORTS = 62
+"""How many faults restate one. docs/evidence.md lists the reports that none does."""
+
+ADVISORIES = {"evicts-at-random": {"CONV-6"}, "like-upstream": {"CONV-6", "PAGE-5", "SNAP-4"}}
+"""The SHOULD clauses that each lawful variant misses."""
 
 
 def run(implementation, case):
@@ -111,22 +83,27 @@ def test_golden_scenario_catches_a_fault(scenario):
 
 
 def test_every_clause_is_broken_by_a_fault():
-    assert set(CLAUSES) - {fault.clause for fault in FAULTS.values()} == CLAUSES_WITHOUT_A_FAULT
+    assert set(CLAUSES) - {fault.clause for fault in FAULTS.values()} == set()
+
+
+def test_each_public_report_is_caught_on_a_must():
+    levels = [CLAUSES[fault.clause].level for fault in FAULTS.values() if fault.source]
+    assert levels == ["MUST"] * PUBLIC_REPORTS
 
 
 def test_every_script_catches_a_fault():
     catching = [*(fault.case for fault in FAULTS.values()), *(f"golden[{s}]" for s in GOLDEN)]
-    assert set(map(script_of, CASES)) - set(map(script_of, catching)) == SCRIPTS_WITHOUT_A_FAULT
+    assert set(map(script_of, CASES)) - set(map(script_of, catching)) == set()
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_fault_loads_by_name_and_declares_what_its_base_does(name):
+def test_fault_loads_by_name_and_declares_what_its_base_does(name, tmp_path):
     fault = load_implementation(f"kvconform.faults:{name}")
     assert fault is FAULTS[name]
     assert fault.description
     assert replace(fault.declare({}), name="") == replace(fault.base.declare({}), name="")
-    config = CASES[fault.case].config
-    setup = Setup(config.llm_args, config.layers)
+    subject = Subject(fault, fault.declare({}), {})
+    setup = CASES[fault.case].config.setup(subject, ScriptedConnector(), tmp_path)
     assert fault.create(setup).layout().traits == fault.base.create(setup).layout().traits
 
 
@@ -135,8 +112,10 @@ def test_lawful_variant_passes_a_case_of_every_script(name):
     results = [
         run(VARIANTS[name], CASES[i]) for i in {script_of(i): i for i in reversed(CASES)}.values()
     ]
-    assert [r for r in results if r.outcome not in ("passed", "unsupported")] == []
-    assert sum(r.outcome == "passed" for r in results) > len(results) / 2
+    assert [r for r in results if r.outcome in ("failed", "error")] == []
+    missed = {finding.clause for result in results for finding in result.findings}
+    assert missed <= ADVISORIES.get(name, set())
+    assert {result.outcome for result in results if result.profile == "core"} >= {"passed"}
 
 
 def test_a_table_that_stops_growing_with_a_connector_fails_the_run(project):

@@ -26,6 +26,11 @@ _THEMES = (
     "conversations",
     "reports",
     "connector",
+    "transfers",
+    "store",
+    "tiers",
+    "scheduling",
+    "orders",
     "config",
 )
 

@@ -11,7 +11,7 @@ from kvconform import protocol
 from kvconform.adapters.kvref import Manager, values
 from kvconform.faults.seams import Hooked
 from kvref.group import Group
-from kvref.pages import Pages, present
+from kvref.pages import NO_PAGE, Pages, present
 from kvref.request import Request
 
 
@@ -29,6 +29,10 @@ def is_waiting_with_a_hit(request: Request) -> bool:
 def lose_a_page(group: Group) -> None:
     if group.pool.available:
         group.pool.allocate(1)
+
+
+def free_again(group: Group, pages: Pages) -> None:
+    group.pool.device.free.extend(pages.tolist())
 
 
 class Misconfigured(Hooked):
@@ -102,3 +106,18 @@ class Publishing(Hooked):
     def commits_each_chunk(self) -> bool:
         reuses = self.backend.llm_args.kv_cache_config.enable_block_reuse
         return reuses and not self.policy.min_snapshot
+
+
+class Deduplicating(Hooked):
+    """A request that commits a block which another holds gives up its own page for that one."""
+
+    def commit(self, request: Request, end: int, *, copy_tail: bool) -> None:
+        super().commit(request, end, copy_tail=copy_tail)
+        for group, theirs in zip(self.groups, self.indexed(request, end), strict=True):
+            pool, ours = group.pool, request.table.pages[group.index, : len(theirs)]
+            twins = (ours != theirs) & (ours != NO_PAGE) & (theirs != NO_PAGE)
+            twins &= pool.frames[theirs] < pool.size
+            if twins.any():
+                pool.lock(theirs[twins])
+                pool.unlock(ours[twins], request.priority)
+                ours[twins] = theirs[twins]

@@ -27,8 +27,12 @@ class Relaying(Hooked):
     relay: ClassVar[type[Relay]]
 
     def __init__(self, setup: Setup) -> None:
-        relay = setup.connector and self.relay(setup.connector)
-        super().__init__(replace(setup, connector=relay))
+        if setup.connector and self.is_relayed(setup):
+            setup = replace(setup, connector=self.relay(setup.connector))
+        super().__init__(setup)
+
+    def is_relayed(self, setup: Setup) -> bool:
+        return True
 
 
 @fault(

@@ -145,6 +145,21 @@ class RefusedTurnLosesTheRecords(Hooked):
 
 
 @fault(
+    "refusal-releases-the-records",
+    "CONV-2",
+    "turn_that_cannot_fit_leaves_the_records_alone[shape=gemma]",
+)
+class RefusalReleasesTheRecords(Hooked):
+    """A turn that is refused for its length closes its conversation."""
+
+    def admit(self, request: protocol.Request) -> int | Admission:
+        answer = super().admit(request)
+        if answer is Admission.REFUSED and request.conversation:
+            self.close_conversation(request.conversation)
+        return answer
+
+
+@fault(
     "turn-ends-at-release",
     "CONV-3",
     "turn_counts_once_its_prefill_has_ended[shape=gemma,edge=0,ending=aborted]",

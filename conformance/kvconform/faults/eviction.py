@@ -6,12 +6,13 @@ from itertools import count
 
 import numpy as np
 
+from kvconform import protocol
 from kvconform.faults.registry import fault
 from kvconform.faults.seams import Hooked, divert
 from kvconform.protocol import Reason, Setup
 from kvref.cache import Growth
 from kvref.group import Group
-from kvref.pages import NO_PAGE, Pages
+from kvref.pages import NO_PAGE, Pages, present
 from kvref.request import Request
 
 
@@ -110,3 +111,39 @@ class InnerBlockGoesFirst(Ranked):
     def rank(self, group: int, page: int) -> tuple[int, int]:
         committed = self.first_committed[group, page]
         return committed if self.depth[group, page] == 0 else self.last_held[group, page], 0
+
+
+@fault(
+    "E5",
+    "EVICT-1",
+    "last_window_outlasts_the_older_ones[shape=window-only,chunk=block]",
+    "sglang#35515",
+)
+class LastWindowGoesFirst(Hooked):
+    """A release renews the window pages that the request had left behind, so they outlast it."""
+
+    def release(self, request: str, reason: Reason) -> None:
+        state = self.live[request]
+        super().release(request, reason)
+        for group in self.windows:
+            stale = group.stale(state.history)
+            older = present(
+                self.indexed(state, state.committed)[group.index, stale.start : stale.stop]
+            )
+            group.pool.lock(older)
+            group.pool.unlock(older, state.priority)
+
+
+@fault(
+    "refusal-empties-the-cache",
+    "REUSE-3",
+    "prompt_that_can_never_fit_evicts_nothing[block=4,shares=on]",
+)
+class RefusalEmptiesTheCache(Hooked):
+    """Everything is evicted for a prompt before it is found to be too long for the pool."""
+
+    def admit(self, request: protocol.Request) -> int | protocol.Admission:
+        answer = super().admit(request)
+        for group in self.groups if answer is protocol.Admission.REFUSED else ():
+            group.pool.unlock(group.pool.allocate(group.pool.available))
+        return answer

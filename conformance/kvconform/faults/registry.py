@@ -4,36 +4,37 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from kvconform import protocol
 from kvconform.adapters.kvref import Manager, kvconform_implementation
 from kvconform.protocol import Capability, Declaration, Parsed, Setup
 
 Broken = TypeVar("Broken", bound=type[Manager])
 Parse = Callable[[dict[str, Any]], Parsed]
 
-_LISTED = {"memory": "listed"}
-
 
 @dataclass(frozen=True)
 class Variant:
-    """kvref without tensors, perhaps changed in a way that the spec allows."""
+    """A lawful manager. Most are kvref, changed in a way that the spec allows."""
 
     id: str
-    manager: type[Manager]
+    manager: Callable[[Setup], protocol.Manager]
     lacks: frozenset[Capability] = frozenset()
     parse: Parse = kvconform_implementation.parse
+    memory: str = "listed"
 
     def declare(self, options: Mapping[str, str]) -> Declaration:
-        if options and options != _LISTED:
-            raise ValueError(f"{self.id} has no tensors, and takes no option but memory=listed")
-        sound = kvconform_implementation.declare(_LISTED)
+        if options and options != {"memory": self.memory}:
+            raise ValueError(f"{self.id} takes no option but memory={self.memory}")
+        sound = kvconform_implementation.declare({"memory": self.memory})
         capabilities = set(sound.capabilities) - self.lacks
         return replace(sound, name=f"kvref:{self.id}", capabilities=capabilities)
 
-    def create(self, setup: Setup) -> Manager:
-        return self.manager(replace(setup, options=_LISTED))
+    def create(self, setup: Setup) -> protocol.Manager:
+        return self.manager(replace(setup, options={"memory": self.memory}))
 
 
 PLAIN = Variant("unbroken", Manager)
+WITH_TENSORS = Variant("unbroken-with-tensors", Manager, memory="tensors")
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Fault:
     def declare(self, options: Mapping[str, str]) -> Declaration:
         return replace(self.base, id=self.id).declare(options)
 
-    def create(self, setup: Setup) -> Manager:
+    def create(self, setup: Setup) -> protocol.Manager:
         return replace(self.base, manager=self.manager).create(setup)
 
 

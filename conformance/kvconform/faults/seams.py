@@ -1,6 +1,7 @@
 """Every place where a fault reaches into kvref, and every use of one of its private names."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -8,10 +9,15 @@ import numpy as np
 from kvconform.adapters.kvref import Manager
 from kvconform.protocol import Setup
 from kvref.cache import Growth
+from kvref.connectors import RequestData
+from kvref.connectors.folder import FolderScheduler
+from kvref.eviction import EvictionQueue
 from kvref.group import Group
-from kvref.matching import Match
-from kvref.pages import Pages
-from kvref.request import Request
+from kvref.keys import TOKEN_BYTES
+from kvref.matching import Match, Matcher
+from kvref.node import Key, Node
+from kvref.pages import NO_PAGE, PagePool, Pages, Tier
+from kvref.request import Request, RequestId
 from kvref.table import BlockTable
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -36,6 +42,7 @@ class Hooked(Manager):
         self._lifecycle = lifecycle = self.backend._requests
         self.live, self.stats = lifecycle.live, lifecycle.stats
         self.conversations, self._cache = lifecycle.conversations, lifecycle.cache
+        self.link, self.leaving = lifecycle.link, lifecycle.leaving
         self._grant = divert(lifecycle.grant, self.grant)
         self._advance = divert(lifecycle.advance, self.advance)
         self._look_up = divert(self._cache.look_up, self.look_up)
@@ -65,6 +72,12 @@ class Hooked(Manager):
     def commit_end(self, request: Request, *, closing: bool) -> int:
         return self._commit_end(request, closing=closing)
 
+    def is_loading(self, request: RequestId) -> bool:
+        return self.link is not None and request in self.link.loading
+
+    def is_saving(self, request: RequestId) -> bool:
+        return self.link is not None and request in self.link.saving
+
     def look_up_again(self, request: Request) -> None:
         request.table.truncate(0)
         self._lifecycle._look_up(request)
@@ -89,3 +102,77 @@ class Hooked(Manager):
         request.table = BlockTable(self.groups, Match(length, table), request.priority)
         request.committed = request.history = request.reserved = length
         request.borrowed = None
+
+
+def queued(queue: EvictionQueue) -> Pages:
+    return np.flatnonzero(queue._stamps).astype(np.int32)
+
+
+class Tiered(Hooked):
+    """Can override how a tier makes room."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        for pool in (group.pool for group in self.groups if group.pool.device.below):
+            divert(pool._make_room, partial(self.make_room, pool))
+
+    def make_room(self, pool: PagePool, tier: Tier, count: int) -> None:
+        PagePool._make_room(pool, tier, count)
+
+
+class Storing(Hooked):
+    """Can override which blocks kvref's folder connector saves after a step."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        if self.link and isinstance(scheduler := self.link._scheduler, FolderScheduler):
+            self._to_save = divert(scheduler._to_save, self.to_save)
+
+    def to_save(self, data: RequestData, group: Group) -> list[int]:
+        return self._to_save(data, group)
+
+
+class _UpstreamMatcher(Matcher):
+    """Tries only the child that shares most, and none of 32 or more, for a partial match."""
+
+    def _partial_blocks(self, node: Node, matched: int, key: Key) -> Iterator[tuple[int, Pages]]:
+        children, size = node.children, self.groups[0].tokens_per_block * TOKEN_BYTES
+        if matched == node.blocks and len(children) >= 32:
+            return Matcher(self.groups, partial=False)._partial_blocks(node, matched, key)
+        wanted = key[(node.start + matched) * size :][:size]
+        if self.partial and (best := next(node.children_like(wanted), None)):
+            # Upstream's block has inherited the pages of the siblings that are its prefixes.
+            node.children = [c for c in children if best[1].first_block.startswith(c.first_block)]
+        found = list(super()._partial_blocks(node, matched, key))
+        node.children = children
+        return iter(found)
+
+
+class Upstreamed(Hooked):
+    """Has upstream's choices in place of kvref's in matching, keeping and evicting."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        cache, backend = self._cache, self.backend
+        cache._matcher = _UpstreamMatcher(*cache._matcher)
+        # A prompt that is too long for the pool fails only when it asks for pages.
+        divert(backend._check_fits, backend._check_length)
+        # A partly matched block is copied, and never taken over.
+        divert(cache._holds_alone, lambda request, block: False)
+        # A block has one snapshot, the latest.
+        divert(cache._tree._serves_prefixes, lambda pages: NO_PAGE not in pages)
+        for group in self.groups:
+            # A minimum snapshot keeps no window for an identical prompt, which resumes earlier.
+            object.__setattr__(group.kind, "earliest_resume", lambda end: end)
+            # A record neither renews its pages nor has them evicted last.
+            divert(group.pool.retain, partial(self._count_record, group.pool))
+            for tier in group.pool.tiers:
+                divert(tier.idle.push, partial(self._push_by_priority, tier.idle))
+
+    @staticmethod
+    def _count_record(pool: PagePool, pages: Pages) -> None:
+        pool.retained[pages] += 1
+
+    @staticmethod
+    def _push_by_priority(queue: EvictionQueue, pages: Pages, ranks: Pages) -> None:
+        EvictionQueue.push(queue, pages, ranks // 2)

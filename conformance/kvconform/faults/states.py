@@ -170,8 +170,8 @@ class ConversationsKeepTheInterval(Hooked):
 
     def admit(self, request: protocol.Request) -> int | Admission:
         answer = super().admit(request)
-        snapshots = self.backend.llm_args.kv_cache_config.mamba_state_config
-        live, interval = self.live.get(request.id), snapshots.periodic_snapshot_interval
+        given = self.setup.llm_args["kv_cache_config"].get("mamba_state_config", {})
+        live, interval = self.live.get(request.id), given.get("periodic_snapshot_interval")
         if live and interval and self.states and self.policy.min_snapshot:
             periodic = range(interval, live.prompt_length + 1, interval)
             live.commit_points = sorted({*live.commit_points, *periodic})

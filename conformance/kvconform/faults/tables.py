@@ -94,3 +94,12 @@ class BlockSizeIsFixed(Misconfigured):
     """Blocks hold 32 tokens, whatever the setting."""
 
     overrides: ClassVar[dict[str, Any]] = {"tokens_per_block": 32}
+
+
+@fault("table-size-is-rounded-down", "PAGE-1", "request_reaches_the_longest_length[max_seq_len=66]")
+class TableSizeIsRoundedDown(Hooked):
+    """A table has room for the whole blocks of `max_seq_len`, and not for a partial one."""
+
+    def slots(self, request: str, group: int, start: int, stop: int) -> NDArray[np.int64]:
+        room = self.setup.llm_args["max_seq_len"] // self.block * self.block
+        return super().slots(request, group, start, stop)[: max(0, room - start)]

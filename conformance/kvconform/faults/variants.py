@@ -1,13 +1,19 @@
-"""Lawful managers that differ from kvref, for the faults that kvref's own ways rule out."""
+"""Lawful managers that differ from kvref. Each must pass, and some are the bases of faults."""
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
+from random import Random
 
 from kvconform import protocol
-from kvconform.faults.bases import Publishing, held
+from kvconform.faults.bases import Deduplicating, Publishing, held
+from kvconform.faults.private import WithoutReuse, WithRings
 from kvconform.faults.registry import PLAIN, Variant
-from kvconform.faults.seams import Hooked
+from kvconform.faults.seams import Hooked, divert, queued
+from kvconform.faults.upstream import NOT_UPSTREAM, LikeUpstream
 from kvconform.protocol import Capability, Layout
+from kvref.eviction import EvictionQueue
+from kvref.pages import Pages
 from kvref.request import Request
 
 
@@ -81,6 +87,90 @@ class WithoutPolicies(Hooked):
         return replace(layout, traits=replace(layout.traits, retention="unspecified"))
 
 
+class SharesLoads(Hooked):
+    """A request shares the pages that another loads in the same step, and falls with them."""
+
+    def __init__(self, setup: protocol.Setup) -> None:
+        super().__init__(setup)
+        self._queued: set[Request] = set()
+        self._owners: dict[Request, Request] = {}
+
+    def layout(self) -> Layout:
+        layout = super().layout()
+        if not self.link:
+            return layout
+        return replace(layout, traits=replace(layout.traits, publishes="reserved"))
+
+    def admit(self, request: protocol.Request) -> int | protocol.Admission:
+        answer = super().admit(request)
+        if answer != 0 or request.conversation or not self._loaders(self.live[request.id]):
+            return answer
+        self._queued.add(self.live[request.id])
+        return protocol.Admission.QUEUED
+
+    def grant(self, request: Request, count: int) -> range | None:
+        if request not in self._queued:
+            return super().grant(request, count)
+        self.look_up_again(request)
+        owners = [o for o in self._loaders(request) if o.reserved > o.external > request.history]
+        for owner in owners[:1]:
+            self.start_from(request, owner.external, owner.table.up_to(owner.external))
+        if span := super().grant(request, count):
+            self._queued.remove(request)
+            if owners:
+                self._owners[request] = owners[0]
+        else:
+            self.start_from(request, 0, request.table.up_to(0))
+        return span
+
+    def advance(self, request: Request, history: int) -> None:
+        owner = self._owners.pop(request, None)
+        has_failed = owner is not None and not owner.totals
+        if not (has_failed and self.roll_back(request)):
+            super().advance(request, history)
+
+    def roll_back(self, sharer: Request) -> bool:
+        if self.link:
+            self.link.forget(sharer)
+        self.look_up_again(sharer)
+        return True
+
+    def _loaders(self, request: Request) -> list[Request]:
+        """The requests without a local hit whose loads are a prefix of this one's prompt."""
+        return [
+            other
+            for other in self.live.values()
+            if 0 < other.external < len(request.tokens)
+            and not (other.history or other.external % self.block or self.policy.min_snapshot)
+            and (other.scope, other.key(other.external))
+            == (request.scope, request.key(other.external))
+        ]
+
+
+class EvictsAtRandom(Hooked):
+    """Takes any idle page, in every tier, and declares no order of eviction."""
+
+    def __init__(self, setup: protocol.Setup) -> None:
+        super().__init__(setup)
+        self._random = Random(0)
+        for tier in (tier for group in self.groups for tier in group.pool.tiers):
+            divert(tier.idle.peek, partial(self._any_pages, tier.idle))
+
+    def layout(self) -> Layout:
+        layout = super().layout()
+        return replace(layout, traits=replace(layout.traits, eviction="unspecified"))
+
+    def _any_pages(self, queue: EvictionQueue, count: int) -> Pages:
+        pages = queued(queue)
+        return pages[self._random.sample(range(len(pages)), min(count, len(pages)))]
+
+
+_ALL_BUT_LAYER_KINDS = frozenset(Capability) - {
+    Capability.WINDOW,
+    Capability.SINKS,
+    Capability.RECURRENT,
+    Capability.COMPRESSED,
+}
 _OF_POLICIES = {Capability.POLICIES, Capability.CONVERSATIONS, Capability.BRANCH_SNAPSHOTS}
 
 PUBLISHES_ON_RESERVE = Variant("publishes-on-reserve", PublishesOnReserve)
@@ -96,6 +186,11 @@ LOOKS_UP_WHEN_SCHEDULED = Variant(
     ),
 )
 WITHOUT_POLICIES = Variant("without-policies", WithoutPolicies, frozenset(_OF_POLICIES))
+SHARES_LOADS = Variant(
+    "shares-loads",
+    SharesLoads,
+    frozenset({Capability.CONNECTOR_MIXES, Capability.REVERT, Capability.RUN_AHEAD}),
+)
 
 VARIANTS = {
     variant.id: variant
@@ -104,5 +199,11 @@ VARIANTS = {
         PUBLISHES_ON_RESERVE,
         LOOKS_UP_WHEN_SCHEDULED,
         WITHOUT_POLICIES,
+        SHARES_LOADS,
+        Variant("without-reuse", WithoutReuse, _ALL_BUT_LAYER_KINDS),
+        Variant("with-rings", WithRings, _ALL_BUT_LAYER_KINDS),
+        Variant("deduplicates", Deduplicating),
+        Variant("evicts-at-random", EvictsAtRandom, frozenset({Capability.PRIORITIES})),
+        Variant("like-upstream", LikeUpstream, NOT_UPSTREAM),
     )
 }

@@ -1,0 +1,183 @@
+"""Managers that go wrong when pages move between the device and the tiers below it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from kvconform import protocol
+from kvconform.faults.bases import held
+from kvconform.faults.registry import fault
+from kvconform.faults.seams import Hooked, Tiered, divert
+from kvconform.protocol import Admission, Reservation, Setup
+from kvref.pages import PagePool, Pages, Tier
+from kvref.request import Request
+
+
+@fault(
+    "victims-are-dropped",
+    "TIER-1",
+    "evicted_prefix_comes_back_from_a_lower_tier[host=3,disk=64,shape=llama,edge=0]",
+)
+class VictimsAreDropped(Tiered):
+    """What the device evicts is dropped, although a lower tier has room."""
+
+    def make_room(self, pool: PagePool, tier: Tier, count: int) -> None:
+        while (short := count - len(tier.free)) > 0:
+            pool.on_evict(tier.idle.peek(short))
+
+
+@fault("E4", "TIER-3", "full_tier_drops_only_its_oldest[disk=16]", "sglang#4987")
+class HostEvictionNeverStops(Tiered):
+    """Eviction from the host never counts what it has freed, so it frees all that it can."""
+
+    def make_room(self, pool: PagePool, tier: Tier, count: int) -> None:
+        is_full_host = tier is pool.device.below and count > len(tier.free)
+        super().make_room(pool, tier, tier.available if is_full_host else count)
+
+
+@fault(
+    "X2",
+    "KV-1",
+    "frames_change_hands_within_one_step[host=2,disk=0,partial=on]",
+    "TensorRT-LLM#8813, TensorRT-LLM#9056",
+)
+class TransfersAreNotOrdered(Hooked):
+    """Pages come up to the device before those whose frames they take have gone down."""
+
+    def reserve(self, wanted: Mapping[str, int]) -> Reservation:
+        reservation = super().reserve(wanted)
+        copies = sorted(reservation.copies, key=lambda copy: (copy.target_pool or 0) > copy.pool)
+        return replace(reservation, copies=copies)
+
+
+@fault(
+    "E6",
+    "CALL-1",
+    "frames_change_hands_within_one_step[host=2,disk=0,partial=on]",
+    "TensorRT-LLM#12878, TensorRT-LLM#13029",
+)
+class OnboardingEvictsAPromisedHit(Hooked):
+    """In a batch, a hit in a lower tier is not held until its request's turn has come."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._pool = self.groups[0].pool
+        self._promised: dict[Request, tuple[Pages, Pages]] = {}
+
+    def reserve(self, wanted: Mapping[str, int]) -> Reservation:
+        for request in [self.live[name] for name in wanted][1:]:
+            pages = request.table.off_device()[0]
+            pages = pages[self._pool.cached[pages]]
+            self._promised[request] = pages, self._pool.generations[pages]
+            self._pool.unlock(pages)
+        return super().reserve(wanted)
+
+    def grant(self, request: Request, count: int) -> range | None:
+        if request in self._promised:
+            pages, generations = self._promised.pop(request)
+            if (self._pool.generations[pages] != generations).any():
+                raise LookupError(f"the hit of {request.id} is no longer cached")
+            self._pool.lock(pages)
+        return super().grant(request, count)
+
+
+@fault("X8", "PAGE-3", "two_requests_bring_up_one_prefix[host=64]", "LMCache#1034, LMCache#1254")
+class OnlyALoadUnpins(Hooked):
+    """Each lookup pins what it finds in a lower tier, and only loading it takes the pin away."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._pins: dict[Request, Pages] = {}
+
+    def look_up(self, request: Request) -> int:
+        branch = super().look_up(request)
+        self._pins[request] = request.table.off_device()[0]
+        self.groups[0].pool.lock(self._pins[request])
+        return branch
+
+    def grant(self, request: Request, count: int) -> range | None:
+        if (span := super().grant(request, count)) and request in self._pins:
+            self.groups[0].pool.unlock(self._pins.pop(request))
+        return span
+
+
+@fault(
+    "duplicate-adopts-a-copy-below",
+    "PAGE-1",
+    "prefix_is_recomputed_while_its_copy_lies_below[host=64]",
+)
+class DuplicateAdoptsACopyBelow(Hooked):
+    """A request that has computed a cached block again switches to it, wherever it lies."""
+
+    def commit(self, request: Request, end: int, *, copy_tail: bool) -> None:
+        pool, row = self.groups[0].pool, request.table.pages[0]
+        cached = self.indexed(request, end)[0]
+        below = np.flatnonzero((cached >= 0) & (pool.frames[cached] >= pool.size))
+        below = below[row[below] >= 0]
+        pool.lock(cached[below])
+        pool.unlock(row[below])
+        row[below] = cached[below]
+        super().commit(request, end, copy_tail=copy_tail)
+
+
+@fault("lower-tier-ignores-the-salt", "TIER-2", "lower_tier_keeps_caches_apart[field=salt,host=96]")
+class LowerTierIgnoresTheSalt(Hooked):
+    """A salted request that misses takes an unsalted prefix that lies in a lower tier."""
+
+    def look_up(self, request: Request) -> int:
+        scope, pool = request.scope, self.groups[0].pool
+        request.scope = replace(scope, salt=None)
+        found = self.indexed(request, len(request.tokens) - 1)[0]
+        if not len(found) or len(pool.off_device(found)) < len(found):
+            request.scope = scope
+        return super().look_up(request)
+
+
+@fault("suspend-does-nothing", "TIER-4", "suspended_request_makes_room_and_resumes[disk=32,edge=1]")
+class SuspendDoesNothing(Hooked):
+    """A suspended request keeps its pages on the device."""
+
+    def suspend(self, request: str) -> None:
+        """The request is merely left out of the next batches."""
+
+
+@fault(
+    "suspend-moves-shared-pages",
+    "PAGE-1",
+    "suspended_request_shares_its_prefix[host=32,then=resume]",
+)
+class SuspendMovesSharedPages(Hooked):
+    """A suspended request takes down with it the pages that a running one shares."""
+
+    def suspend(self, request: str) -> None:
+        super().suspend(request)
+        pool, pages = self.groups[0].pool, held(self.live[request], self.groups[0])
+        shared = pages[pool.frames[pages] < pool.size]
+        if (host := pool.device.below) and 0 < len(shared) <= host.available:
+            pool.move(shared, host)
+
+
+@fault(
+    "priority-is-ignored", "TIER-5", "low_priority_goes_first_whatever_its_age[block=4,order=210]"
+)
+class PriorityIsIgnored(Hooked):
+    """Every request has the default priority."""
+
+    def admit(self, request: protocol.Request) -> int | Admission:
+        return super().admit(replace(request, priority=35))
+
+
+@fault("G5", "TIER-6", "reset_empties_every_tier[host=0,disk=32,shape=llama]", "vllm#57727")
+class ResetClearsOnlyTheDevice(Hooked):
+    """A reset forgets what the device holds, and leaves the lower tiers as they are."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        divert(self._cache.clear, self._clear_device)
+
+    def _clear_device(self) -> None:
+        for group in self.groups:
+            self.unindex(
+                group, np.flatnonzero(group.pool.frames < group.pool.size).astype(np.int32)
+            )

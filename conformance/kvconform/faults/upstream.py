@@ -1,0 +1,70 @@
+"""kvref, with each choice made as TensorRT-LLM's manager V2 makes it. It must pass every MUST."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from kvconform import protocol
+from kvconform.faults.bases import Deduplicating, held
+from kvconform.faults.seams import Upstreamed
+from kvconform.protocol import Capability
+from kvref.cache import Growth
+from kvref.pages import Pages
+from kvref.request import Request
+
+NOT_UPSTREAM = frozenset(
+    {
+        Capability.BRANCH_SNAPSHOTS,
+        Capability.CLOSE_CONVERSATION,
+        Capability.CONFIG,
+        Capability.CONNECTOR_MIXES,
+        Capability.COPY_ON_PARTIAL_REUSE,
+        Capability.PREFILL_ONLY,
+        Capability.RUN_AHEAD,
+    }
+)
+
+
+class LikeUpstream(Deduplicating, Upstreamed):
+    """`Upstreamed` has the choices that lie deeper in kvref than these."""
+
+    def layout(self) -> protocol.Layout:
+        return replace(super().layout(), traits=protocol.Traits(eviction="lru"))
+
+    def admit(self, request: protocol.Request) -> int | protocol.Admission:
+        answer = super().admit(request)
+        if request.id in self.live:
+            self.live[request.id].expected_prompt_length = len(request.tokens) - 1
+        return answer
+
+    def reserve(self, wanted: Mapping[str, int]) -> protocol.Reservation:
+        """The override of `all_reusable` is silent."""
+        reservation = super().reserve(wanted)
+        return replace(reservation, notices=[n for n in reservation.notices if n.topic != "policy"])
+
+    def commit_end(self, request: Request, *, closing: bool) -> int:
+        """Generated tokens are never committed."""
+        return min(super().commit_end(request, closing=closing), request.prompt_length)
+
+    def allocate(self, request: Request, length: int, wanted: Sequence[Pages]) -> Growth | None:
+        """A snapshot is copied at the first resume, even one that ends on a block boundary."""
+        resumes = request.history and not request.totals and request.borrowed is None
+        shared = [g for g in self.states if resumes and g.pool.cached[held(request, g)[0]]]
+        if any(g.pool.available < 2 + len(g.pool.off_device(held(request, g))) for g in shared):
+            return None
+        growth = super().allocate(request, length, wanted)
+        for group in shared if growth else ():
+            snapshot, block = held(request, group)[:1], (request.history - 1) // self.block
+            request.table.pages[group.index, block] = group.pool.duplicate(snapshot)[0]
+            group.pool.unlock(snapshot, request.priority)
+        return growth
+
+    def advance(self, request: Request, history: int) -> None:
+        """A recurrent model's history is held back, with its windows, while a point lies ahead."""
+        points = request.commit_points
+        if self.states and points and history < points[-1] and history not in points:
+            request.history = history
+            for group in self.states:
+                request.table.drop(group, group.stale(history))
+            self.stats.publish(request)
+        else:
+            super().advance(request, history)
