@@ -9,7 +9,7 @@ from itertools import combinations
 from kvconform.cases.registry import EDGES, ON_OFF, case
 from kvconform.engine.sequence import Seq
 from kvconform.engine.sim import Sim
-from kvconform.protocol import Capability, Reason
+from kvconform.protocol import Capability, Reason, Request
 
 NEEDS = [Capability.REUSE, Capability.POLICIES, Capability.CONVERSATIONS]
 SHAPES = ["gemma", "mamba-hybrid"]
@@ -36,7 +36,12 @@ def take_turn(sim: Sim, name: str, before: Seq | None, edge: int = 0, chat: str 
     partial=ON_OFF,
 )
 @turn_case("CONV-2", "CONV-3", shape=SHAPES, block=[1, 32], turns=[3], edge=[1])
-def only_the_last_turns_are_kept(sim: Sim, edge: int) -> None:
+@turn_case("CONV-3", shape=SHAPES, edge=[0, 1], worn=[True], pages=24)
+def only_the_last_turns_are_kept(sim: Sim, edge: int, worn: bool = False) -> None:
+    """In a worn pool, each page has been cached and evicted before a record lists it."""
+    if worn:
+        sim.finish(*sim.crowd())
+        sim.overwrite_idle_memory()
     turns: list[Seq] = []
     for number in range(4):
         turns.append(take_turn(sim, f"turn-{number}", turns[-1] if turns else None, edge))
@@ -146,7 +151,11 @@ def overlapping_turns(sim: Sim, earlier: bool, order: str) -> None:
 
 
 @turn_case("CONV-5", "PAGE-3", shape=[*SHAPES, "window-only"], turns=[1, 4], pages=12)
-def abandoned_conversations_never_cause_a_refusal(sim: Sim) -> None:
+@turn_case("CONV-5", "CALL-1", shape=["window-only"], waiting=[1100], pages=12)
+def abandoned_conversations_never_cause_a_refusal(sim: Sim, waiting: int = 0) -> None:
+    """The turns that wait and never run overflow a table of 1,024 open conversations."""
+    requests = (Request(f"w{n}", sim.tokens(1), conversation=f"w{n}") for n in range(waiting))
+    sim.abort(*filter(None, map(sim.submit, requests)))
     for number in range(sim.pool_blocks):
         with sim.blame("CONV-5", "PAGE-2"):
             sim.serve(f"turn-{number}", sim.tokens(1, blocks=2), conversation=f"c{number}")

@@ -34,8 +34,12 @@ def oldest_release_goes_first(sim: Sim) -> None:
 
 
 @lru_case("EVICT-1", block=BLOCKS)
-def hit_renews_a_prefix(sim: Sim) -> None:
+@lru_case("EVICT-1", block=[4], earlier_hits=[100])
+def hit_renews_a_prefix(sim: Sim, earlier_hits: int = 0) -> None:
+    """Many hits without an eviction make a lazily kept queue compact itself."""
     popular, other = (sim.serve(name, sim.tokens(blocks=3)).tokens for name in ("popular", "other"))
+    for number in range(earlier_hits):
+        sim.visit(f"visitor-{number}", popular + sim.tokens(1))
     sim.serve("fan", popular + sim.tokens(blocks=1))
     leave_room_for(sim, 4)
     expect_kept(sim, "EVICT-1", "renewed", popular, 3)

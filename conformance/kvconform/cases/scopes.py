@@ -148,3 +148,14 @@ def image_in_the_block_that_decode_completes(sim: Sim) -> None:
         ("cat", alice.media),
     ):
         sim.serve(name, alice.tokens + sim.tokens(1), media=media)
+
+
+@case("MEDIA-2", needs=MEDIA, block=[4, 16], pages=8)
+def stream_of_images_turns_the_cache_over(sim: Sim) -> None:
+    """More images pass than the pool has slots, and the newest are shared as the first were."""
+    prompt = [PLACEHOLDER] * 2 * sim.block + sim.tokens(1)
+    for turn in range(sim.pool_blocks):
+        media = [image(start, 1, f"{turn}-{start}") for start in range(2 * sim.block)]
+        owner = sim.prefill(f"owner-{turn}", prompt, media=media)
+        sim.serve(f"sharer-{turn}", prompt, media=media)
+        sim.finish(owner)

@@ -58,8 +58,19 @@ for _field, _capability in FIELDS.items():
     store=True,
     pages=12,
 )
-def store_serves_only_its_own_model(sim: Sim) -> None:
-    stem = sim.serve("alice", sim.tokens(blocks=4)).tokens
+@case("STORE-1", needs=[Capability.RUN_AHEAD], shape=["llama", "gemma"], ahead=[True], store=True)
+def store_serves_only_its_own_model(sim: Sim, ahead: bool = False) -> None:
+    """With the next step reserved ahead, what is saved must still be the step that has run."""
+    stem = sim.tokens(blocks=4)
+    alice = sim.admit("alice", stem)
+    if ahead:
+        sim.reserve({alice: sim.block})
+        for _ in range(3):
+            sim.reserve({alice: sim.block})
+            sim.run()
+        sim.run()
+    sim.advance(alice)
+    sim.finish(alice)
     prompt = stem + sim.tokens(2)
     with sim.sibling(model="fine-tuned") as other, other.blame("STORE-2", "KV-1"):
         sim.expect_hit("STORE-2", other.serve("other-model", prompt), 0)

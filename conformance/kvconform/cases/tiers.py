@@ -84,6 +84,7 @@ def full_tier_drops_only_its_oldest(sim: Sim) -> None:
     policy=POLICIES[:2],
 )
 @tier_case("TIER-4", "KV-1", needs=[Capability.SUSPEND], disk=[32], edge=[1])
+@tier_case("CONN-3", needs=[Capability.SUSPEND], host=[32], edge=[1], connector=[True], pages=8)
 def suspended_request_makes_room_and_resumes(sim: Sim, edge: int) -> None:
     alice = sim.prefill("alice", sim.tokens(edge, blocks=3))
     for turn in range(2):
@@ -101,6 +102,14 @@ def suspended_request_makes_room_and_resumes(sim: Sim, edge: int) -> None:
     needs=[*REUSE, Capability.SUSPEND],
     host=[0, 2, 32],
     then=["resume", "abort"],
+    pages=12,
+)
+@tier_case(
+    "CONN-3",
+    needs=[*REUSE, Capability.SUSPEND],
+    host=[1, 2, 32],
+    then=["resume"],
+    connector=[True],
     pages=12,
 )
 def suspended_request_shares_its_prefix(sim: Sim, then: str) -> None:

@@ -1,6 +1,7 @@
 """Lookups that miss what is cached."""
 
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from kvconform import protocol
@@ -9,7 +10,8 @@ from kvconform.faults.bases import (
     Shortsighted,
 )
 from kvconform.faults.registry import fault
-from kvconform.protocol import Scope, Setup
+from kvconform.faults.seams import Hooked
+from kvconform.protocol import Admission, Scope, Setup
 from kvref.request import Request
 
 
@@ -140,3 +142,24 @@ class FirstPartialMatchWins(Siblings):
                 same = [ours == theirs for ours, theirs in zip(rest, block, strict=False)]
                 return start + [*same, False].index(False)
         return len(lookup.tokens)
+
+
+@fault("media-table-fills-up", "MEDIA-2", "stream_of_images_turns_the_cache_over[block=4]")
+class MediaTableFillsUp(Hooked):
+    """Only the first 32 pieces of media are ever recognised again."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._known: set[bytes] = set()
+
+    def admit(self, request: protocol.Request) -> int | Admission:
+        for item in request.media:
+            if len(self._known) < 32:
+                self._known.add(item.digest)
+        media = [
+            item
+            if item.digest in self._known
+            else replace(item, digest=item.digest + request.id.encode())
+            for item in request.media
+        ]
+        return super().admit(replace(request, media=media))
