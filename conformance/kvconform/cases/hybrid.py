@@ -65,6 +65,15 @@ def chat_with_repeats_and_forks(sim: Sim) -> None:
     sim.decode(second, sim.prefill("sibling", prompt + sim.tokens(2)))
 
 
+@case("HYB-2", needs=REUSE, shape=["gemma", "mamba-hybrid", "three-kinds"])
+def prompt_that_forked_early_is_repeated(sim: Sim) -> None:
+    prompt = sim.tokens(2, blocks=8)
+    sim.serve("first", prompt)
+    fork = prompt[: 3 * sim.block + 1] + sim.tokens(blocks=4)
+    sim.prefill("fork", fork)
+    sim.serve("repeat", fork)
+
+
 @case("HYB-1", "HYB-2", needs=REUSE, shape=MIXES, edge=EDGES, policy=POLICIES[:2])
 def hit_at_every_length(sim: Sim, edge: int) -> None:
     alice = sim.admit("alice", sim.tokens(edge, blocks=4))
