@@ -1,0 +1,122 @@
+"""Builds SGLang's pools and cache for a model, as its server does at start-up."""
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+from sglang.srt.configs.mamba_utils import Mamba2CacheParams, Mamba2StateShape
+from sglang.srt.mem_cache.allocator import PagedTokenToKVPoolAllocator, TokenToKVPoolAllocator
+from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
+from sglang.srt.mem_cache.cache_init_params import CacheInitParams
+from sglang.srt.mem_cache.memory_pool import HybridReqToTokenPool, ReqToTokenPool
+from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
+from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
+from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
+from sglang.srt.runtime_context import get_context
+
+from kvconform.protocol import DeviceError, Setup
+
+# The running state, the slot for its next snapshot, and the snapshot that it keeps locked.
+_STATES_PER_REQUEST = 3
+
+
+def build_cache(setup: Setup, core: str) -> Any:
+    """A `UnifiedRadixCache`, through which its pools can be reached."""
+    page = setup.tokens_per_block
+    kinds = {layer.kind for layer in setup.layers}
+    caching = _is_caching(setup)
+    has_states = "recurrent" in kinds
+    # A window pool maps from the full one, so without full layers the windows stay in that.
+    has_windows = kinds >= {"full", "window"}
+    # A model of states alone still takes a slot for each token, which costs no memory.
+    tokens = setup.llm_args["max_seq_len"] if kinds == {"recurrent"} else setup.blocks * page
+
+    publish_server_args(setup)
+    present = {
+        ComponentType.FULL: True,
+        ComponentType.SWA: has_windows,
+        ComponentType.MAMBA: has_states,
+    }
+    # SGLang has one window for all layers, and does not count the token being computed in it.
+    window = max(layer.window for layer in setup.layers) - 1
+    cache = UnifiedRadixCache(
+        CacheInitParams(
+            disable=not caching,
+            req_to_token_pool=_rows(setup.blocks, tokens + page, has_states, caching),
+            token_to_kv_pool_allocator=_allocator(tokens, page, has_windows),
+            page_size=page,
+            enable_mamba_extra_buffer=has_states and caching,
+            sliding_window_size=window if has_windows else None,
+            tree_components=tuple(kind for kind, is_present in present.items() if is_present),
+            tree_core_backend=core,
+        )
+    )
+    if ("rust" in type(cache.tree_core).__module__) != (core == "rust"):
+        raise DeviceError(
+            f"SGLang cannot use its {core} core here, and took {type(cache.tree_core).__name__}. "
+            "Pass --impl-option core=python to test that one."
+        )
+    return cache
+
+
+def publish_server_args(setup: Setup) -> None:
+    """They are global, and two managers may be alive, so each does this before it acts."""
+    has_states = any(layer.kind == "recurrent" for layer in setup.layers)
+    _publish(setup.tokens_per_block, _is_caching(setup), has_states)
+
+
+def _is_caching(setup: Setup) -> bool:
+    return bool(setup.llm_args["kv_cache_config"].get("enable_block_reuse", True))
+
+
+@lru_cache(maxsize=1)
+def _publish(page: int, caching: bool, has_states: bool) -> None:
+    """States may be kept at every page, so that short cases reach snapshots."""
+    get_context().override_server_args(
+        device="cpu",
+        attention_backend="torch_native",
+        page_size=page,
+        disable_radix_cache=not caching,
+        disable_overlap_schedule=True,
+        mamba_radix_cache_strategy="extra_buffer" if has_states else "no_buffer",
+        mamba_track_interval=page,
+        _mamba_cache_chunk_size=page,
+    ).install()
+
+
+def _allocator(tokens: int, page: int, has_windows: bool) -> Any:
+    if has_windows:
+        tensors = SWAKVPool(tokens, tokens, page, torch.half, 1, 1, [0], [1], "cpu")
+        return SWATokenToKVPoolAllocator(tokens, tokens, page, torch.half, "cpu", tensors, False)
+    if page == 1:
+        return TokenToKVPoolAllocator(tokens, torch.half, "cpu", None, False)
+    return PagedTokenToKVPoolAllocator(tokens, page, torch.half, "cpu", None, False)
+
+
+def _rows(blocks: int, width: int, has_states: bool, caching: bool) -> Any:
+    """The table of slots, which has a row for each request that may run at once."""
+    if not has_states:
+        return ReqToTokenPool(blocks, width, "cpu", False)
+    running = -(-blocks // _STATES_PER_REQUEST)
+    shape = Mamba2StateShape.create(
+        tp_world_size=1,
+        intermediate_size=1,
+        n_groups=1,
+        num_heads=1,
+        head_dim=1,
+        state_size=1,
+        conv_kernel=2,
+    )
+    return HybridReqToTokenPool(
+        size=running,
+        # A checkpoint takes one more, before it unlocks the last snapshot.
+        mamba_size=running * _STATES_PER_REQUEST + 1,
+        mamba_spec_state_size=0,
+        max_context_len=width,
+        device="cpu",
+        enable_memory_saver=False,
+        cache_params=Mamba2CacheParams(shape=shape, layers=[0]),
+        mamba_layer_ids=[0],
+        enable_mamba_extra_buffer=caching,
+        enable_overlap_schedule=False,
+    )

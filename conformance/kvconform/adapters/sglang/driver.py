@@ -1,0 +1,165 @@
+"""Makes the calls of SGLang's scheduler, without overlap, with a batch for each request."""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from sglang.srt.managers.schedule_batch import FINISH_ABORT, FINISH_LENGTH, ScheduleBatch
+from sglang.srt.mem_cache.common import checkpoint_kv_cache, release_kv_cache
+from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+
+from kvconform import protocol
+from kvconform.adapters.sglang import states
+from kvconform.adapters.sglang.build import build_cache, publish_server_args
+from kvconform.adapters.sglang.pools import StatePool, pool_of
+from kvconform.adapters.sglang.requests import translate
+
+
+class Driver:
+    def __init__(self, setup: protocol.Setup, core: str) -> None:
+        self._setup = setup
+        self._cache = cache = build_cache(setup, core)
+        self._rows, self._allocator = cache.req_to_token_pool, cache.token_to_kv_pool_allocator
+        self._page: int = cache.page_size
+        self._model = SimpleNamespace(
+            vocab_size=2**31,
+            is_encoder_decoder=False,
+            hf_text_config=SimpleNamespace(mamba_chunk_size=self._page),
+        )
+        self._members: dict[protocol.Layer, list[int]] = {}
+        for index, layer in enumerate(setup.layers):
+            self._members.setdefault(layer, []).append(index)
+        # Layers have tensors of their own, so groups that share an allocator share no memory.
+        self._pools = [pool_of(cache, layer) for layer in self._members]
+        self._state_pools = [i for i, pool in enumerate(self._pools) if isinstance(pool, StatePool)]
+        self._requests: dict[str, Any] = {}
+        self._batches: dict[str, Any] = {}
+        """The latest batch of each request that has begun to run."""
+        self._copies: list[protocol.Copy] = []
+
+    def layout(self) -> protocol.Layout:
+        # A prompt that leaves a cached one where its window is gone is published only up to there.
+        stops_at_forks = self._cache.supports_swa() and not self._state_pools
+        traits = protocol.Traits(
+            reuses_generated=True,
+            retention="unspecified" if stops_at_forks else "prompt_end",
+            sheds_windows=False,
+        )
+        return protocol.Layout(
+            self._page,
+            [pool.describe() for pool in self._pools],
+            [protocol.Group(layers, pool) for pool, layers in enumerate(self._members.values())],
+            traits,
+        )
+
+    def admit(self, request: protocol.Request) -> protocol.Admission:
+        self._requests[request.id] = translate(request)
+        return protocol.Admission.QUEUED
+
+    def append(self, sampled: Mapping[str, int]) -> None:
+        for name, token in sampled.items():
+            self._requests[name].output_ids.append(token)
+
+    def reserve(self, wanted: Mapping[str, int]) -> protocol.Reservation:
+        publish_server_args(self._setup)
+        granted = {}
+        for name, count in wanted.items():
+            request = self._requests[name]
+            span = self._decode(request) if request.output_ids else self._extend(request, count)
+            if span:
+                granted[name] = span
+        copies, self._copies = self._copies, []
+        return protocol.Reservation(granted, copies=copies)
+
+    def slots(self, request: str, group: int, start: int, stop: int) -> NDArray[np.int64]:
+        return self._pools[group].slots(self._requests[request], start, stop)
+
+    def computed(self, granted: Mapping[str, range]) -> None:
+        publish_server_args(self._setup)
+        for name in granted:
+            batch = self._batches[name]
+            for pool in self._state_pools:
+                self._copies += states.saved(batch, pool)
+            if batch.forward_mode.is_extend():
+                checkpoint_kv_cache(self._requests[name], self._cache)
+            elif self._cache.enable_mamba_extra_buffer:
+                states.record_decode_snapshot(batch)
+
+    def release(self, request: str, reason: protocol.Reason) -> None:
+        publish_server_args(self._setup)
+        ended = self._requests.pop(request)
+        if self._batches.pop(request, None) is None:
+            return
+        if reason == "finished":
+            ended.finished_reason = FINISH_LENGTH(len(ended.output_ids))
+        elif reason == "aborted":
+            ended.finished_reason = FINISH_ABORT()
+        # The scheduler publishes nothing more of a request that it retracts or aborts in prefill.
+        is_prefilled = ended.kv.kv_committed_len >= len(ended.origin_input_ids)
+        release_kv_cache(ended, self._cache, checkpoint=ended.finished() and is_prefilled)
+
+    def usage(self) -> list[protocol.Usage]:
+        return [pool.usage() for pool in self._pools]
+
+    def reset(self) -> None:
+        self._cache.reset()
+        self._rows.clear()
+        self._allocator.clear()
+
+    def close(self) -> None:
+        """The tree's own check of its locks, counts and eviction lists raises if it fails."""
+        self._cache.sanity_check()
+
+    def _decode(self, request: Any) -> range | None:
+        batch, position = self._batches[request.rid], request.kv.kv_committed_len
+        if not batch.check_decode_mem():
+            return None
+        with states.WithoutPinning() if self._cache.enable_mamba_extra_buffer else nullcontext():
+            batch.prepare_for_decode()
+        return range(position, position + 1)
+
+    def _extend(self, request: Any, count: int) -> range | None:
+        is_new = request.rid not in self._batches
+        if is_new:
+            if not self._rows.available_size():
+                return None
+            request.init_next_round_input(self._cache)
+            request.lock = self._cache.lock(request.last_node)
+        else:
+            request.init_next_round_input()
+        span = range(request.prefix_len, min(request.prefix_len + count, request.seqlen))
+        if self._cache.enable_mamba_extra_buffer:
+            span = range(span.start, states.chunk_end(request, span.stop, self._page))
+        if not self._has_room_for(span):
+            if is_new:
+                self._undo_lookup(request)
+            return None
+        request.extend_end = span.stop
+        batch = self._batches[request.rid] = ScheduleBatch.init_new(
+            [request],
+            self._rows,
+            self._allocator,
+            self._cache,
+            self._model,
+            enable_overlap=False,
+            spec_algorithm=SpeculativeAlgorithm.NONE,
+        )
+        batch.prepare_for_extend()
+        for pool in self._state_pools:
+            self._copies += states.restored(batch, pool)
+        return span
+
+    def _has_room_for(self, span: range) -> bool:
+        """SGLang raises if an allocation fails, and leaves it to the scheduler to ask first."""
+        pages = (span.stop - 1) // self._page - (span.start - 1) // self._page
+        usages = (pool.usage() for pool in self._pools if not isinstance(pool, StatePool))
+        return all(pages <= usage.free + usage.cached for usage in usages)
+
+    def _undo_lookup(self, request: Any) -> None:
+        self._cache.unlock(request.lock)
+        request.lock = request.kv.mamba_cow_src_index = None
+        if request.kv.holds_mamba:
+            release_kv_cache(request, self._cache, checkpoint=False)

@@ -1,0 +1,62 @@
+"""Reads slots and counts from SGLang's three kinds of pool."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvconform.protocol import Layer, Pool, Usage
+
+
+class FullPool:
+    def __init__(self, cache: Any) -> None:
+        self.cache = cache
+        self.allocator = cache.token_to_kv_pool_allocator
+
+    def describe(self) -> Pool:
+        page = self.cache.page_size
+        return Pool(self._sizes()[0] // page, page, reserved=1)
+
+    def usage(self) -> Usage:
+        total, cached, free = (size // self.describe().slots_per_page for size in self._sizes())
+        return Usage(total - cached - free, cached, free)
+
+    def slots(self, request: Any, start: int, stop: int) -> NDArray[np.int64]:
+        return np.asarray(self._row(request, start, stop).numpy(), np.int64)
+
+    def _row(self, request: Any, start: int, stop: int) -> Any:
+        table = self.cache.req_to_token_pool.req_to_token
+        return table[request.kv.req_pool_idx, start : min(stop, request.kv.kv_allocated_len)]
+
+    def _sizes(self) -> tuple[int, int, int]:
+        """In slots: all, those that can be evicted, and the free."""
+        allocator = getattr(self.allocator, "full_attn_allocator", self.allocator)
+        return allocator.size, self.cache.full_evictable_size(), allocator.available_size()
+
+
+class WindowPool(FullPool):
+    def _row(self, request: Any, start: int, stop: int) -> Any:
+        return self.allocator.translate_loc_from_full_to_swa(super()._row(request, start, stop))
+
+    def _sizes(self) -> tuple[int, int, int]:
+        allocator = self.allocator.swa_attn_allocator
+        return allocator.size, self.cache.swa_evictable_size(), allocator.available_size()
+
+
+class StatePool(FullPool):
+    def describe(self) -> Pool:
+        return Pool(self._sizes()[0], 1, reserved=1)
+
+    def slots(self, request: Any, start: int, stop: int) -> NDArray[np.int64]:
+        state = self.cache.req_to_token_pool.get_mamba_indices(request.kv.req_pool_idx)
+        return np.full(stop - start, int(state), np.int64)
+
+    def _sizes(self) -> tuple[int, int, int]:
+        allocator = self.cache.req_to_token_pool.mamba_allocator
+        return allocator.size, self.cache.mamba_evictable_size(), allocator.available_size()
+
+
+def pool_of(cache: Any, layer: Layer) -> FullPool:
+    if layer.kind == "recurrent":
+        return StatePool(cache)
+    return WindowPool(cache) if layer.kind == "window" and cache.supports_swa() else FullPool(cache)

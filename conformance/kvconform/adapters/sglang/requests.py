@@ -1,0 +1,31 @@
+"""From the suite's request to SGLang's."""
+
+from array import array
+from hashlib import sha256
+from typing import Any
+
+from sglang.srt.managers.schedule_batch import Modality, MultimodalDataItem, Req
+from sglang.srt.sampling.sampling_params import SamplingParams
+
+from kvconform.protocol import Request
+
+_SAMPLING = SamplingParams(max_new_tokens=2**30, ignore_eos=True)
+
+
+def translate(request: Request) -> Any:
+    tokens = array("q", request.tokens)
+    # SGLang keys media by putting ids that it derives from their identity in their place.
+    for media in request.media:
+        item = MultimodalDataItem(modality=Modality.IMAGE)
+        item.set_identity(sha256(media.digest).digest())
+        padding = item.padding_sequence(media.stop - media.start)
+        tokens[media.start : media.stop] = array("q", padding)
+    lora = request.scope.lora_id
+    return Req(
+        request.id,
+        "",
+        tokens,
+        _SAMPLING,
+        lora_id=None if lora is None else str(lora),
+        cache_salt=request.scope.salt,
+    )

@@ -1,0 +1,59 @@
+"""What SGLang leaves to its kernels and its scheduler in a model with Mamba layers.
+
+Its kernels can save a state from the middle of a step. The suite computes only the state at a
+step's end, so chunks are cut to end where SGLang wants one, and saving it is a listed copy.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from kvconform.protocol import Copy
+
+
+class WithoutPinning(TorchFunctionMode):
+    """A decode batch with snapshots pins a mask, which torch refuses where there is no GPU."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Iterable[type],
+        args: tuple[Any, ...] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        return args[0] if func is torch.Tensor.pin_memory else func(*args, **(kwargs or {}))
+
+
+def chunk_end(request: Any, wanted_end: int, page: int) -> int:
+    """As in SGLang's scheduler, only a prompt's last chunk may end inside a page."""
+    start = request.prefix_len
+    end = max(wanted_end // page * page, start + page)
+    if start < (request.mamba_branching_seqlen or 0) < end:
+        end = request.mamba_branching_seqlen
+    return int(min(end, request.seqlen))
+
+
+def restored(batch: Any, pool: int) -> list[Copy]:
+    """The copy that gives a request the state of its hit."""
+    if batch.mamba_cow_src_indices is None:
+        return []
+    return [Copy(int(batch.mamba_cow_src_indices), int(batch.mamba_cow_dst_indices), 1, pool)]
+
+
+def saved(batch: Any, pool: int) -> list[Copy]:
+    """The snapshot that the batch asked its kernels for."""
+    if batch.mamba_track_mask is None or not batch.mamba_track_mask:
+        return []
+    source = batch.req_to_token_pool.get_mamba_indices(batch.req_pool_indices)
+    return [Copy(int(source), int(batch.mamba_track_indices), 1, pool)]
+
+
+def record_decode_snapshot(batch: Any) -> None:
+    """A prefill batch records its own. Without overlap there is one slot for them, and no swap."""
+    if batch.mamba_track_mask:
+        held = batch.reqs[0].kv
+        held.mamba_last_track_idx = batch.mamba_track_buffer_indices[0]
+        held.mamba_prev_track_seqlen = held.mamba_last_track_seqlen
+        held.mamba_last_track_seqlen = held.kv_committed_len
