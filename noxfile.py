@@ -46,7 +46,10 @@ BACKENDS = {
         without_dependencies="""
             vllm==0.33.0 xgrammar==0.2.8 apache-tvm-ffi==0.1.11 llguidance==1.7.6
         """,
-        runs={"baseline.json": [], "baseline-manager.json": ["--impl-option=driver=manager"]},
+        runs={
+            "baseline.json": ["--require=core"],
+            "baseline-manager.json": ["--require=core", "--impl-option=driver=manager"],
+        },
     ),
 }
 NO_USAGE_REPORTS = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
