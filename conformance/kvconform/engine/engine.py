@@ -283,7 +283,7 @@ class Engine:
                 s for s in self.live.values() if s is not seq and (s.remaining or s in granted)
             ]
             local = self.transfers.local_hit(seq, start)
-            self.starts.begin(seq, local, rivals, owed=local == start)
+            self.starts.begin(seq, local, rivals, owed=local == start and not seq.found_no_room)
             self.conversations.arrived(seq)
         if self.config.connector:
             self.transfers.first_grant(seq, start)
@@ -321,6 +321,8 @@ class Engine:
         ]
         if waiting and not self.model.budget.fits(self.holders()):
             self.model.ran_short()
+            for seq in waiting:
+                seq.found_no_room = True
         self._fruitless_steps = self._fruitless_steps + 1 if waiting and not granted else 0
         if self._fruitless_steps >= PATIENCE:
             self._refused(f"nothing is granted to {', '.join(map(str, waiting))}"[:200])

@@ -47,6 +47,8 @@ class Seq:
         """How many of its last tokens may yet be rejected."""
         self.suspended = False
         self.was_granted = False
+        self.found_no_room = False
+        """Whether it waited for room, and so may have been looked up before its first grant."""
         self.begins_anywhere = False
         """Whether the model cannot know where its first grant should begin."""
         self._fingerprints: fingerprint.Words = np.empty(0, np.uint64)
@@ -82,4 +84,4 @@ class Seq:
         """The manager has taken its pages. It will look the request up again."""
         self.start_at(0)
         self.hit = self.first_step = None
-        self.was_granted = self.begins_anywhere = False
+        self.was_granted = self.found_no_room = self.begins_anywhere = False

@@ -10,7 +10,8 @@ PREFIXES = Chapter(
     "have been evicted: all allocations so far would fit the pool together, or the request that "
     "first committed the pages, or one that hit them, has held them through every allocation "
     "since. A manager that has found no room may have evicted anything, unless it refused, at "
-    "admission, a prompt that its pool could never hold.",
+    "admission, a prompt that its pool could never hold. A queued request that has waited for "
+    "room is owed no hit, as it may keep the one from its first attempt.",
     (
         Clause(
             "REUSE-1",
