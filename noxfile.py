@@ -37,6 +37,22 @@ class Backend:
 
 
 BACKENDS = {
+    "sglang": Backend(
+        with_dependencies="""
+            transformers==5.19.0 pydantic msgspec orjson psutil pyzmq requests aiohttp pillow
+            pybase64 openai fastapi ipython dill sentencepiece==0.2.1 gguf einops loguru
+            triton==3.9.0 partial-json-parser
+        """,
+        without_dependencies="""
+            sglang==0.5.23 compressed-tensors==0.18.0 xgrammar==0.2.7 apache-tvm-ffi==0.1.11
+        """,
+        runs={"baseline.json": [], "baseline-python.json": ["--impl-option=core=python"]},
+    ),
+    "transformers": Backend(
+        with_dependencies="transformers==5.19.0 psutil",
+        without_dependencies="",
+        runs={"baseline.json": []},
+    ),
     "vllm": Backend(
         with_dependencies="""
             transformers==5.19.0 pydantic msgspec cbor2 xxhash psutil pyzmq cachetools requests
@@ -48,6 +64,7 @@ BACKENDS = {
         """,
         runs={
             "baseline.json": ["--require=core"],
+            "baseline-prompt-end.json": ["--require=core", "--impl-option=retention=prompt_end"],
             "baseline-manager.json": ["--require=core", "--impl-option=driver=manager"],
         },
     ),
@@ -133,7 +150,8 @@ def backends(session: nox.Session) -> None:
         backend = BACKENDS[name]
         environment = Environment(session, name, sys.executable, linked=[])
         environment.install("-e", str(ROOT), *backend.with_dependencies.split())
-        environment.install("--no-deps", *backend.without_dependencies.split())
+        if backend.without_dependencies:
+            environment.install("--no-deps", *backend.without_dependencies.split())
         command = [environment.python.with_name("kvconform"), "run", f"--impl={name}", "-n", "2"]
         folder = ROOT / "backends" / name
         with session.chdir(session.invoked_from):
@@ -141,8 +159,8 @@ def backends(session: nox.Session) -> None:
                 gate = f"--baseline={folder / baseline}"
                 session.run(*command, *options, gate, *arguments, env=NO_USAGE_REPORTS)
         # Each script shows a bug with the backend's calls alone, and fails once the bug is gone.
-        if (scripts := folder / "_all.py").exists():
-            session.run(environment.python, scripts, env=NO_USAGE_REPORTS)
+        for script in sorted(folder.glob("_all.py")) or sorted(folder.glob("[!_]*.py")):
+            session.run(environment.python, script, env=NO_USAGE_REPORTS)
 
 
 @nox.session

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+import backend_table
 from kvconform.config import golden as config
 from kvconform.config import manifest
 from kvconform.report import baseline, model
@@ -14,6 +15,7 @@ from kvconform.spec import render
 
 ROOT = Path(__file__).resolve().parent.parent
 MANIFEST = "golden/llm_args_golden_manifest.json"
+TABLE_MARK = "<!-- Generated from backends/ by `nox -s golden`. -->\n"
 TABLES_MARK = "<!-- The rest is generated from reference/kvref/config by `nox -s golden`. -->\n"
 
 
@@ -24,6 +26,11 @@ def as_json(produce: Callable[[], object]) -> Callable[[], str]:
 def config_page() -> str:
     prose = (ROOT / "docs/config.md").read_text(encoding="utf-8").partition(TABLES_MARK)[0]
     return f"{prose}{TABLES_MARK}\n{config.field_tables()}"
+
+
+def backends_page() -> str:
+    before, _, after = (ROOT / "docs/backends.md").read_text(encoding="utf-8").split(TABLE_MARK)
+    return TABLE_MARK.join([before, f"\n{backend_table.table(ROOT / 'backends')}\n", after])
 
 
 def report_manifest_changes() -> None:
@@ -38,6 +45,7 @@ def report_manifest_changes() -> None:
 GENERATED: dict[str, Callable[[], str]] = {
     MANIFEST: lambda: config.manifest().text(),
     "docs/config.md": config_page,
+    "docs/backends.md": backends_page,
     "schemas/kv_cache_config.schema.json": as_json(config.cache_schema),
     "schemas/llm_args.schema.json": as_json(config.llm_args_schema),
     "docs/spec.md": render.markdown,

@@ -1,7 +1,8 @@
 """`--impl=vllm`: vLLM's own cache manager and scheduler, unpatched, on the CPU.
 
 By default it runs the real `Scheduler`. With `--impl-option driver=manager` it calls
-`KVCacheManager` itself, which lets the suite choose every batch.
+`KVCacheManager` itself, which lets the suite choose every batch. `retention=prompt_end` sets
+`prefix_cache_retention_interval` to 0, as vLLM's engine does by default.
 """
 
 import os
@@ -18,7 +19,7 @@ from kvconform.adapters.vllm.manager import ManagerDriver
 from kvconform.adapters.vllm.scheduler import SchedulerDriver
 from kvconform.protocol import Capability, Declaration, DeviceError, Manager, Setup
 
-_OPTIONS = {"driver": ("scheduler", "manager")}
+_OPTIONS = {"driver": ("scheduler", "manager"), "retention": ("every_block", "prompt_end")}
 _COMMON = {
     Capability.REUSE,
     Capability.ENABLE_BLOCK_REUSE,

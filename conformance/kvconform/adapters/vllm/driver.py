@@ -53,6 +53,8 @@ class Driver:
         ]
         # All groups draw on one pool, whose first block is the null block.
         self.cache_config = specs.KVCacheConfig(setup.blocks * len(groups) + 1, [], groups)
+        self.keeps_every_block = setup.options.get("retention") != "prompt_end"
+        self.cache_config.prefix_cache_retention_interval = None if self.keeps_every_block else 0
         self.requests: dict[str, Any] = {}
         self._hasher = get_request_block_hasher(self.block, sha256)
 
@@ -95,6 +97,7 @@ class Driver:
                 publishes="reserved",
                 reuses_generated=True,
                 eviction="lru",
+                retention="every_block" if self.keeps_every_block else "prompt_end",
                 recovers_async_loads=True,
                 # With several groups vLLM refuses, by design, to hear of single failed blocks.
                 recovers_sync_loads=len(self.members) == 1,
