@@ -162,10 +162,14 @@ def abandoned_conversations_never_cause_a_refusal(sim: Sim, waiting: int = 0) ->
 
 
 @turn_case("CONV-6", shape=["window-only", "state-only"], pages=16)
-def listed_pages_are_evicted_last(sim: Sim) -> None:
-    turn = take_turn(sim, "turn", None)
+@turn_case(
+    "CONV-6", needs=[*NEEDS, Capability.PRIORITIES], shape="window-only", rank=[0, 100], pages=16
+)
+def listed_pages_are_evicted_last(sim: Sim, rank: int | None = None) -> None:
+    details = {} if rank is None else {"priority": rank}
+    turn = sim.serve("turn", sim.tokens(blocks=4), conversation="chat", **details)
     for number in range(sim.pool_blocks + 2):
-        sim.serve(f"one-off-{number}", sim.tokens(blocks=2))
+        sim.serve(f"one-off-{number}", sim.tokens(blocks=2), **details)
     hit = sim.visit("next-turn", turn.tokens + sim.tokens(1))
     sim.expect_equal(
         "CONV-6", "the next turn's hit after many one-off prompts", hit, len(turn.tokens)

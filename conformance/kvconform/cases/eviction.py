@@ -62,6 +62,19 @@ def shared_stem_outlasts_its_branches(sim: Sim) -> None:
     expect_kept(sim, "EVICT-2", "stem", stem, 2)
 
 
+@lru_case("EVICT-1", "REUSE-3", block=[1, 16])
+def branches_fork_again_after_their_uncle_is_evicted(sim: Sim) -> None:
+    """A compressed tree joins the nodes around the gap, and must keep what hangs below them."""
+    stem = sim.tokens(blocks=1)
+    sim.serve("uncle", stem + sim.tokens(blocks=1))
+    trunk = stem + sim.tokens(blocks=1)
+    branches = [sim.serve(name, trunk + sim.tokens(blocks=2)).tokens for name in ("alice", "bob")]
+    leave_room_for(sim, 6)
+    expect_kept(sim, "EVICT-1", "alice-again", branches[0], 4)
+    fork = sim.prefill("fork", branches[0][: 3 * sim.block] + sim.tokens(blocks=2))
+    sim.serve("fork-again", fork.tokens + sim.tokens(1))
+
+
 @lru_case("EVICT-3", block=WIDE_BLOCKS, partial=False)
 def pages_with_nothing_reusable_go_first(sim: Sim) -> None:
     """Each request computes the same partial block, of which at most one copy is worth keeping."""

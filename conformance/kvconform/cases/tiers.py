@@ -161,9 +161,13 @@ def low_priority_goes_first_whatever_its_age(sim: Sim, order: str) -> None:
     shape="gemma",
 )
 @tier_case("TIER-6", "EVENT-1", needs=[*REUSE, Capability.RESET, Capability.PROBE], events=[4096])
-def reset_empties_every_tier(sim: Sim) -> None:
+@tier_case("TIER-6", needs=[*REUSE, Capability.RESET], tails=[True], pages=48)
+def reset_empties_every_tier(sim: Sim, tails: bool = False) -> None:
+    """With `tails`, each prompt supersedes a partial block, which must not be left behind."""
     prompts = [sim.tokens(blocks=4) for _ in range(5)]
     for number, prompt in enumerate(prompts):
+        if tails:
+            sim.serve(f"shorter-{number}", prompt[:-2])
         sim.serve(f"before-{number}", prompt, conversation="chat")
     sim.reset()
     cached = [usage.cached for usage in sim.usage()]

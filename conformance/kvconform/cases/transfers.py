@@ -88,7 +88,11 @@ def request_ends_during_its_load(sim: Sim, reason: Reason, point: str) -> None:
 
 
 @connector_case("CONN-8", "PAGE-3", offered=[0, 2], delayed=ON_OFF)
-def request_ends_before_it_has_any_page(sim: Sim, offered: int, delayed: bool) -> None:
+@connector_case("CONN-7", "PAGE-3", offered=0, delayed=False, saved=[True])
+def request_ends_before_it_has_any_page(
+    sim: Sim, offered: int, delayed: bool, saved: bool = False
+) -> None:
+    sim.connector.saving |= {"alice"} if saved else set()
     prompt = sim.tokens(2, blocks=3)
     sim.connector.offers["alice"] = offered * sim.block
     sim.connector.delayed |= {"alice"} if delayed else set()

@@ -147,3 +147,13 @@ class RefusalEmptiesTheCache(Hooked):
         for group in self.groups if answer is protocol.Admission.REFUSED else ():
             group.pool.unlock(group.pool.allocate(group.pool.available))
         return answer
+
+
+@fault(
+    "deepest-goes-first", "EVICT-1", "branches_fork_again_after_their_uncle_is_evicted[block=16]"
+)
+class DeepestGoesFirst(Ranked):
+    """The block that lies furthest into its prompt is evicted first, whatever its age."""
+
+    def rank(self, group: int, page: int) -> tuple[int, int]:
+        return -self.depth[group, page], self.last_held[group, page]
