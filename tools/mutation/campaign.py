@@ -4,6 +4,7 @@ import random
 import re
 import sys
 from argparse import Namespace
+from functools import cache
 from pathlib import Path
 
 from mutation import suite
@@ -41,6 +42,13 @@ def conduct(reference: Path, records: Records, labels: Labels, options: Namespac
     names = {name for name in suite.runs() if re.search(options.cases, name)}
     order = CaseOrder(records, names, options.seed)
     originals = {source.module: source.compile() for source in sources}
+
+    @cache
+    def require_sound(killer: str) -> None:
+        """The records may be older than the case, and a case that always fails kills nothing."""
+        if suite.judge(originals, [(killer, records.seconds[killer])]).outcome != "passed":
+            raise SystemExit(f"The original does not pass {killer}.")
+
     for done, key in enumerate(keys):
         if done % _SAVE_EVERY == 0:
             records.save(options.records)
@@ -50,6 +58,7 @@ def conduct(reference: Path, records: Records, labels: Labels, options: Namespac
         cases = order.cases_for(key, mutant.statement.key)[: options.most_cases]
         verdict = suite.judge(codes, [(name, records.seconds[name]) for name in cases])
         if verdict.killer:
+            require_sound(verdict.killer)
             order.note_kill(key, verdict.killer, verdict.cases_run)
         earlier = records.verdicts.get(key)
         if verdict.killer or not earlier or verdict.cases_run >= earlier.cases_run:

@@ -14,6 +14,7 @@ class CaseOrder:
     def __init__(self, records: Records, names: Collection[str], seed: int) -> None:
         self._records = records
         self._spread = _spread({name: records.seconds[name] for name in names}, seed)
+        self._specialists_by_module: dict[str, list[str]] = {}
         self._killers: dict[str, Counter[str]] = defaultdict(Counter)
         for key, verdict in records.verdicts.items():
             if verdict.killer in names:
@@ -25,13 +26,25 @@ class CaseOrder:
             self._killers[scope][killer] += min(cases_run, 10) ** 2
 
     def cases_for(self, key: str, statement: str) -> list[str]:
-        """In turn: killers in the same function, in the module, anywhere, and other cases."""
+        """In turn: killers in the same function, in the module and anywhere, and other cases."""
         reaching = self._records.cases_reaching(statement)
         killers = ([name for name, _ in self._killers[s].most_common()] for s in _scopes(key))
-        queues = (
-            [name for name in queue if name in reaching] for queue in (*killers, self._spread)
-        )
-        return [name for name in dict.fromkeys(chain(*zip_longest(*queues))) if name]
+        queues = [*killers, self._specialists(key.partition(".")[0]), self._spread]
+        turns = zip_longest(*([name for name in queue if name in reaching] for queue in queues))
+        return [name for name in dict.fromkeys(chain(*turns)) if name]
+
+    def _specialists(self, module: str) -> list[str]:
+        """Cases that run the module's rarely run statements, taking each statement in turn."""
+        if module not in self._specialists_by_module:
+            statements = [key for key in self._records.reach if key.startswith(f"{module}.")]
+            crowds = dict.fromkeys(frozenset(self._records.cases_reaching(s)) for s in statements)
+            queues = (
+                [name for name in self._spread if name in crowd]
+                for crowd in sorted(crowds, key=len)
+            )
+            names = dict.fromkeys(chain(*zip_longest(*queues)))
+            self._specialists_by_module[module] = [name for name in names if name]
+        return self._specialists_by_module[module]
 
 
 def _scopes(key: str) -> tuple[str, ...]:
