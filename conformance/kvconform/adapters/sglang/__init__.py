@@ -1,6 +1,7 @@
 """`--impl=sglang`: SGLang's `UnifiedRadixCache` and `ScheduleBatch`, unpatched, on the CPU.
 
 By default the tree's core is the one in Rust. `--impl-option core=python` takes the other.
+With `chunks=any` a Mamba model's chunks may end inside a page, as under `--enable-mixed-chunk`.
 """
 
 import os
@@ -22,7 +23,7 @@ from kvconform.adapters.sglang.driver import Driver  # noqa: E402
 from kvconform.protocol import Capability, Declaration, DeviceError, Manager, Setup  # noqa: E402
 
 _TRIED_VERSION = "0.5.23"
-_CORES = ("rust", "python")
+_OPTIONS = {"core": ("rust", "python"), "chunks": ("pages", "any")}
 # There is no `probe`, because every lookup renews what it finds in the order of eviction.
 _CAPABILITIES = {
     Capability.REUSE,
@@ -39,10 +40,9 @@ _CAPABILITIES = {
 class Implementation:
     def declare(self, options: Mapping[str, str]) -> Declaration:
         for key, value in options.items():
-            if key != "core" or value not in _CORES:
-                raise ValueError(
-                    f"sglang has no option {key}={value}. It takes: core={'|'.join(_CORES)}"
-                )
+            if value not in _OPTIONS.get(key, ()):
+                known = "; ".join(f"{name}={'|'.join(values)}" for name, values in _OPTIONS.items())
+                raise ValueError(f"sglang has no option {key}={value}. It takes: {known}")
         version = sglang.__version__
         warnings = untried("SGLang", version, _TRIED_VERSION)
         return Declaration("sglang", version, _CAPABILITIES, warnings=warnings)

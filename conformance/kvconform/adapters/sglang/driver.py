@@ -24,6 +24,7 @@ class Driver:
         self._cache = cache = build_cache(setup, core)
         self._rows, self._allocator = cache.req_to_token_pool, cache.token_to_kv_pool_allocator
         self._page: int = cache.page_size
+        self._on_pages = setup.options.get("chunks") != "any"
         self._model = SimpleNamespace(
             vocab_size=2**31,
             is_encoder_decoder=False,
@@ -41,11 +42,12 @@ class Driver:
         self._copies: list[protocol.Copy] = []
 
     def layout(self) -> protocol.Layout:
-        # A prompt that leaves a cached one where its window is gone is published only up to there.
-        stops_at_forks = self._cache.supports_swa() and not self._state_pools
+        # A prompt that forks where its window is gone is published only up to the fork, and a
+        # chunk that begins inside a page has no snapshot on a boundary.
+        keeps_end = self._on_pages if self._state_pools else not self._cache.supports_swa()
         traits = protocol.Traits(
             reuses_generated=True,
-            retention="unspecified" if stops_at_forks else "prompt_end",
+            retention="prompt_end" if keeps_end else "unspecified",
             sheds_windows=False,
         )
         return protocol.Layout(
@@ -132,7 +134,8 @@ class Driver:
             request.init_next_round_input()
         span = range(request.prefix_len, min(request.prefix_len + count, request.seqlen))
         if self._cache.enable_mamba_extra_buffer:
-            span = range(span.start, states.chunk_end(request, span.stop, self._page))
+            end = states.chunk_end(request, span.stop, self._page, on_pages=self._on_pages)
+            span = range(span.start, end)
         if not self._has_room_for(span):
             if is_new:
                 self._undo_lookup(request)

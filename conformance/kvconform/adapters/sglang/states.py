@@ -26,13 +26,16 @@ class WithoutPinning(TorchFunctionMode):
         return args[0] if func is torch.Tensor.pin_memory else func(*args, **(kwargs or {}))
 
 
-def chunk_end(request: Any, wanted_end: int, page: int) -> int:
-    """As in SGLang's scheduler, only a prompt's last chunk may end inside a page."""
-    start = request.prefix_len
-    end = max(wanted_end // page * page, start + page)
-    if start < (request.mamba_branching_seqlen or 0) < end:
-        end = request.mamba_branching_seqlen
-    return int(min(end, request.seqlen))
+def chunk_end(request: Any, wanted_end: int, page: int, *, on_pages: bool) -> int:
+    """With `on_pages`, only a prompt's last chunk may end inside a page."""
+    start, branch = request.prefix_len, request.mamba_branching_seqlen or 0
+    end = min(max(wanted_end, start + page), request.seqlen) if on_pages else wanted_end
+    if end - start < page:
+        return int(end)
+    if start < branch < end and (branch - start) % page == 0:
+        return int(branch)
+    # SGLang wants the state after as many whole pages as the chunk has, counted from its start.
+    return int(end - (end - start) % page)
 
 
 def restored(batch: Any, pool: int) -> list[Copy]:

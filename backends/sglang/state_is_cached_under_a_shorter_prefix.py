@@ -1,0 +1,116 @@
+"""Shows, with SGLang's calls alone, that a Mamba state can be cached under too short a prefix.
+
+With `--enable-mixed-chunk`, each decoding request takes a token from the chunk budget, and
+`add_chunked_req` then ends a chunk inside a page. The next chunk asks for a snapshot a whole number
+of pages after its own start. The checkpoint rounds the key down to a page, and keeps that state.
+
+Exits with 0 if the bug shows. It needs no GPU and no model.
+"""
+
+import sys
+from array import array
+from types import SimpleNamespace
+from typing import Any
+
+import sglang
+import torch
+
+from kvconform.adapters.sglang.torchvision import stand_in_if_missing
+
+stand_in_if_missing()
+
+from sglang.srt.configs.mamba_utils import Mamba2CacheParams, Mamba2StateShape  # noqa: E402
+from sglang.srt.managers.schedule_batch import Req, ScheduleBatch  # noqa: E402
+from sglang.srt.managers.schedule_policy import PrefillAdder  # noqa: E402
+from sglang.srt.mem_cache import allocator, common, memory_pool  # noqa: E402
+from sglang.srt.mem_cache.cache_init_params import CacheInitParams  # noqa: E402
+from sglang.srt.mem_cache.unified_cache.component_type import ComponentType  # noqa: E402
+from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache  # noqa: E402
+from sglang.srt.runtime_context import get_context  # noqa: E402
+from sglang.srt.sampling.sampling_params import SamplingParams  # noqa: E402
+from sglang.srt.speculative.spec_info import SpeculativeAlgorithm  # noqa: E402
+
+PAGE = 64
+CHUNK_BUDGET = 256
+PROMPT = list(range(800))
+MODEL = SimpleNamespace(vocab_size=1000, is_encoder_decoder=False, hf_text_config=None)
+
+
+def new_cache() -> Any:
+    shape = Mamba2StateShape.create(
+        tp_world_size=1,
+        intermediate_size=1,
+        n_groups=1,
+        num_heads=1,
+        head_dim=1,
+        state_size=1,
+        conv_kernel=2,
+    )
+    rows = memory_pool.HybridReqToTokenPool(
+        size=4,
+        mamba_size=32,
+        mamba_spec_state_size=0,
+        max_context_len=1024,
+        device="cpu",
+        enable_memory_saver=False,
+        cache_params=Mamba2CacheParams(shape=shape, layers=[0]),
+        mamba_layer_ids=[0],
+        enable_mamba_extra_buffer=True,
+    )
+    pages = allocator.PagedTokenToKVPoolAllocator(8192, PAGE, torch.half, "cpu", None, False)
+    parts = (ComponentType.FULL, ComponentType.MAMBA)
+    return UnifiedRadixCache(
+        CacheInitParams(
+            False, rows, pages, PAGE, enable_mamba_extra_buffer=True, tree_components=parts
+        )
+    )
+
+
+def new_request(name: str, tokens: list[int], cache: Any) -> Any:
+    request = Req(name, "", array("q", tokens), SamplingParams(max_new_tokens=1))
+    request.init_next_round_input(cache)
+    return request
+
+
+def hit_and_state(decoding: int) -> tuple[int, int]:
+    """A later request's hit, and how many tokens are in the state that it resumes from."""
+    cache = new_cache()
+    rows, pages = cache.req_to_token_pool, cache.token_to_kv_pool_allocator
+    alice = new_request("alice", PROMPT, cache)
+    tokens_in_slot = {}
+    while alice.prefix_len < len(PROMPT):
+        adder = PrefillAdder(PAGE, cache, pages, None, 1.0, 16384, CHUNK_BUDGET, decoding)
+        if alice.kv.holds_kv:
+            alice.init_next_round_input()
+            adder.add_chunked_req(alice)
+        else:
+            adder.add_one_req(alice, has_chunked_req=False, truncation_align_size=None)
+        batch = ScheduleBatch.init_new(
+            adder.can_run_list, rows, pages, cache, MODEL, False, SpeculativeAlgorithm.NONE
+        )
+        batch.prepare_for_extend()
+        if batch.mamba_track_mask:
+            tokens_in_slot[int(batch.mamba_track_indices)] = alice.kv.mamba_last_track_seqlen
+        common.checkpoint_kv_cache(alice, cache)
+    bob = new_request("bob", [*PROMPT, 0], cache)
+    return bob.prefix_len, tokens_in_slot[int(bob.kv.mamba_cow_src_index)]
+
+
+def main() -> int:
+    get_context().override_server_args(
+        device="cpu",
+        attention_backend="torch_native",
+        page_size=PAGE,
+        mamba_radix_cache_strategy="extra_buffer",
+        _mamba_cache_chunk_size=PAGE,
+    ).install()
+    found = {decoding: hit_and_state(decoding) for decoding in (0, 1)}
+    for decoding, (hit, state) in found.items():
+        print(f"{decoding} decoding: bob skips {hit} tokens, with the state after {state}")
+    shows = [hit != state for hit, state in found.values()] == [False, True]
+    print(f"SGLang {sglang.__version__}: the bug {'shows' if shows else 'does not show'}.")
+    return 0 if shows else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
