@@ -36,14 +36,11 @@ def take_turn(sim: Sim, name: str, before: Seq | None, edge: int = 0, chat: str 
     partial=ON_OFF,
 )
 @turn_case("CONV-2", "CONV-3", shape=SHAPES, block=[1, 32], turns=[3], edge=[1])
-@turn_case("CONV-3", shape=SHAPES, edge=[0, 1], worn=[True], pages=24)
-def only_the_last_turns_are_kept(sim: Sim, edge: int, worn: bool = False) -> None:
-    """In a worn pool, each page has been cached and evicted before a record lists it."""
-    if worn:
-        sim.finish(*sim.crowd())
-        sim.overwrite_idle_memory()
+@turn_case("CONV-3", shape=SHAPES, edge=[-12], count=[8])
+def only_the_last_turns_are_kept(sim: Sim, edge: int, count: int = 4) -> None:
+    """In many turns of one block, records list pages that earlier records have freed."""
     turns: list[Seq] = []
-    for number in range(4):
+    for number in range(count):
         turns.append(take_turn(sim, f"turn-{number}", turns[-1] if turns else None, edge))
     look_at(sim, *turns)
 

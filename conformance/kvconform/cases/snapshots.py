@@ -41,9 +41,18 @@ def hits_end_on_snapshot_points(sim: Sim) -> None:
 
 
 @state_case("SNAP-2", snapshots=["aligned", "unaligned"], block=[4, 32], chunk=["short", "long"])
-def snapshots_are_committed_in_mid_prefill(sim: Sim) -> None:
+@state_case(
+    "SNAP-2", "AHEAD-1", needs=[*NEEDS, Capability.RUN_AHEAD], snapshots="unaligned", ahead=[True]
+)
+def snapshots_are_committed_in_mid_prefill(sim: Sim, ahead: bool = False) -> None:
+    """A step that is reserved ahead must not change a state before its snapshot is taken."""
     alice = sim.admit("alice", sim.tokens(blocks=6))
-    sim.advance(alice, count=3 * sim.block - 1)
+    if ahead:
+        sim.reserve({alice: sim.config.setting("mamba_state_config.periodic_snapshot_interval")})
+        sim.reserve({alice: 1})
+        sim.run()
+        sim.run()
+    sim.advance(alice, count=3 * sim.block - 1 - alice.position)
     sim.serve("bob", alice.tokens[: alice.position] + sim.tokens(1))
     sim.advance(alice, count=2 * sim.block)
     sim.abort(alice)
@@ -59,11 +68,16 @@ def snapshots_are_committed_in_mid_prefill(sim: Sim) -> None:
     edge=EDGES,
     policy=DELAYED_POLICIES,
 )
-def snapshot_survives_everyone_who_decodes_from_it(sim: Sim, edge: int) -> None:
+@state_case("SNAP-2", "HYB-2", block=[16], edge=[3], forks=[4], policy="per_request")
+def snapshot_survives_everyone_who_decodes_from_it(sim: Sim, edge: int, forks: int = 0) -> None:
+    """A fork that follows bob a little further has to fall back on the snapshot all the same."""
     prompt = sim.tokens(edge, blocks=2)
     sim.decode(sim.prefill("alice", prompt), steps=2)
     for name in ("bob", "carol", "dave"):
-        sim.decode(sim.prefill(name, prompt + sim.tokens(blocks=1)))
+        seq = sim.prefill(name, prompt + sim.tokens(blocks=1))
+        sim.decode(seq)
+        for further in range(forks if name == "bob" else 0):
+            sim.visit(f"fork-{further}", seq.tokens[: len(prompt) + further] + sim.tokens(2))
 
 
 @state_case("SNAP-3", snapshots="branch", block=[4, 32], edge=[0, 1], policy=DELAYED_POLICIES)
