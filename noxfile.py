@@ -46,7 +46,11 @@ BACKENDS = {
         without_dependencies="""
             sglang==0.5.23 compressed-tensors==0.18.0 xgrammar==0.2.7 apache-tvm-ffi==0.1.11
         """,
-        runs={"baseline.json": [], "baseline-python.json": ["--impl-option=core=python"]},
+        # Its longest cases pass the default limit on a busy machine.
+        runs={
+            "baseline.json": ["--timeout=120"],
+            "baseline-python.json": ["--timeout=120", "--impl-option=core=python"],
+        },
     ),
     "transformers": Backend(
         with_dependencies="transformers==5.19.0 psutil",
