@@ -59,7 +59,8 @@ for _field, _capability in FIELDS.items():
     pages=12,
 )
 @case("STORE-1", needs=[Capability.RUN_AHEAD], shape=["llama", "gemma"], ahead=[True], store=True)
-def store_serves_only_its_own_model(sim: Sim, ahead: bool = False) -> None:
+@case("STORE-1", "KV-1", local=[2, 4, 6], store=True)
+def store_serves_only_its_own_model(sim: Sim, ahead: bool = False, local: int = 0) -> None:
     """With the next step reserved ahead, what is saved must still be the step that has run."""
     stem = sim.tokens(blocks=4)
     alice = sim.admit("alice", stem)
@@ -75,6 +76,8 @@ def store_serves_only_its_own_model(sim: Sim, ahead: bool = False) -> None:
     with sim.sibling(model="fine-tuned") as other, other.blame("STORE-2", "KV-1"):
         sim.expect_hit("STORE-2", other.serve("other-model", prompt), 0)
     with sim.sibling() as same:
+        if local:  # The load then begins after a local hit, which may end inside a block.
+            same.serve("local", stem[:local] + sim.tokens(1))
         bob = same.prefill("same-model", prompt)
         sim.expect_hit("STORE-1", bob, len(stem))
         same.decode(bob, steps=2)
