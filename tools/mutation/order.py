@@ -17,7 +17,7 @@ class CaseOrder:
         self._specialists_by_module: dict[str, list[str]] = {}
         self._killers: dict[str, Counter[str]] = defaultdict(Counter)
         for key, verdict in records.verdicts.items():
-            if verdict.killer in names:
+            if verdict.killer and verdict.killer in names:
                 self.note_kill(key, verdict.killer, verdict.cases_run)
 
     def note_kill(self, key: str, killer: str, cases_run: int) -> None:
