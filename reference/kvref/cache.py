@@ -11,7 +11,7 @@ from kvref.events import EventLog
 from kvref.group import Group
 from kvref.keys import Media, MediaSymbols, ReuseScope, TokenArray, encode
 from kvref.matching import Match, Matcher
-from kvref.pages import NO_PAGE, Pages
+from kvref.pages import NO_PAGE, Pages, present
 from kvref.request import Request
 from kvref.table import BlockTable
 from kvref.tree import PrefixTree
@@ -31,6 +31,8 @@ class PrefixCache:
         capacity = config.event_buffer_max_size
         self.events = EventLog(groups, capacity) if capacity else None
         self._tree = PrefixTree(groups, self.events.removed if self.events else None)
+        self._duplicators: dict[Request, None] = {}
+        """Requests that may have their own copy of a block, because another held the tree's."""
         self._matcher = Matcher(groups, config.enable_partial_reuse, config.copy_on_partial_reuse)
         # No more pieces of media can be cached than tokens.
         self.symbols = MediaSymbols(max(g.pool.total for g in groups) * config.tokens_per_block)
@@ -89,6 +91,7 @@ class PrefixCache:
             self._withdraw(table[:, request.committed // self._tokens_per_block])
         request.committed = end
         whole, offset = divmod(end, self._tokens_per_block)
+        self._duplicators[request] = None
         if not (copy_tail and offset):
             self._insert(request, end, table)
             return
@@ -98,6 +101,17 @@ class PrefixCache:
             tail = self._duplicate(table[:, whole])
             self._insert(request, end, np.column_stack((table[:, :whole], tail)))
             self._unlock(tail, request.priority)
+
+    def merge_duplicates(self) -> None:
+        """After a release, the tree's copy of a block may be idle. Evicting it would cut off the
+        later blocks of each request that holds another copy, so one of them takes it over."""
+        for request in list(self._duplicators):
+            whole = request.committed - request.committed % self._tokens_per_block
+            table = request.table.up_to(whole)
+            if not any((~g.pool.cached[present(table[g.index])]).any() for g in self._groups):
+                del self._duplicators[request]
+            else:
+                self._insert(request, whole, table)
 
     def record(self, request: Request) -> CommittedBlockRecord | None:
         """`None` if the request has committed nothing, or if not all of that is still there."""

@@ -163,3 +163,4 @@ class Lifecycle:
                 self.link and (request_id in self.link.saving or request_id in self.link.loading)
             ):
                 self.leaving.pop(request_id).table.truncate(0)
+                self.cache.merge_duplicates()

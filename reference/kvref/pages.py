@@ -159,10 +159,12 @@ class PagePool:
         return pages
 
     def _make_room(self, tier: Tier, count: int) -> None:
-        """Victims move one tier down, and the last tier drops them."""
+        """Victims move to the next tier that is not all locked. If there is none, they go."""
         while (short := count - len(tier.free)) > 0:
             victims, below = tier.idle.peek(short), tier.below
-            if below is None or not below.available:
+            while below and not below.available:
+                below = below.below
+            if below is None:
                 self.on_evict(victims)
             elif not below.free:
                 # What the tier below drops may take these victims with it, so look again after.

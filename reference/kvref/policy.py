@@ -30,7 +30,7 @@ class CommitPolicy:
             return [prompt_length]
         points = {*snapshots.additional_snapshot_offsets_from_start}
         points |= {prompt_length - back for back in snapshots.additional_snapshot_offsets_from_end}
-        if (interval := snapshots.periodic_snapshot_interval) and self.name != "per_conversation":
+        if interval := snapshots.periodic_snapshot_interval:
             points.update(range(interval, prompt_length + 1, interval))
         if snapshots.enable_branch_snapshot:
             points.add(branch)

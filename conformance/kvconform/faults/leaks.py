@@ -79,7 +79,7 @@ class EvictionLeaks(Hooked):
 @fault(
     "duplicates-leak",
     "PAGE-3",
-    "same_prefix_computed_twice_at_once[block=16,chunk=short,leaver=0,policy=all_reusable]",
+    "same_prefix_computed_twice_at_once[block=16,chunk=short,leaver=1,policy=all_reusable]",
 )
 class DuplicatesLeak(Hooked):
     """A committed page is left to the index to free, even if the index kept another copy."""
