@@ -3,12 +3,14 @@
 import json
 from collections import Counter
 from math import comb, factorial
+from pathlib import Path
 
 import jsonschema
 import pytest
 
 from kvconform.cases.interleavings import orders
 from kvconform.engine.recording import compress
+from kvconform.engine.runner import run_case
 from kvconform.engine.sim import Sim
 from kvconform.engine.subject import Subject
 from kvconform.faults import FAULTS, VARIANTS
@@ -16,8 +18,10 @@ from kvconform.fuzz.dice import Dice
 from kvconform.fuzz.machine import explore
 from kvconform.fuzz.situations import SITUATIONS, watcher
 from kvconform.fuzz.walks import walk_cases
-from kvconform.scenario import json_schema
+from kvconform.scenario import json_schema, load_case
 from kvconform.scenario.format import expand
+
+CORNERS = Path(__file__).parent / "corners"
 
 
 def subject_of(implementation):
@@ -97,3 +101,8 @@ def test_failure_is_written_as_a_scenario_that_replays(project, fault, selection
 )
 def test_fuzzing_is_no_part_of_a_gate(project, arguments):
     project.command("run", *arguments).expect(2, "--fuzz")
+
+
+@pytest.mark.parametrize("path", sorted(CORNERS.glob("*.json")), ids=lambda path: path.stem)
+def test_reference_and_model_agree_in_corners_that_only_long_fuzzing_reaches(path):
+    assert run_case(load_case(path), subject_of(VARIANTS["unbroken"])).outcome == "passed"

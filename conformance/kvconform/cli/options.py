@@ -10,7 +10,7 @@ Impl = Annotated[
     Option(
         "--impl",
         metavar="NAME",
-        help="What to test: module:attribute, an entry point, a package, kvref or vllm.",
+        help="What to test: module:attribute, an entry point, a package, or a built-in.",
     ),
 ]
 ImplOptions = Annotated[

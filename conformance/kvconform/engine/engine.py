@@ -67,8 +67,6 @@ class Engine:
         self.trace: list[tuple[dict[str, range], list[int]]] = []
         """For each step, what was granted and how many pages of each pool were in use."""
         self._reserved: deque[_Reserved] = deque()
-        self._leaving: list[Seq] = []
-        """Released, with a transfer under way."""
         self._fruitless_steps = 0
 
     @property
@@ -119,7 +117,7 @@ class Engine:
         for name in reservation.preempted:
             self._refused(f"{name} is preempted")
             self._abandon(self.live[name], launched.get(self.live[name], ()))
-            self.conversations.cancelled(self.live[name])
+            self.conversations.preempted(self.live[name])
             self._requeue(self.live[name])
         for name in self.connector.loads.keys() - loads_before:
             self.model.loading(self.live[name], self.connector.loads[name])
@@ -162,7 +160,9 @@ class Engine:
         for seq in dict.fromkeys(tainted + failed):
             self._requeue(seq)
             seq.begins_anywhere = True
-        self._leaving = [seq for seq in self._leaving if self.connector.is_busy_with(seq.name)]
+        self.model.leaving = [
+            seq for seq in self.model.leaving if self.connector.is_busy_with(seq.name)
+        ]
         if self.stats and not self._reserved:
             self.stats.check(granted, None if granted else "STAT-2")
 
@@ -188,7 +188,7 @@ class Engine:
         del self.live[seq.name]
         self.connector.questions.pop(seq.name, None)
         if self.connector.is_busy_with(seq.name):
-            self._leaving.append(seq)
+            self.model.leaving.append(seq)
         self.model.released(seq, reason)
         self.conversations.cancelled(seq)
         self._check_nothing_counted("STAT-2")
@@ -254,7 +254,7 @@ class Engine:
 
     def holders(self) -> list[Seq]:
         """The live requests, and the released ones that a transfer still uses."""
-        return [*self.live.values(), *self._leaving]
+        return [*self.live.values(), *self.model.leaving]
 
     def _launch(self, seq: Seq) -> list[list[Access]]:
         """By group, what the request's pending step writes, whatever becomes of the request."""
@@ -299,11 +299,11 @@ class Engine:
                 found=span,
             )
         seq.reserved, seq.computed_most = span.stop, max(seq.computed_most, span.stop)
-        seq.was_granted, seq.suspended, seq.position_when_granted = True, False, seq.position
+        seq.was_granted, seq.position_when_granted = True, seq.position
         self.model.reserved(seq, span)
 
     def _computed(self, seq: Seq, span: range) -> None:
-        seq.last_start, seq.position = span.start, span.stop
+        seq.last_start, seq.position, seq.suspended = span.start, span.stop, False
         if self.stats:
             self.stats.computed(seq, span, is_first=seq.first_step is None)
         seq.first_step = seq.first_step or self.forward.step

@@ -30,6 +30,7 @@ class Seq:
         self.prompt_length = len(self.tokens)
         self.hit: int | None = None
         """How many tokens it reused, from the connector too. `None` while it is queued."""
+        self.local_hit = 0
         self.position = 0
         """How many tokens have their KV."""
         self.reserved = 0
@@ -78,7 +79,7 @@ class Seq:
         self.computed_most, self.drafts = min(self.computed_most, length), 0
 
     def start_at(self, hit: int) -> None:
-        self.hit = self.position = self.reserved = self.last_start = hit
+        self.hit = self.local_hit = self.position = self.reserved = self.last_start = hit
 
     def requeue(self) -> None:
         """The manager has taken its pages. It will look the request up again."""

@@ -45,6 +45,7 @@ class Starts:
     def begin_anywhere(self, seq: Seq, start: int) -> None:
         """After a failed load, or with a store that the suite cannot see, only contents count."""
         self._check_leaves_a_token(seq, start)
+        seq.local_hit = start
         self._model.started(seq, 0)
         self.skip_to(seq, start)
 

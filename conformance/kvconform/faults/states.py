@@ -196,3 +196,23 @@ class PolicyIsOverriddenSilently(Hooked):
     def reserve(self, wanted: Mapping[str, int]) -> Reservation:
         reservation = super().reserve(wanted)
         return replace(reservation, notices=[n for n in reservation.notices if n.topic != "policy"])
+
+
+@fault(
+    "fork-is-not-committed", "SNAP-2", "prompt_that_forked_early_is_repeated[shape=mamba-hybrid]"
+)
+class ForkIsNotCommitted(Hooked):
+    """A prompt that leaves the cached tokens where no state was kept takes no snapshot."""
+
+    def __init__(self, setup: protocol.Setup) -> None:
+        super().__init__(setup)
+        self._forks: set[Request] = set()
+
+    def look_up(self, request: Request) -> int:
+        branch = super().look_up(request)
+        if self.states and branch > request.history:
+            self._forks.add(request)
+        return branch
+
+    def commit_end(self, request: Request, *, closing: bool) -> int:
+        return 0 if request in self._forks else super().commit_end(request, closing=closing)

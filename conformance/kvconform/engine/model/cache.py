@@ -34,6 +34,8 @@ class CacheModel:
         self.budget = Budget(settings, layout, rules)
         self.ledger = Ledger(settings.block, rules)
         self.live: dict[Seq, Holdings] = {}
+        self.leaving: list[Seq] = []
+        """Released requests whose pages a transfer still holds."""
 
     def started(self, seq: Seq, local_hit: int) -> None:
         block = self.settings.block
@@ -50,6 +52,8 @@ class CacheModel:
     def reserved(self, seq: Seq, span: range) -> None:
         block = self.settings.block
         self.allocated(blocks_for(span.stop, block) - blocks_for(span.start, block))
+        if seq.first_step is None:
+            self._allow_eviction()  # The copies counted at its admission may be made only now.
         self._commit(seq, commits.on_reserved(self.settings, seq))
 
     def reverted(self, seq: Seq) -> None:
@@ -89,7 +93,11 @@ class CacheModel:
     def allocated(self, pages: int) -> None:
         """Once the pool has been short, any allocation may evict all that no request holds."""
         self.budget.spend(pages)
-        if pages and self.budget.may_have_evicted and self.ledger.owed:
+        if pages:
+            self._allow_eviction()
+
+    def _allow_eviction(self) -> None:
+        if self.budget.may_have_evicted and self.ledger.owed:
             held = self.surely_held()
             self.ledger.owed = {p: why for p, why in self.ledger.owed.items() if p in held}
 
@@ -160,7 +168,10 @@ class CacheModel:
             needed = rule.blocks_read(commit.length, size)
             # An identical prompt resumes one token earlier, and a manager may provide for it.
             return needed | rule.blocks_read(commit.length - 1, size), needed
-        skipped = range(blocks_for(rule.sinks, size), ((seq.hit or 0) - rule.recent) // size)
+        # A reply is owed only when it ends, by when its early window pages may have been evicted.
+        is_late = commit.owed_by == "REUSE-6" and self.budget.may_have_evicted
+        held_from = seq.position if is_late else seq.hit or 0
+        skipped = range(blocks_for(rule.sinks, size), (held_from - rule.recent) // size)
         return blocks, set(blocks).difference(skipped) if commit.windows == "all" else ()
 
     def _keep_latest_state(self, block: Block, group: int) -> None:

@@ -33,10 +33,14 @@ class ConversationModel:
         self._active: dict[str, Seq] = {}
         self._records: dict[str, list[Record]] = defaultdict(list)
         self._released: dict[str, list[Record]] = defaultdict(list)
+        self._arrived: set[Seq] = set()
         self._overlaps: list[Seq] = []
         """The requests that arrived while their conversation had an active turn."""
 
     def arrived(self, seq: Seq) -> None:
+        if seq in self._arrived:
+            return  # It begins again after a failed load, and is the same turn.
+        self._arrived.add(seq)
         name = seq.request.conversation
         tracked = self._settings.max_turns and self._settings.reuse and seq not in self._overlaps
         if name and tracked and self._active.setdefault(name, seq) is not seq:
@@ -67,6 +71,10 @@ class ConversationModel:
         del self._active[name]
         return name
 
+    def preempted(self, seq: Seq) -> None:
+        self.cancelled(seq)
+        self._arrived.discard(seq)
+
     def closed(self, name: str) -> None:
         self._active.pop(name, None)
         self._release_all_but(name, 0)
@@ -85,7 +93,7 @@ class ConversationModel:
         if (snapshots := self._settings.snapshots) is None:
             return seq.prompt_length
         points = snapshot_points(snapshots, self._settings.policy, seq.prompt_length)
-        return max([seq.hit or 0, *points])
+        return max([seq.local_hit, *(point for point in points if point > (seq.hit or 0))])
 
     def _record(self, seq: Seq, length: int) -> Record:
         size = self._settings.block
@@ -142,5 +150,5 @@ class ConversationModel:
             seq.words[: len(into_block)] == into_block
             and seq.scope == record.seq.scope
             and index in rule.blocks_read(seq.position, size)
-            for seq in self._cache.live
+            for seq in (*self._cache.live, *self._cache.leaving)
         )

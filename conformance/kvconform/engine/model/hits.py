@@ -90,7 +90,10 @@ class Lookup:
 
     def _is_busy(self, length: int) -> bool:
         into_block = self._words[: length - length % self._settings.block + 1]
-        return any(seq.words[: len(into_block)] == into_block for seq in self._model.live)
+        return any(
+            seq.words[: len(into_block)] == into_block
+            for seq in (*self._model.live, *self._model.leaving)
+        )
 
     def _why_owed(self, hit: int, owed: int) -> str:
         block, ledger = self._settings.block, self._model.ledger
