@@ -1,5 +1,7 @@
 """The built-in adapters. No other part of the suite imports a backend."""
 
+from collections.abc import Mapping, Sequence
+
 
 def untried(backend: str, version: str, *tried: str) -> list[str]:
     """A warning for `Declaration.warnings`, unless the adapter has been run on this version."""
@@ -9,3 +11,12 @@ def untried(backend: str, version: str, *tried: str) -> list[str]:
         f"This adapter has been tried with {backend} {' and '.join(tried)}, not with {version}. "
         "It calls internal interfaces, so check a failure against the adapter first."
     ]
+
+
+def check_options(
+    backend: str, given: Mapping[str, str], known: Mapping[str, Sequence[str]]
+) -> None:
+    for key, value in given.items():
+        if value not in known.get(key, ()):
+            takes = "; ".join(f"{name}={'|'.join(values)}" for name, values in known.items())
+            raise ValueError(f"{backend} has no option {key}={value}. It takes: {takes or 'none'}")

@@ -78,7 +78,7 @@ class EvictionLeaks(Hooked):
 
 @fault(
     "duplicates-leak",
-    "PAGE-3",
+    "PAGE-4",
     "same_prefix_computed_twice_at_once[block=16,chunk=short,leaver=1,policy=all_reusable]",
 )
 class DuplicatesLeak(Hooked):

@@ -7,7 +7,7 @@ With `chunks=any` a Mamba model's chunks may end inside a page, as under `--enab
 import os
 from collections.abc import Mapping
 
-from kvconform.adapters import untried
+from kvconform.adapters import check_options, untried
 from kvconform.adapters.sglang.torchvision import stand_in_if_missing
 
 os.environ.setdefault("DO_NOT_TRACK", "1")
@@ -39,10 +39,7 @@ _CAPABILITIES = {
 
 class Implementation:
     def declare(self, options: Mapping[str, str]) -> Declaration:
-        for key, value in options.items():
-            if value not in _OPTIONS.get(key, ()):
-                known = "; ".join(f"{name}={'|'.join(values)}" for name, values in _OPTIONS.items())
-                raise ValueError(f"sglang has no option {key}={value}. It takes: {known}")
+        check_options("sglang", options, _OPTIONS)
         version = sglang.__version__
         warnings = untried("SGLang", version, _TRIED_VERSION)
         return Declaration("sglang", version, _CAPABILITIES, warnings=warnings)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import transformers
 
-from kvconform.adapters import untried
+from kvconform.adapters import check_options, untried
 from kvconform.adapters.transformers.manager import CacheDriver
 from kvconform.protocol import Capability, Declaration, DeviceError, Manager, Setup
 
@@ -22,8 +22,7 @@ _BLOCK_SIZES = (4, 5, 8, 16, 32, 64, 128, 256)
 
 class Implementation:
     def declare(self, options: Mapping[str, str]) -> Declaration:
-        if options:
-            raise ValueError(f"transformers takes no options, and was given {', '.join(options)}")
+        check_options("transformers", options, {})
         version = transformers.__version__
         warnings = untried("transformers", version, "5.19.0")
         return Declaration("transformers", version, _CAPABILITIES, _BLOCK_SIZES, warnings=warnings)

@@ -14,7 +14,7 @@ os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
 
 import vllm
 
-from kvconform.adapters import untried
+from kvconform.adapters import check_options, untried
 from kvconform.adapters.vllm.manager import ManagerDriver
 from kvconform.adapters.vllm.scheduler import SchedulerDriver
 from kvconform.protocol import Capability, Declaration, DeviceError, Manager, Setup
@@ -38,10 +38,7 @@ _SCHEDULER_ONLY = {Capability.CONNECTOR, Capability.CONNECTOR_MIXES, Capability.
 
 class Implementation:
     def declare(self, options: Mapping[str, str]) -> Declaration:
-        for key, value in options.items():
-            if value not in _OPTIONS.get(key, ()):
-                known = "; ".join(f"{name}={'|'.join(values)}" for name, values in _OPTIONS.items())
-                raise ValueError(f"vllm has no option {key}={value}. It takes: {known}")
+        check_options("vllm", options, _OPTIONS)
         extra = set() if options.get("driver") == "manager" else _SCHEDULER_ONLY
         return Declaration(
             "vllm",
