@@ -31,3 +31,10 @@ def test_scenario_example_passes(project):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_commands_of_the_adapter_guide_and_the_gate_pass_as_written(project):
+    blocks = snippets("docs/adapters.md", "sh") + snippets("docs/ci-gate.md", "sh")
+    ran = project.shell("set -e\n" + "\n".join(blocks)).expect(0)
+    assert "partial run" not in ran.output.splitlines()[-1]
+    assert (project.folder / "all" / "index.html").exists()
