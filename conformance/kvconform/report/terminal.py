@@ -11,7 +11,8 @@ from rich.table import Table
 from rich.text import Text
 
 from kvconform.report import outline
-from kvconform.report.model import CaseReport, FindingReport, Report
+from kvconform.report.model import Report
+from kvconform.report.outline import Sighting
 from kvconform.results import Outcome
 
 __all__ = ["show"]
@@ -24,15 +25,8 @@ STYLES: dict[Outcome, str] = {
     "unsupported": "dim",
     "error": "red",
 }
-VERDICTS = {
-    "pass": ("PASS", "bold green"),
-    "fail": ("FAIL", "bold red"),
-    "broken": ("NO VERDICT", "bold yellow"),
-}
-
+VERDICT_STYLES = {"pass": "bold green", "fail": "bold red", "broken": "bold yellow"}
 LINES_SHOWN = 10
-
-Sighting = tuple[CaseReport, FindingReport]
 
 
 def show(report: Report, console: Console, errors: Console, folder: Path | None = None) -> None:
@@ -74,7 +68,7 @@ def _by_clause(report: Report) -> dict[tuple[str, bool], list[Sighting]]:
             is_violation = finding.clause == case.violated
             if not (is_violation and case.outcome == "known_failure"):
                 key = finding.clause, is_violation and case.new
-                groups.setdefault(key, []).append((case, finding))
+                groups.setdefault(key, []).append(Sighting(case, finding))
     in_order = sorted(groups, key=lambda key: report.clauses[key[0]].level == "MUST")
     return {key: groups[key] for key in in_order}
 
@@ -156,7 +150,7 @@ def _show_lines(lines: Mapping[str, str], console: Console) -> None:
 def _verdict_line(report: Report) -> Text:
     subject = report.implementation
     counts = Counter(case.outcome for case in report.cases)
-    line = Text.assemble(VERDICTS[report.verdict])
+    line = Text.assemble((outline.VERDICTS[report.verdict], VERDICT_STYLES[report.verdict]))
     if not counts:
         return line.append(f" on {subject.name}: no case was run")
     outcomes = ", ".join(_outcomes(counts[o], o) for o in STYLES if counts[o])
