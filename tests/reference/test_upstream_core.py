@@ -139,3 +139,10 @@ def test_identical_prompt_hits_where_upstream_lacks_a_window_block():
     manager = make([SlidingWindow(4)], policy="per_request")
     prefill(manager, "a", range(7))
     assert manager.admit("b", range(7)) == 6
+
+
+def test_hit_rate_is_reused_over_reused_and_missed():
+    assert kvref.Stats().hit_rate == 0
+    assert (
+        kvref.Stats(full_reused_blocks=2, partial_reused_blocks=1, missed_blocks=1).hit_rate == 0.75
+    )
