@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from kvconform import __version__
+from kvconform.cli.bench import bench
 from kvconform.cli.config import config_app
 from kvconform.cli.init import init
 from kvconform.cli.manifest import manifest
@@ -19,6 +20,7 @@ app.command()(run)
 app.command()(replay)
 app.command()(merge)
 app.command()(init)
+app.command()(bench)
 app.command()(manifest)
 app.add_typer(config_app, name="config")
 

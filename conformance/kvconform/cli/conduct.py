@@ -1,16 +1,11 @@
 """A run as the terminal sees it: progress, the report's files, and the summary."""
 
-import io
-import os
-import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-
+from kvconform.cli.terminal import PlainConsole, progress_bar
 from kvconform.launcher.launch import launch, no_verdict
 from kvconform.launcher.merging import merge
 from kvconform.launcher.order import Order, UsageError, parse_options
@@ -18,24 +13,10 @@ from kvconform.report.files import write_report, write_scenarios
 from kvconform.report.model import Report
 from kvconform.report.terminal import show
 
-__all__ = ["conduct"]
-
-
-class PlainConsole(Console):
-    def __init__(self, *, stderr: bool = False) -> None:
-        super().__init__(stderr=stderr, markup=False, emoji=False, highlight=False)
-
-    def on_broken_pipe(self) -> None:
-        # Rich would exit with 1, which here means a violation.
-        self.quiet = True
-        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
-
 
 def conduct(
     order: Order, option_pairs: Sequence[str], report_folder: Path | None, shards: Sequence[Path]
 ) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     console, errors = PlainConsole(), PlainConsole(stderr=True)
 
     inputs = {(path / "report.json" if path.is_dir() else path).resolve() for path in shards}
@@ -48,7 +29,7 @@ def conduct(
     except UsageError as error:
         report = no_verdict(order, str(error))
     else:
-        report = merge(shards, order) if shards else _launch_with_progress(order, errors)
+        report = merge(shards, order) if shards else _launch_with_progress(order)
     _save(report, report_folder)
     if report_folder is None and any(case.scenario for case in report.cases):
         report_folder = Path(tempfile.mkdtemp(prefix="kvconform-failures-"))
@@ -65,11 +46,7 @@ def _save(report: Report, folder: Path | None) -> None:
             raise OSError(f"Cannot write the report in {folder}: {error.strerror}.") from error
 
 
-def _launch_with_progress(order: Order, console: Console) -> Report:
-    if not console.file.isatty():
-        return launch(order, lambda done, total: None)
-    label = TextColumn("{task.description}", markup=False)
-    columns = (label, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    with Progress(*columns, console=console, transient=True, refresh_per_second=4) as progress:
+def _launch_with_progress(order: Order) -> Report:
+    with progress_bar() as progress:
         task = progress.add_task(order.impl, total=None)
         return launch(order, lambda done, total: progress.update(task, completed=done, total=total))

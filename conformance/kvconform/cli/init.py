@@ -10,8 +10,6 @@ from typer import Argument, Exit, echo
 
 from kvconform.resources import shipped
 
-__all__ = ["init"]
-
 _FILES = {
     "{package}/paged_cache.py": "examples/naivekv/naivekv/paged_cache.py",
     "{package}/kvconform_adapter.py": "examples/naivekv/naivekv/kvconform_adapter.py",

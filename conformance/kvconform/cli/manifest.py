@@ -7,12 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, BadParameter, Exit, Option
 
-from kvconform.cli.execute import NO_VERDICT
+from kvconform.cli.guard import NO_VERDICT
 
 if TYPE_CHECKING:
     from kvconform.config.manifest import Manifest
-
-__all__ = ["manifest"]
 
 
 def manifest(

@@ -3,14 +3,12 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Exit
+from typer import Argument
 
 from kvconform.cli import options
 from kvconform.cli.execute import execute
 from kvconform.cli.run import BaselineFile, Required, UpdateBaseline
 from kvconform.launcher.order import Order
-
-__all__ = ["merge"]
 
 
 def merge(
@@ -26,4 +24,4 @@ def merge(
     gate = Order(
         "the shards", required=required or (), baseline=baseline, update_baseline=update_baseline
     )
-    raise Exit(execute(gate, (), report, shards))
+    execute(gate, (), report, shards)

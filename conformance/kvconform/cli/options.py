@@ -1,4 +1,4 @@
-"""The options that `run` and `replay` share."""
+"""The options that several commands share."""
 
 from pathlib import Path
 from typing import Annotated
@@ -13,6 +13,15 @@ Impl = Annotated[
         help="What to test: module:attribute, an entry point, a package, or a built-in.",
     ),
 ]
+Impls = Annotated[
+    list[str] | None,
+    Option(
+        "--impl",
+        metavar="NAME",
+        help="Repeatable. By default kvref. NAME,KEY=VALUE passes an option to that adapter.",
+    ),
+]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 ImplOptions = Annotated[
     list[str] | None,
     Option("--impl-option", metavar="KEY=VALUE", help="Passed to the adapter. Repeatable."),

@@ -2,13 +2,11 @@
 
 from typing import Annotated
 
-from typer import Argument, Exit
+from typer import Argument
 
 from kvconform.cli import options
 from kvconform.cli.execute import execute
 from kvconform.launcher.order import LOAD_TIMEOUT, TIMEOUT, Order
-
-__all__ = ["replay"]
 
 
 def replay(
@@ -34,4 +32,4 @@ def replay(
         timeout=timeout,
         load_timeout=load_timeout,
     )
-    raise Exit(execute(order, impl_options or (), report))
+    execute(order, impl_options or (), report)

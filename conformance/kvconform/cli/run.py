@@ -2,13 +2,11 @@
 
 from typing import Annotated
 
-from typer import Exit, Option
+from typer import Option
 
 from kvconform.cli import options
 from kvconform.cli.execute import execute
 from kvconform.launcher.order import LOAD_TIMEOUT, TIMEOUT, Order
-
-__all__ = ["run"]
 
 Clauses = Annotated[
     list[str] | None,
@@ -85,4 +83,4 @@ def run(
         timeout=timeout,
         load_timeout=load_timeout,
     )
-    raise Exit(execute(order, impl_options or (), report))
+    execute(order, impl_options or (), report)

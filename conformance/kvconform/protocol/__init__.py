@@ -39,6 +39,7 @@ from kvconform.protocol.messages import (
 )
 from kvconform.protocol.parsing import Parsed, Parsing
 from kvconform.protocol.reports import Removed, Stats, Stored
+from kvconform.protocol.timing import Timed, Timing
 
 __all__ = [
     "PROTOCOL_VERSION",
@@ -78,6 +79,8 @@ __all__ = [
     "Suspending",
     "TableUpdate",
     "Tables",
+    "Timed",
+    "Timing",
     "Traits",
     "Usage",
 ]

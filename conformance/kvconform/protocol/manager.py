@@ -46,6 +46,9 @@ class Setup:
     """A folder for the backend's own connector. Other managers may have used it before."""
     max_drafts: int = 0
     """The most draft tokens that a request will have at once."""
+    books_only: bool = False
+    """True in `simulate` and `bench` where no KV is written or read, so that a manager may do
+    without its tensors."""
 
     @property
     def tokens_per_block(self) -> int:
@@ -55,6 +58,11 @@ class Setup:
     def blocks(self) -> int:
         """How many pages every group needs room for: `max_tokens`, in blocks."""
         return -(-int(self.llm_args["kv_cache_config"]["max_tokens"]) // self.tokens_per_block)
+
+    @property
+    def max_requests(self) -> int:
+        """How many requests may be live at once: `max_batch_size`, or else one for each block."""
+        return int(self.llm_args.get("max_batch_size", self.blocks))
 
     @property
     def block_bytes(self) -> int:

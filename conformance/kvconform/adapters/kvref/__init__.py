@@ -5,6 +5,7 @@ from typing import Any
 
 from kvconform import __version__
 from kvconform.adapters.kvref.manager import Manager, owns_tensors
+from kvconform.adapters.kvref.timed import TimedCache
 from kvconform.protocol import Capability, Declaration, DeviceError, Parsed, Setup
 from kvref import InvalidSetupError
 from kvref.config import parse
@@ -32,6 +33,9 @@ class Implementation:
         if setup.device:
             _require_device(setup)
         return Manager(setup)
+
+    def create_timed(self, setup: Setup) -> TimedCache:
+        return TimedCache(setup)
 
     def parse(self, llm_args: dict[str, Any]) -> Parsed:
         settings, warnings = parse(llm_args)

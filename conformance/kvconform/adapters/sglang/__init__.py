@@ -20,6 +20,7 @@ import sglang
 stand_in_if_missing()
 
 from kvconform.adapters.sglang.driver import Driver  # noqa: E402
+from kvconform.adapters.sglang.timed import TimedCache  # noqa: E402
 from kvconform.protocol import Capability, Declaration, DeviceError, Manager, Setup  # noqa: E402
 
 _TRIED_VERSION = "0.5.23"
@@ -48,6 +49,9 @@ class Implementation:
         if setup.device not in (None, "cpu"):
             raise DeviceError("the sglang adapter uses no KV tensors, and runs on the CPU alone")
         return Driver(setup, setup.options.get("core", "rust"))
+
+    def create_timed(self, setup: Setup) -> TimedCache:
+        return TimedCache(setup, setup.options.get("core", "rust"))
 
 
 kvconform_implementation = Implementation()

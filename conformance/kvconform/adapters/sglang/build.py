@@ -28,8 +28,9 @@ def build_cache(setup: Setup, core: str) -> Any:
     has_states = "recurrent" in kinds
     # A window pool maps from the full one, so without full layers the windows stay in that.
     has_windows = kinds >= {"full", "window"}
+    longest = setup.llm_args["max_seq_len"]
     # A model of states alone still takes a slot for each token, which costs no memory.
-    tokens = setup.llm_args["max_seq_len"] if kinds == {"recurrent"} else setup.blocks * page
+    tokens = longest if kinds == {"recurrent"} else setup.blocks * page
 
     publish_server_args(setup)
     present = {
@@ -42,7 +43,7 @@ def build_cache(setup: Setup, core: str) -> Any:
     cache = UnifiedRadixCache(
         CacheInitParams(
             disable=not caching,
-            req_to_token_pool=_rows(setup.blocks, tokens + page, has_states, caching),
+            req_to_token_pool=_rows(setup, min(tokens, longest) + page, has_states),
             token_to_kv_pool_allocator=_allocator(tokens, page, has_windows),
             page_size=page,
             enable_mamba_extra_buffer=has_states and caching,
@@ -93,11 +94,11 @@ def _allocator(tokens: int, page: int, has_windows: bool) -> Any:
     return PagedTokenToKVPoolAllocator(tokens, page, torch.half, "cpu", None, False)
 
 
-def _rows(blocks: int, width: int, has_states: bool, caching: bool) -> Any:
+def _rows(setup: Setup, width: int, has_states: bool) -> Any:
     """The table of slots, which has a row for each request that may run at once."""
     if not has_states:
-        return ReqToTokenPool(blocks, width, "cpu", False)
-    running = -(-blocks // _STATES_PER_REQUEST)
+        return ReqToTokenPool(setup.max_requests, width, "cpu", False)
+    running = -(-setup.blocks // _STATES_PER_REQUEST)
     shape = Mamba2StateShape.create(
         tp_world_size=1,
         intermediate_size=1,
@@ -108,7 +109,7 @@ def _rows(blocks: int, width: int, has_states: bool, caching: bool) -> Any:
         conv_kernel=2,
     )
     return HybridReqToTokenPool(
-        size=running,
+        size=min(running, setup.max_requests),
         # A checkpoint takes one more, before it unlocks the last snapshot.
         mamba_size=running * _STATES_PER_REQUEST + 1,
         mamba_spec_state_size=0,
@@ -117,6 +118,6 @@ def _rows(blocks: int, width: int, has_states: bool, caching: bool) -> Any:
         enable_memory_saver=False,
         cache_params=Mamba2CacheParams(shape=shape, layers=[0]),
         mamba_layer_ids=[0],
-        enable_mamba_extra_buffer=caching,
+        enable_mamba_extra_buffer=_is_caching(setup),
         enable_overlap_schedule=False,
     )

@@ -9,11 +9,19 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 
 from kvconform.protocol import Request
 
-_SAMPLING = SamplingParams(max_new_tokens=2**30, ignore_eos=True)
+SAMPLING = SamplingParams(max_new_tokens=2**30, ignore_eos=True)
+
+
+def token_array(tokens: list[int]) -> "array[int]":
+    """Python fills an unsigned array three times as fast as the signed one that SGLang takes."""
+    unsigned, signed = array("Q"), array("q")
+    unsigned.fromlist(tokens)
+    signed.frombytes(memoryview(unsigned).cast("B"))
+    return signed
 
 
 def translate(request: Request) -> Any:
-    tokens = array("q", request.tokens)
+    tokens = token_array(request.tokens)
     # SGLang keys media by putting ids that it derives from their identity in their place.
     for media in request.media:
         item = MultimodalDataItem(modality=Modality.IMAGE)
@@ -25,7 +33,7 @@ def translate(request: Request) -> Any:
         request.id,
         "",
         tokens,
-        _SAMPLING,
+        SAMPLING,
         lora_id=None if lora is None else str(lora),
         cache_salt=request.scope.salt,
     )

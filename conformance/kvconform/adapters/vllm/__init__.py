@@ -17,6 +17,7 @@ import vllm
 from kvconform.adapters import check_options, untried
 from kvconform.adapters.vllm.manager import ManagerDriver
 from kvconform.adapters.vllm.scheduler import SchedulerDriver
+from kvconform.adapters.vllm.timed import TimedCache
 from kvconform.protocol import Capability, Declaration, DeviceError, Manager, Setup
 
 _OPTIONS = {"driver": ("scheduler", "manager"), "retention": ("every_block", "prompt_end")}
@@ -52,6 +53,9 @@ class Implementation:
             raise DeviceError("the vllm adapter holds no tensors, and runs on the CPU alone")
         is_manager = setup.options.get("driver") == "manager"
         return ManagerDriver(setup) if is_manager else SchedulerDriver(setup)
+
+    def create_timed(self, setup: Setup) -> TimedCache:
+        return TimedCache(setup)
 
 
 kvconform_implementation = Implementation()

@@ -17,7 +17,7 @@ from vllm.v1.request import Request
 from kvconform import protocol
 
 init_none_hash(sha256)
-_SAMPLING = SamplingParams(max_tokens=2**30, ignore_eos=True)
+SAMPLING = SamplingParams(max_tokens=2**30, ignore_eos=True)
 
 
 def _spec(layer: protocol.Layer, block: int, caching: bool) -> Any:
@@ -72,7 +72,7 @@ class Driver:
         return Request(
             request.id,
             request.tokens,
-            _SAMPLING,
+            SAMPLING,
             None,
             mm_features=media,
             # vLLM's adapter ids begin at 1.

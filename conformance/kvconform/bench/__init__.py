@@ -1,0 +1,1 @@
+"""`kvconform bench`: the host's time and memory, for several managers side by side."""

@@ -1,0 +1,88 @@
+"""The caches that are measured: full attention, with a pool that is full."""
+
+from collections.abc import Mapping
+from typing import cast
+
+import numpy as np
+
+from kvconform.engine.backend import guarded
+from kvconform.engine.engine import PATIENCE
+from kvconform.engine.errors import Violation
+from kvconform.engine.subject import Subject
+from kvconform.engine.vetting import require_methods
+from kvconform.protocol import (
+    Admission,
+    Capability,
+    Layer,
+    Probing,
+    Request,
+    Scope,
+    Setup,
+    Timed,
+    Timing,
+)
+
+FILLER_TOKENS = 2048
+_VOCABULARY = 128_000
+
+
+def random_tokens(random: np.random.Generator, count: int) -> list[int]:
+    return list(random.integers(_VOCABULARY, size=count).tolist())
+
+
+def full_cache(subject: Subject, block: int, pool: int, *, longest: int, requests: int) -> Timed:
+    """Its `pool` tokens are taken by distinct prompts, so that every allocation evicts."""
+    llm_args = {
+        "max_seq_len": longest,
+        "max_batch_size": requests,
+        "kv_cache_config": {"tokens_per_block": block, "max_tokens": pool},
+    }
+    setup = Setup(llm_args, [Layer()], subject.options, books_only=True)
+    cache: Timed
+    if isinstance(subject.implementation, Timing):
+        cache = guarded("create_timed", subject.implementation.create_timed, setup)
+    else:
+        cache = ThroughAdapter(subject, setup)
+    random = np.random.default_rng(0)
+    for _ in range(pool // FILLER_TOKENS):
+        guarded("prefill", cache.prefill, "filler", random_tokens(random, FILLER_TOKENS))
+        guarded("release", cache.release, "filler")
+    return cache
+
+
+class ThroughAdapter:
+    """Times any implementation, together with its adapter."""
+
+    def __init__(self, subject: Subject, setup: Setup) -> None:
+        self._manager = guarded("create", subject.implementation.create, setup)
+        self._can_probe = Capability.PROBE in subject.declaration.capabilities
+        require_methods(self._manager, {Capability.PROBE} if self._can_probe else ())
+
+    def prefill(self, request: str, tokens: list[int]) -> int:
+        length, answer = len(tokens), self._manager.admit(Request(request, tokens))
+        if answer is Admission.REFUSED:
+            raise Violation("PAGE-2", f"a prompt of {length} tokens is refused, although it fits")
+        first = span = self._step({request: length - (answer if isinstance(answer, int) else 0)})
+        while (stop := span[request].stop) < length:
+            span = self._step({request: length - stop})
+        return first[request].start
+
+    def decode(self, sampled: Mapping[str, int]) -> None:
+        self._manager.append(sampled)
+        wanted = dict.fromkeys(sampled, 1)
+        while len(granted := self._step(wanted)) < len(wanted):
+            wanted = {request: 1 for request in wanted if request not in granted}
+
+    def release(self, request: str) -> None:
+        self._manager.release(request, "finished")
+
+    def probe(self, tokens: list[int]) -> int | None:
+        return cast(Probing, self._manager).probe(Scope(), tokens, ()) if self._can_probe else None
+
+    def _step(self, wanted: dict[str, int]) -> Mapping[str, range]:
+        for _ in range(PATIENCE):
+            granted = self._manager.reserve(wanted).granted
+            self._manager.computed(granted)
+            if granted:
+                return granted
+        raise Violation("PAGE-2", "nothing is granted, although the pool has room")

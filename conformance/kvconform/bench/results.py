@@ -1,0 +1,85 @@
+"""Samples as figures: JSON, and a table in which the first implementation is the yardstick."""
+
+import platform
+from collections.abc import Mapping
+from statistics import median, quantiles
+from typing import Any
+
+from rich.table import Table
+
+from kvconform.bench.timing import Series, Stopwatch
+
+Results = dict[str, Any]
+
+
+def summarise(watch: Stopwatch, memory: Mapping[str, Mapping[int, int]]) -> Results:
+    return {
+        "version": 1,
+        "python": platform.python_version(),
+        "results": [_row(watch, series) for series in watch.samples],
+        "floor": [{"tokens": n, "microseconds": median(times)} for n, times in watch.floor.items()],
+        "memory": [
+            {"impl": impl, "tokens_per_block": block, "bytes_per_block": size}
+            for impl, sizes in memory.items()
+            for block, size in sizes.items()
+        ],
+    }
+
+
+def _row(watch: Stopwatch, series: Series) -> dict[str, Any]:
+    samples = watch.samples[series]
+    low, middle, high = (round(value, 3) for value in quantiles(samples, method="inclusive"))
+    figures = {"microseconds": middle, "quartiles": [low, high], "samples": len(samples)}
+    hit = {"reused_tokens": watch.hits[series]} if series in watch.hits else {}
+    return series._asdict() | figures | hit
+
+
+def tables(results: Results) -> list[Table]:
+    sizes = dict.fromkeys(row["tokens_per_block"] for row in results["results"])
+    return [_table(results, block) for block in sizes]
+
+
+def _table(results: Results, block: int) -> Table:
+    rows = [row for row in results["results"] if row["tokens_per_block"] == block]
+    impls = list(dict.fromkeys(row["impl"] for row in rows))
+    floor = {row["tokens"]: row["microseconds"] for row in results["floor"]}
+    table = Table(
+        title=f"Blocks of {block}: median microseconds, ± half the interquartile range",
+        caption=f"In brackets: as a multiple of {impls[0]}. Floors: the time of {impls[0]} as a "
+        "multiple of array.fromlist on the prompt.",
+        box=None,
+    )
+    table.add_column("operation")
+    for heading in ("tokens", *impls, "floors"):
+        table.add_column(heading, justify="right")
+    lines: dict[tuple[str, int], dict[str, Any]] = {}
+    for row in rows:
+        lines.setdefault((row["operation"], row["tokens"]), {})[row["impl"]] = row
+    for (operation, tokens), line in lines.items():
+        first = line.get(impls[0], {}).get("microseconds")
+        cells = [_time(line.get(impl), first if impl != impls[0] else None) for impl in impls]
+        converts = first and operation in ("cold", "cached", "probe")
+        floors = f"{first / floor[tokens]:.1f}" if converts else ""
+        table.add_row(operation, f"{tokens:,}", *cells, floors)
+    memory = {
+        row["impl"]: row["bytes_per_block"]
+        for row in results["memory"]
+        if row["tokens_per_block"] == block
+    }
+    if memory:
+        first = memory[impls[0]]
+        others = [f"{memory[impl]:,}{_ratio(memory[impl], first)}" for impl in impls[1:]]
+        table.add_row("bytes/block", "", f"{first:,}", *others)
+    return table
+
+
+def _time(row: Mapping[str, Any] | None, yardstick: float | None) -> str:
+    if row is None:
+        return "unsupported"
+    middle, (low, high) = row["microseconds"], row["quartiles"]
+    missed = " no hit" if row.get("reused_tokens") == 0 else ""
+    return f"{middle:,.0f} ±{(high - low) / 2 / middle:.0%}{_ratio(middle, yardstick)}{missed}"
+
+
+def _ratio(value: float, yardstick: float | None) -> str:
+    return f" ({value / yardstick:.1f}x)" if yardstick else ""

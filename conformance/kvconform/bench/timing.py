@@ -1,0 +1,142 @@
+"""The operations, and how they are timed."""
+
+import gc
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from time import perf_counter_ns
+from typing import Literal, NamedTuple, TypeVar
+
+import numpy as np
+
+from kvconform.bench.caches import full_cache, random_tokens
+from kvconform.engine.backend import guarded
+from kvconform.engine.errors import NoVerdict
+from kvconform.engine.subject import Subject
+from kvconform.protocol import Timed
+
+T = TypeVar("T")
+Operation = Literal["cold", "cached", "probe", "release", "decode"]
+
+DECODE_REQUESTS = 256
+DECODE_TOKENS = 512
+_PROMPTS_PER_TURN = 3
+_STEPS_PER_TURN = 16
+
+
+@dataclass(frozen=True)
+class Plan:
+    block_sizes: Sequence[int]
+    prompts: Sequence[int]
+    pool: int
+    rounds: int
+
+    @property
+    def longest_decode(self) -> int:
+        return DECODE_TOKENS + max(self.block_sizes) + self.rounds * _STEPS_PER_TURN
+
+    def sizes_for(self, subject: Subject) -> list[int]:
+        taken = subject.declaration.block_sizes or self.block_sizes
+        return [block for block in self.block_sizes if block in taken]
+
+    def check(self, subjects: Mapping[str, Subject]) -> None:
+        decoding = DECODE_REQUESTS * (self.longest_decode + 2 * max(self.block_sizes))
+        if self.pool < (least := max(decoding, 2 * max(self.prompts))):
+            raise NoVerdict(f"these operations need --capacity={least} or more")
+        for name, subject in subjects.items():
+            if not self.sizes_for(subject):
+                taken = sorted(subject.declaration.block_sizes or ())
+                raise NoVerdict(f"{name} takes only blocks of {taken}. Pass --tokens-per-block.")
+
+
+class Series(NamedTuple):
+    """What a list of samples is of."""
+
+    impl: str
+    operation: Operation
+    tokens: int
+    tokens_per_block: int
+
+
+class Stopwatch:
+    """Takes samples, in microseconds. In each round every implementation has a short turn with the
+    same inputs, so that a machine which slows down does so for all."""
+
+    def __init__(self, subjects: Mapping[str, Subject], plan: Plan) -> None:
+        plan.check(subjects)
+        self._subjects, self._plan = subjects, plan
+        self._random = np.random.default_rng(1)
+        self.samples: dict[Series, list[float]] = defaultdict(list)
+        self.floor: dict[int, list[float]] = defaultdict(list)
+        """By the length of a prompt, the time that it takes just to make an array of it."""
+        self.hits: dict[Series, int] = {}
+        """The shortest hit seen. A cache that misses has done other work than one that hits."""
+
+    @property
+    def total_rounds(self) -> int:
+        return len(self._plan.block_sizes) * (len(self._plan.prompts) + 1) * self._plan.rounds
+
+    def rounds(self) -> Iterator[None]:
+        """Run the plan, and pause after each round."""
+        plan = self._plan
+        longest = max(*plan.prompts, plan.longest_decode) + 1
+        for block in plan.block_sizes:
+            caches = {
+                name: full_cache(s, block, plan.pool, longest=longest, requests=DECODE_REQUESTS)
+                for name, s in self._subjects.items()
+                if block in plan.sizes_for(s)
+            }
+            for length in plan.prompts:
+                yield from self._prompt_rounds(caches, block, length)
+            yield from self._decode_rounds(caches, block)
+
+    def _prompt_rounds(self, caches: dict[str, Timed], block: int, length: int) -> Iterator[None]:
+        for _ in range(self._plan.rounds):
+            prompts = [random_tokens(self._random, length) for _ in range(_PROMPTS_PER_TURN)]
+            for prompt in prompts:
+                self.floor[length].append(_timed(array("I").fromlist, prompt.copy())[1])
+            for name, cache in caches.items():
+                for prompt in prompts:
+                    self._prompt(cache, Series(name, "cold", length, block), prompt)
+            yield
+
+    def _prompt(self, cache: Timed, cold: Series, prompt: list[int]) -> None:
+        probe, cached = cold._replace(operation="probe"), cold._replace(operation="cached")
+        self._sample(cold, cache.prefill, "cold", prompt.copy())
+        self._sample(cold._replace(operation="release"), cache.release, "cold")
+        if self._sample(probe, cache.probe, prompt.copy()) is None:
+            del self.samples[probe]
+        hit = self._sample(cached, cache.prefill, "cached", prompt.copy())
+        self.hits[cached] = min(hit, self.hits.get(cached, hit))
+        guarded("release", cache.release, "cached")
+
+    def _decode_rounds(self, caches: dict[str, Timed], block: int) -> Iterator[None]:
+        """The requests differ in length, so that in every step some begin a new block."""
+        names = [f"decode-{index}" for index in range(DECODE_REQUESTS)]
+        for index, request in enumerate(names):
+            prompt = random_tokens(self._random, DECODE_TOKENS + index % block)
+            for cache in caches.values():
+                guarded("prefill", cache.prefill, request, prompt.copy())
+        for _ in range(self._plan.rounds):
+            steps = [random_tokens(self._random, len(names)) for _ in range(_STEPS_PER_TURN)]
+            for name, cache in caches.items():
+                series = Series(name, "decode", DECODE_TOKENS, block)
+                for tokens in steps:
+                    self._sample(series, cache.decode, dict(zip(names, tokens, strict=True)))
+            yield
+
+    def _sample(self, series: Series, call: Callable[..., T], *arguments: object) -> T:
+        answer, microseconds = guarded(call.__name__, _timed, call, *arguments)
+        self.samples[series].append(microseconds)
+        return answer
+
+
+def _timed(call: Callable[..., T], *arguments: object) -> tuple[T, float]:
+    gc.disable()  # A collection would charge one cache for the objects of all.
+    try:
+        start = perf_counter_ns()
+        answer = call(*arguments)
+        return answer, (perf_counter_ns() - start) / 1000
+    finally:
+        gc.enable()

@@ -1,0 +1,58 @@
+"""`kvconform bench`."""
+
+import json
+from typing import Annotated
+
+from typer import Option
+
+from kvconform.cli import options
+from kvconform.cli.guard import guard
+
+
+def bench(
+    impls: options.Impls = None,
+    as_json: options.Json = False,
+    block_sizes: Annotated[
+        list[int] | None,
+        Option("--tokens-per-block", metavar="N", min=1, help="Repeatable. By default 16 and 32."),
+    ] = None,
+    prompts: Annotated[
+        list[int] | None,
+        Option("--tokens", metavar="N", min=2, help="Prompt lengths. By default 8192 and 131072."),
+    ] = None,
+    pool: Annotated[
+        int, Option("--capacity", metavar="TOKENS", min=1, help="The size of the pool.")
+    ] = 1_048_576,
+    rounds: Annotated[
+        int, Option("--rounds", metavar="N", min=1, help="Turns of 3 prompts or 16 decode steps.")
+    ] = 8,
+    memory: Annotated[
+        bool, Option(help="Also measure memory, in a process for each implementation.")
+    ] = True,
+) -> None:
+    """Time managers side by side: admission, probe, release and a decode step."""
+    with guard():
+        from kvconform.bench.memory import bytes_per_block
+        from kvconform.bench.results import summarise, tables
+        from kvconform.bench.timing import Plan, Stopwatch
+        from kvconform.cli.measuring import measuring
+        from kvconform.cli.terminal import PlainConsole, progress_bar
+        from kvconform.launcher.subjects import load_subject
+
+        plan = Plan(block_sizes or (16, 32), prompts or (8192, 131_072), pool, rounds)
+        # The bar is drawn between rounds. A thread of its own would disturb the clock.
+        with measuring(), progress_bar(auto_refresh=False) as bar:
+            subjects = {impl: load_subject(impl) for impl in impls or ["kvref"]}
+            watch = Stopwatch(subjects, plan)
+            for _ in bar.track(watch.rounds(), watch.total_rounds, description="timing"):
+                pass
+            sizes = {
+                impl: bytes_per_block(impl, plan.sizes_for(subjects[impl]), pool)
+                for impl in (bar.track(subjects, description="memory") if memory else ())
+            }
+        results = summarise(watch, sizes)
+        if as_json:
+            print(json.dumps(results, indent=2))
+        else:
+            for table in tables(results):
+                PlainConsole().print(table, "")

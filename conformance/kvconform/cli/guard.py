@@ -1,0 +1,45 @@
+"""The last line of defence for the exit status: 1 is only ever a finding."""
+
+import io
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from typer import Exit
+
+NO_VERDICT = 2
+
+
+@contextmanager
+def guard() -> Iterator[None]:
+    """Left to themselves, Python and Typer would exit with 1 whatever goes wrong."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        yield
+        sys.stdout.flush()
+        return
+    except Exit:
+        raise
+    except KeyboardInterrupt:
+        message = "The run was interrupted."
+    except OSError as error:
+        message = str(error)
+        _drop_unwritable_output()
+    except Exception:
+        traceback.print_exc()
+        message = "This is a fault of kvconform, not of what it was given."
+    print(f"error: {message}", file=sys.stderr)
+    raise Exit(NO_VERDICT)
+
+
+def _drop_unwritable_output() -> None:
+    """Python would try again as it exits, and then change the status."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

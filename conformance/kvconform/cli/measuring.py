@@ -1,0 +1,31 @@
+"""What `bench`, `simulate` and `sweep` do when the implementation, or their input, is at fault."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+
+from typer import Exit
+
+from kvconform.cli.guard import NO_VERDICT
+from kvconform.engine.errors import NoVerdict, Violation
+from kvconform.launcher.order import UsageError
+from kvconform.loading import LoadError
+
+
+@contextmanager
+def measuring() -> Iterator[None]:
+    """Backends run in this process, so what they print is kept out of the results."""
+    # On tensors this small, torch's threads can cost a backend ten times what its work does.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except (LoadError, NoVerdict, UsageError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise Exit(NO_VERDICT) from None
+    except Violation as violation:
+        print(f"FAILED {violation}", file=sys.stderr)
+        for name, detail in violation.finding.details.items():
+            print(f"  {name:<9} {detail}", file=sys.stderr)
+        raise Exit(1) from None

@@ -1,0 +1,39 @@
+"""The console and the progress bar that the commands share."""
+
+import os
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+T = TypeVar("T")
+
+
+class PlainConsole(Console):
+    def __init__(self, *, stderr: bool = False) -> None:
+        super().__init__(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+    def on_broken_pipe(self) -> None:
+        # Rich would exit with 1, which here means a violation.
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
+def progress_bar(*, auto_refresh: bool = True) -> Progress:
+    """On standard error, if that is a terminal."""
+    console = PlainConsole(stderr=True)
+    label = TextColumn("{task.description}", markup=False)
+    return Progress(
+        *(label, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()),
+        console=console,
+        transient=True,
+        auto_refresh=auto_refresh,
+        refresh_per_second=4,
+        disable=not console.file.isatty(),
+    )
+
+
+def tracked(label: str, items: Iterable[T], total: int | None) -> Iterator[T]:
+    with progress_bar() as progress:
+        yield from progress.track(items, total, description=label)

@@ -1,0 +1,31 @@
+"""An optional, direct way for `kvconform bench` to reach a backend."""
+
+from collections.abc import Mapping
+from typing import Protocol, runtime_checkable
+
+from kvconform.protocol.manager import Setup
+
+
+class Timed(Protocol):
+    """A full-attention cache, driven with the backend's own calls and no others."""
+
+    def prefill(self, request: str, tokens: list[int]) -> int:
+        """Look the prompt up, allocate and publish the rest in one chunk, and give the hit."""
+
+    def decode(self, sampled: Mapping[str, int]) -> None:
+        """One step of every live request: append its token, and find the token a slot."""
+
+    def release(self, request: str) -> object:
+        """The request has finished. What is returned is destroyed after the clock has stopped:
+        return the engine's own record of the request, which is not the cache's to free."""
+
+    def probe(self, tokens: list[int]) -> int | None:
+        """How many of these tokens are cached. `None` if the backend cannot be asked."""
+
+
+@runtime_checkable
+class Timing(Protocol):
+    """An `Implementation` that has this method is timed through it, and not through `create`."""
+
+    def create_timed(self, setup: Setup) -> Timed:
+        """A new, empty cache at the backend's fastest settings."""
