@@ -26,6 +26,7 @@ _CACHE_FIELDS = (
     "mamba_state_config",
     "max_gpu_total_bytes",
     "max_tokens",
+    "pool_ratio",
     "tokens_per_block",
 )
 _ACTED_ON = {

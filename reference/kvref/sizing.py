@@ -14,21 +14,29 @@ ELEMENT_BYTES = {"auto": 2, "float16": 2, "bfloat16": 2, "float32": 4, "fp8": 1}
 def make_groups(
     config: KvCacheConfig, layers: Sequence[Layer], free_gpu_bytes: int | None, copies: list[Copy]
 ) -> list[Group]:
-    """A group for each kind of layer. All get the same number of pages; the tightest cap wins."""
+    """A group for each kind of layer, in the order in which the kinds first appear."""
     if not layers:
         raise InvalidSetupError("a manager needs at least one layer")
     members: dict[Kind, list[int]] = {}
     for index, layer in enumerate(layers):
         members.setdefault(layer.kind, []).append(index)
     size = config.tokens_per_block
-    elements = sum(layer.elements_per_slot * layer.kind.slots_per_page(size) for layer in layers)
-    block_bytes = elements * ELEMENT_BYTES[config.dtype]
-    tiers = [_device_pages(config, block_bytes, free_gpu_bytes)]
+    page_bytes = [
+        sum(layers[i].elements_per_slot for i in indices)
+        * kind.slots_per_page(size)
+        * ELEMENT_BYTES[config.dtype]
+        for kind, indices in members.items()
+    ]
+    block_bytes = sum(page_bytes)
+    blocks = [_device_blocks(config, block_bytes, free_gpu_bytes)]
     for name, quota in lower_tiers(config).items():
-        tiers.append(_at_least_one(f"{name}_cache_size", quota // block_bytes, block_bytes))
+        blocks.append(_at_least_one(f"{name}_cache_size", quota // block_bytes, block_bytes))
+    tiers = zip(
+        *(_share_out(count, page_bytes, config.pool_ratio) for count in blocks), strict=True
+    )
     return [
-        Group(index, kind, tuple(indices), size, PagePool(index, tiers, copies))
-        for index, (kind, indices) in enumerate(members.items())
+        Group(index, kind, tuple(members[kind]), size, PagePool(index, sizes, copies))
+        for index, (kind, sizes) in enumerate(zip(members, tiers, strict=True))
     ]
 
 
@@ -38,7 +46,24 @@ def lower_tiers(config: KvCacheConfig) -> dict[str, int]:
     return {name: quota for name, quota in quotas.items() if quota}
 
 
-def _device_pages(config: KvCacheConfig, block_bytes: int, free_gpu_bytes: int | None) -> int:
+def _share_out(blocks: int, page_bytes: list[int], ratios: list[float] | None) -> list[int]:
+    """The pages of each group, from the memory for this many blocks of all layers."""
+    if ratios is None:
+        return [blocks] * len(page_bytes)
+    if len(ratios) != len(page_bytes):
+        raise InvalidSetupError(
+            f"kv_cache_config.pool_ratio has {len(ratios)} entries, and needs one for each of "
+            f"the model's {len(page_bytes)} kinds of layer"
+        )
+    memory = blocks * sum(page_bytes)
+    return [
+        _at_least_one("pool_ratio", int(ratio * memory / size), size)
+        for ratio, size in zip(ratios, page_bytes, strict=True)
+    ]
+
+
+def _device_blocks(config: KvCacheConfig, block_bytes: int, free_gpu_bytes: int | None) -> int:
+    """The tightest cap wins."""
     caps = {}
     if config.max_tokens is not None:
         caps["max_tokens"] = blocks_for(config.max_tokens, config.tokens_per_block)
