@@ -127,7 +127,7 @@ class Stopwatch:
             yield
 
     def _sample(self, series: Series, call: Callable[..., T], *arguments: object) -> T:
-        answer, microseconds = guarded(call.__name__, _timed, call, *arguments)
+        answer, microseconds = guarded(call.__name__, lambda: _timed(call, *arguments))
         self.samples[series].append(microseconds)
         return answer
 

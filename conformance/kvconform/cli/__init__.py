@@ -12,6 +12,7 @@ from kvconform.cli.manifest import manifest
 from kvconform.cli.merge import merge
 from kvconform.cli.replay import replay
 from kvconform.cli.run import run
+from kvconform.cli.simulate import simulate, sweep
 
 __all__ = ["main"]
 
@@ -21,6 +22,8 @@ app.command()(replay)
 app.command()(merge)
 app.command()(init)
 app.command()(bench)
+app.command()(simulate)
+app.command()(sweep)
 app.command()(manifest)
 app.add_typer(config_app, name="config")
 

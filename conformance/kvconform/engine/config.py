@@ -51,7 +51,7 @@ class Config:
 
     def setup(self, subject: Subject, connector: Connector, folder: Path | None) -> Setup:
         llm_args = deepcopy(self.llm_args)
-        if self.setting("disk_cache_size"):
+        if folder and self.setting("disk_cache_size"):
             llm_args["kv_cache_config"]["disk_cache_path"] = str(folder)
         return Setup(
             llm_args,

@@ -53,6 +53,7 @@ class Forward:
         self.memory = memory
         self.step = 0
         self.writes: list[Write] = []
+        self._knows_all_writes = True
         self.reads: deque[tuple[int, list[list[Plan]]]] = deque(maxlen=REMEMBERED_STEPS)
         """The latest steps, each with its plans by group."""
         self.bad_read: tuple[str, int, int] | None = None
@@ -76,10 +77,11 @@ class Forward:
         for group in groups:
             slots = self.verify(group, [a for plan in plans[group] for a in plan.read_after])
             pages[self._layout.groups[group].pool].append(slots // self.page_width(group))
-        return {
-            pool: int(np.count_nonzero(np.bincount(np.concatenate(used))))
-            for pool, used in pages.items()
-        }
+        return {pool: _distinct(np.concatenate(used)) for pool, used in pages.items()}
+
+    def forget_writes(self, keep: int) -> None:
+        self._knows_all_writes &= len(self.writes) <= keep
+        del self.writes[:-keep]
 
     def written(self, seq: Seq, group: int, step: range) -> list[Access]:
         return self._plan(seq, group, step).written
@@ -181,7 +183,8 @@ class Forward:
             for index in np.flatnonzero(write.access.values ^ plane_mask(*plane) == word)
         ]
         if not sightings:
-            return f"{int(word):#018x}, which no request wrote", None
+            who = "request" if self._knows_all_writes else "recent request"
+            return f"{int(word):#018x}, which no {who} wrote", None
         in_place, order, plane, index = max(sightings)
         write = self.writes[order]
         access = write.access
@@ -199,3 +202,9 @@ def _joined(accesses: Sequence[Access]) -> tuple[Slots, Words]:
         return accesses[0].slots, accesses[0].values
     slots = np.concatenate([access.slots for access in accesses])
     return slots, np.concatenate([access.values for access in accesses])
+
+
+def _distinct(pages: Slots) -> int:
+    """A sort, because counting by page number would take as long as the pool is large."""
+    pages.sort(kind="stable")
+    return int(np.count_nonzero(pages[1:] != pages[:-1])) + bool(len(pages))

@@ -101,8 +101,10 @@ def check_layout(layout: Layout, setup: protocol.Setup) -> None:
     for group in layout.groups:
         rules = {Rule.of(setup.layers[index]) for index in group.layers}
         require(len(rules) == 1, "a group mixes layers of different kinds", "one kind", group)
+    # Under `pool_ratio` a group may have less than its even share.
+    blocks = 1 if setup.llm_args["kv_cache_config"].get("pool_ratio") else setup.blocks
     for index, pool in enumerate(layout.pools):
-        pages = setup.blocks * sum(group.pool == index for group in layout.groups)
+        pages = blocks * sum(group.pool == index for group in layout.groups)
         require(pool.pages >= pages, f"pool {index} is too small", f"{pages} pages", pool.pages)
     for tier in ("host", "disk"):
         blocks = (

@@ -49,6 +49,8 @@ class Setup:
     books_only: bool = False
     """True in `simulate` and `bench` where no KV is written or read, so that a manager may do
     without its tensors."""
+    padded_states: bool = False
+    """Whether a state takes the memory of a block of keys and values, and not that of one slot."""
 
     @property
     def tokens_per_block(self) -> int:
@@ -69,7 +71,8 @@ class Setup:
         """What one block of all layers takes at eight bytes a slot, which is the unit of the
         suite's `host_cache_size` and `disk_cache_size`."""
         size = self.tokens_per_block
-        slots = (1 if layer.kind == "recurrent" else size // layer.ratio for layer in self.layers)
+        state = 2 * size if self.padded_states else 1
+        slots = (state if x.kind == "recurrent" else size // x.ratio for x in self.layers)
         return sum(8 * layer.planes * n for layer, n in zip(self.layers, slots, strict=True))
 
 

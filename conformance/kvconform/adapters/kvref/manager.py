@@ -21,9 +21,9 @@ def owns_tensors(options: Mapping[str, str]) -> bool:
 
 class Manager:
     def __init__(self, setup: protocol.Setup) -> None:
-        self._owns_tensors = owns_tensors(setup.options)
+        self._owns_tensors = owns_tensors(setup.options) and not setup.books_only
         self._notices: list[kvref.Notice] = []
-        layers = [values.to_layer(layer) for layer in setup.layers]
+        layers = [values.to_layer(layer, setup) for layer in setup.layers]
         store = {"kv_connector_config": folder_config(setup.store)} if setup.store else {}
         suite = setup.connector
         self.backend = kvref.KVCacheManager(

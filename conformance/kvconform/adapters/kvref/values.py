@@ -7,7 +7,7 @@ from kvconform import protocol
 from kvref.layers import Kind
 
 
-def to_layer(layer: protocol.Layer) -> kvref.Layer:
+def to_layer(layer: protocol.Layer, setup: protocol.Setup) -> kvref.Layer:
     kind: Kind
     match layer.kind:
         case "full":
@@ -19,7 +19,8 @@ def to_layer(layer: protocol.Layer) -> kvref.Layer:
         case "compressed":
             kind = kvref.Compressed(layer.ratio)
     # Four float16 values make the eight bytes of a slot.
-    return kvref.Layer(kind, head_dim=4, planes=layer.planes)
+    heads = 2 * setup.tokens_per_block if kind.folds and setup.padded_states else 1
+    return kvref.Layer(kind, heads, head_dim=4, planes=layer.planes)
 
 
 def from_stats(stats: kvref.Stats) -> protocol.Stats:

@@ -30,7 +30,8 @@ def build_cache(setup: Setup, core: str) -> Any:
     has_windows = kinds >= {"full", "window"}
     longest = setup.llm_args["max_seq_len"]
     # A model of states alone still takes a slot for each token, which costs no memory.
-    tokens = longest if kinds == {"recurrent"} else setup.blocks * page
+    tokens = longest if kinds == {"recurrent"} else _pages(setup, "full") * page
+    window_tokens = _pages(setup, "window") * page if has_windows else 0
 
     publish_server_args(setup)
     present = {
@@ -44,7 +45,7 @@ def build_cache(setup: Setup, core: str) -> Any:
         CacheInitParams(
             disable=not caching,
             req_to_token_pool=_rows(setup, min(tokens, longest) + page, has_states),
-            token_to_kv_pool_allocator=_allocator(tokens, page, has_windows),
+            token_to_kv_pool_allocator=_allocator(tokens, window_tokens, page),
             page_size=page,
             enable_mamba_extra_buffer=has_states and caching,
             sliding_window_size=window if has_windows else None,
@@ -85,10 +86,21 @@ def _publish(page: int, caching: bool, has_states: bool) -> None:
     ).install()
 
 
-def _allocator(tokens: int, page: int, has_windows: bool) -> Any:
-    if has_windows:
-        tensors = SWAKVPool(tokens, tokens, page, torch.half, 1, 1, [0], [1], "cpu")
-        return SWATokenToKVPoolAllocator(tokens, tokens, page, torch.half, "cpu", tensors, False)
+def _pages(setup: Setup, kind: str) -> int:
+    """`pool_ratio` stands in for `--swa-full-tokens-ratio` and `--mamba-full-memory-ratio`."""
+    kinds = [layer.kind for layer in dict.fromkeys(setup.layers)]
+    ratios = setup.llm_args["kv_cache_config"].get("pool_ratio")
+    if not ratios or kind not in kinds:
+        return setup.blocks
+    return max(1, int(setup.blocks * len(kinds) * dict(zip(kinds, ratios, strict=True))[kind]))
+
+
+def _allocator(tokens: int, window_tokens: int, page: int) -> Any:
+    if window_tokens:
+        sizes = (tokens, window_tokens, page, torch.half)
+        return SWATokenToKVPoolAllocator(
+            *sizes, "cpu", SWAKVPool(*sizes, 1, 1, [0], [1], "cpu"), False
+        )
     if page == 1:
         return TokenToKVPoolAllocator(tokens, torch.half, "cpu", None, False)
     return PagedTokenToKVPoolAllocator(tokens, page, torch.half, "cpu", None, False)
@@ -98,7 +110,7 @@ def _rows(setup: Setup, width: int, has_states: bool) -> Any:
     """The table of slots, which has a row for each request that may run at once."""
     if not has_states:
         return ReqToTokenPool(setup.max_requests, width, "cpu", False)
-    running = -(-setup.blocks // _STATES_PER_REQUEST)
+    running = -(-_pages(setup, "recurrent") // _STATES_PER_REQUEST)
     shape = Mamba2StateShape.create(
         tp_world_size=1,
         intermediate_size=1,

@@ -1,0 +1,32 @@
+"""`--set PATH=VALUE`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+
+from kvref.config import LlmArgs, problems
+
+
+def assign(llm_args: dict[str, Any], assignments: Iterable[str]) -> None:
+    """Raises a `ValueError` for a malformed one, or if the settings end up invalid.
+
+    A path may leave out a leading `kv_cache_config`. A value is YAML.
+    """
+    for assignment in assignments:
+        path, equals, text = (part.strip() for part in assignment.partition("="))
+        if not path or not equals:
+            raise ValueError(f"--set takes PATH=VALUE, not {assignment!r}.")
+        keys = path.split(".")
+        *sections, name = keys if keys[0] in LlmArgs.model_fields else ["kv_cache_config", *keys]
+        section = llm_args
+        for key in sections:
+            if not isinstance(section := section.setdefault(key, {}), dict):
+                raise ValueError(f"--set {assignment}: {key} is no section.")
+        try:
+            section[name] = YAML(typ="safe").load(text)
+        except (YAMLError, ValueError, RecursionError):
+            raise ValueError(f"--set {path}: {text!r} is no YAML value.") from None
+    if errors := [problem for problem in problems(llm_args) if problem.severity == "error"]:
+        raise ValueError("\n".join(map(str, errors)))

@@ -1,0 +1,1 @@
+"""`kvconform simulate` and `kvconform sweep`: recorded traffic, replayed on a manager."""

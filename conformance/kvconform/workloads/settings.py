@@ -1,0 +1,89 @@
+"""From the options of `simulate` to the configuration of a manager."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from kvconform.config.assignments import assign
+from kvconform.engine.config import Config
+from kvconform.engine.errors import NoVerdict
+from kvconform.engine.rules import blocks_for
+from kvconform.engine.subject import Subject
+from kvconform.protocol import Layer
+from kvconform.workloads.trace import Survey
+
+MOST_BLOCKS = 2**25
+_UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
+
+
+def parse_capacity(text: str) -> int:
+    if match := re.fullmatch(r"([1-9]\d{0,11})([kmg]?)", text.replace("_", "").lower()):
+        return int(match[1]) * _UNITS[match[2]]
+    raise NoVerdict(f"--capacity takes a number of tokens, such as 65536 or 64K, not {text!r}.")
+
+
+def parse_layers(text: str) -> tuple[Layer, ...]:
+    """One layer stands for all of its kind."""
+    layers = []
+    for name in map(str.strip, text.split(",")):
+        if name in ("full", "recurrent"):
+            layers.append(Layer("full" if name == "full" else "recurrent"))
+        elif (match := re.fullmatch(r"window:(\d{1,9})", name)) and int(match[1]) > 1:
+            layers.append(Layer("window", window=int(match[1])))
+        else:
+            raise NoVerdict(f"--layers takes full, window:TOKENS and recurrent, not {name!r}.")
+    return tuple(dict.fromkeys(layers))
+
+
+@dataclass(frozen=True)
+class Settings:
+    layers: tuple[Layer, ...]
+    tokens_per_block: int
+    capacity: int | None = None
+    """In tokens, for each kind of layer. `None` is enough for nothing ever to be evicted."""
+    assignments: Sequence[str] = ()
+
+    def plus(self, *assignments: str) -> "Settings":
+        return replace(self, assignments=[*self.assignments, *assignments])
+
+    def config(self, subject: Subject, trace: Survey) -> Config:
+        """Raises `NoVerdict` if it is invalid, or needs what the subject has not declared."""
+        cache: dict[str, Any] = {"tokens_per_block": self.tokens_per_block}
+        if self.capacity:
+            cache["max_tokens"] = self.capacity
+        if any(layer.kind == "recurrent" for layer in self.layers):
+            cache["mamba_state_config"] = {"additional_snapshot_offsets_from_end": [0]}
+        llm_args: dict[str, Any] = {"kv_cache_config": cache}
+        try:
+            assign(llm_args, self.assignments)
+        except ValueError as error:
+            raise NoVerdict(str(error)) from None
+        cache = llm_args["kv_cache_config"]
+        block = cache.setdefault("tokens_per_block", self.tokens_per_block)
+        # Each request may leave a partial block, a copy of it, and the state before its last.
+        roomy = trace.input_tokens + trace.output_tokens + 3 * block * trace.requests
+        cache["max_tokens"] = cache.get("max_tokens") or roomy
+        defaults = {"max_seq_len": trace.longest + 1, "max_batch_size": 1, "max_num_tokens": 8192}
+        llm_args |= {key: llm_args.get(key) or value for key, value in defaults.items()}
+        config = Config(llm_args, self.layers)
+        _check(config, subject, trace)
+        return config
+
+
+def _check(config: Config, subject: Subject, trace: Survey) -> None:
+    declared = subject.declaration
+    if lacking := sorted(need.value for need in config.needs() - set(declared.capabilities)):
+        raise NoVerdict(f"these settings need {', '.join(lacking)}, which {declared.name} lacks.")
+    if declared.block_sizes and config.block not in declared.block_sizes:
+        sizes = sorted(declared.block_sizes)
+        raise NoVerdict(f"{declared.name} takes only blocks of {sizes}. Pass --tokens-per-block.")
+    if (blocks := blocks_for(config.setting("max_tokens"), config.block)) > MOST_BLOCKS:
+        raise NoVerdict(
+            f"the pool would have {blocks:,} blocks, and the limit is {MOST_BLOCKS:,}. "
+            "Pass a smaller --capacity, or a larger --tokens-per-block."
+        )
+    if len(config.setting("pool_ratio") or config.layers) != len(config.layers):
+        raise NoVerdict(f"pool_ratio needs {len(config.layers)} entries, one for each of --layers.")
+    if config.llm_args["max_seq_len"] < trace.longest:
+        raise NoVerdict(f"the trace needs a max_seq_len of {trace.longest} or more.")

@@ -1,0 +1,78 @@
+"""The grid of a sweep: every implementation, under each of its policies, at each capacity."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple
+
+from kvconform.engine.config import Config
+from kvconform.engine.subject import Subject
+from kvconform.protocol import Capability
+from kvconform.workloads.replay import Replay
+from kvconform.workloads.settings import Settings
+from kvconform.workloads.trace import Survey, Trace
+
+POLICIES = ("all_reusable", "per_request", "per_conversation")
+TURNS = (1, 2, 4)
+
+
+class Point(NamedTuple):
+    impl: str
+    subject: Subject
+    policy: str | None
+    """`None` for an implementation without policies."""
+    max_num_turns: int | None
+    capacity: int
+    config: Config
+
+
+class Grid(NamedTuple):
+    capacities: Sequence[int]
+    policies: Sequence[str]
+    turns: Sequence[int]
+
+    def points(
+        self, subjects: Mapping[str, Subject], settings: Settings, trace: Survey
+    ) -> Iterator[Point]:
+        for impl, subject in subjects.items():
+            for policy, turns in self._choices(subject):
+                chosen = {"policy": policy, "max_num_turns": turns}
+                pairs = [f"block_reuse_config.{k}={v}" for k, v in chosen.items() if v is not None]
+                for capacity in sorted(set(self.capacities)):
+                    sized = replace(settings.plus(*pairs), capacity=capacity)
+                    yield Point(
+                        impl, subject, policy, turns, capacity, sized.config(subject, trace)
+                    )
+
+    def _choices(self, subject: Subject) -> Iterator[tuple[str | None, int | None]]:
+        declared = subject.declaration.capabilities
+        if Capability.POLICIES not in declared:
+            yield None, None
+            return
+        for policy in dict.fromkeys(self.policies):
+            if policy == "per_conversation" and Capability.CONVERSATIONS in declared:
+                yield from ((policy, turns) for turns in dict.fromkeys(self.turns))
+            else:
+                yield policy, None
+
+
+def capacities_for(trace: Survey) -> list[int]:
+    """Powers of two, up to the first that holds every distinct token of the trace."""
+    top = (trace.input_tokens - trace.ceiling - 1).bit_length()
+    least = min(top, (trace.longest - 1).bit_length())
+    return [2**power for power in range(max(least, top - 4), top + 1)]
+
+
+def run_sweep(
+    points: Iterable[Point], trace: Trace, known: Survey, *, decode: bool = False
+) -> dict[str, Any]:
+    rows = []
+    for impl, subject, policy, turns, capacity, config in points:
+        totals = Replay(subject, config, check=False, decode=decode).run(trace, trace)
+        where = {"impl": impl, "policy": policy, "max_num_turns": turns, "capacity": capacity}
+        rows.append(where | asdict(totals) | {"hit_rate": totals.hit_rate})
+    return {
+        "version": 1,
+        "input_tokens": known.input_tokens,
+        "ceiling_tokens": known.ceiling,
+        "results": rows,
+    }

@@ -1,0 +1,84 @@
+"""The results of a sweep as a table, as bars in the terminal, and as a picture."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from rich.bar import Bar
+from rich.console import RenderableType
+from rich.table import Table
+
+Results = Mapping[str, Any]
+Curves = dict[str, dict[int, Mapping[str, Any]]]
+
+_CEILING = "unbounded ceiling"
+
+
+def show(results: Results) -> Iterator[RenderableType]:
+    curves, ceiling = _curves(results), results["ceiling_tokens"] / results["input_tokens"]
+    capacities = sorted({row["capacity"] for row in results["results"]})
+    table = Table("", title="Share of input tokens reused, by capacity in tokens", box=None)
+    for capacity in capacities:
+        table.add_column(_short(capacity), justify="right")
+    for label, curve in curves.items():
+        table.add_row(label, *(_cell(curve[capacity]) for capacity in capacities))
+    table.add_row(_CEILING, *[f"{ceiling:.1%}"] * len(capacities))
+    if any(row["refused_requests"] for row in results["results"]):
+        table.caption = "* Some requests found no room, and count as misses."
+    yield table
+
+    bars = Table(box=None, show_header=False)
+    for label, curve in curves.items():
+        for capacity, row in curve.items():
+            heading = label if capacity == capacities[0] else ""
+            bars.add_row(heading, _short(capacity), _bar(row["hit_rate"], ceiling), _cell(row))
+    bars.add_row(_CEILING, "", _bar(ceiling, ceiling), f"{ceiling:.1%}")
+    yield bars
+
+
+def plot(results: Results, path: Path) -> None:
+    """The file's suffix picks its format."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    # Labels are users' text, and the same results give the same file.
+    with rc_context({"text.parse_math": False, "svg.hashsalt": "", "svg.fonttype": "none"}):
+        figure = Figure(figsize=(9, 4), layout="constrained")
+        axes = figure.subplots()
+        ceiling = 100 * results["ceiling_tokens"] / results["input_tokens"]
+        axes.axhline(ceiling, color="black", linestyle=":", label=_CEILING)
+        for index, (label, curve) in enumerate(_curves(results).items()):
+            rates = [100 * row["hit_rate"] for row in curve.values()]
+            axes.plot(
+                list(curve), rates, marker="osD^vx+"[index % 7], fillstyle="none", label=label
+            )
+        capacities = sorted({row["capacity"] for row in results["results"]})
+        axes.set_xscale("log", base=2)
+        axes.set_xticks(capacities, [_short(capacity) for capacity in capacities])
+        axes.set(xlabel="capacity (tokens)", ylabel="input tokens reused (%)")
+        axes.set_ylim(bottom=0)
+        axes.grid(alpha=0.3)
+        figure.legend(loc="outside right upper", frameon=False)
+        figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+
+
+def _curves(results: Results) -> Curves:
+    curves: Curves = {}
+    for row in results["results"]:
+        turns = row["max_num_turns"] and f"max_num_turns={row['max_num_turns']}"
+        label = " ".join(filter(None, (row["impl"], row["policy"], turns)))
+        curves.setdefault(label, {})[row["capacity"]] = row
+    return curves
+
+
+def _cell(row: Mapping[str, Any]) -> str:
+    return f"{row['hit_rate']:.1%}" + "*" * bool(row["refused_requests"])
+
+
+def _bar(rate: float, ceiling: float) -> Bar:
+    return Bar(ceiling or 1, 0, rate, width=24)
+
+
+def _short(tokens: int) -> str:
+    units = ((2**30, "G"), (2**20, "M"), (2**10, "K"), (1, ""))
+    return next(f"{tokens // size:,}{unit}" for size, unit in units if tokens % size == 0)
