@@ -7,7 +7,8 @@ import pytest
 from kvconform import load_implementation
 from kvconform.cases import catalog
 from kvconform.engine.connector import ScriptedConnector
-from kvconform.engine.runner import Subject, run_case
+from kvconform.engine.runner import run_case
+from kvconform.engine.subject import Subject
 from kvconform.faults import FAULTS, VARIANTS
 from kvconform.spec import CLAUSES
 

@@ -10,7 +10,8 @@ from functools import cache, partial
 
 from kvconform.cases import catalog
 from kvconform.engine.case import Case
-from kvconform.engine.runner import Subject, run_case
+from kvconform.engine.runner import run_case
+from kvconform.engine.subject import Subject
 from kvconform.faults import FAULTS, VARIANTS, Fault, Variant
 from kvconform.reproduction import run_and_reproduce
 from kvconform.results import CaseResult

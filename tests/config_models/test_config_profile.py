@@ -6,7 +6,8 @@ import pytest
 
 from kvconform.adapters.kvref import kvconform_implementation
 from kvconform.cases.config import config_cases
-from kvconform.engine.runner import Subject, run_case
+from kvconform.engine.runner import run_case
+from kvconform.engine.subject import Subject
 from kvconform.protocol import Capability, Declaration, Parsed
 
 CASES = list(config_cases())

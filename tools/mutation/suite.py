@@ -12,7 +12,8 @@ import torch
 
 from kvconform.cases import catalog
 from kvconform.engine.case import Case
-from kvconform.engine.runner import Subject, run_case
+from kvconform.engine.runner import run_case
+from kvconform.engine.subject import Subject
 from kvconform.results import Outcome
 from mutation.children import in_child, limit_time
 from mutation.records import Verdict

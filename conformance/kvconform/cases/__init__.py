@@ -9,8 +9,6 @@ from kvconform.cases.registry import REGISTERED
 from kvconform.engine.case import Case
 from kvconform.scenario import golden_cases
 
-__all__ = ["catalog"]
-
 _CHAPTERS = (
     "paging",
     "prefixes",

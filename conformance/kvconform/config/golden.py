@@ -8,8 +8,6 @@ from kvconform.config.manifest import Manifest, Row, build
 from kvref.config import UPSTREAM_VERSION, KvCacheConfig, LlmArgs
 from kvref.config.section import Section
 
-__all__ = ["cache_schema", "field_tables", "llm_args_schema", "manifest"]
-
 _SIGNS = {
     "exclusiveMinimum": "> {}",
     "minimum": ">= {}",

@@ -10,8 +10,6 @@ from kvconform.engine.sim import Sim
 from kvconform.engine.subject import Subject
 from kvconform.results import CaseResult, Finding, Outcome
 
-__all__ = ["Subject", "run_case"]
-
 
 def run_case(case: Case, subject: Subject) -> CaseResult:
     sim = None

@@ -7,8 +7,6 @@ from pathlib import Path
 
 from kvconform.launcher.journal import Died
 
-__all__ = ["Cause", "cause_of"]
-
 FRAME = re.compile(r'^  File "(?P<file>.*)", line (?P<line>\d+) in (?P<function>.*)$', re.MULTILINE)
 FRAMES_SHOWN = 6
 

@@ -7,8 +7,6 @@ from kvconform.report.baseline import Baseline, KnownFailure, index_cases
 from kvconform.report.model import Mismatch, Report
 from kvconform.results import CaseResult
 
-__all__ = ["Gate", "baseline_of", "mismatches", "remarks"]
-
 
 @dataclass(frozen=True)
 class Gate:

@@ -8,8 +8,6 @@ from pathlib import Path
 
 from kvconform.results import CaseResult
 
-__all__ = ["Died", "Event", "Finished", "Journal", "LoadFailed", "Loaded", "Loading", "Started"]
-
 LENGTH = struct.Struct("<I")
 
 

@@ -15,8 +15,6 @@ from kvconform.launcher.workspace import Plan
 from kvconform.report.baseline import Baseline, BaselineError, read_baseline, write_baseline
 from kvconform.report.model import BaselineReport, Report
 
-__all__ = ["baseline_for", "finish", "launch", "no_verdict"]
-
 _MOST_CASES_FOR_ONE_WORKER = 1000
 
 OnProgress = Callable[[int, int], None]

@@ -18,8 +18,6 @@ from kvconform.report.baseline import BaselineError
 from kvconform.report.model import CaseReport, Report
 from kvconform.results import CaseResult, Finding
 
-__all__ = ["merge"]
-
 _MUST_AGREE = ("implementation", "impl", "options", "device", "seed", "capabilities", "block_sizes")
 _FILTERS = ("clauses", "cases", "profiles")
 

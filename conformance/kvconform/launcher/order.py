@@ -7,16 +7,6 @@ import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-__all__ = [
-    "LOAD_TIMEOUT",
-    "TIMEOUT",
-    "Order",
-    "UsageError",
-    "nearest",
-    "parse_options",
-    "parse_shard",
-]
-
 TIMEOUT = 30.0
 LOAD_TIMEOUT = 300.0
 LONGEST_TIMEOUT = 1_000_000

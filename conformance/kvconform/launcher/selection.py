@@ -11,8 +11,6 @@ from kvconform.launcher.order import Order, UsageError, nearest, parse_shard
 from kvconform.scenario import ScenarioError, load_case
 from kvconform.spec import CLAUSES, PROFILES
 
-__all__ = ["Selected", "select"]
-
 
 @dataclass(frozen=True)
 class Selected:

@@ -13,8 +13,6 @@ from pathlib import Path
 from kvconform.launcher.journal import Event, Journal
 from kvconform.launcher.workspace import Plan, Workspace, tail
 
-__all__ = ["Session", "kill_group", "start_session"]
-
 POLL_SECONDS = 0.05
 EXIT_SECONDS = 3
 START_SECONDS = 60

@@ -10,8 +10,6 @@ from kvconform.launcher.selection import Selected
 from kvconform.report.baseline import Baseline
 from kvconform.results import CaseResult, Finding
 
-__all__ = ["Tally"]
-
 RETURNS_CLAUSE = "CALL-1"
 MOST_TIMEOUTS = 3
 MOST_DEATHS = 25

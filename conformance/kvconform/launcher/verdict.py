@@ -22,8 +22,6 @@ from kvconform.reproduction import by_reference
 from kvconform.results import CaseResult
 from kvconform.spec import CLAUSES
 
-__all__ = ["conclude", "why_no_verdict"]
-
 
 def conclude(tally: Tally) -> Report:
     report = _report(tally)

@@ -7,8 +7,6 @@ from kvconform.launcher.order import nearest
 from kvconform.loading import LoadError, blaming
 from kvconform.protocol import PROTOCOL_VERSION, Capability, Declaration, Implementation
 
-__all__ = ["declaration_of"]
-
 
 def declaration_of(implementation: Implementation, options: Mapping[str, str]) -> Declaration:
     """The declaration, with its collections as frozen sets. Raises `LoadError` for a bad one."""

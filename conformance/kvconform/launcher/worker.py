@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from kvconform.engine.case import Case
-from kvconform.engine.runner import Subject, run_case
+from kvconform.engine.runner import run_case
+from kvconform.engine.subject import Subject
 from kvconform.fuzz.machine import SLICE_SECONDS
 from kvconform.launcher.journal import Finished, Journal, Loaded, LoadFailed, Loading, Started
 from kvconform.launcher.order import UsageError
@@ -18,8 +19,6 @@ from kvconform.launcher.workspace import Workspace, tail
 from kvconform.loading import LoadError, load_implementation
 from kvconform.reproduction import run_and_reproduce
 from kvconform.results import CaseResult
-
-__all__ = ["Worker"]
 
 APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 

@@ -8,8 +8,6 @@ from pathlib import Path
 
 from kvconform.launcher.order import Order
 
-__all__ = ["Plan", "Workspace", "tail"]
-
 TAIL_BYTES = 2000
 
 

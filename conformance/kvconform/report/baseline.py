@@ -13,16 +13,6 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from kvconform.report.files import replace_file
 from kvconform.report.model import DIALECT, Identity
 
-__all__ = [
-    "Baseline",
-    "BaselineError",
-    "KnownFailure",
-    "index_cases",
-    "json_schema",
-    "read_baseline",
-    "write_baseline",
-]
-
 MAX_BYTES = 16 * 2**20
 PROBLEMS_SHOWN = 5
 

@@ -11,8 +11,6 @@ from kvconform.report.markdown import summary
 from kvconform.report.model import Report
 from kvconform.report.pages import badge, page
 
-__all__ = ["replace_file", "scenario_name", "write_report", "write_scenarios"]
-
 _SCENARIO_SUFFIX = ".scenario.json"
 _VIEWS = {"junit.xml": junit, "summary.md": summary, "badge.svg": badge, "index.html": page}
 

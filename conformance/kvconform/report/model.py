@@ -7,20 +7,6 @@ from pydantic.json_schema import SkipJsonSchema
 
 from kvconform.results import Outcome, Timeline
 
-__all__ = [
-    "DIALECT",
-    "BaselineReport",
-    "CaseReport",
-    "ClauseText",
-    "FindingReport",
-    "Identity",
-    "Mismatch",
-    "Report",
-    "Selection",
-    "Verdict",
-    "json_schema",
-]
-
 DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
 
 Verdict = Literal["pass", "fail", "broken"]

@@ -15,8 +15,6 @@ from kvconform.report.model import Report
 from kvconform.report.outline import Sighting
 from kvconform.results import Outcome
 
-__all__ = ["show"]
-
 STYLES: dict[Outcome, str] = {
     "passed": "green",
     "failed": "red",

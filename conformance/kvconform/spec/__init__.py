@@ -28,4 +28,4 @@ CLAUSES: dict[str, Clause] = {
     clause.id: clause for chapter in CHAPTERS for clause in chapter.clauses
 }
 
-__all__ = ["CHAPTERS", "CLAUSES", "PROFILES", "Clause"]
+__all__ = ["CHAPTERS", "CLAUSES", "PROFILES"]

@@ -11,8 +11,6 @@ from kvconform.engine.case import Case
 from kvconform.engine.parser import ParserCase
 from kvconform.protocol import Capability
 
-__all__ = ["config_cases"]
-
 
 def config_cases() -> Iterator[Case]:
     manifest = golden()

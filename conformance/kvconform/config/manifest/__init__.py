@@ -1,11 +1,10 @@
 """Manifests of pydantic models, and what a difference between two means to users."""
 
 from kvconform.config.manifest.build import build
-from kvconform.config.manifest.compare import Change, compare, summary
+from kvconform.config.manifest.compare import compare, summary
 from kvconform.config.manifest.format import Manifest, ManifestError, Row, golden, load, type_atoms
 
 __all__ = [
-    "Change",
     "Manifest",
     "ManifestError",
     "Row",

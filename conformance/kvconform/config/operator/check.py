@@ -10,8 +10,6 @@ from kvconform.config.operator.scalars import placeholder_in, read_scalar, surpr
 from kvconform.config.operator.search import BLOCK, Site, Survey, judged_keys
 from kvref.config import RENAMES, problems
 
-__all__ = ["Verdict", "check_file"]
-
 
 @dataclass(frozen=True)
 class Verdict:

@@ -15,8 +15,6 @@ from kvconform.config.operator.migrate import migrate
 from kvconform.config.operator.search import BLOCK
 from kvref.config import UPSTREAM_VERSION
 
-__all__ = ["check_files", "migrate_files"]
-
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 

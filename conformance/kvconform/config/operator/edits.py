@@ -5,8 +5,6 @@ import re
 from kvconform.config.operator.nodes import Entry, Mapping, Scalar, resolve
 from kvconform.config.operator.sources import LINE_END, Edit, Source
 
-__all__ = ["Editor"]
-
 _COMMA = re.compile(r"(?:\s|#[^\r\n]*[\r\n])*(,[ \t]*)")
 
 

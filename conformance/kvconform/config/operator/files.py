@@ -11,8 +11,6 @@ from pathlib import Path
 
 from kvconform.config.operator.findings import MAX_BYTES, FileError, NoVerdictError
 
-__all__ = ["TextFile", "read_file", "replace_file"]
-
 # With or without a byte-order mark, as in section 5.2 of YAML 1.2. UTF-32 must be tried first.
 _WIDE_ENCODINGS = {
     "utf-32-le": rb"\xff\xfe\0\0|[^\0]\0\0\0",

@@ -3,19 +3,6 @@
 from dataclasses import dataclass
 from typing import Literal
 
-__all__ = [
-    "MAX_BYTES",
-    "MAX_DEPTH",
-    "MAX_VALUES",
-    "FileError",
-    "Finding",
-    "KeyPath",
-    "NoVerdictError",
-    "Severity",
-    "dotted",
-    "excerpt",
-]
-
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 64
 MAX_VALUES = 100_000

@@ -12,8 +12,6 @@ from kvconform.config.operator.sources import Edit, Source
 from kvconform.config.operator.verify import Change, reads_back
 from kvref.config import RENAMES, Rename
 
-__all__ = ["Migration", "Move", "migrate"]
-
 _USUAL_INDENT = 2
 # ruamel.yaml and PyYAML count columns differently after these, so reading back proves nothing.
 _DISPUTED_LINE_END = re.compile("[\x85\u2028\u2029]")

@@ -6,8 +6,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-__all__ = ["Alias", "Entry", "Mapping", "Node", "Scalar", "Sequence", "descend", "resolve"]
-
 
 @dataclass(eq=False)
 class Node:

@@ -19,8 +19,6 @@ from kvconform.config.operator.nodes import Alias, Entry, Mapping, Node, Scalar,
 from kvconform.config.operator.scalars import placeholder_in
 from kvconform.config.operator.sources import Source
 
-__all__ = ["Budget", "parse"]
-
 _CHARACTERS_PER_VALUE = 100
 _COLON = re.compile(r"[ \t]*:")
 _USUAL_CAUSES = {

@@ -10,8 +10,6 @@ from collections.abc import Callable
 from kvconform.config.operator.findings import excerpt
 from kvconform.config.operator.nodes import Scalar
 
-__all__ = ["placeholder_in", "read_scalar", "surprise_in"]
-
 _STANDARD_TAG = "tag:yaml.org,2002:"
 _LONGEST_NUMBER = 200
 _BOOLEANS = {"yes": True, "true": True, "on": True, "no": False, "false": False, "off": False}

@@ -17,8 +17,6 @@ from kvconform.config.operator.parsing import Budget, parse
 from kvconform.config.operator.sources import Source, StringSource
 from kvref.config import LlmArgs
 
-__all__ = ["BLOCK", "Site", "Survey", "judged_keys"]
-
 BLOCK = "kv_cache_config"
 _CONNECTOR = "kv_connector_config"
 _MENTION = re.compile(rf"\b({BLOCK}|{_CONNECTOR})\b")

@@ -9,8 +9,6 @@ from typing import NamedTuple
 
 from kvconform.config.operator.nodes import Scalar
 
-__all__ = ["LINE_END", "Edit", "Source", "StringSource"]
-
 LINE_END = re.compile(r"\r\n|\r|\n")
 _PROPERTIES = re.compile(r"([&!]\S*\s+(#.*\s+)*)*")
 _BLANKS = " \t\n"

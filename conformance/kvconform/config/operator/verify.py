@@ -4,8 +4,6 @@ from kvconform.config.operator.findings import FileError
 from kvconform.config.operator.nodes import Alias, Mapping, Node, Scalar, Sequence, resolve
 from kvconform.config.operator.search import BLOCK, Survey
 
-__all__ = ["Change", "reads_back"]
-
 # The old path, and the new one or None.
 Change = tuple[tuple[str, ...], tuple[str, ...] | None]
 
