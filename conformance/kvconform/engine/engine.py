@@ -80,7 +80,7 @@ class Engine:
         self.recording.admit(request)
         answer = self.backend.admit(request)
         if answer is Admission.REFUSED:
-            self.starts.last_probe = None
+            self.starts.forget_probe()
             if not self.model.budget.can_never_fit(seq):
                 self._refused(f"{seq} is refused", seq)
             self._check_nothing_counted("STAT-2")
@@ -130,7 +130,7 @@ class Engine:
             if not seq.was_granted:
                 self._first_grant(seq, span.start, granted)
             self._accept(seq, span)
-        self.starts.last_probe = None
+        self.starts.forget_probe()
         self._reserved.append(_Reserved(granted, list(reservation.copies)))
         self._check_progress(wanted, granted)
         self.notices += reservation.notices
@@ -183,8 +183,7 @@ class Engine:
         self.recording.release(seq, reason)
         if self._reserved and seq in self._reserved[0].granted:
             self._abandon(seq, self._launch(seq))
-        self.starts.last_probe = None
-        self.backend.call("release", seq.name, reason)
+        self._change_cache("release", seq.name, reason)
         del self.live[seq.name]
         self.connector.questions.pop(seq.name, None)
         if self.connector.is_busy_with(seq.name):
@@ -219,16 +218,14 @@ class Engine:
         seq.drafts = len(drafts)
 
     def accept(self, seq: Seq, count: int) -> None:
-        self.starts.last_probe = None
         self.recording.note("accept", seq, count=count)
-        self.backend.call("accept", seq.name, count)
+        self._change_cache("accept", seq.name, count)
         seq.rewind(len(seq.tokens) - seq.drafts + count)
         self.model.computed(seq)
 
     def suspend(self, seq: Seq) -> None:
-        self.starts.last_probe = None
         self.recording.note("suspend", seq)
-        self.backend.call("suspend", seq.name)
+        self._change_cache("suspend", seq.name)
         seq.suspended = True
         self.model.loading(seq, range(seq.position))
 
@@ -237,15 +234,13 @@ class Engine:
         self.model.allow(seq, range(self.transfers.end_load(seq, fails=fails).stop))
 
     def close_conversation(self, conversation: str) -> None:
-        self.starts.last_probe = None
         self.recording.note("close", conversation=conversation)
-        self.backend.call("close_conversation", conversation)
+        self._change_cache("close_conversation", conversation)
         self.conversations.closed(conversation)
 
     def reset(self) -> None:
-        self.starts.last_probe = None
         self.recording.note("reset")
-        self.backend.call("reset")
+        self._change_cache("reset")
         self.model.reset()
         self.conversations.reset()
 
@@ -255,6 +250,11 @@ class Engine:
     def holders(self) -> list[Seq]:
         """The live requests, and the released ones that a transfer still uses."""
         return [*self.live.values(), *self.model.leaving]
+
+    def _change_cache(self, method: str, *arguments: object) -> None:
+        """Make a call after which a hit need not be what the last probe said."""
+        self.starts.forget_probe()
+        self.backend.call(method, *arguments)
 
     def _launch(self, seq: Seq) -> list[list[Access]]:
         """By group, what the request's pending step writes, whatever becomes of the request."""

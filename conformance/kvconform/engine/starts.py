@@ -13,19 +13,22 @@ class Starts:
     def __init__(self, model: CacheModel, conversations: ConversationModel) -> None:
         self._model, self._conversations = model, conversations
         self.admitted: list[Seq] = []
-        self.last_probe: tuple[Prompt, int] | None = None
+        self._last_probe: tuple[Prompt, int] | None = None
         """Until anything happens that could change its answer."""
 
     def probed(self, prompt: Prompt, matched: int) -> None:
         lookup = Lookup(self._model, self._conversations, "a probe", prompt)
         lookup.check_allowed(matched, self.admitted)
         lookup.check_owed(matched)
-        self.last_probe = prompt, matched
+        self._last_probe = prompt, matched
+
+    def forget_probe(self) -> None:
+        self._last_probe = None
 
     def begin(self, seq: Seq, hit: int, rivals: Collection[Seq] = (), *, owed: bool = True) -> None:
         """`rivals` may have evicted pages just before the manager looked this request up."""
         self._check_leaves_a_token(seq, hit)
-        prompt, probe = Prompt(seq.tokens[:-1], seq.scope, seq.media), self.last_probe
+        prompt, probe = Prompt(seq.tokens[:-1], seq.scope, seq.media), self._last_probe
         if owed and not rivals and probe and probe[0] == prompt and probe[1] != hit:
             raise Violation(
                 "PROBE-1",
@@ -38,7 +41,7 @@ class Starts:
         lookup.check_allowed(hit, self.admitted)
         if owed and (not rivals or self._model.budget.is_ample_for([seq, *rivals])):
             lookup.check_owed(hit)
-        self.last_probe = None
+        self.forget_probe()
         seq.start_at(hit)
         self._model.started(seq, hit)
 
