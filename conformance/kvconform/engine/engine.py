@@ -110,17 +110,19 @@ class Engine:
         self.recording.batch("reserve", "wanted", wanted)
         wanted = {seq: min(count, seq.remaining) for seq, count in wanted.items() if seq.remaining}
         loads_before = set(self.connector.loads)
-        launched = {seq: self._launch(seq) for step in self._reserved for seq in step.granted}
+        pending = {
+            seq: self._pending_writes(seq) for step in self._reserved for seq in step.granted
+        }
         reservation = self.backend.reserve({seq.name: count for seq, count in wanted.items()})
         named = [*reservation.granted, *reservation.preempted]
         require_form(all(name in self.live for name in named), "reserve", "live requests", named)
         for name in reservation.preempted:
             self._refused(f"{name} is preempted")
-            self._abandon(self.live[name], launched.get(self.live[name], ()))
+            self._abandon(self.live[name], pending.get(self.live[name], ()))
             self.conversations.preempted(self.live[name])
             self._requeue(self.live[name])
         for name in self.connector.loads.keys() - loads_before:
-            self.model.loading(self.live[name], self.connector.loads[name])
+            self.model.loading(self.connector.loads[name])
         granted = {self.live[name]: span for name, span in reservation.granted.items()}
         if len(granted) > 1 and self.settings.traits.publishes == "reserved":
             for seq, span in granted.items():
@@ -129,7 +131,7 @@ class Engine:
         for seq, span in sorted(granted.items(), key=lambda item: item[0].hit is None):
             if not seq.was_granted:
                 self._first_grant(seq, span.start, granted)
-            self._accept(seq, span)
+            self._take_grant(seq, span)
         self.starts.forget_probe()
         self._reserved.append(_Reserved(granted, list(reservation.copies)))
         self._check_progress(wanted, granted)
@@ -182,14 +184,14 @@ class Engine:
     def release(self, seq: Seq, reason: Reason) -> None:
         self.recording.release(seq, reason)
         if self._reserved and seq in self._reserved[0].granted:
-            self._abandon(seq, self._launch(seq))
+            self._abandon(seq, self._pending_writes(seq))
         self._change_cache("release", seq.name, reason)
         del self.live[seq.name]
         self.connector.questions.pop(seq.name, None)
         if self.connector.is_busy_with(seq.name):
             self.model.leaving.append(seq)
         self.model.released(seq, reason)
-        self.conversations.cancelled(seq)
+        self.conversations.end_turn(seq)
         self._check_nothing_counted("STAT-2")
 
     def look_up(self, prompt: Prompt) -> int:
@@ -227,7 +229,7 @@ class Engine:
         self.recording.note("suspend", seq)
         self._change_cache("suspend", seq.name)
         seq.suspended = True
-        self.model.loading(seq, range(seq.position))
+        self.model.loading(range(seq.position))
 
     def end_load(self, seq: Seq, *, fails: bool = False) -> None:
         """The manager hears of it in the next step."""
@@ -256,7 +258,7 @@ class Engine:
         self.starts.forget_probe()
         self.backend.call(method, *arguments)
 
-    def _launch(self, seq: Seq) -> list[list[Access]]:
+    def _pending_writes(self, seq: Seq) -> list[list[Access]]:
         """By group, what the request's pending step writes, whatever becomes of the request."""
         span = self._reserved[0].granted[seq]
         return [self.forward.written(seq, group, span) for group in range(len(self.rules))]
@@ -289,7 +291,7 @@ class Engine:
             self.transfers.first_grant(seq, start)
             self.starts.skip_to(seq, start)
 
-    def _accept(self, seq: Seq, span: range) -> None:
+    def _take_grant(self, seq: Seq, span: range) -> None:
         if span.start != seq.reserved or span.stop > len(seq.tokens):
             raise Violation(
                 "CALL-2",

@@ -54,7 +54,7 @@ class Starts:
 
     def skip_to(self, seq: Seq, start: int) -> None:
         """The tokens before `start` come from outside."""
-        self._model.loading(seq, range(seq.position, start))
+        self._model.loading(range(seq.position, start))
         if start > seq.position:
             self._model.allow(seq, range(start))
         seq.hit = seq.position = seq.reserved = start

@@ -12,7 +12,7 @@ VERSION = 1
 
 
 class ManifestError(Exception):
-    """A manifest cannot be read or built. The message is for the user."""
+    """A manifest cannot be read. The message is for the user."""
 
 
 class _Record(BaseModel):

@@ -67,7 +67,8 @@ class CacheModel:
             self.ledger.allowed -= {page for page in unrun if page.block not in others}
             holdings.allowed_up_to = whole * self.settings.block
 
-    def loading(self, seq: Seq, span: range) -> None:
+    def loading(self, span: range) -> None:
+        """These positions come from a store or a lower tier, and need pages."""
         self.allocated(blocks_for(len(span), self.settings.block))
 
     def allow(self, seq: Seq, span: range) -> None:

@@ -58,12 +58,12 @@ class ConversationModel:
             )
 
     def computed(self, seq: Seq) -> None:
-        if seq.position >= seq.prompt_length and (name := self.cancelled(seq)):
+        if seq.position >= seq.prompt_length and (name := self.end_turn(seq)):
             if length := self._committed(seq):
                 self._records[name].append(self._record(seq, length))
             self._release_all_but(name, self._settings.max_turns or 0)
 
-    def cancelled(self, seq: Seq) -> str | None:
+    def end_turn(self, seq: Seq) -> str | None:
         """If the request was a conversation's active turn it no longer is. Returns which."""
         name = seq.request.conversation
         if name is None or self._active.get(name) is not seq:
@@ -72,7 +72,7 @@ class ConversationModel:
         return name
 
     def preempted(self, seq: Seq) -> None:
-        self.cancelled(seq)
+        self.end_turn(seq)
         self._arrived.discard(seq)
 
     def closed(self, name: str) -> None:
