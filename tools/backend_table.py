@@ -21,9 +21,7 @@ def table(folder: Path) -> str:
 
 def _cell(baseline: Baseline, profile: str) -> str:
     cases = [case for case in catalog() if case.profile == profile]
-    declared = [
-        (case.capabilities | case.config.needs()) <= set(baseline.capabilities) for case in cases
-    ]
+    declared = [case.needs <= set(baseline.capabilities) for case in cases]
     extent = "all" if all(declared) else "part" if any(declared) else "none"
     failures = sum(case.id in baseline.entries for case in cases)
     return f"{extent}, **{failures} fail**" if failures else extent

@@ -41,9 +41,14 @@ class Case:
     """Whether its steps are drawn at random, so that a failure is worth shrinking."""
 
     @property
+    def needs(self) -> frozenset[Capability]:
+        """All that a backend must declare before it can run this case."""
+        return self.capabilities | self.config.needs()
+
+    @property
     def profile(self) -> str:
         """The last, in the spec's order, of those that its clauses and its needs are in."""
-        needs = self.capabilities | self.config.needs()
+        needs = self.needs
         reached = [CLAUSES[clause].profile for clause in self.clauses]
         reached += [profile for profile, members in _BY_PROFILE.items() if needs & members]
         return max(reached, key=PROFILES.index, default="core")

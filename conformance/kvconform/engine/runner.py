@@ -47,7 +47,7 @@ def run_case(case: Case, subject: Subject) -> CaseResult:
 
 def _require_declared(case: Case, subject: Subject) -> None:
     declared = subject.declaration
-    if missing := (case.capabilities | case.config.needs()) - set(declared.capabilities):
+    if missing := case.needs - set(declared.capabilities):
         raise Unsupported(f"needs {', '.join(sorted(capability.value for capability in missing))}")
     sizes = None if isinstance(case, ParserCase) else declared.block_sizes
     if sizes is not None and case.config.block not in sizes:
