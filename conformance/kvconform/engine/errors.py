@@ -3,6 +3,7 @@
 from typing import Any
 
 from kvconform.results import Finding, Timeline
+from kvconform.spec import CLAUSES
 
 
 class Violation(Exception):
@@ -14,6 +15,12 @@ class Violation(Exception):
         """The operations that led to it."""
         self.timeline: Timeline | None = None
         self.finding = Finding(clause, message, {key: str(text) for key, text in details.items()})
+
+    def raise_or_note(self, advisories: list[Finding]) -> None:
+        """A MUST ends the case. A SHOULD becomes an advisory, and the case goes on."""
+        if CLAUSES[self.finding.clause].level == "MUST":
+            raise self
+        advisories.append(self.finding)
 
 
 class Unsupported(Exception):

@@ -13,7 +13,6 @@ from kvconform.engine.forms import is_list_of, require_form
 from kvconform.engine.subject import Subject
 from kvconform.protocol import Parsed
 from kvconform.results import Finding
-from kvconform.spec import CLAUSES
 
 Settings = Mapping[str, Any]
 """Values by dotted path."""
@@ -89,6 +88,4 @@ class Parser:
 
     def _fail(self, clause: str, message: str, given: Settings, **details: object) -> None:
         violation = Violation(clause, message, given=json.dumps(nested(given)), **details)
-        if CLAUSES[clause].level == "MUST":
-            raise violation
-        self._advisories.append(violation.finding)
+        violation.raise_or_note(self._advisories)

@@ -20,7 +20,6 @@ from kvconform.engine.subject import Subject
 from kvconform.engine.timeline import timeline
 from kvconform.protocol import Capability, Media, Request, Scope
 from kvconform.results import Finding
-from kvconform.spec import CLAUSES
 
 VOCABULARY = 262_147
 """A prime, about as large as the largest vocabularies in use."""
@@ -273,10 +272,7 @@ class Sim(Engine):
     def expect(self, clause: str, holds: object, message: str, **details: object) -> None:
         """End the case if a MUST does not hold. Note a SHOULD that does not, and go on."""
         if not holds:
-            violation = Violation(clause, message, **details)
-            if CLAUSES[clause].level == "MUST":
-                raise violation
-            self.advisories.append(violation.finding)
+            Violation(clause, message, **details).raise_or_note(self.advisories)
 
     def expect_equal(self, clause: str, what: str, found: object, expected: object) -> None:
         message = f"{what} is not as the clause says"
