@@ -105,7 +105,7 @@ def picture_survives_preemption(sim: Sim, offered: int) -> None:
     seqs = [sim.prefill(name, sim.tokens(-1, blocks=4)) for name in ("alice", "bob")]
     sim.decode(*seqs)
     holders = sim.crowd()
-    sim.append(dict(zip(seqs, sim.tokens(2), strict=True)))
+    sim.sample(*seqs)
     sim.try_advance(*seqs)
     sim.abort(*holders)
     sim.advance(*seqs)

@@ -69,7 +69,7 @@ def turn_that_cannot_fit_leaves_the_records_alone(sim: Sim) -> None:
     """A manager that admits it may evict for it. One that refuses it still owes every hit."""
     first = take_turn(sim, "first", None)
     giant = first.tokens + sim.tokens(blocks=sim.model.budget.room)
-    sim.abort(*filter(None, [sim.try_prefill("giant", giant, conversation="chat")]))
+    sim.abort(sim.try_prefill("giant", giant, conversation="chat"))
     look_at(sim, first, take_turn(sim, "second", first))
 
 
@@ -152,7 +152,7 @@ def overlapping_turns(sim: Sim, earlier: bool, order: str) -> None:
 def abandoned_conversations_never_cause_a_refusal(sim: Sim, waiting: int = 0) -> None:
     """The turns that wait and never run overflow a table of 1,024 open conversations."""
     requests = (Request(f"w{n}", sim.tokens(1), conversation=f"w{n}") for n in range(waiting))
-    sim.abort(*filter(None, map(sim.submit, requests)))
+    sim.abort(*map(sim.submit, requests))
     for number in range(sim.pool_blocks):
         with sim.blame("CONV-5", "PAGE-2"):
             sim.serve(f"turn-{number}", sim.tokens(1, blocks=2), conversation=f"c{number}")

@@ -9,11 +9,6 @@ from kvconform.protocol import Capability
 lru_case = partial(case, needs=[Capability.REUSE], traits={"eviction": "lru"}, pages=16)
 
 
-def leave_room_for(sim: Sim, blocks: int) -> None:
-    """Take all of the pool but this many blocks, then give it back."""
-    sim.abort(*filter(None, [sim.stranger(sim.pool_blocks - blocks)]))
-
-
 def expect_kept(sim: Sim, clause: str, name: str, prompt: list[int], blocks: int) -> None:
     hit = sim.visit(name, prompt + sim.tokens(1))
     sim.expect(
@@ -29,7 +24,7 @@ def expect_kept(sim: Sim, clause: str, name: str, prompt: list[int], blocks: int
 def oldest_release_goes_first(sim: Sim) -> None:
     first, second = (sim.prefill(name, sim.tokens(blocks=3)) for name in ("first", "second"))
     sim.finish(second, first)
-    leave_room_for(sim, 3)
+    sim.leave_room_for(3)
     expect_kept(sim, "EVICT-1", "released-last", first.tokens, 3)
 
 
@@ -41,7 +36,7 @@ def hit_renews_a_prefix(sim: Sim, earlier_hits: int = 0) -> None:
     for number in range(earlier_hits):
         sim.visit(f"visitor-{number}", popular + sim.tokens(1))
     sim.serve("fan", popular + sim.tokens(blocks=1))
-    leave_room_for(sim, 4)
+    sim.leave_room_for(4)
     expect_kept(sim, "EVICT-1", "renewed", popular, 3)
     expect_kept(sim, "EVICT-1", "not-renewed", other, 0)
 
@@ -49,7 +44,7 @@ def hit_renews_a_prefix(sim: Sim, earlier_hits: int = 0) -> None:
 @lru_case("EVICT-2", block=BLOCKS, chunk=["block", "whole"], kept=[1, 4])
 def prefix_shrinks_from_its_tail(sim: Sim, kept: int) -> None:
     prompt = sim.serve("alice", sim.tokens(blocks=5)).tokens
-    leave_room_for(sim, kept)
+    sim.leave_room_for(kept)
     expect_kept(sim, "EVICT-2", "alice-again", prompt, kept)
 
 
@@ -58,7 +53,7 @@ def shared_stem_outlasts_its_branches(sim: Sim) -> None:
     stem = sim.tokens(blocks=2)
     for name in ("alice", "bob", "carol"):
         sim.serve(name, stem + sim.tokens(blocks=2))
-    leave_room_for(sim, 2)
+    sim.leave_room_for(2)
     expect_kept(sim, "EVICT-2", "stem", stem, 2)
 
 
@@ -69,7 +64,7 @@ def branches_fork_again_after_their_uncle_is_evicted(sim: Sim) -> None:
     sim.serve("uncle", stem + sim.tokens(blocks=1))
     trunk = stem + sim.tokens(blocks=1)
     branches = [sim.serve(name, trunk + sim.tokens(blocks=2)).tokens for name in ("alice", "bob")]
-    leave_room_for(sim, 6)
+    sim.leave_room_for(6)
     expect_kept(sim, "EVICT-1", "alice-again", branches[0], 4)
     fork = sim.prefill("fork", branches[0][: 3 * sim.block] + sim.tokens(blocks=2))
     sim.serve("fork-again", fork.tokens + sim.tokens(1))
@@ -95,5 +90,5 @@ def last_window_outlasts_the_older_ones(sim: Sim) -> None:
     alice = sim.prefill("alice", sim.tokens(blocks=8))
     sim.decode(alice)
     sim.finish(alice)
-    leave_room_for(sim, 4)
+    sim.leave_room_for(4)
     expect_kept(sim, "EVICT-1", "next-turn", alice.tokens[:-1], 8)

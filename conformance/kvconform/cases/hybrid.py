@@ -147,6 +147,6 @@ def refusal_by_any_one_group(sim: Sim) -> None:
     alice = sim.prefill("alice", sim.tokens(-1, blocks=2))
     strangers = sim.crowd()
     for _ in range(2):
-        sim.abort(*filter(None, [sim.try_prefill("bob", prompt + sim.tokens(blocks=2))]))
+        sim.abort(sim.try_prefill("bob", prompt + sim.tokens(blocks=2)))
     sim.abort(*strangers)
     sim.decode(alice, steps=2)

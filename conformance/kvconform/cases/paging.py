@@ -29,7 +29,7 @@ def prefill_and_decode_share_a_batch(sim: Sim) -> None:
     alice = sim.prefill("alice", sim.tokens(-1, blocks=2))
     bob = sim.admit("bob", sim.tokens(1, blocks=4))
     for _ in range(4):
-        sim.append({alice: sim.tokens(1)[0]})
+        sim.sample(alice)
         sim.advance(bob, alice, count=sim.block + 1)
 
 
@@ -63,7 +63,7 @@ def refusal_leaves_live_data_intact(sim: Sim, edge: int) -> None:
     strangers = sim.crowd()
     prompt = sim.tokens(blocks=4)
     for _ in range(2):
-        sim.abort(*filter(None, [sim.try_prefill("bob", prompt)]))
+        sim.abort(sim.try_prefill("bob", prompt))
     sim.finish(*strangers)
     sim.decode(alice, sim.prefill("bob", prompt))
 
@@ -72,7 +72,7 @@ def refusal_leaves_live_data_intact(sim: Sim, edge: int) -> None:
 def refused_decode_goes_on_once_there_is_room(sim: Sim) -> None:
     alice = sim.prefill("alice", sim.tokens(blocks=2))
     strangers = sim.crowd()
-    sim.append({alice: sim.tokens(1)[0]})
+    sim.sample(alice)
     sim.try_advance(alice)
     sim.abort(*strangers)
     sim.advance(alice)
@@ -118,7 +118,7 @@ def abort_between_any_two_steps(sim: Sim, steps: int, evicted: bool = False) -> 
     alice = sim.admit("alice", prompt)
     for _ in range(steps):
         if not alice.remaining:
-            sim.append({alice: sim.tokens(1)[0]})
+            sim.sample(alice)
         sim.advance(alice, count=sim.chunk)
     sim.abort(alice)
     if evicted:
@@ -134,7 +134,7 @@ def preempt_between_any_two_steps(sim: Sim, steps: int, evicted: bool) -> None:
     alice = sim.admit("alice", sim.tokens(-1, blocks=4))
     for _ in range(steps):
         if not alice.remaining:
-            sim.append({alice: sim.tokens(1)[0]})
+            sim.sample(alice)
         sim.advance(alice, count=sim.chunk)
     request = sim.preempt(alice)
     if evicted:

@@ -89,7 +89,7 @@ def prompt_that_fills_the_pool_comes_twice(sim: Sim) -> None:
     alice = sim.try_prefill("alice", prompt)
     message = "an empty pool refuses a prompt that leaves it the declared `spare_pages`"
     sim.expect("PAGE-3", alice, message, request=f"alice, with {sim.pool_blocks} blocks")
-    sim.finish(*filter(None, [alice]))
+    sim.finish(alice)
     message = "a prompt that ran on the empty pool is refused when it comes again"
     sim.expect("PAGE-5", sim.try_prefill("bob", prompt), message)
 

@@ -201,15 +201,15 @@ def hit_whose_remainder_does_not_fit(sim: Sim) -> None:
     holder = sim.stranger(sim.pool_blocks - 3)
     longer = prompt + sim.tokens(1, blocks=1)
     for _ in range(2):
-        sim.abort(*filter(None, [sim.try_prefill("bob", longer)]))
-    sim.abort(*filter(None, [holder]))
+        sim.abort(sim.try_prefill("bob", longer))
+    sim.abort(holder)
     sim.serve("bob", longer)
 
 
 @case("KV-1", "REUSE-3", needs=REUSE, block=BLOCKS, lost=["tail", "all"], policy=POLICIES, pages=16)
 def evicted_prefix_is_computed_and_cached_again(sim: Sim, lost: str) -> None:
     prompt = sim.serve("alice", sim.tokens(1, blocks=4)).tokens
-    sim.abort(*filter(None, [sim.stranger(sim.pool_blocks - (2 if lost == "tail" else 0))]))
+    sim.leave_room_for(2 if lost == "tail" else 0)
     sim.serve("bob", prompt)
     sim.serve("carol", prompt)
 
@@ -218,7 +218,7 @@ def evicted_prefix_is_computed_and_cached_again(sim: Sim, lost: str) -> None:
 def next_turn_begins_with_the_reply(sim: Sim, edge: int) -> None:
     alice = sim.prefill("alice", sim.tokens(max(1, 2 * sim.block - 3)))
     sim.decode(alice, steps=3 + edge)
-    sim.append({alice: sim.tokens(1)[0]})
+    sim.sample(alice)
     sim.finish(alice)
     sim.decode(sim.prefill("next-turn", alice.tokens + sim.tokens(2)))
 
@@ -228,7 +228,7 @@ def sampled_token_is_dropped_and_replaced(sim: Sim) -> None:
     """The token that would have completed a block is sampled, and the next turn has another."""
     prompt = sim.tokens(-1, blocks=2)
     alice = sim.prefill("alice", prompt)
-    sim.append({alice: sim.tokens(1)[0]})
+    sim.sample(alice)
     sim.decode(sim.resume(replace(sim.preempt(alice), tokens=prompt + sim.tokens(2))))
     sim.serve("bob", alice.tokens + sim.tokens(2))
 
@@ -252,5 +252,5 @@ def reuse_can_be_turned_off(sim: Sim) -> None:
 def prompt_that_can_never_fit_evicts_nothing(sim: Sim, shares: bool) -> None:
     prompt = sim.serve("alice", sim.tokens(1, blocks=2)).tokens
     giant = prompt * shares + sim.tokens(1, blocks=sim.model.budget.room)
-    sim.abort(*filter(None, [sim.try_prefill("giant", giant)]))
+    sim.abort(sim.try_prefill("giant", giant))
     sim.serve("bob", prompt)

@@ -27,7 +27,7 @@ def probe_counts_every_token_it_is_given(sim: Sim) -> None:
 def probe_predicts_admission_after_eviction(sim: Sim) -> None:
     prompt = sim.serve("alice", sim.tokens(2, blocks=3)).tokens
     for kept in (3, 1, 0):
-        sim.abort(*filter(None, [sim.stranger(sim.pool_blocks - kept)]))
+        sim.leave_room_for(kept)
         sim.visit(f"visitor-{kept}", prompt)
 
 

@@ -27,8 +27,8 @@ def refused_and_withdrawn_requests_count_nothing(sim: Sim) -> None:
     sim.abort(sim.admit("withdrawn", prompt))
     holder = sim.stranger(sim.pool_blocks - 3)
     for _ in range(2):
-        sim.abort(*filter(None, [sim.try_prefill("bob", prompt)]))
-    sim.abort(*filter(None, [holder]))
+        sim.abort(sim.try_prefill("bob", prompt))
+    sim.abort(holder)
     sim.serve("bob", prompt)
 
 
@@ -47,7 +47,7 @@ def reverted_steps_count_nothing(sim: Sim, edge: int) -> None:
         sim.revert()
         sim.advance(bob, count=sim.block)
     sim.advance(bob)
-    sim.append({bob: sim.tokens(1)[0]})
+    sim.sample(bob)
     sim.reserve({bob: 1})
     sim.revert()
     sim.advance(bob)

@@ -11,7 +11,7 @@ SHAPES = ["llama", "short-window", "two-windows", "mamba-hybrid"]
 
 def speculate(sim: Sim, accepted: dict[Seq, int]) -> list[int]:
     """One step with drafts. Returns the last request's tokens, with all that it proposed."""
-    sim.append(dict(zip(accepted, sim.tokens(len(accepted)), strict=True)))
+    sim.sample(*accepted)
     for seq in accepted:
         sim.propose(seq, sim.tokens(sim.config.max_drafts))
     proposed = list(seq.tokens)
@@ -81,7 +81,7 @@ def next_step_is_reserved_before_this_one_has_run(sim: Sim) -> None:
     with sim.blame("AHEAD-1", "PAGE-1", "KV-2"):
         for number in range(10):
             if not alice.remaining:
-                sim.append({alice: sim.tokens(1)[0]})
+                sim.sample(alice)
             newcomer = sim.admit(f"newcomer-{number}", sim.tokens(1))
             sim.reserve({alice: sim.block + 1, newcomer: 1})
             sim.run()
@@ -102,7 +102,7 @@ def next_step_is_reserved_before_this_one_has_run(sim: Sim) -> None:
 def request_ends_with_its_next_step_reserved(sim: Sim, edge: int, reason: Reason) -> None:
     alice, bob = (sim.prefill(name, sim.tokens(edge - 1, blocks=2)) for name in ("alice", "bob"))
     for _ in range(2):
-        sim.append(dict(zip((alice, bob), sim.tokens(2), strict=True)))
+        sim.sample(alice, bob)
         sim.reserve({alice: 1, bob: 1})
     sim.run()
     sim.release(alice, reason)

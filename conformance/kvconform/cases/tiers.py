@@ -91,7 +91,7 @@ def suspended_request_makes_room_and_resumes(sim: Sim, edge: int) -> None:
         sim.suspend(alice)
         bob = sim.try_prefill(f"bob-{turn}", sim.tokens(blocks=sim.pool_blocks))
         sim.expect("TIER-4", bob, "a suspended request keeps another from the device")
-        sim.finish(*filter(None, [bob]))
+        sim.finish(bob)
         sim.decode(alice)
 
 
@@ -139,7 +139,7 @@ def low_priority_goes_first_whatever_its_age(sim: Sim, order: str) -> None:
         r: sim.serve(f"r{r}", sim.tokens(blocks=3), priority=p).tokens
         for r, p in priorities.items()
     }
-    sim.abort(*filter(None, [sim.stranger(sim.pool_blocks - 5)]))
+    sim.leave_room_for(5)
     kept = [sim.visit(f"visitor-{rank}", prompts[rank] + sim.tokens(1)) for rank in "12"]
     sim.expect_equal(
         "TIER-5", "what is left of priorities 35 and 90", kept, [2 * sim.block, 3 * sim.block]

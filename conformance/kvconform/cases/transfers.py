@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from kvconform.cases.registry import EDGES, ON_OFF, POLICIES, case
+from kvconform.cases.registry import DELAYED_POLICIES, EDGES, ON_OFF, case
 from kvconform.engine.sequence import Seq
 from kvconform.engine.sim import Sim
 from kvconform.protocol import Capability, Reason
@@ -31,7 +31,9 @@ def occupy_all_idle_memory(sim: Sim) -> list[Seq]:
 
 
 @connector_case("CONN-6", "KV-1", shape=SHAPES, block=[4, 32], local=[0, 2], evicting=ON_OFF)
-@connector_case("CONN-6", "KV-1", policy=POLICIES[1:], local=[0, 2], evicting=[True], partial=True)
+@connector_case(
+    "CONN-6", "KV-1", policy=DELAYED_POLICIES, local=[0, 2], evicting=[True], partial=True
+)
 def request_waits_for_its_load(sim: Sim, local: int, evicting: bool) -> None:
     prompt = sim.tokens(2, blocks=5)
     if local:
@@ -153,7 +155,9 @@ def synchronous_load_fails(sim: Sim, sharer: bool, then: str) -> None:
 @connector_case(
     "CONN-7", "PAGE-3", shape=SHAPES, edge=EDGES, reason=["finished", "aborted"], pages=10
 )
-@connector_case("CONN-7", "PAGE-3", policy=POLICIES[1:], edge=EDGES, reason=["finished"], pages=10)
+@connector_case(
+    "CONN-7", "PAGE-3", policy=DELAYED_POLICIES, edge=EDGES, reason=["finished"], pages=10
+)
 @connector_case("CONN-7", "PAGE-3", shape=SHAPES, edge=[0], reason=["preempted"], pages=10)
 @connector_case("CONN-7", "PAGE-3", max_drafts=[1], edge=EDGES, reason=["finished"], pages=10)
 def save_keeps_the_pages_of_an_ended_request(sim: Sim, edge: int, reason: Reason) -> None:

@@ -141,9 +141,13 @@ class Sim(Engine):
             return None
         return seq
 
+    def sample(self, *seqs: Seq) -> None:
+        """Give each request a new token, which has no KV yet."""
+        self.append(dict(zip(seqs, self.tokens(len(seqs)), strict=True)))
+
     def decode(self, *seqs: Seq, steps: int = 1) -> None:
         for _ in range(steps):
-            self.append(dict(zip(seqs, self.tokens(len(seqs)), strict=True)))
+            self.sample(*seqs)
             self.advance(*seqs)
 
     def idle(self) -> None:
@@ -151,12 +155,13 @@ class Sim(Engine):
         self.step({})
         self.step({})
 
-    def finish(self, *seqs: Seq) -> None:
-        for seq in seqs:
+    def finish(self, *seqs: Seq | None) -> None:
+        """Here and in `abort`, `None` is a request that found no room, and is passed over."""
+        for seq in filter(None, seqs):
             self.release(seq, "finished")
 
-    def abort(self, *seqs: Seq) -> None:
-        for seq in seqs:
+    def abort(self, *seqs: Seq | None) -> None:
+        for seq in filter(None, seqs):
             self.release(seq, "aborted")
 
     def preempt(self, seq: Seq) -> Request:
@@ -212,6 +217,10 @@ class Sim(Engine):
         self.chunk = chunk
         return seq
 
+    def leave_room_for(self, blocks: int) -> None:
+        """Take all of the pool but this many blocks, then give it back."""
+        self.abort(self.stranger(self.pool_blocks - blocks))
+
     def crowd(self) -> list[Seq]:
         """Admit requests of one block until there is no room for another."""
         strangers: list[Seq] = []
@@ -247,7 +256,7 @@ class Sim(Engine):
         self._end_transfers()
         self.usage()
         with self.blame("PAGE-3", "PAGE-2"):
-            self.abort(*filter(None, [self.stranger(self.pool_blocks)]))
+            self.leave_room_for(0)
         self.usage()
 
     def _end_transfers(self) -> None:
