@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple, get_args
 
 from kvconform.report.model import CaseReport, FindingReport, Report
@@ -15,6 +16,23 @@ VERDICTS = {"pass": "PASS", "fail": "FAIL", "broken": "NO VERDICT"}
 class Sighting(NamedTuple):
     case: CaseReport
     finding: FindingReport
+
+    @property
+    def is_violation(self) -> bool:
+        return self.finding.clause == self.case.violated
+
+    @property
+    def is_new(self) -> bool:
+        return self.is_violation and self.case.new
+
+    @property
+    def size(self) -> float:
+        """A small pool makes the best example."""
+        return self.case.pool_tokens or math.inf
+
+
+def all_sightings(report: Report) -> Iterator[Sighting]:
+    return (Sighting(case, finding) for case in report.cases for finding in case.findings)
 
 
 def by_profile(report: Report) -> dict[str, Counter[Outcome]]:
@@ -32,11 +50,10 @@ def columns(report: Report) -> list[Outcome]:
 def by_clause(report: Report) -> dict[str, list[Sighting]]:
     """Violations come before advisories. Within a clause: failures, and small cases, first."""
     groups: dict[str, list[Sighting]] = {}
-    for case in report.cases:
-        for finding in case.findings:
-            groups.setdefault(finding.clause, []).append(Sighting(case, finding))
+    for sighting in all_sightings(report):
+        groups.setdefault(sighting.finding.clause, []).append(sighting)
     for sightings in groups.values():
-        sightings.sort(key=lambda s: (s.case.outcome != "failed", s.case.pool_tokens or math.inf))
+        sightings.sort(key=lambda s: (s.case.outcome != "failed", s.size))
     return dict(sorted(groups.items(), key=lambda item: report.clauses[item[0]].level != "MUST"))
 
 

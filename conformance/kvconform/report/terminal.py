@@ -1,6 +1,5 @@
 """The report as a person reads it. Text from outside is only ever printed as `Text`."""
 
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -33,7 +32,7 @@ def show(report: Report, console: Console, errors: Console, folder: Path | None 
         console.print(_by_profile(report), soft_wrap=False)
         console.print()
     _show_known_failures(report, console)
-    for (clause, _), sightings in _by_clause(report).items():
+    for (clause, _), sightings in _to_show_in_full(report).items():
         _show_clause(report, clause, sightings, console, folder)
     _show_unmet_requirements(report, console)
     _show_baseline(report, console)
@@ -58,15 +57,15 @@ def _by_profile(report: Report) -> Table:
     return table
 
 
-def _by_clause(report: Report) -> dict[tuple[str, bool], list[Sighting]]:
-    """SHOULDs come first, which leaves the failures next to the verdict. New cases go apart."""
+def _to_show_in_full(report: Report) -> dict[tuple[str, bool], list[Sighting]]:
+    """By clause, with new cases apart and known failures left out.
+
+    SHOULDs come first, which leaves the failures next to the verdict.
+    """
     groups: dict[tuple[str, bool], list[Sighting]] = {}
-    for case in report.cases:
-        for finding in case.findings:
-            is_violation = finding.clause == case.violated
-            if not (is_violation and case.outcome == "known_failure"):
-                key = finding.clause, is_violation and case.new
-                groups.setdefault(key, []).append(Sighting(case, finding))
+    for sighting in outline.all_sightings(report):
+        if not (sighting.is_violation and sighting.case.outcome == "known_failure"):
+            groups.setdefault((sighting.finding.clause, sighting.is_new), []).append(sighting)
     in_order = sorted(groups, key=lambda key: report.clauses[key[0]].level == "MUST")
     return {key: groups[key] for key in in_order}
 
@@ -76,12 +75,8 @@ def _show_clause(
 ) -> None:
     wording = report.clauses[clause]
     label, style = ("FAILED", "bold red") if wording.level == "MUST" else ("ADVISORY", "yellow")
-    case, finding = min(sightings, key=lambda sighting: sighting[0].pool_tokens or math.inf)
-    where = (
-        " (in cases that are new since the baseline)"
-        if case.new and case.violated == clause
-        else ""
-    )
+    case, finding = example = min(sightings, key=lambda sighting: sighting.size)
+    where = " (in cases that are new since the baseline)" if example.is_new else ""
     heading = Text.assemble((f"{label} {clause}", style), f"{where}: {wording.text}")
     console.print(heading, soft_wrap=True)
     console.print(Text(f"  {finding.message}"), soft_wrap=True)
