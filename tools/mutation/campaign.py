@@ -30,7 +30,7 @@ def conduct(reference: Path, records: Records, labels: Labels, options: Namespac
             for key in keys
             if key in records.verdicts
             and not records.verdicts[key].killer
-            and (not options.survivors or labels.of(key).kind in options.survivors)
+            and (not options.survivors or labels.kind_of(key) in options.survivors)
         ]
     elif options.resume:
         keys = [key for key in keys if key not in records.verdicts]

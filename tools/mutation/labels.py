@@ -1,8 +1,7 @@
-"""Why each survivor survives, as `survivors.txt` has it."""
+"""The kind of each survivor, as `survivors.txt` has it. The reasons there are for its readers."""
 
 import re
 from pathlib import Path
-from typing import NamedTuple
 
 KINDS = {
     "equivalent": "behaves as the original does",
@@ -14,22 +13,17 @@ KINDS = {
 }
 
 
-class Label(NamedTuple):
-    kind: str
-    reason: str
-
-
 class Labels:
     def __init__(self, path: Path) -> None:
-        self._exact: dict[str, Label] = {}
-        self._rules: list[tuple[re.Pattern[str], Label]] = []
+        self._exact: dict[str, str] = {}
+        self._rules: list[tuple[re.Pattern[str], str]] = []
         label = None
         for number, line in enumerate(path.read_text("utf-8").splitlines(), 1):
-            kind, _, reason = line.partition(": ")
+            kind = line.partition(": ")[0]
             if not line or line.startswith("#"):
                 continue
             if kind in KINDS:
-                label = Label(kind, reason)
+                label = kind
             elif label and line.startswith("  ~ "):
                 self._rules.append((re.compile(line.removeprefix("  ~ ")), label))
             elif label and line.startswith("  "):
@@ -37,6 +31,6 @@ class Labels:
             else:
                 raise SystemExit(f"{path}:{number}: expected `KIND: reason`, or a key below one")
 
-    def of(self, key: str) -> Label:
+    def kind_of(self, key: str) -> str:
         ruled = (label for pattern, label in self._rules if pattern.search(key))
-        return self._exact.get(key.strip()) or next(ruled, Label("unlabelled", ""))
+        return self._exact.get(key.strip()) or next(ruled, "unlabelled")

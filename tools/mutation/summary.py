@@ -11,7 +11,7 @@ TARGET = 0.95
 
 def summarize(verdicts: Mapping[str, Verdict], labels: Labels) -> tuple[str, bool]:
     """The text, and whether the rate among visible and unlawful mutants meets the target."""
-    survivors = {key: labels.of(key).kind for key, found in verdicts.items() if not found.killer}
+    survivors = {key: labels.kind_of(key) for key, found in verdicts.items() if not found.killer}
     kinds = Counter(survivors.values())
     killed, missed = len(verdicts) - len(survivors), kinds["gap"] + kinds["unlabelled"]
 
