@@ -155,7 +155,7 @@ class Engine:
         spans = {seq.name: span for seq, span in granted.items()}
         self.trace.append((spans, [usage.in_use for usage in usages]))
         failed = [self.live[name] for name in self.connector.failed if name in self.live]
-        self.backend.call("computed", dict(spans))
+        self._change_cache("computed", dict(spans))
         for seq, span in granted.items():
             if seq not in tainted:
                 self._computed(seq, span)
@@ -173,7 +173,7 @@ class Engine:
         self.recording.conclude("revert", is_only_reservation=self.steps_ahead == 1)
         granted, copies = self._reserved.pop()
         self.forward.memory.apply(copies)
-        self.backend.call("revert", {seq.name: span for seq, span in granted.items()})
+        self._change_cache("revert", {seq.name: span for seq, span in granted.items()})
         for seq, span in granted.items():
             seq.reserved = span.start
             self.model.reverted(seq)
