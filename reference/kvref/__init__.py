@@ -18,9 +18,10 @@ if TYPE_CHECKING:
     from kvref.events import Removed, Stored
     from kvref.keys import Media, ReuseScope
     from kvref.layers import Compressed, FullAttention, Layer, Recurrent, SlidingWindow
-    from kvref.manager import KVCacheManager, Step
+    from kvref.manager import KVCacheManager
     from kvref.notices import Notice
     from kvref.stats import Stats
+    from kvref.step import Step
 
 __all__ = [
     "CommittedBlockRecord",

@@ -1,6 +1,7 @@
 """Reuse: how pages pass from the prefix tree to a request, and back."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -11,10 +12,10 @@ from kvref.events import EventLog
 from kvref.group import Group
 from kvref.keys import Media, MediaSymbols, ReuseScope, TokenArray, encode
 from kvref.matching import Match, Matcher
-from kvref.pages import NO_PAGE, Pages, present
+from kvref.pages import NO_PAGE, Pages
 from kvref.request import Request
 from kvref.table import BlockTable
-from kvref.tree import PrefixTree
+from kvref.tree import PrefixTree, Twins
 
 
 class Growth(NamedTuple):
@@ -31,14 +32,14 @@ class PrefixCache:
         capacity = config.event_buffer_max_size
         self.events = EventLog(groups, capacity) if capacity else None
         self._tree = PrefixTree(groups, self.events.removed if self.events else None)
-        self._duplicators: dict[Request, None] = {}
-        """Requests that may have their own copy of a block, because another held the tree's."""
+        self._twins: dict[Request, list[Twins]] = {}
+        """The cached pages of which a request has its own copy, because another held them."""
         self._matcher = Matcher(groups, config.enable_partial_reuse, config.copy_on_partial_reuse)
         # No more pieces of media can be cached than tokens.
         self.symbols = MediaSymbols(max(g.pool.total for g in groups) * config.tokens_per_block)
 
     def probe(self, scope: ReuseScope, tokens: TokenArray, media: Iterable[Media]) -> int:
-        key = encode(tokens, self.symbols.find(tokens, media))
+        key = encode(tokens, len(tokens), self.symbols.find(tokens, media))
         return self._matcher.match(self._tree.path(scope, key), key).length
 
     def look_up(self, request: Request) -> int:
@@ -59,14 +60,13 @@ class PrefixCache:
             self._take_over(request, block)
         return branch
 
-    def allocate(self, request: Request, length: int, wanted: Sequence[Pages]) -> Growth | None:
-        """Make the request ready to write to these blocks of each group: all, or nothing.
-
-        They lie within its first `length` tokens.
-        """
-        table = request.table.up_to(length)
-        vacant = [blocks[row[blocks] == NO_PAGE] for row, blocks in zip(table, wanted, strict=True)]
-        room = [group.pool.available - len(vacant[group.index]) for group in self._groups]
+    def allocate(self, request: Request, length: int, *, loading: bool = False) -> Growth | None:
+        """Make the request ready to grow to `length` tokens: in every group, or in none."""
+        vacancies = request.table.vacancies(length, loading=loading)
+        pages = [0] * len(self._groups)
+        for group, cells in vacancies:
+            pages[group.index] += len(cells)
+        room = [group.pool.available - pages[group.index] for group in self._groups]
         if not request.resident:
             room = [n - len(cold) for n, cold in zip(room, request.table.off_device(), strict=True)]
         block, copies = request.borrowed, min(room) > 0
@@ -78,10 +78,19 @@ class PrefixCache:
         if not request.resident:
             request.table.onboard()
             request.resident = True
-        for group, row, blocks in zip(self._groups, table, vacant, strict=True):
-            if len(blocks):
-                row[blocks] = group.pool.allocate(len(blocks))
-        return Growth([len(blocks) for blocks in vacant], copies and block is not None)
+        request.table.grow(length, vacancies)
+        return Growth(pages, copies and block is not None)
+
+    def add_block(self, requests: Sequence[Request]) -> Sequence[Request]:
+        """Give one more block to each request that there is room for, and return those.
+
+        Evicting for a whole batch costs little more than for one of its requests.
+        """
+        served = requests[: min(group.pool.available for group in self._groups)]
+        rows = [group.pool.allocate(len(served)).tolist() for group in self._groups]
+        for request, column in zip(served, zip(*rows, strict=True), strict=True):
+            request.table.append(column)
+        return served
 
     def commit(self, request: Request, end: int, *, copy_tail: bool) -> None:
         """Make the first `end` tokens reusable, as far as the request still holds their pages."""
@@ -91,7 +100,6 @@ class PrefixCache:
             self._withdraw(table[:, request.committed // self._tokens_per_block])
         request.committed = end
         whole, offset = divmod(end, self._tokens_per_block)
-        self._duplicators[request] = None
         if not (copy_tail and offset):
             self._insert(request, end, table)
             return
@@ -102,16 +110,15 @@ class PrefixCache:
             self._insert(request, end, np.column_stack((table[:, :whole], tail)))
             self._unlock(tail, request.priority)
 
-    def merge_duplicates(self) -> None:
-        """After a release, the tree's copy of a block may be idle. Evicting it would cut off the
-        later blocks of each request that holds another copy, so one of them takes it over."""
-        for request in list(self._duplicators):
-            whole = request.committed - request.committed % self._tokens_per_block
-            table = request.table.up_to(whole)
-            if not any((~g.pool.cached[present(table[g.index])]).any() for g in self._groups):
-                del self._duplicators[request]
-            else:
-                self._insert(request, whole, table)
+    def release(self, request: Request) -> None:
+        """Unlock the request's pages. One of them may be the twin of another request's. Evicting
+        it would cut off that request's later blocks, so the two merge."""
+        request.table.truncate(0)
+        self._twins.pop(request, None)
+        for other, twins in list(self._twins.items()):
+            if not all(group.pool.are_held(pages) for group, pages in twins):
+                whole = other.committed - other.committed % self._tokens_per_block
+                self._insert(other, whole, other.table.up_to(whole))
 
     def record(self, request: Request) -> CommittedBlockRecord | None:
         """`None` if the request has committed nothing, or if not all of that is still there."""
@@ -128,18 +135,12 @@ class PrefixCache:
         return Matcher(self._groups).match(self._tree.path(request.scope, key), key)
 
     def _insert(self, request: Request, length: int, table: Pages) -> None:
-        if not self.events:
-            self._tree.insert(request.scope, request.key(length), table)
-            return
-        offered = table.copy()
-        private = [
-            (row != NO_PAGE) & ~g.pool.cached[row]
-            for g, row in zip(self._groups, offered, strict=True)
-        ]
-        self._tree.insert(request.scope, request.key(length), table)
-        for group, row, was_private in zip(self._groups, offered, private, strict=True):
-            if len(new := np.flatnonzero(was_private & group.pool.cached[row])):
-                self.events.stored(request, length, group, row, new.astype(np.int32))
+        with self.events.storing(request, length, table) if self.events else nullcontext():
+            twins = self._tree.insert(request.scope, request.key(length), table)
+        if twins:
+            self._twins[request] = twins
+        else:
+            self._twins.pop(request, None)
 
     def _holds_alone(self, request: Request, block: int) -> bool:
         return all(group.pool.locks[row[block]] == 1 for group, row in request.table.rows())
@@ -157,14 +158,13 @@ class PrefixCache:
     # A column is one block's page in each group.
 
     def _duplicate(self, column: Pages) -> Pages:
-        pages = zip(self._groups, column[:, None], strict=True)
-        return np.concatenate([group.pool.duplicate(page) for group, page in pages])
+        return np.concatenate([g.pool.duplicate(column[g.index, None]) for g in self._groups])
 
     def _unlock(self, column: Pages, priority: int) -> None:
-        for group, page in zip(self._groups, column[:, None], strict=True):
-            group.pool.unlock(page, priority)
+        for group in self._groups:
+            group.pool.unlock(column[group.index, None], priority)
 
     def _withdraw(self, column: Pages) -> None:
-        for group, page in zip(self._groups, column[:, None], strict=True):
-            if page[0] != NO_PAGE and group.pool.cached[page[0]]:
-                self._tree.remove(group, page)
+        for group in self._groups:
+            if (page := column[group.index]) != NO_PAGE and group.pool.cached[page]:
+                self._tree.remove(group, column[group.index, None])

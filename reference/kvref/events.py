@@ -1,7 +1,8 @@
 """Stored and removed events, from which a router can rebuild the index."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
 
@@ -41,10 +42,21 @@ class EventLog:
 
     def __init__(self, groups: Sequence[Group], capacity: int) -> None:
         self._events: deque[Stored | Removed] = deque(maxlen=capacity)
+        self._groups = groups
         self._ids = count()
         self._hashes = [np.zeros(group.pool.total, np.uint64) for group in groups]
 
-    def stored(self, request: Request, length: int, group: Group, row: Pages, new: Pages) -> None:
+    @contextmanager
+    def storing(self, request: Request, length: int, table: Pages) -> Iterator[None]:
+        """Announce those pages of the request's first `length` tokens that enter the tree."""
+        rows = [(group, table[group.index].copy()) for group in self._groups]
+        private = [(row != NO_PAGE) & ~group.pool.cached[row] for group, row in rows]
+        yield
+        for (group, row), was_private in zip(rows, private, strict=True):
+            if len(new := np.flatnonzero(was_private & group.pool.cached[row])):
+                self._stored(request, length, group, row, new)
+
+    def _stored(self, request: Request, length: int, group: Group, row: Pages, new: Pages) -> None:
         """The blocks `new` of the request's first `length` tokens now have the pages in `row`."""
         size, first, last = group.tokens_per_block, int(new[0]), int(new[-1]) + 1
         if first and row[first - 1] == NO_PAGE:

@@ -1,12 +1,15 @@
 """The order in which idle pages are given up."""
 
 from collections import deque
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-Pages = NDArray[np.int32]
+Pages = NDArray[np.int64]
+"""Page numbers have the type that NumPy indexes with, which spares every use a conversion."""
+
+_LOOKAHEAD = 256
+"""Enough to pass quickly over a long run that is void, and too few to slow a short look."""
 
 
 class EvictionQueue:
@@ -19,44 +22,47 @@ class EvictionQueue:
         self._stamps = np.zeros(pages, np.int64)
         self._runs: dict[int, deque[tuple[int, Pages]]] = {}
         self._last_stamp = 0
-        self._length = 0
         self._pushed_since_sweep = 0
+        self.length = 0
 
-    def __len__(self) -> int:
-        return self._length
-
-    def push(self, pages: Pages, ranks: NDArray[Any]) -> None:
+    def push(self, pages: Pages, ranks: NDArray[np.uint8]) -> None:
         self._last_stamp += 1
         self._stamps[pages] = self._last_stamp
-        for rank in np.flatnonzero(np.bincount(ranks)).tolist():
-            run = pages.compress(ranks == rank)
-            self._runs.setdefault(rank, deque()).append((self._last_stamp, run))
-        self._length += len(pages)
+        self.length += len(pages)
         self._pushed_since_sweep += len(pages)
+        while len(pages):
+            rank = int(ranks[0])
+            others = ranks != rank
+            self._runs.setdefault(rank, deque()).append((self._last_stamp, pages[~others]))
+            pages, ranks = pages[others], ranks[others]
         if self._pushed_since_sweep > 4 * len(self._stamps):
             self._sweep()
 
     def remove(self, pages: Pages) -> None:
         self._stamps[pages] = 0
-        self._length -= len(pages)
+        self.length -= len(pages)
 
     def peek(self, count: int) -> Pages:
         """The next pages in line: at least one and at most `count`. They stay until removed."""
         while True:
             rank = min(self._runs)
-            runs = self._runs[rank]
-            stamp, pages = runs.popleft()
-            if len(pages := pages.compress(self._stamps[pages] == stamp)):
-                runs.appendleft((stamp, pages))
-                return pages[:count]
-            if not runs:
-                del self._runs[rank]
+            runs, found, missing = self._runs[rank], [], count
+            while runs and missing > 0:
+                stamp, run = runs.popleft()
+                head = run[: missing + _LOOKAHEAD]
+                if len(head) < len(run):
+                    runs.appendleft((stamp, run[len(head) :]))
+                if len(head := head[self._stamps[head] == stamp]):
+                    found.append((stamp, head))
+                    missing -= len(head)
+            if found:
+                runs.extendleft(reversed(found))
+                return np.concatenate([head for _, head in found])[:count]
+            del self._runs[rank]
 
     def _sweep(self) -> None:
         """Drop voided entries, which would pile up in a cache that hits and never evicts."""
-        for rank, runs in list(self._runs.items()):
+        for rank, runs in self._runs.items():
             valid = ((stamp, pages[self._stamps[pages] == stamp]) for stamp, pages in runs)
             self._runs[rank] = deque(run for run in valid if len(run[1]))
-            if not self._runs[rank]:
-                del self._runs[rank]
         self._pushed_since_sweep = 0

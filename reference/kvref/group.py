@@ -1,6 +1,7 @@
 """A layer kind's rule, restated in blocks, beside the pool that its pages come from."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -38,18 +39,37 @@ class Group:
         """How many leading blocks never go stale. No hit can do without one of them."""
         return self.stale(sys.maxsize).start
 
+    @cached_property
+    def sheds(self) -> bool:
+        """Whether blocks go stale."""
+        return bool(self.stale(sys.maxsize))
+
     def stale(self, position: int) -> range:
         """The blocks that no token from `position` on will read."""
         unread = self.kind.unread(position)
         first = blocks_for(unread.start, self.tokens_per_block)
         return range(first, max(first, unread.stop // self.tokens_per_block))
 
+    def next_shed(self, position: int) -> int:
+        """No more blocks go stale between `position` and this later one."""
+        return (
+            position
+            + self.tokens_per_block
+            - self.kind.unread(position).stop % self.tokens_per_block
+        )
+
     def needed(self, position: int) -> Pages:
         """The blocks that a request must have in order to go on from `position`."""
         stale, end = self.stale(position), blocks_for(position, self.tokens_per_block)
-        return np.concatenate((np.arange(stale.start), np.arange(stale.stop, end)), dtype=np.int32)
+        return np.concatenate((np.arange(stale.start), np.arange(stale.stop, end)))
 
-    def written(self, start: int, stop: int) -> Pages:
-        """The blocks that a step over `[start, stop)` writes to."""
-        written, size = self.kind.written(start, stop), self.tokens_per_block
-        return np.arange(written.start // size, blocks_for(written.stop, size), dtype=np.int32)
+    def new_blocks(self, first: int, length: int, *, loading: bool) -> Sequence[range]:
+        """The runs of blocks, from `first` on, that get a page when a request grows to `length`.
+
+        A step of attention writes every block. A load, or a state, only what is needed afterwards.
+        """
+        end = blocks_for(length, self.tokens_per_block)
+        if not (loading or self.kind.folds):
+            return (range(first, end),)
+        stale = self.stale(length)
+        return range(first, stale.start), range(max(first, stale.stop), end)

@@ -49,24 +49,25 @@ def token_array(tokens: Tokens) -> TokenArray:
     """A checked copy of a caller's tokens."""
     ids = array("I")
     try:
-        if isinstance(tokens, np.ndarray) and tokens.ndim == 1 and tokens.dtype.kind in "iu":
-            checked = tokens
-            ids.frombytes(tokens.astype(np.uint32).tobytes())
+        given = np.asarray(tokens) if isinstance(tokens, array) else tokens
+        if isinstance(given, np.ndarray) and given.ndim == 1 and given.dtype.kind in "iu":
+            ids.frombytes(np.ascontiguousarray(given, np.uint32).view(np.uint8).data)
         else:
-            ids.fromlist(tokens if isinstance(tokens, list) else list(tokens))
-            checked = np.frombuffer(ids, np.uint32)
-        if len(ids) and np.bitwise_or.reduce(checked).item() >> 31:
+            ids.fromlist(given if isinstance(given, list) else list(given))
+            given = np.frombuffer(ids, np.uint32)
+        if len(ids) and np.bitwise_or.reduce(given).item() >> 31:
             raise OverflowError("one is out of range")
     except (TypeError, OverflowError) as error:
         raise InvalidRequestError(f"tokens must be integers in [0, 2**31): {error}") from None
     return ids
 
 
-def encode(tokens: TokenArray, symbols: Mapping[int, int]) -> bytearray:
-    """The bytes that the prefix tree compares: the tokens, with a symbol where media begins."""
-    key = bytearray(tokens)
+def encode(tokens: TokenArray, length: int, symbols: Mapping[int, int]) -> bytearray:
+    """What the prefix tree compares: the first tokens, with a symbol where media begins."""
+    key = bytearray(memoryview(tokens)[:length])
     for position, symbol in symbols.items():
-        np.frombuffer(key, np.uint32)[position] = symbol
+        if position < length:
+            np.frombuffer(key, np.uint32)[position] = symbol
     return key
 
 

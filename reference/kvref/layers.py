@@ -14,15 +14,12 @@ class Kind:
     """Layers of equal kind form a group, and share a block table."""
 
     folds: ClassVar[bool] = False
-    """Whether a page sums up its tokens, and so serves their exact end and no shorter prefix."""
+    """Whether a page sums up its tokens. It then serves their exact end and no shorter prefix,
+    and a step writes only the page of its last token."""
 
     def unread(self, position: int) -> range:
         """The earlier positions that no token from `position` on will read."""
         return range(position, position)
-
-    def written(self, start: int, stop: int) -> range:
-        """The positions whose slots a step over `[start, stop)` writes."""
-        return range(start, stop)
 
     def earliest_resume(self, end: int) -> int:
         """The earliest position from which a minimum snapshot at `end` lets a request go on.
@@ -75,9 +72,6 @@ class Recurrent(Kind):
 
     def unread(self, position: int) -> range:
         return range(position - 1)
-
-    def written(self, start: int, stop: int) -> range:
-        return range(stop - 1, stop)
 
     def earliest_resume(self, end: int) -> int:
         return end

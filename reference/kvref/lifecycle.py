@@ -1,7 +1,7 @@
 """What happens to a request from admission to release. The manager has checked the arguments."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from kvref.cache import PrefixCache
 from kvref.config import KvCacheConfig
@@ -9,10 +9,10 @@ from kvref.connectors.link import ConnectorLink
 from kvref.conversations import Conversations
 from kvref.group import Group
 from kvref.notices import Notice
-from kvref.pages import Pages
 from kvref.policy import CommitPolicy
-from kvref.request import Request, RequestId
+from kvref.request import LiveRequests, Request, RequestId
 from kvref.stats import StatsBook
+from kvref.step import Grant
 
 
 class Lifecycle:
@@ -24,17 +24,18 @@ class Lifecycle:
         notify: Callable[[Notice], None],
     ) -> None:
         self._groups = groups
+        self._shedding = [group for group in groups if group.sheds]
+        self._tokens_per_block = config.tokens_per_block
         self.link = link
         self.cache = PrefixCache(groups, config)
-        has_state = any(group.kind.folds for group in groups)
-        self.policy = CommitPolicy(config, has_state=has_state, notify=notify)
+        self.policy = CommitPolicy(config, groups, notify)
         # More conversations than pages cannot all have one, so the rest are not worth tracking.
         capacity = max(1024, *(group.pool.total for group in groups))
         self.conversations = Conversations(
             config.block_reuse_config.max_num_turns, capacity, notify
         )
         self.stats = StatsBook(groups)
-        self.live: dict[RequestId, Request] = {}
+        self.live = LiveRequests()
         self.leaving: dict[RequestId, Request] = {}
         """Released requests whose pages a transfer still uses."""
 
@@ -50,6 +51,19 @@ class Lifecycle:
         if conversation and self.policy.min_snapshot and self.policy.name == "per_conversation":
             self.conversations.begin_turn(conversation, request)
 
+    def reserve(self, requests: Sequence[Request], counts: Iterable[int]) -> list[Grant]:
+        """A request that coasts only counts. For it, `grant` would find nothing else to do."""
+        self._refill([request for request in requests if request.reserved == request.coasts_to])
+        grants = []
+        for request, count in zip(requests, counts, strict=True):
+            start = request.reserved
+            if (stop := start + count) <= request.coasts_to and stop <= len(request.tokens):
+                request.reserved = stop
+                grants.append((request.id, start, stop))
+            elif span := self.grant(request, count):
+                grants.append((request.id, span.start, span.stop))
+        return grants
+
     def grant(self, request: Request, count: int) -> range | None:
         """Reserve the request's next tokens, or none if there is no room or it has to wait."""
         if request.external and not self._may_run_after_load(request):
@@ -62,63 +76,94 @@ class Lifecycle:
         awaits_snapshot = request.history + request.external < start and start in points
         if start == stop or awaits_snapshot:
             return None
-        return self._reserve(
-            request, range(start, stop), [g.written(start, stop) for g in self._groups]
-        )
+        return self._allocate(request, range(start, stop))
 
     def advance(self, request: Request, history: int) -> None:
         """The request has this much KV now: commit what is due, and let go of what is stale."""
         request.history, request.external = history, 0
         settled = request.settled
         if self.policy.min_snapshot:
-            for group in self._groups:
+            for group in self._shedding:
                 request.table.drop(group, group.stale(group.kind.earliest_resume(settled)))
         self._commit(request, closing=False)
-        for group in self._groups:
+        for group in self._shedding:
             request.table.drop(group, group.stale(settled))
         if request.conversation and settled >= request.prompt_length:
             self.conversations.end_turn(request, self.cache.record(request))
         self.stats.publish(request)
+        request.coasts_to = self._coasts_to(request)
 
     def shrink(self, request: Request, length: int) -> None:
         """Give back the slots from `length` on."""
-        request.reserved = length
+        request.reserved, request.coasts_to = length, 0
         request.table.truncate(length)
         self.stats.revert(request)
 
+    def suspend(self, request: Request) -> None:
+        request.table.offload()
+        request.resident, request.coasts_to = False, 0
+
     def end(self, request: Request) -> None:
         self._commit(request, closing=True)
+        self.stats.catch_up(request)
         self.conversations.end_turn(request, None)
         if self.link:
             self.link.finish(request)
         self.leaving[request.id] = self.live.pop(request.id)
         self._free_leavers()
 
-    def begin_step(self, granted: Mapping[Request, range]) -> set[RequestId]:
-        """Returns the requests whose load has failed already."""
+    def begin_step(self, grants: list[Grant]) -> list[Grant]:
+        """Returns those that stand: the load of a request may have failed already."""
         if not self.link:
-            return set()
-        self.link.begin_step(granted)
-        return self._restart_failed_loads(self.link)
+            return grants
+        self.link.begin_step({self.live[name]: range(start, stop) for name, start, stop in grants})
+        failed = self._restart_failed_loads(self.link)
+        return [grant for grant in grants if grant[0] not in failed]
 
-    def end_step(self, ran: Mapping[Request, range]) -> set[RequestId]:
+    def end_step(self, grants: Sequence[Grant]) -> set[RequestId]:
         """Returns the requests whose load has failed, and for which the step counts for nothing."""
-        failed: set[RequestId] = set()
-        if self.link:
-            failed = self._restart_failed_loads(self.link)
-            self.link.end_step({request.id for request in ran} - failed)
-            loaded = self.link.poll()
-            failed |= self._restart_failed_loads(self.link)
-            for request in loaded:
-                if request.id not in failed and request.id in self.live:
-                    request.history, request.external = request.reserved, 0
-            self._free_leavers()
-        for request, span in ran.items():
-            if request.id not in failed:
-                self.advance(request, span.stop)
+        failed, live = self._end_transfers(self.link, grants) if self.link else set(), self.live
+        for name, _, stop in grants:
+            request = live[name]
+            if stop <= request.coasts_to:
+                request.history = stop
+            elif name not in failed:
+                self.advance(request, stop)
         return failed
 
+    def _end_transfers(self, link: ConnectorLink, ran: Iterable[Grant]) -> set[RequestId]:
+        failed = self._restart_failed_loads(link)
+        link.end_step({name for name, _, _ in ran} - failed)
+        loaded = link.poll()
+        failed |= self._restart_failed_loads(link)
+        for request in loaded:
+            if request.id not in failed and request.id in self.live:
+                request.history, request.external = request.reserved, 0
+        self._free_leavers()
+        return failed
+
+    def _refill(self, halted: Iterable[Request]) -> None:
+        """Let requests coast on whose pages are full, and that have just one token to compute."""
+        size = self._tokens_per_block
+        if full := [
+            r for r in halted if 0 < r.reserved == r.table.extent * size == len(r.tokens) - 1
+        ]:
+            one_each = [1] * len(self._groups)
+            for request in self.cache.add_block(full):
+                self.stats.allocated(request, request.reserved, request.reserved + 1, one_each)
+                request.coasts_to = self._coasts_to(request)
+
+    def _coasts_to(self, request: Request) -> int:
+        """In decode, nothing happens until the request's pages are full, or one goes stale."""
+        if request.history < request.prompt_length or request.drafts:
+            return 0
+        end = request.table.extent * self._tokens_per_block
+        for group in self._shedding:
+            end = min(end, group.next_shed(request.history) - 1)
+        return end
+
     def _look_up(self, request: Request) -> None:
+        request.coasts_to = 0
         branch = self.cache.look_up(request)
         request.commit_points = self.policy.commit_points(request.prompt_length, branch)
         self.stats.looked_up(request)
@@ -127,18 +172,19 @@ class Lifecycle:
         """Find pages for the tokens that the connector loads, if the request has none yet."""
         end = request.history + request.external
         if request.reserved < end:
-            needed = [group.needed(end) for group in self._groups]
-            if not self._reserve(request, range(request.history, end), needed):
+            if not self._allocate(request, range(request.history, end), loading=True):
                 return False
             if self.link:
                 self.link.pages_are_ready(request)
         # Only one step may build on a load that could still fail.
         return request.reserved == end and not (self.link and request.id in self.link.loading)
 
-    def _reserve(self, request: Request, span: range, blocks: Sequence[Pages]) -> range | None:
-        if (growth := self.cache.allocate(request, span.stop, blocks)) is None:
+    def _allocate(self, request: Request, span: range, *, loading: bool = False) -> range | None:
+        if (growth := self.cache.allocate(request, span.stop, loading=loading)) is None:
             return None
-        self.stats.allocated(request, span, *growth)
+        if growth.copied:
+            self.stats.copied(request)
+        self.stats.allocated(request, span.start, span.stop, growth.pages)
         request.reserved = span.stop
         return span
 
@@ -162,5 +208,4 @@ class Lifecycle:
             if not (
                 self.link and (request_id in self.link.saving or request_id in self.link.loading)
             ):
-                self.leaving.pop(request_id).table.truncate(0)
-                self.cache.merge_duplicates()
+                self.cache.release(self.leaving.pop(request_id))

@@ -1,8 +1,9 @@
 """The calls that a serving engine makes."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,9 +18,9 @@ from kvref.errors import (
     InvalidRequestError,
     InvalidSetupError,
     RequestTooLongError,
-    UnknownRequestError,
 )
 from kvref.events import Removed, Stored
+from kvref.group import blocks_for
 from kvref.keys import Media, ReuseScope, Tokens, token_array
 from kvref.layers import Layer
 from kvref.lifecycle import Lifecycle
@@ -29,18 +30,12 @@ from kvref.request import Request, RequestId
 from kvref.settings import read_settings
 from kvref.sizing import make_groups
 from kvref.stats import Stats
+from kvref.step import Grant, Granted, Step, grants_of
 
 if TYPE_CHECKING:
     import torch
 
     from kvref.storage import Storage
-
-
-class Step(NamedTuple):
-    granted: Mapping[Any, range]
-    """The positions that each request computes. A request that got nothing is left out."""
-    copies: Sequence[Copy] = ()
-    """The page copies that come before the step. A manager with tensors has made them."""
 
 
 class KVCacheManager:
@@ -80,6 +75,7 @@ class KVCacheManager:
         self._requests = Lifecycle(self.groups, config, link, on_notice)
         self._cache, self._live = self._requests.cache, self._requests.live
         self.policy = self._requests.policy
+        self._max_length = self.llm_args.max_seq_len or sys.maxsize
 
     @property
     def storage(self) -> "Storage":
@@ -137,6 +133,7 @@ class KVCacheManager:
             symbols,
             len(prompt) if expected_prompt_length is None else expected_prompt_length,
             prefill_only,
+            len(prompt) if prefill_only else self._max_length,
             priority,
         )
         self._requests.begin(request, conversation and conversation.strip())
@@ -144,24 +141,24 @@ class KVCacheManager:
 
     def append(self, sampled: Mapping[Any, int]) -> None:
         """Add a generated token to each of these requests."""
-        requests, tokens = self._find(sampled), token_array(sampled.values())
-        for request in requests:
-            self._check_can_generate(request, 1)
+        live = self._live
+        requests, tokens = [live[name] for name in sampled], token_array(sampled.values())
+        self._check_can_generate(requests, 1)
         for request, token in zip(requests, tokens, strict=True):
             request.tokens.append(token)
 
     def propose(self, request_id: RequestId, drafts: Tokens) -> None:
         """Add draft tokens, to be reserved and computed like others, then settled by `accept`."""
-        (request,), tokens = self._find([request_id]), token_array(drafts)
+        request, tokens = self._live[request_id], token_array(drafts)
         if any(group.kind.folds for group in self.groups):
             raise InvalidRequestError("a recurrent state cannot be rewound, so it takes no drafts")
-        self._check_can_generate(request, len(tokens))
+        self._check_can_generate([request], len(tokens))
         request.tokens += tokens
         request.drafts = len(tokens)
 
     def accept(self, request_id: RequestId, count: int) -> None:
         """Keep this many of the request's drafts, and rewind the rest."""
-        (request,) = self._find([request_id])
+        request = self._live[request_id]
         self._check_is_between_steps(request)
         if count not in range(request.drafts + 1):
             raise InvalidRequestError(f"{request_id!r} has {request.drafts} drafts, not {count!r}")
@@ -173,20 +170,18 @@ class KVCacheManager:
     def reserve(self, wanted: Mapping[Any, int]) -> Step:
         """Find slots for up to this many more tokens of each request, in the order given.
 
-        A request that does not fit gets nothing and keeps what it has.
+        A request that does not fit gets nothing and keeps what it has. Those that decode one
+        token at a time may be served ahead of their turn.
         """
-        requests = self._find(wanted)
-        if not all(isinstance(count, int) and count > 0 for count in wanted.values()):
+        live = self._live
+        requests = [live[name] for name in wanted]
+        if not all(isinstance(count, int) and count > 0 for count in set(wanted.values())):
             raise InvalidRequestError(f"token counts must be positive integers: {dict(wanted)}")
-        granted = {}
-        for request, count in zip(requests, wanted.values(), strict=True):
-            if span := self._requests.grant(request, count):
-                granted[request] = span
+        grants = self._requests.reserve(requests, wanted.values())
         copies, self._copies[:] = self._copies[:], []
         if self._storage:
             self._storage.run(copies)
-        failed = self._requests.begin_step(granted)
-        return Step({r.id: span for r, span in granted.items() if r.id not in failed}, copies)
+        return Step(Granted(self._requests.begin_step(grants)), copies)
 
     @contextmanager
     def layer(self, index: int) -> Iterator["torch.Tensor"]:
@@ -203,33 +198,35 @@ class KVCacheManager:
 
         Returns the requests whose load has failed. Discard their output: they begin again.
         """
-        spans = self._spans(step)
-        for request, span in spans.items():
-            if not request.history + request.external == span.start < span.stop <= request.reserved:
-                raise InvalidRequestError(f"request {request.id!r} has no {span} next in line")
-        return self._requests.end_step(spans)
+        grants, live = self._grants(step), self._live
+        for name, start, stop in grants:
+            request = live[name]
+            if not request.history + request.external == start < stop <= request.reserved:
+                raise InvalidRequestError(f"{name!r} has no {range(start, stop)} next in line")
+        return self._requests.end_step(grants)
 
     def revert(self, step: Step) -> None:
         """Give back the last step that was reserved. It must not run, but its copies must."""
-        spans = self._spans(step)
-        for request, span in spans.items():
-            if not request.history <= span.start < span.stop == request.reserved:
-                raise InvalidRequestError(f"{span} is not what {request.id!r} reserved last")
-        for request, span in spans.items():
-            self._requests.shrink(request, span.start)
+        grants = self._grants(step)
+        for name, start, stop in grants:
+            if not self._live[name].history <= start < stop == self._live[name].reserved:
+                raise InvalidRequestError(
+                    f"{range(start, stop)} is not what {name!r} reserved last"
+                )
+        for name, start, _ in grants:
+            self._requests.shrink(self._live[name], start)
         if self._requests.link:
             self._requests.link.cancel_step()
 
     def suspend(self, request_id: RequestId) -> None:
         """Move a request's own pages to a lower tier. Its next grant brings them back."""
-        (request,) = self._find([request_id])
+        request = self._live[request_id]
         self._check_is_between_steps(request)
-        request.table.offload()
-        request.resident = False
+        self._requests.suspend(request)
 
     def release(self, request_id: RequestId) -> None:
         """End a request, whether it finished, was aborted or is preempted."""
-        self._requests.end(*self._find([request_id]))
+        self._requests.end(self._live[request_id])
 
     def reset(self) -> None:
         """Forget every cached prefix, in all tiers, and every conversation."""
@@ -240,7 +237,7 @@ class KVCacheManager:
 
     def record_committed_blocks(self, request_id: RequestId) -> CommittedBlockRecord | None:
         """A record of what the request has committed, as `per_conversation` makes for each turn."""
-        return self._cache.record(*self._find([request_id]))
+        return self._cache.record(self._live[request_id])
 
     def close_conversation(self, conversation: str) -> None:
         """Release all of a conversation's records. One that is not open is left alone."""
@@ -248,10 +245,10 @@ class KVCacheManager:
 
     def take_stats(self) -> Stats:
         """The counts of the steps that have run since the last call."""
-        return self._requests.stats.take_iteration()
+        return self._requests.stats.take_iteration(self._live.values())
 
     def request_stats(self, request_id: RequestId) -> Stats:
-        return Stats(**self._find([request_id])[0].totals)
+        return self._requests.stats.totals(self._live[request_id])
 
     def take_events(self) -> list[Stored | Removed]:
         """The events since the last call. There are none unless `event_buffer_max_size` is set."""
@@ -259,7 +256,7 @@ class KVCacheManager:
 
     def slots(self, request_id: RequestId, group: int, start: int, stop: int) -> NDArray[np.int64]:
         """The slot of each position in `[start, stop)`; negative where there is no page."""
-        (request,) = self._find([request_id])
+        request = self._live[request_id]
         if not (0 <= start <= stop <= request.reserved and 0 <= group < len(self.groups)):
             raise InvalidRequestError(
                 f"request {request_id!r} has slots for [0, {request.reserved}) in "
@@ -272,8 +269,8 @@ class KVCacheManager:
 
         Rows are in the step's order. A block that is not read is page 0.
         """
-        spans = self._spans(step).items()
-        rows = [request.table.frames(self.groups[group], span.stop) for request, span in spans]
+        grants = self._grants(step)
+        rows = [self._live[name].table.frames(self.groups[group], stop) for name, _, stop in grants]
         table = np.zeros((len(rows), max(map(len, rows), default=0)), np.int32)
         for cells, row in zip(table, rows, strict=True):
             cells[: len(row)] = row.clip(min=0)
@@ -281,37 +278,32 @@ class KVCacheManager:
 
     def slot_mapping(self, step: Step, group: int = 0) -> "torch.Tensor":
         """On the device, the int64 slot of each token of the step, request after request."""
-        slots = [self.slots(i, group, span.start, span.stop) for i, span in step.granted.items()]
+        slots = [self.slots(name, group, start, stop) for name, start, stop in grants_of(step)]
         return self.storage.upload(np.concatenate([np.empty(0, np.int64), *slots]))
 
     def usage(self, tier: int = 0) -> list[Usage]:
         """The page counts of each group: on the device, or in a tier below it."""
         return [group.pool.tiers[tier].usage() for group in self.groups]
 
-    def _find(self, ids: Iterable[RequestId]) -> list[Request]:
-        try:
-            return [self._live[request_id] for request_id in ids]
-        except KeyError as error:
-            raise UnknownRequestError(f"request {error} is not live") from None
-
-    def _spans(self, step: Step) -> dict[Request, range]:
+    def _grants(self, step: Step) -> list[Grant]:
         if self._requests.link and not self._requests.link.has_step:
             raise InvalidRequestError("no step is reserved")
-        return dict(zip(self._find(step.granted), step.granted.values(), strict=True))
+        return grants_of(step)
 
     def _check_is_between_steps(self, request: Request) -> None:
         if request.reserved > request.history:
             raise InvalidRequestError(f"request {request.id!r} has a step or a load under way")
 
-    def _check_can_generate(self, request: Request, count: int) -> None:
-        if request.reserved < request.prompt_length or request.drafts:
-            raise InvalidRequestError(f"request {request.id!r} has a prompt or drafts to finish")
-        if request.prefill_only:
-            raise InvalidRequestError(f"request {request.id!r} was admitted as prefill_only")
-        self._check_length(request.id, len(request.tokens) + count)
+    def _check_can_generate(self, requests: Iterable[Request], count: int) -> None:
+        for request in requests:
+            if request.reserved < request.prompt_length or request.drafts:
+                raise InvalidRequestError(f"{request.id!r} has a prompt or drafts to finish")
+            if len(request.tokens) + count > request.max_length:
+                self._check_length(request.id, len(request.tokens) + count)
+                raise InvalidRequestError(f"request {request.id!r} was admitted as prefill_only")
 
     def _check_length(self, request_id: RequestId, length: int) -> None:
-        if (limit := self.llm_args.max_seq_len) and length > limit:
+        if length > (limit := self._max_length):
             raise RequestTooLongError(
                 f"request {request_id!r} would have {length} tokens, and max_seq_len is {limit}"
             )
@@ -319,7 +311,7 @@ class KVCacheManager:
     def _check_fits(self, request_id: RequestId, length: int) -> None:
         self._check_length(request_id, length)
         for group in self.groups:
-            needed = group.written(0, length)[-1] + 1 - len(group.stale(length - 1))
+            needed = blocks_for(length, group.tokens_per_block) - len(group.stale(length - 1))
             if needed > group.pool.size:
                 raise RequestTooLongError(
                     f"request {request_id!r} needs {needed} pages at once for its {length} "

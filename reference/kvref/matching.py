@@ -31,13 +31,15 @@ class Matcher(NamedTuple):
         for match in self._candidates(path, key):
             if all(self._can_resume(group, match) for group in self.groups):
                 return match
-        return Match(0, np.empty((len(self.groups), 0), np.int32))
+        return Match(0, np.empty((len(self.groups), 0), np.int64))
 
     @staticmethod
     def _can_resume(group: Group, match: Match) -> bool:
         # The tree never keeps a block that follows a missing permanent one.
+        if not group.sheds:
+            return True
         first = max(group.permanent_blocks, group.stale(match.length).stop)
-        return first >= match.table.shape[1] or NO_PAGE not in match.table[group.index, first:]
+        return NO_PAGE not in match.table[group.index, first:].tolist()
 
     def _candidates(self, path: Path, key: Key) -> Iterator[Match]:
         """Each place where a hit might end, longest first. A short one may fail where a longer
@@ -49,16 +51,22 @@ class Matcher(NamedTuple):
         for node, matched in reversed(path):
             end = node.start + matched
             for length, pages in self._partial_blocks(node, matched, key):
-                yield Match(end * size + length, np.column_stack((table[:, :end], pages)))
-            complete = (node.pages[:, :matched] != NO_PAGE).all(axis=0)
-            for block in node.start + np.flatnonzero(complete)[::-1] + 1:
-                yield Match(int(block) * size, table[:, :block])
+                yield Match(
+                    end * size + length, np.concatenate((table[:, :end], pages[:, None]), 1)
+                )
+            # The longest nearly always holds. Holes are searched for only if it does not.
+            if matched:
+                yield Match(end * size, table[:, :end])
+                complete = (node.pages[:, : matched - 1] != NO_PAGE).all(axis=0)
+                for block in node.start + np.flatnonzero(complete)[::-1] + 1:
+                    yield Match(int(block) * size, table[:, :block])
 
     def _partial_blocks(self, node: Node, matched: int, key: Key) -> Iterator[tuple[int, Pages]]:
         """The blocks that could end a hit just after this many of the node's."""
         block_bytes = self.groups[0].tokens_per_block * TOKEN_BYTES
         offset = (node.start + matched) * block_bytes
-        wanted = key[offset : offset + block_bytes - TOKEN_BYTES]
+        if not (wanted := key[offset : offset + block_bytes - TOKEN_BYTES]):
+            return
         if matched < node.blocks:
             stored = node.key[matched * block_bytes : (matched + 1) * block_bytes]
             options, column = iter([(shared_tokens(stored, wanted), node)]), matched

@@ -15,13 +15,16 @@ Key = bytes | bytearray
 _by_first_block = attrgetter("first_block")
 
 
-def shared_tokens(left: Key, right: Key) -> int:
-    """How many leading tokens two keys have in common."""
-    count = min(len(left), len(right)) // TOKEN_BYTES
-    if left.startswith(right) or right.startswith(left):
+def shared_tokens(part: Key, key: Key, offset: int = 0) -> int:
+    """How many of the leading tokens of `part` the key has, from this byte on."""
+    count = min(len(part), len(key) - offset) // TOKEN_BYTES
+    if key.startswith(memoryview(part)[: count * TOKEN_BYTES], offset):
         return count
-    differ = np.frombuffer(left, np.uint32, count) != np.frombuffer(right, np.uint32, count)
-    return int(differ.argmax())
+    ours, theirs = (
+        np.frombuffer(part, np.uint32, count),
+        np.frombuffer(key, np.uint32, count, offset),
+    )
+    return int((ours != theirs).argmax())
 
 
 class Node:
@@ -62,7 +65,11 @@ class Node:
     def children_like(self, block: Key) -> Iterator[tuple[int, Node]]:
         """For each length, longest first, a child that shares that many tokens with `block`."""
         index = bisect_left(self.children, block, key=_by_first_block)
-        neighbours = self.children[max(0, index - 1) : index + 1]
+        neighbours = [
+            child
+            for child in self.children[max(0, index - 1) : index + 1]
+            if child.first_block.startswith(block[:TOKEN_BYTES])
+        ]
         longest = max((shared_tokens(child.first_block, block) for child in neighbours), default=0)
         for length in range(longest, 0, -1):
             if child := self.child_starting_with(block[: length * TOKEN_BYTES]):

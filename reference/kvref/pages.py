@@ -12,17 +12,20 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from kvref.eviction import EvictionQueue, Pages
+from kvref.eviction import EvictionQueue
+from kvref.eviction import Pages as Pages
 
-__all__ = ["NO_PAGE", "Copy", "PagePool", "Pages", "Tier", "Usage", "present"]
+Frames = NDArray[np.int32]
 
 NO_PAGE = -1
 
 
 def present(row: Pages) -> Pages:
     """The pages in a table row, without its holes."""
-    return row.compress(row != NO_PAGE)
+    pages: Pages = row[row != NO_PAGE]
+    return pages
 
 
 class Usage(NamedTuple):
@@ -38,8 +41,8 @@ class Copy(NamedTuple):
     """
 
     group: int
-    sources: Pages
-    targets: Pages
+    sources: Frames
+    targets: Frames
 
 
 class Tier:
@@ -47,16 +50,16 @@ class Tier:
 
     def __init__(self, frames: range, pages: int) -> None:
         self.frames = frames
-        self.free = array("i", reversed(frames))
+        self.free = array("q", np.arange(frames.start, frames.stop)[::-1].tobytes())
         self.idle = EvictionQueue(pages)
         self.below: Tier | None = None
 
     @property
     def available(self) -> int:
-        return len(self.free) + len(self.idle)
+        return len(self.free) + self.idle.length
 
     def usage(self) -> Usage:
-        return Usage(len(self.frames) - self.available, len(self.idle), len(self.free))
+        return Usage(len(self.frames) - self.available, self.idle.length, len(self.free))
 
 
 class PagePool:
@@ -71,7 +74,7 @@ class PagePool:
         self.frames = np.arange(self.total, dtype=np.int32)
         self.locks = np.zeros(self.total, np.int32)
         self.cached = np.zeros(self.total, np.bool_)
-        self.priorities = np.zeros(self.total, np.int16)
+        self.priorities = np.zeros(self.total, np.uint8)
         """The highest priority of a request that has held each page. The lowest goes first."""
         self.retained = np.zeros(self.total, np.int32)
         """How many conversation records list each page. It goes last among equal priorities."""
@@ -114,6 +117,10 @@ class PagePool:
         self.locks[pages] = locks
         self._shelve(pages[locks == 0][::-1])
 
+    def are_held(self, pages: Pages) -> bool:
+        """Whether all of them are both in the tree and locked."""
+        return bool(np.count_nonzero(self.locks[pages] * self.cached[pages]) == len(pages))
+
     def publish(self, pages: Pages) -> None:
         """These locked pages are now in the tree."""
         self.cached[pages] = True
@@ -154,7 +161,7 @@ class PagePool:
     def _take(self, tier: Tier, count: int) -> Pages:
         self._make_room(tier, count)
         keep = len(tier.free) - count
-        pages = np.frombuffer(tier.free[keep:], np.int32)[::-1]
+        pages = np.frombuffer(tier.free[keep:], np.int64)[::-1]
         del tier.free[keep:]
         return pages
 

@@ -1,16 +1,19 @@
 """When a request's tokens become reusable."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from kvref.config import KvCacheConfig
+from kvref.group import Group
 from kvref.notices import Notice
 from kvref.request import Request
 
 
 class CommitPolicy:
     def __init__(
-        self, config: KvCacheConfig, *, has_state: bool, notify: Callable[[Notice], None]
+        self, config: KvCacheConfig, groups: Sequence[Group], notify: Callable[[Notice], None]
     ) -> None:
+        has_state = any(group.kind.folds for group in groups)
+        self._sheds = any(group.sheds for group in groups)
         self.name = config.block_reuse_config.policy
         self._reuse = config.enable_block_reuse
         self._tokens_per_block = config.tokens_per_block
@@ -45,4 +48,7 @@ class CommitPolicy:
             return history if history in request.commit_points else 0
         if closing or history == request.prompt_length:
             return history
+        # A reply waits for the release, unless a window would leave its pages behind before then.
+        if history > request.prompt_length and not self._sheds:
+            return 0
         return history - history % self._tokens_per_block

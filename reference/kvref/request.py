@@ -1,9 +1,9 @@
 """The state of one live request."""
 
-from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
+from kvref.errors import UnknownRequestError
 from kvref.keys import Media, ReuseScope, TokenArray, block_hash, encode
 from kvref.table import BlockTable
 
@@ -24,6 +24,7 @@ class Request:
     expected_prompt_length: int
     """Blocks allocated from this position on count as generation, not as misses."""
     prefill_only: bool
+    max_length: int
     priority: int
     table: BlockTable = field(init=False)
     committed: int = 0
@@ -32,6 +33,8 @@ class Request:
     """How many tokens have their KV."""
     reserved: int = 0
     """How many tokens have slots."""
+    coasts_to: int = 0
+    """A step that ends by this position needs no page, and leaves nothing to commit or to free."""
     external: int = 0
     """How many tokens after `history` the connector has yet to load."""
     drafts: int = 0
@@ -45,7 +48,7 @@ class Request:
     conversation: str | None = None
     """The conversation whose active turn this is."""
     pending: list[tuple[int, dict[str, int]]] = field(default_factory=list)
-    totals: Counter[str] = field(default_factory=Counter)
+    totals: dict[str, int] = field(default_factory=dict)
     _hashes: list[int] = field(default_factory=list)
 
     @property
@@ -67,5 +70,9 @@ class Request:
 
     def key(self, length: int) -> bytearray:
         """What the prefix tree compares for the first `length` tokens."""
-        symbols = {start: symbol for start, symbol in self.symbols.items() if start < length}
-        return encode(self.tokens[:length], symbols)
+        return encode(self.tokens, length, self.symbols)
+
+
+class LiveRequests(dict[RequestId, Request]):
+    def __missing__(self, name: RequestId) -> Request:
+        raise UnknownRequestError(f"request {name!r} is not live")

@@ -1,8 +1,9 @@
 """Counts of blocks and snapshots. They stay pending until their step has really run."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 from kvref.group import Group
 from kvref.request import Request
@@ -46,6 +47,7 @@ class StatsBook:
     def __init__(self, groups: Sequence[Group]) -> None:
         self._tokens_per_block = groups[0].tokens_per_block
         self._attention = [group for group in groups if not group.kind.folds]
+        self._is_attention = [not group.kind.folds for group in groups]
         self._has_state = len(self._attention) < len(groups)
         self._iteration: Counter[str] = Counter()
 
@@ -63,25 +65,39 @@ class StatsBook:
             counts["snapshot_unreused_tokens"] = len(request.tokens) - hit
         request.pending = [(hit, counts)]
 
-    def allocated(self, request: Request, span: range, pages: Sequence[int], copied: bool) -> None:
-        """`pages` are the new ones of each group."""
-        if copied:
-            # The copy stays if the step is reverted, and so does its count.
-            request.pending.append((request.history, {"copied_blocks": len(self._attention)}))
-        if blocks := sum(pages[group.index] for group in self._attention):
-            generating = span.start >= request.expected_prompt_length
-            name = "gen_alloc_blocks" if generating else "missed_blocks"
-            request.pending.append((span.stop, {name: blocks}))
+    def copied(self, request: Request) -> None:
+        """The copy stays if its step is reverted, and so does its count."""
+        request.pending.append((request.history, {"copied_blocks": len(self._attention)}))
+
+    def allocated(self, request: Request, start: int, stop: int, pages: Sequence[int]) -> None:
+        """`pages` are the new ones of each group, for the tokens at `[start, stop)`."""
+        if blocks := sum(compress(pages, self._is_attention)):
+            name = "missed_blocks" if start < request.expected_prompt_length else "gen_alloc_blocks"
+            request.pending.append((stop, {name: blocks}))
 
     def publish(self, request: Request) -> None:
-        while request.pending and request.pending[0][0] <= request.history:
-            _, counts = request.pending.pop(0)
-            request.totals.update(counts)
-            self._iteration.update(counts)
+        """A step of the request has run."""
+        pending, totals = request.pending, request.totals
+        while pending and pending[0][0] <= request.history:
+            for name, count in pending.pop(0)[1].items():
+                totals[name] = totals.get(name, 0) + count
+                self._iteration[name] += count
+
+    def catch_up(self, request: Request) -> None:
+        """Decode steps may coast, and leave their counts to whatever next reads or drops them."""
+        if request.history > request.prompt_length:
+            self.publish(request)
 
     def revert(self, request: Request) -> None:
+        self.catch_up(request)
         request.pending = [entry for entry in request.pending if entry[0] <= request.reserved]
 
-    def take_iteration(self) -> Stats:
+    def totals(self, request: Request) -> Stats:
+        self.catch_up(request)
+        return Stats(**request.totals)
+
+    def take_iteration(self, live: Iterable[Request]) -> Stats:
+        for request in live:
+            self.catch_up(request)
         counts, self._iteration = self._iteration, Counter()
         return Stats(**counts)

@@ -1,13 +1,13 @@
 """The pages that one request holds."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvref.group import Group, blocks_for
 from kvref.matching import Match
-from kvref.pages import NO_PAGE, Pages, present
+from kvref.pages import NO_PAGE, Frames, Pages, present
 
 
 class BlockTable:
@@ -18,22 +18,43 @@ class BlockTable:
         self._groups = groups
         self._tokens_per_block = groups[0].tokens_per_block
         self.pages = hit.table.copy()
+        self.extent: int = hit.table.shape[1]
+        """No block from this one on has had a page."""
         for group, row in self.rows():
             stale = group.stale(hit.length)
             row[stale.start : stale.stop] = NO_PAGE
             group.pool.lock(present(row))
 
-    def rows(self) -> Iterator[tuple[Group, Pages]]:
-        return zip(self._groups, self.pages, strict=True)
+    def rows(self) -> list[tuple[Group, Pages]]:
+        return [(group, self.pages[group.index]) for group in self._groups]
 
     def up_to(self, length: int) -> Pages:
         """A view of the blocks of the first `length` tokens."""
         blocks = blocks_for(length, self._tokens_per_block)
-        if (have := self.pages.shape[1]) < blocks:
-            wider = np.full((len(self._groups), max(blocks, 2 * have)), NO_PAGE, np.int32)
-            wider[:, :have] = self.pages
-            self.pages = wider
+        self._widen(blocks)
         return self.pages[:, :blocks]
+
+    def vacancies(self, length: int, *, loading: bool) -> list[tuple[Group, Pages]]:
+        """Views of the cells that need a page if the request is to have `length` tokens."""
+        self._widen(blocks_for(length, self._tokens_per_block))
+        return [
+            (group, self.pages[group.index, run.start : run.stop])
+            for group in self._groups
+            for run in group.new_blocks(self.extent, length, loading=loading)
+            if run
+        ]
+
+    def grow(self, length: int, vacancies: Iterable[tuple[Group, Pages]]) -> None:
+        for group, cells in vacancies:
+            cells[:] = group.pool.allocate(len(cells))
+        self.extent = max(self.extent, blocks_for(length, self._tokens_per_block))
+
+    def append(self, column: Iterable[int]) -> None:
+        """Add a block, with a page of each group."""
+        self._widen(self.extent + 1)
+        for index, page in enumerate(column):
+            self.pages[index, self.extent] = page
+        self.extent += 1
 
     def drop(self, group: Group, blocks: range) -> None:
         cells = self.pages[group.index, blocks.start : blocks.stop]
@@ -43,7 +64,8 @@ class BlockTable:
 
     def truncate(self, length: int) -> None:
         """Let go of every block after those of the first `length` tokens."""
-        surplus = range(blocks_for(length, self._tokens_per_block), self.pages.shape[1])
+        surplus = range(blocks_for(length, self._tokens_per_block), self.extent)
+        self.extent = min(self.extent, surplus.start)
         for group in self._groups:
             self.drop(group, surplus)
 
@@ -65,7 +87,7 @@ class BlockTable:
     def off_device(self) -> list[Pages]:
         return [group.pool.off_device(present(row)) for group, row in self.rows()]
 
-    def frames(self, group: Group, length: int) -> Pages:
+    def frames(self, group: Group, length: int) -> Frames:
         """Where each block of the first `length` tokens lies in memory; -1 for a hole."""
         pages = self.up_to(length)[group.index]
         return np.where(pages == NO_PAGE, np.int32(-1), group.pool.frames[pages])
@@ -77,3 +99,9 @@ class BlockTable:
         frames = self.frames(group, stop)[first:, None].astype(np.int64)
         slots: NDArray[np.int64] = frames * width + group.slot_in_page
         return slots.ravel()[start - first * size : stop - first * size]
+
+    def _widen(self, blocks: int) -> None:
+        if (have := self.pages.shape[1]) < blocks:
+            wider = np.full((len(self._groups), 2 * blocks), NO_PAGE, np.int64)
+            wider[:, :have] = self.pages
+            self.pages = wider

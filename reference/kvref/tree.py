@@ -1,10 +1,10 @@
 """The index of reusable pages: a path-compressed tree per scope that compares tokens exactly."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kvref.group import Group
 from kvref.keys import TOKEN_BYTES, ReuseScope
@@ -13,6 +13,7 @@ from kvref.pages import NO_PAGE, Pages, present
 
 Path = list[tuple[Node, int]]
 """Nodes from a root down, each with the number of its blocks that a key matches."""
+Twins = tuple[Group, Pages]
 
 
 class PrefixTree:
@@ -25,8 +26,10 @@ class PrefixTree:
         self._block_bytes = self._tokens_per_block * TOKEN_BYTES
         self._roots: dict[ReuseScope, Node] = {}
         self._scopes: dict[Node, ReuseScope] = {}
+        self._nodes: dict[int, Node] = {}
+        """By their `id`, which an array can hold."""
         # Where each cached page hangs, by group: its node, and its block counted from the root.
-        self._nodes = [np.full(group.pool.total, None, object) for group in groups]
+        self._owners = [np.zeros(group.pool.total, np.int64) for group in groups]
         self._blocks = [np.zeros(group.pool.total, np.int32) for group in groups]
         for group in groups:
             group.pool.on_evict = partial(self.remove, group)
@@ -39,21 +42,23 @@ class PrefixTree:
         while len(block := key[offset : offset + self._block_bytes]) == self._block_bytes:
             if (child := node.child_starting_with(block)) is None:
                 break
-            shared = shared_tokens(child.key, key[offset : offset + len(child.key)])
+            shared = shared_tokens(child.key, key, offset)
             path.append((child, shared // self._tokens_per_block))
             if shared * TOKEN_BYTES < len(child.key):
                 break
             node, offset = child, offset + len(child.key)
         return path
 
-    def insert(self, scope: ReuseScope, key: Key, table: Pages) -> None:
+    def insert(self, scope: ReuseScope, key: Key, table: Pages) -> list[Twins]:
         """Make the locked pages in `table` reusable for `key`, wherever the tree has none yet.
 
         Where it has an idle page already, the two merge, and `table` is updated to say so.
+        Where it has one that another request holds, that page is returned.
         """
         path = self.path(scope, key) or [(self._plant(scope), 0)]
+        twins: list[Twins] = []
         for node, matched in path[1:]:
-            self._fill(node, table[:, node.start : node.start + matched])
+            twins += self._fill(node, table[:, node.start : node.start + matched])
         node, matched = path[-1]
         known, whole = node.start + matched, len(key) // self._block_bytes
         if known < whole:
@@ -64,21 +69,22 @@ class PrefixTree:
             node = self._split(node, matched)
             self._add_tail(node, tail, table[:, whole:])
         self._tidy(node)
+        return twins
 
     def remove(self, group: Group, pages: Pages) -> None:
         """Take cached pages out, along with every page that is of no use without them."""
-        nodes, blocks = self._nodes[group.index][pages], self._blocks[group.index][pages]
         self._release(group, pages)
         first_lost: dict[Node, int] = {}
-        for node in (damaged := dict.fromkeys(nodes.tolist())):
-            lost = (blocks[nodes == node] if len(damaged) > 1 else blocks) - node.start
-            node.pages[group.index, lost] = NO_PAGE
-            first_lost[node] = int(lost.min())
+        for node, columns in self._places(group, pages):
+            node.pages[group.index][columns] = NO_PAGE
+            first_lost[node] = min(
+                first_lost.get(node, node.blocks), columns.item(columns.argmin())
+            )
         for node, first in first_lost.items():
             # A tail can only end a hit, and the end of a hit needs a page in every group.
             if node.parent and (node.start + first < group.permanent_blocks or self._is_tail(node)):
                 self._truncate(node, first)
-        for node in damaged:
+        for node in first_lost:
             self._tidy(node)
 
     def clear(self) -> None:
@@ -86,26 +92,50 @@ class PrefixTree:
             self._truncate(root, 0)
             self._tidy(root)
 
+    def _places(self, group: Group, pages: Pages) -> Iterator[tuple[Node, Pages]]:
+        """For each run of these pages that hangs in one node, that node and their columns."""
+        owners, blocks = self._owners[group.index][pages], self._blocks[group.index][pages]
+        changes = (owners[1:] != owners[:-1]).nonzero()[0] + 1
+        for start, stop in pairwise([0, *changes.tolist(), len(pages)]):
+            node = self._nodes[owners.item(start)]
+            yield node, np.subtract(blocks[start:stop], node.start, dtype=np.int64)
+
+    def _new_node(self, parent: Node, start: int, key: Key, pages: Pages) -> Node:
+        node = Node(start, key, pages.copy(), self._block_bytes)
+        self._nodes[id(node)] = node
+        parent.attach(node)
+        return node
+
+    def _discard(self, node: Node) -> None:
+        del self._nodes[id(node)]
+        node.parent, node.children = None, []
+
     def _plant(self, scope: ReuseScope) -> Node:
-        root = Node(0, b"", np.empty((len(self._groups), 0), np.int32), self._block_bytes)
+        root = Node(0, b"", np.empty((len(self._groups), 0), np.int64), self._block_bytes)
         self._roots[scope], self._scopes[root] = root, scope
         return root
 
     def _is_tail(self, node: Node) -> bool:
         return 0 < len(node.first_block) < self._block_bytes
 
-    def _fill(self, node: Node, table: Pages) -> None:
+    def _fill(self, node: Node, table: Pages) -> Iterator[Twins]:
         """Offer `table` to the leading blocks of a node that has the same tokens."""
-        for group, mine, theirs in zip(self._groups, table, node.pages, strict=True):
-            offered = np.flatnonzero((mine != theirs[: len(mine)]) & (mine != NO_PAGE))
+        for group in self._groups:
+            mine, theirs = table[group.index], node.pages[group.index]
+            offered = ((mine != theirs[: len(mine)]) & (mine != NO_PAGE)).nonzero()[0]
             if not len(offered):
                 continue
-            vacant, taken = offered[theirs[offered] == NO_PAGE], offered[theirs[offered] != NO_PAGE]
-            theirs[vacant] = mine[vacant]
-            self._hang(group, node, vacant)
-            idle = taken[group.pool.locks[theirs[taken]] == 0]
-            group.pool.merge(theirs[idle], mine[idle])
-            mine[idle] = theirs[idle]
+            is_vacant = theirs[offered] == NO_PAGE
+            vacant, taken = offered[is_vacant], offered[~is_vacant]
+            if len(vacant):
+                theirs[vacant] = mine[vacant]
+                self._hang(group, node, vacant)
+            is_idle = group.pool.locks[theirs[taken]] == 0
+            if len(idle := taken[is_idle]):
+                group.pool.merge(theirs[idle], mine[idle])
+                mine[idle] = theirs[idle]
+            if len(idle) < len(taken):
+                yield group, theirs[taken[~is_idle]]
 
     def _extend(self, node: Node, key: Key, table: Pages) -> Node:
         """Add new blocks after `node`, and return the node that ends with them."""
@@ -115,10 +145,9 @@ class PrefixTree:
             node.key += key
             node.pages = np.concatenate((node.pages, table), axis=1)
         else:
-            node.attach(child := Node(node.start + first, key, table.copy(), self._block_bytes))
-            node, first = child, 0
-        for group, row in zip(self._groups, table, strict=True):
-            self._hang(group, node, first + np.flatnonzero(row != NO_PAGE))
+            node, first = self._new_node(node, node.start + first, key, table), 0
+        for group in self._groups:
+            self._hang(group, node, first + (table[group.index] != NO_PAGE).nonzero()[0])
         return node
 
     def _add_tail(self, node: Node, key: Key, table: Pages) -> None:
@@ -130,7 +159,7 @@ class PrefixTree:
 
     def _serves_prefixes(self, pages: Pages) -> bool:
         """Whether a block with these pages can also end a hit on any of its leading tokens."""
-        return NO_PAGE not in pages and not any(group.kind.folds for group in self._groups)
+        return NO_PAGE not in pages.tolist() and not any(group.kind.folds for group in self._groups)
 
     def _drop_tails_served_by(self, node: Node, block: Key, pages: Pages) -> None:
         if node.children and self._serves_prefixes(pages):
@@ -138,18 +167,18 @@ class PrefixTree:
                 if len(child.key) == length * TOKEN_BYTES:
                     self._truncate(child, 0)
                     node.detach(child)
+                    self._discard(child)
 
     def _split(self, node: Node, blocks: int) -> Node:
         """The node that ends after this many of `node`'s blocks."""
         if blocks == node.blocks or (parent := node.parent) is None:
             return node
         cut = blocks * self._block_bytes
-        head = Node(node.start, node.key[:cut], node.pages[:, :blocks].copy(), self._block_bytes)
         parent.detach(node)
+        head = self._new_node(parent, node.start, node.key[:cut], node.pages[:, :blocks])
         del node.key[:cut]
         node.start, node.pages = node.start + blocks, node.pages[:, blocks:].copy()
         node.first_block = bytes(node.key[: self._block_bytes])
-        parent.attach(head)
         head.attach(node)
         self._claim(head, head.pages)
         return head
@@ -161,22 +190,24 @@ class PrefixTree:
             child = doomed.pop()
             lost.append(child.pages)
             doomed += child.children
-            child.parent, child.children = None, []
+            self._discard(child)
         node.pages = node.pages[:, :blocks].copy()
         del node.key[blocks * self._block_bytes :]
-        for group, row in zip(self._groups, np.concatenate(lost, axis=1), strict=True):
-            if len(pages := present(row)):
+        table = np.concatenate(lost, axis=1)
+        for group in self._groups:
+            if len(pages := present(table[group.index])):
                 self._release(group, pages)
 
     def _tidy(self, node: Node) -> None:
         """Restore the shape: every leaf ends with a page, and a lone run is one node."""
         while (parent := node.parent) and not node.children:
-            used = np.flatnonzero((node.pages != NO_PAGE).any(axis=0))
-            if len(used):
-                if used[-1] + 1 < node.blocks:
-                    self._truncate(node, int(used[-1]) + 1)
+            if node.blocks and max(node.pages[:, -1].tolist()) != NO_PAGE:
+                return
+            if len(used := (node.pages != NO_PAGE).nonzero()[1]):
+                self._truncate(node, int(used.max()) + 1)
                 return
             parent.detach(node)
+            self._discard(node)
             node = parent
         if node in self._scopes and not node.children:
             del self._roots[self._scopes.pop(node)]
@@ -186,7 +217,8 @@ class PrefixTree:
     def _absorb(self, node: Node, child: Node) -> None:
         node.key += child.key
         node.pages = np.concatenate((node.pages, child.pages), axis=1)
-        node.children, child.children, child.parent = child.children, [], None
+        node.children = child.children
+        self._discard(child)
         for grandchild in node.children:
             grandchild.parent = node
         self._claim(node, child.pages)
@@ -195,18 +227,17 @@ class PrefixTree:
 
     def _claim(self, node: Node, table: Pages) -> None:
         """These cached pages have moved to another node."""
-        for nodes, row in zip(self._nodes, table, strict=True):
-            nodes[present(row)] = node
+        for index, owners in enumerate(self._owners):
+            owners[present(table[index])] = id(node)
 
-    def _hang(self, group: Group, node: Node, columns: NDArray[np.intp]) -> None:
+    def _hang(self, group: Group, node: Node, columns: Pages) -> None:
         """The pages in these columns of the node are new to the tree."""
-        pages = node.pages[group.index, columns]
-        self._nodes[group.index][pages] = node
+        pages = node.pages[group.index][columns]
+        self._owners[group.index][pages] = id(node)
         self._blocks[group.index][pages] = node.start + columns
         group.pool.publish(pages)
 
     def _release(self, group: Group, pages: Pages) -> None:
-        self._nodes[group.index][pages] = None
         if self._on_remove:
             self._on_remove(group, pages)
         group.pool.withdraw(pages)

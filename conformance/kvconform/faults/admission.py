@@ -1,6 +1,6 @@
 """Wrong answers about what fits, and about what is left to compute."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import replace
 
 from kvconform import protocol
@@ -9,7 +9,6 @@ from kvconform.faults.registry import fault
 from kvconform.faults.seams import Hooked
 from kvconform.protocol import Admission, Reason, Setup
 from kvref.cache import Growth
-from kvref.pages import Pages
 from kvref.request import Request
 
 
@@ -32,9 +31,9 @@ class HitCoversThePrompt(Hooked):
 class HitCountsAsRoom(Hooked):
     """The idle pages of a hit count as room for the rest of the prompt too."""
 
-    def allocate(self, request: Request, length: int, wanted: Sequence[Pages]) -> Growth | None:
-        pool, needed = self.groups[0].pool, len(wanted[0])
-        growth = super().allocate(request, length, wanted)
+    def allocate(self, request: Request, length: int, *, loading: bool = False) -> Growth | None:
+        pool, needed = self.groups[0].pool, self.pages_wanted(request, length, loading=loading)[0]
+        growth = super().allocate(request, length, loading=loading)
         own = int((pool.locks[held(request, self.groups[0])] == 1).sum())
         if not growth and is_waiting_with_a_hit(request) and needed <= pool.available + own:
             pool.allocate(needed)
@@ -137,9 +136,9 @@ class OversizedPromptRaises(Hooked):
 class FullPoolTakesALivePage(Hooked):
     """With no page left, a new request is given the first page of the oldest live one."""
 
-    def allocate(self, request: Request, length: int, wanted: Sequence[Pages]) -> Growth | None:
+    def allocate(self, request: Request, length: int, *, loading: bool = False) -> Growth | None:
         group, oldest = self.groups[0], next(iter(self.live.values()))
         if not (group.pool.available or request.reserved) and oldest is not request:
-            request.table.up_to(length)[0, 0] = held(oldest, group)[0]
+            request.table.append(held(oldest, group)[:1])
             group.pool.lock(held(request, group))
-        return super().allocate(request, length, wanted)
+        return super().allocate(request, length, loading=loading)

@@ -5,8 +5,6 @@ from copy import deepcopy
 from dataclasses import replace
 from typing import Any, ClassVar
 
-import numpy as np
-
 from kvconform import protocol
 from kvconform.adapters.kvref import Manager, values
 from kvconform.faults.seams import Hooked
@@ -97,9 +95,8 @@ class Publishing(Hooked):
     """Can index tokens whether or not they have been computed."""
 
     def publish(self, request: Request, length: int) -> None:
-        blocks = np.arange(request.reserved // self.block, length // self.block, dtype=np.int32)
         whole = length - length % self.block
-        if whole > request.committed and self.allocate(request, whole, [blocks] * len(self.groups)):
+        if whole > request.committed and self.allocate(request, whole):
             self.commit(request, whole, copy_tail=False)
 
     @property

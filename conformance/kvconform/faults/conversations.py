@@ -1,6 +1,6 @@
 """Records that are released too early, too late or for the wrong turn."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -12,7 +12,6 @@ from kvconform.faults.registry import fault
 from kvconform.faults.seams import Hooked
 from kvconform.protocol import Admission, Reason, Reservation, Setup
 from kvref.cache import Growth
-from kvref.pages import Pages
 from kvref.request import Request
 
 
@@ -140,7 +139,7 @@ class RefusedTurnLosesTheRecords(Hooked):
         answer = super().admit(request)
         if answer is Admission.REFUSED and request.conversation:
             for group in self.groups:
-                group.pool.lock(np.flatnonzero(group.pool.retained).astype(np.int32))
+                group.pool.lock(np.flatnonzero(group.pool.retained))
         return answer
 
 
@@ -202,7 +201,7 @@ class ReleaseFreesHeldPages(Hooked):
     """Releasing a record frees its pages although another request holds them."""
 
     def advance(self, request: Request, history: int) -> None:
-        listed = [np.flatnonzero(g.pool.retained).astype(np.int32) for g in self.groups]
+        listed = [np.flatnonzero(g.pool.retained) for g in self.groups]
         super().advance(request, history)
         for group, pages in zip(self.groups, listed, strict=True):
             pool = group.pool
@@ -232,12 +231,13 @@ class OverlapIsSilent(Hooked):
 class RecordsPinPages(Hooked):
     """Pages that a record lists do not count as room."""
 
-    def allocate(self, request: Request, length: int, wanted: Sequence[Pages]) -> Growth | None:
-        for group, blocks in zip(self.groups, wanted, strict=True):
+    def allocate(self, request: Request, length: int, *, loading: bool = False) -> Growth | None:
+        wanted = self.pages_wanted(request, length, loading=loading)
+        for group, count in zip(self.groups, wanted, strict=True):
             pinned = int(((group.pool.retained > 0) & (group.pool.locks == 0)).sum())
-            if pinned and len(blocks) > group.pool.available - pinned:
+            if pinned and count > group.pool.available - pinned:
                 return None
-        return super().allocate(request, length, wanted)
+        return super().allocate(request, length, loading=loading)
 
 
 @fault(

@@ -1,6 +1,5 @@
 """Orders of eviction other than the declared one."""
 
-from collections.abc import Sequence
 from functools import partial
 from itertools import count
 
@@ -49,7 +48,7 @@ class Ranked(Hooked):
         pool = group.pool
         idle = np.flatnonzero(pool.cached & (pool.locks == 0) & (pool.frames < pool.size))
         return np.array(
-            sorted(idle.tolist(), key=partial(self.rank, group.index))[:count], np.int32
+            sorted(idle.tolist(), key=partial(self.rank, group.index))[:count], np.int64
         )
 
 
@@ -61,11 +60,11 @@ class EmptyPagesQueueLast(Hooked):
         super().__init__(setup)
         self._never_used = self.groups[0].pool.size
 
-    def allocate(self, request: Request, length: int, wanted: Sequence[Pages]) -> Growth | None:
+    def allocate(self, request: Request, length: int, *, loading: bool = False) -> Growth | None:
         pool = self.groups[0].pool
-        if not self._never_used and len(pool.device.idle):
+        if not self._never_used and pool.device.idle.length:
             pool.on_evict(pool.device.idle.peek(1))
-        if growth := super().allocate(request, length, wanted):
+        if growth := super().allocate(request, length, loading=loading):
             self._never_used = max(0, self._never_used - growth.pages[0])
         return growth
 

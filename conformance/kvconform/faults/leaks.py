@@ -1,13 +1,12 @@
 """Pages that are never given back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from kvconform.faults.bases import held, is_waiting_with_a_hit, lose_a_page
 from kvconform.faults.registry import fault
 from kvconform.faults.seams import Hooked
 from kvconform.protocol import Reason
 from kvref.cache import Growth
-from kvref.pages import Pages
 from kvref.request import Request
 
 
@@ -45,11 +44,12 @@ class UnscheduledHitKeepsAState(Hooked):
 class RefusalKeepsOtherGroups(Hooked):
     """When one group has no room, what was taken in the others is not given back."""
 
-    def allocate(self, request: Request, length: int, wanted: Sequence[Pages]) -> Growth | None:
-        if not (growth := super().allocate(request, length, wanted)):
-            for group, blocks in zip(self.groups, wanted, strict=True):
-                if len(self.groups) > 1 and len(blocks) <= group.pool.available:
-                    group.pool.allocate(len(blocks))
+    def allocate(self, request: Request, length: int, *, loading: bool = False) -> Growth | None:
+        if not (growth := super().allocate(request, length, loading=loading)):
+            wanted = self.pages_wanted(request, length, loading=loading)
+            for group, count in zip(self.groups, wanted, strict=True):
+                if len(self.groups) > 1 and count <= group.pool.available:
+                    group.pool.allocate(count)
         return growth
 
 
@@ -68,9 +68,9 @@ class AbortInPrefillLeaks(Hooked):
 class EvictionLeaks(Hooked):
     """An allocation that has to evict loses one more page."""
 
-    def allocate(self, request: Request, length: int, wanted: Sequence[Pages]) -> Growth | None:
+    def allocate(self, request: Request, length: int, *, loading: bool = False) -> Growth | None:
         free = self.backend.usage()[0].free
-        growth = super().allocate(request, length, wanted)
+        growth = super().allocate(request, length, loading=loading)
         if growth and growth.pages[0] > free:
             lose_a_page(self.groups[0])
         return growth

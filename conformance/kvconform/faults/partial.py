@@ -1,6 +1,6 @@
 """Mistakes with partly matched blocks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -10,7 +10,6 @@ from kvconform.faults.registry import fault
 from kvconform.faults.seams import Hooked
 from kvconform.protocol import Reservation
 from kvref.cache import Growth
-from kvref.pages import Pages
 from kvref.request import Request
 
 
@@ -83,10 +82,10 @@ class TailNeverGrows(Hooked):
 class CopyIsRequired(Hooked):
     """A partial hit waits for a page to copy into, even in a pool that it fills itself."""
 
-    def allocate(self, request: Request, length: int, wanted: Sequence[Pages]) -> Growth | None:
+    def allocate(self, request: Request, length: int, *, loading: bool = False) -> Growth | None:
         if request.borrowed is not None and not self.groups[0].pool.available:
             return None
-        return super().allocate(request, length, wanted)
+        return super().allocate(request, length, loading=loading)
 
 
 @fault(

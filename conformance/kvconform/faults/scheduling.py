@@ -54,10 +54,9 @@ class DraftsAreCommitted(Hooked):
     """A block is indexed once it is computed, even if it ends with drafts."""
 
     def commit_end(self, request: Request, *, closing: bool) -> int:
-        drafts, request.drafts = request.drafts, 0
-        end = super().commit_end(request, closing=closing)
-        request.drafts = drafts
-        return end
+        if request.drafts and not self.policy.min_snapshot:
+            return request.history - request.history % self.block
+        return super().commit_end(request, closing=closing)
 
     def accept(self, request: str, count: int) -> None:
         state = self.live[request]

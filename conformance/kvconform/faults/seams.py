@@ -1,10 +1,11 @@
 """Every place where a fault reaches into kvref, and every use of one of its private names."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvconform.adapters.kvref import Manager
 from kvconform.protocol import Setup
@@ -50,6 +51,8 @@ class Hooked(Manager):
         self._commit = divert(self._cache.commit, self.commit)
         self._take_over = divert(self._cache._take_over, self.take_over)
         self._commit_end = divert(self.policy.commit_end, self.commit_end)
+        # No request coasts, so that every step passes through the methods below.
+        divert(lifecycle._coasts_to, lambda request: 0)
 
     def grant(self, request: Request, count: int) -> range | None:
         return self._grant(request, count)
@@ -60,8 +63,8 @@ class Hooked(Manager):
     def look_up(self, request: Request) -> int:
         return self._look_up(request)
 
-    def allocate(self, request: Request, length: int, wanted: Sequence[Pages]) -> Growth | None:
-        return self._allocate(request, length, wanted)
+    def allocate(self, request: Request, length: int, *, loading: bool = False) -> Growth | None:
+        return self._allocate(request, length, loading=loading)
 
     def commit(self, request: Request, end: int, *, copy_tail: bool) -> None:
         self._commit(request, end, copy_tail=copy_tail)
@@ -71,6 +74,11 @@ class Hooked(Manager):
 
     def commit_end(self, request: Request, *, closing: bool) -> int:
         return self._commit_end(request, closing=closing)
+
+    def pages_wanted(self, request: Request, length: int, *, loading: bool) -> list[int]:
+        """By group, how many `allocate` would take."""
+        vacancies = request.table.vacancies(length, loading=loading)
+        return [sum(len(cells) for g, cells in vacancies if g is group) for group in self.groups]
 
     def is_loading(self, request: RequestId) -> bool:
         return self.link is not None and request in self.link.loading
@@ -86,7 +94,7 @@ class Hooked(Manager):
         """By group, what the index has for the whole blocks of the first `length` tokens."""
         path = self._cache._tree.path(request.scope, request.key(length))
         runs = [node.pages[:, :matched] for node, matched in path]
-        return np.concatenate([np.empty((len(self.groups), 0), np.int32), *runs], axis=1)
+        return np.concatenate([np.empty((len(self.groups), 0), np.int64), *runs], axis=1)
 
     def committed_pages(self, request: Request) -> Pages:
         """By group, what the index has for the tokens that the request has committed."""
@@ -105,7 +113,7 @@ class Hooked(Manager):
 
 
 def queued(queue: EvictionQueue) -> Pages:
-    return np.flatnonzero(queue._stamps).astype(np.int32)
+    return np.flatnonzero(queue._stamps)
 
 
 class Tiered(Hooked):
@@ -174,5 +182,5 @@ class Upstreamed(Hooked):
         pool.retained[pages] += 1
 
     @staticmethod
-    def _push_by_priority(queue: EvictionQueue, pages: Pages, ranks: Pages) -> None:
+    def _push_by_priority(queue: EvictionQueue, pages: Pages, ranks: NDArray[np.uint8]) -> None:
         EvictionQueue.push(queue, pages, ranks // 2)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvconform import protocol
 from kvconform.faults.bases import held
@@ -63,7 +64,7 @@ class OnboardingEvictsAPromisedHit(Hooked):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._pool = self.groups[0].pool
-        self._promised: dict[Request, tuple[Pages, Pages]] = {}
+        self._promised: dict[Request, tuple[Pages, NDArray[np.int32]]] = {}
 
     def reserve(self, wanted: Mapping[str, int]) -> Reservation:
         for request in [self.live[name] for name in wanted][1:]:
@@ -178,6 +179,4 @@ class ResetClearsOnlyTheDevice(Hooked):
 
     def _clear_device(self) -> None:
         for group in self.groups:
-            self.unindex(
-                group, np.flatnonzero(group.pool.frames < group.pool.size).astype(np.int32)
-            )
+            self.unindex(group, np.flatnonzero(group.pool.frames < group.pool.size))

@@ -1,6 +1,6 @@
 """kvref, with each choice made as TensorRT-LLM's manager V2 makes it. It must pass every MUST."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 from kvconform import protocol
@@ -8,7 +8,6 @@ from kvconform.faults.bases import Deduplicating, held
 from kvconform.faults.seams import Upstreamed
 from kvconform.protocol import Capability
 from kvref.cache import Growth
-from kvref.pages import Pages
 from kvref.request import Request
 
 NOT_UPSTREAM = frozenset(
@@ -45,13 +44,13 @@ class LikeUpstream(Deduplicating, Upstreamed):
         """Generated tokens are never committed."""
         return min(super().commit_end(request, closing=closing), request.prompt_length)
 
-    def allocate(self, request: Request, length: int, wanted: Sequence[Pages]) -> Growth | None:
+    def allocate(self, request: Request, length: int, *, loading: bool = False) -> Growth | None:
         """A snapshot is copied at the first resume, even one that ends on a block boundary."""
         resumes = request.history and not request.totals and request.borrowed is None
         shared = [g for g in self.states if resumes and g.pool.cached[held(request, g)[0]]]
         if any(g.pool.available < 2 + len(g.pool.off_device(held(request, g))) for g in shared):
             return None
-        growth = super().allocate(request, length, wanted)
+        growth = super().allocate(request, length, loading=loading)
         for group in shared if growth else ():
             snapshot, block = held(request, group)[:1], (request.history - 1) // self.block
             request.table.pages[group.index, block] = group.pool.duplicate(snapshot)[0]

@@ -27,7 +27,10 @@ class Overreaching(Hooked):
             complete = [g for g in self.groups if NO_PAGE not in table[g.index, g.needed(length)]]
             if self.accepts(complete):
                 self.start_from(request, length, table[:, :blocks])
-                self.allocate(request, length, [group.needed(length) for group in self.groups])
+                for group, row in request.table.rows():
+                    holes = [block for block in group.needed(length) if row[block] == NO_PAGE]
+                    if len(holes) <= group.pool.available:
+                        row[holes] = group.pool.allocate(len(holes))
                 break
         return branch
 
@@ -107,7 +110,7 @@ class SinksAreTrimmed(WindowMovesEarly):
 
 @fault(
     "S7",
-    "KV-1",
+    "PAGE-1",
     "windows_and_states_slide_through_prefill_and_decode[shape=short-window,block=4,chunk=whole]",
     "sglang#29860",
 )

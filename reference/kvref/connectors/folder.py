@@ -144,7 +144,7 @@ class FolderScheduler(KvCacheConnectorScheduler):
 
     def _to_save(self, data: RequestData, group: Group) -> list[int]:
         """The blocks whose last position the step writes."""
-        written = group.kind.written(data.scheduled.start, data.scheduled.stop)
+        written = data.scheduled[-1:] if group.kind.folds else data.scheduled
         stop = min(written.stop // self._block, len(data.block_hashes))
         return list(range(written.start // self._block, stop))
 
