@@ -13,6 +13,7 @@ from kvref.sizing import ELEMENT_BYTES
 _CACHE_FIELDS = (
     "block_reuse_config.max_num_turns",
     "block_reuse_config.policy",
+    "block_reuse_config.swa_endpoint_rewind_tokens",
     "copy_on_partial_reuse",
     "disk_cache_path",
     "disk_cache_size",

@@ -56,10 +56,11 @@ class BlockTable:
             self.pages[index, self.extent] = page
         self.extent += 1
 
-    def drop(self, group: Group, blocks: range) -> None:
+    def drop(self, group: Group, blocks: range, *, expendable: bool = False) -> None:
+        """Expendable pages are evicted first, unless an earlier holder has valued them."""
         cells = self.pages[group.index, blocks.start : blocks.stop]
         if blocks and len(pages := present(cells)):
-            group.pool.unlock(pages, self._priority)
+            group.pool.unlock(pages, 0 if expendable else self._priority)
             cells[:] = NO_PAGE
 
     def truncate(self, length: int) -> None:
