@@ -2,7 +2,7 @@
 
 By default it runs the real `Scheduler`. With `--impl-option driver=manager` it calls
 `KVCacheManager` itself, which lets the suite choose every batch. `retention=prompt_end` sets
-`prefix_cache_retention_interval` to 0, as vLLM's engine does by default.
+`prefix_cache_retention_interval` to 0, as vLLM's engine does by default, and `retention=N` to N.
 """
 
 import os
@@ -20,7 +20,7 @@ from kvconform.adapters.vllm.scheduler import SchedulerDriver
 from kvconform.adapters.vllm.timed import TimedCache
 from kvconform.protocol import Capability, Declaration, DeviceError, Manager, Setup
 
-_OPTIONS = {"driver": ("scheduler", "manager"), "retention": ("every_block", "prompt_end")}
+_OPTIONS = {"driver": ("scheduler", "manager"), "retention": ("every_block", "prompt_end", "N")}
 _COMMON = {
     Capability.REUSE,
     Capability.ENABLE_BLOCK_REUSE,

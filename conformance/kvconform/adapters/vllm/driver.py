@@ -53,8 +53,12 @@ class Driver:
         ]
         # All groups draw on one pool, whose first block is the null block.
         self.cache_config = specs.KVCacheConfig(setup.blocks * len(groups) + 1, [], groups)
-        self.keeps_every_block = setup.options.get("retention") != "prompt_end"
-        self.cache_config.prefix_cache_retention_interval = None if self.keeps_every_block else 0
+        retention = setup.options.get("retention", "every_block")
+        self.keeps_every_block = retention == "every_block"
+        interval = int(retention) if retention.isdecimal() else 0
+        self.cache_config.prefix_cache_retention_interval = (
+            None if self.keeps_every_block else interval
+        )
         self.requests: dict[str, Any] = {}
         self._hasher = get_request_block_hasher(self.block, sha256)
 

@@ -25,7 +25,9 @@ _MAX_REQUESTS = 1024
 
 
 @cache
-def _engine_config(block: int, max_model_len: int, caching: bool, has_connector: bool) -> Any:
+def _engine_config(
+    block: int, max_model_len: int, step_tokens: int, caching: bool, has_connector: bool
+) -> Any:
     # A real architecture would be inspected in a slow subprocess that needs more packages.
     ModelRegistry.register_model(EmptyForCausalLM.__name__, EmptyForCausalLM)
     description = {
@@ -50,7 +52,7 @@ def _engine_config(block: int, max_model_len: int, caching: bool, has_connector:
                 max_model_len=max_model_len,
                 is_encoder_decoder=False,
                 max_num_seqs=_MAX_REQUESTS,
-                max_num_batched_tokens=max(max_model_len, _MAX_REQUESTS),
+                max_num_batched_tokens=max(step_tokens, _MAX_REQUESTS),
                 async_scheduling=False,
             ),
             kv_transfer_config=transfer if has_connector else None,
@@ -60,7 +62,10 @@ def _engine_config(block: int, max_model_len: int, caching: bool, has_connector:
 class SchedulerDriver(Driver):
     def __init__(self, setup: protocol.Setup) -> None:
         super().__init__(setup)
-        config = _engine_config(self.block, self.max_model_len, self.caching, bool(setup.connector))
+        step_tokens = setup.llm_args.get("max_num_tokens", self.max_model_len)
+        config = _engine_config(
+            self.block, self.max_model_len, step_tokens, self.caching, bool(setup.connector)
+        )
         config.cache_config.num_gpu_blocks = self.cache_config.num_blocks
         aligned = self.caching and self.cache_config.has_mamba_layers
         config.cache_config.mamba_cache_mode = "align" if aligned else "none"
