@@ -26,7 +26,6 @@ class Lifecycle:
         self._groups = groups
         self._shedding = [group for group in groups if group.sheds]
         self._tokens_per_block = config.tokens_per_block
-        self._rewind = config.block_reuse_config.swa_endpoint_rewind_tokens
         self.link = link
         self.cache = PrefixCache(groups, config)
         self.policy = CommitPolicy(config, groups, notify)
@@ -88,10 +87,8 @@ class Lifecycle:
                 request.table.drop(group, group.stale(group.kind.earliest_resume(settled)))
         self._commit(request, closing=False)
         for group in self._shedding:
-            if self._rewind:
-                # The next turn will resume near the end of this prompt, not in its middle.
-                middle = group.stale(min(settled, max(0, request.prompt_length - self._rewind)))
-                request.table.drop(group, middle, expendable=True)
+            if self.policy.rewind and settled <= request.prompt_length:
+                request.table.drop_expendable(group, self.policy.expendable(request, group))
             request.table.drop(group, group.stale(settled))
         if request.conversation and settled >= request.prompt_length:
             self.conversations.end_turn(request, self.cache.record(request))

@@ -1,11 +1,16 @@
-"""When a request's tokens become reusable."""
+"""When a request's tokens become reusable, and which of its window pages are worth keeping."""
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from kvref.config import KvCacheConfig
-from kvref.group import Group
+from kvref.group import Group, blocks_for
 from kvref.notices import Notice
+from kvref.pages import Pages
 from kvref.request import Request
+
+_WINDOWS_PER_SPARED = 32
 
 
 class CommitPolicy:
@@ -24,6 +29,9 @@ class CommitPolicy:
             notify(Notice("policy", f"policy all_reusable acts as per_request: {why}"))
         self.min_snapshot = self._reuse and self.name != "all_reusable"
         """Whether a commit keeps only what is needed to resume at its end."""
+        self.rewind = (
+            0 if self.min_snapshot else config.block_reuse_config.swa_endpoint_rewind_tokens
+        )
 
     def commit_points(self, prompt_length: int, branch: int) -> list[int]:
         """`branch` is where the prompt leaves the tokens that the cache knows."""
@@ -52,3 +60,13 @@ class CommitPolicy:
         if history > request.prompt_length and not self._sheds:
             return 0
         return history - history % self._tokens_per_block
+
+    def expendable(self, request: Request, group: Group) -> Pages:
+        """The stale blocks that no hit is likely to need. A next turn resumes within `rewind` of
+        the prompt's end. A few windows before that are spared too, or else a prefix would be
+        useless as soon as it lost its tail."""
+        position = max(0, min(request.settled, request.prompt_length - self.rewind))
+        window = blocks_for(position + 1 - group.kind.unread(position).stop, self._tokens_per_block)
+        stale = group.stale(position)
+        blocks = np.arange(stale.start, stale.stop)
+        return blocks.compress((blocks // window + 1) % _WINDOWS_PER_SPARED != 0)

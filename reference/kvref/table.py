@@ -56,12 +56,17 @@ class BlockTable:
             self.pages[index, self.extent] = page
         self.extent += 1
 
-    def drop(self, group: Group, blocks: range, *, expendable: bool = False) -> None:
-        """Expendable pages are evicted first, unless an earlier holder has valued them."""
+    def drop(self, group: Group, blocks: range) -> None:
         cells = self.pages[group.index, blocks.start : blocks.stop]
         if blocks and len(pages := present(cells)):
-            group.pool.unlock(pages, 0 if expendable else self._priority)
+            group.pool.unlock(pages, self._priority)
             cells[:] = NO_PAGE
+
+    def drop_expendable(self, group: Group, blocks: Pages) -> None:
+        """They are evicted first, unless an earlier holder has given them its priority."""
+        row = self.pages[group.index]
+        group.pool.unlock(present(row[blocks]), priority=0)
+        row[blocks] = NO_PAGE
 
     def truncate(self, length: int) -> None:
         """Let go of every block after those of the first `length` tokens."""
