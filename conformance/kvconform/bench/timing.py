@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
-from kvconform.bench.caches import full_cache, random_tokens
+from kvconform.bench.caches import FILLER_TOKENS, full_cache, random_tokens
 from kvconform.engine.backend import guarded
 from kvconform.engine.errors import NoVerdict
 from kvconform.engine.subject import Subject
@@ -80,7 +80,7 @@ class Stopwatch:
     def rounds(self) -> Iterator[None]:
         """Run the plan, and pause after each round."""
         plan = self._plan
-        longest = max(*plan.prompts, plan.longest_decode) + 1
+        longest = max(*plan.prompts, plan.longest_decode, FILLER_TOKENS) + 1
         for block in plan.block_sizes:
             caches = {
                 name: full_cache(s, block, plan.pool, longest=longest, requests=DECODE_REQUESTS)
@@ -127,7 +127,8 @@ class Stopwatch:
             yield
 
     def _sample(self, series: Series, call: Callable[..., T], *arguments: object) -> T:
-        answer, microseconds = guarded(call.__name__, lambda: _timed(call, *arguments))
+        what = f"{series.impl}'s {series.operation}"
+        answer, microseconds = guarded(what, lambda: _timed(call, *arguments))
         self.samples[series].append(microseconds)
         return answer
 

@@ -1,0 +1,71 @@
+"""What `kvconform bench` measures and says. No test depends on how long anything takes."""
+
+import json
+
+import pytest
+
+SMALL = "--tokens=64 --tokens-per-block=16 --rounds=1 --capacity=150000"
+
+
+def bench(project, options):
+    return project.shell(f"kvconform bench {SMALL} {options}")
+
+
+def test_every_operation_of_every_implementation_has_a_row(project):
+    project.adapter(then="del kvref.Implementation.create_timed\nprint('loading')")
+    ran = bench(project, "--impl=kvref --impl=mine --json 2>/dev/null").expect(0)
+    results = json.loads(ran.output)
+    rows = {(row["impl"], row["operation"]): row for row in results["results"]}
+    operations = ("cold", "cached", "probe", "release", "decode")
+    assert rows.keys() == {(impl, name) for impl in ("kvref", "mine") for name in operations}
+    for (_, operation), row in rows.items():
+        assert (row["tokens"], row["tokens_per_block"]) == (
+            512 if operation == "decode" else 64,
+            16,
+        )
+        assert 0 < row["quartiles"][0] <= row["microseconds"] <= row["quartiles"][1]
+    assert rows["mine", "cached"]["reused_tokens"] == 63
+    assert [row["tokens"] for row in results["floor"]] == [64]
+    # No cache that compares tokens exactly can take less than they do.
+    assert [row["bytes_per_block"] > 16 * 4 for row in results["memory"]] == [True, True]
+
+
+def test_table_marks_a_cache_that_neither_reuses_nor_probes(project):
+    project.write(
+        "plain.py",
+        """
+        from kvconform import protocol
+        from kvconform.faults.private import WithoutReuse
+
+        class Plain:
+            def declare(self, options):
+                return protocol.Declaration("plain", "1")
+
+            def create(self, setup):
+                return WithoutReuse(setup)
+
+        kvconform_implementation = Plain()
+        """,
+    )
+    bench(project, "--impl=kvref --impl=plain --no-memory").expect(0, "no hit", "unsupported", "x)")
+
+
+def test_exception_of_a_backend_is_a_violation(project):
+    project.adapter(
+        "def append(self, sampled): raise KeyError('lost')",
+        then="del kvref.Implementation.create_timed",
+    )
+    bench(project, "--impl=mine").expect(1, "CALL-1", "KeyError", "mine.py")
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ("--capacity=1000", "need --capacity="),
+        ("--impl=kvref,memory=none", "takes one option"),
+        ("--impl=mine", "only blocks of [4]"),
+    ],
+)
+def test_bad_option(project, options, complaint):
+    project.adapter(declares="block_sizes=[4]")
+    bench(project, options).expect(2, complaint)
