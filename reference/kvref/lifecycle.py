@@ -157,7 +157,7 @@ class Lifecycle:
 
     def _coasts_to(self, request: Request) -> int:
         """In decode, nothing happens until the request's pages are full, or one goes stale."""
-        if request.history < request.prompt_length or request.drafts:
+        if request.history < request.prompt_length or request.drafts or not request.resident:
             return 0
         end = request.table.extent * self._tokens_per_block
         for group in self._shedding:
