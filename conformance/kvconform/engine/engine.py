@@ -229,7 +229,7 @@ class Engine:
         self.recording.note("suspend", seq)
         self._change_cache("suspend", seq.name)
         seq.suspended = True
-        self.model.loading(range(seq.position))
+        self.model.suspended(seq)
 
     def end_load(self, seq: Seq, *, fails: bool = False) -> None:
         """The manager hears of it in the next step."""

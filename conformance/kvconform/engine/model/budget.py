@@ -17,7 +17,7 @@ class Budget:
         self._settings = settings
         self._layout = layout
         self._rules = rules
-        self._allocated = 0
+        self._allocated = self._sent_below = 0
         self.room = min(
             layout.pools[pool].pages // groups
             for pool, groups in Counter(group.pool for group in layout.groups).items()
@@ -27,7 +27,8 @@ class Budget:
         for pool in layout.pools:
             tiers[pool.tier] += pool.pages * (pool.tier != "device")
         # A lower tier may hold copies of what the device holds, so their sizes do not add up.
-        self.capacity = max(self.room, max(tiers.values()) // len(rules))
+        self._room_below = max(tiers.values()) // len(rules)
+        self.capacity = max(self.room, self._room_below)
         """How many pages each group can surely keep cached."""
 
     @property
@@ -41,6 +42,12 @@ class Budget:
     def spend(self, pages: int) -> None:
         """Each group may have allocated this many pages. None is ever counted as returned."""
         self._allocated += pages
+
+    def overflows_below(self, pages: int) -> bool:
+        """Each group sends this many pages down, which may push out others though the device has
+        room. What was suspended before may still lie there, cached."""
+        self._sent_below += pages
+        return 0 < self._room_below < self._sent_below
 
     def is_ample_for(self, live: Collection[Seq]) -> bool:
         """Whether nothing need be evicted even if these requests are granted all their tokens."""

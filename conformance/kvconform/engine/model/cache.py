@@ -71,6 +71,11 @@ class CacheModel:
         """These positions come from a store or a lower tier, and need pages."""
         self.allocated(blocks_for(len(span), self.settings.block))
 
+    def suspended(self, seq: Seq) -> None:
+        self.loading(range(seq.position))
+        if self.budget.overflows_below(blocks_for(seq.position, self.settings.block)):
+            self._forgive_unheld()
+
     def allow(self, seq: Seq, span: range) -> None:
         """Allow hits on the whole blocks of a span that a request loads or is about to compute."""
         if self.settings.reuse:
@@ -98,7 +103,11 @@ class CacheModel:
             self._allow_eviction()
 
     def _allow_eviction(self) -> None:
-        if self.budget.may_have_evicted and self.ledger.owed:
+        if self.budget.may_have_evicted:
+            self._forgive_unheld()
+
+    def _forgive_unheld(self) -> None:
+        if self.ledger.owed:
             held = self.surely_held()
             self.ledger.owed = {p: why for p, why in self.ledger.owed.items() if p in held}
 
@@ -123,7 +132,13 @@ class CacheModel:
                 () if rule.is_state else rule.blocks_read(seq.position, self.settings.block)
                 for rule in self.rules
             ]
-            held.update(page for page, i in holdings.held.items() if i in needed[page.group])
+            # A reply may be committed as late as its release, after another's copy of its blocks.
+            committed = max(seq.prompt_length, seq.hit or 0) // self.settings.block
+            held.update(
+                page
+                for page, i in holdings.held.items()
+                if i < committed and i in needed[page.group]
+            )
         return held
 
     def _commit(self, seq: Seq, made: Iterable[Commit]) -> None:
