@@ -176,6 +176,9 @@ class Lifecycle:
         if request.reserved < end:
             if not self._allocate(request, range(request.history, end), loading=True):
                 return False
+            # What is stale by then is not loaded, so a page that was hit in part stays half full.
+            for group in self._shedding:
+                request.table.drop(group, group.stale(end))
             if self.link:
                 self.link.pages_are_ready(request)
         # Only one step may build on a load that could still fail.
