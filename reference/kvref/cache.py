@@ -72,12 +72,14 @@ class PrefixCache:
         block, copies = request.borrowed, min(room) > 0
         if min(room) < 0 or not (block is None or copies or self._holds_alone(request, block)):
             return None
-        if block is not None:
-            # Without a takeover, a prompt that fills the pool could never run after a partial hit.
-            (self._copy_on_write if copies else self._take_over)(request, block)
+        if block is not None and copies:
+            self._copy_on_write(request, block)
         if not request.resident:
             request.table.onboard()
             request.resident = True
+        if block is not None and not copies:
+            # Without a takeover, a prompt that fills the pool could never run after a partial hit.
+            self._take_over(request, block)
         request.table.grow(length, vacancies)
         return Growth(pages, copies and block is not None)
 
@@ -152,7 +154,14 @@ class PrefixCache:
         request.borrowed = None
 
     def _take_over(self, request: Request, block: int) -> None:
-        self._withdraw(request.table.pages[:, block])
+        """The request writes on in the block's frames. The cache keeps a copy below, if it can."""
+        column = request.table.pages[:, block]
+        tiers = [tier for group in self._groups if (tier := group.pool.device.room_below())]
+        if self._matcher.copies and len(tiers) == len(self._groups):
+            for group, tier in zip(self._groups, tiers, strict=True):
+                column[group.index] = group.pool.leave_in(tier, column[group.index, None])[0]
+        else:
+            self._withdraw(column)
         request.borrowed = None
 
     # A column is one block's page in each group.

@@ -58,6 +58,13 @@ class Tier:
     def available(self) -> int:
         return len(self.free) + self.idle.length
 
+    def room_below(self) -> "Tier | None":
+        """The next tier that is not all locked."""
+        below = self.below
+        while below and not below.available:
+            below = below.below
+        return below
+
     def usage(self) -> Usage:
         return Usage(len(self.frames) - self.available, self.idle.length, len(self.free))
 
@@ -158,6 +165,15 @@ class PagePool:
         self._swap(pages, vacant)
         self._shelve(vacant)
 
+    def leave_in(self, tier: Tier, pages: Pages) -> Pages:
+        """Send pages that the caller alone holds to a tier. It gets new ones, in the same frames."""
+        heirs = self._take(tier, len(pages))
+        self._copies.append(Copy(self._group, self.frames[pages], self.frames[heirs]))
+        self._swap(pages, heirs)
+        self.locks[heirs], self.priorities[heirs] = 1, 0
+        self.unlock(pages)
+        return heirs
+
     def _take(self, tier: Tier, count: int) -> Pages:
         self._make_room(tier, count)
         keep = len(tier.free) - count
@@ -166,11 +182,9 @@ class PagePool:
         return pages
 
     def _make_room(self, tier: Tier, count: int) -> None:
-        """Victims move to the next tier that is not all locked. If there is none, they go."""
+        """Victims move to a lower tier. If none has room, they go."""
         while (short := count - len(tier.free)) > 0:
-            victims, below = tier.idle.peek(short), tier.below
-            while below and not below.available:
-                below = below.below
+            victims, below = tier.idle.peek(short), tier.room_below()
             if below is None:
                 self.on_evict(victims)
             elif not below.free:
