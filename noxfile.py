@@ -152,10 +152,7 @@ def backends(session: nox.Session) -> None:
         session.error(f"No backend is called {unknown[0]!r}. There is: {', '.join(BACKENDS)}.")
     for name in names or BACKENDS:
         backend = BACKENDS[name]
-        environment = Environment(session, name, sys.executable, linked=[])
-        environment.install("-e", str(ROOT), *backend.with_dependencies.split())
-        if backend.without_dependencies:
-            environment.install("--no-deps", *backend.without_dependencies.split())
+        environment = backend_environment(session, name)
         command = [environment.python.with_name("kvconform"), "run", f"--impl={name}", "-n", "2"]
         folder = ROOT / "backends" / name
         with session.chdir(session.invoked_from):
@@ -165,6 +162,28 @@ def backends(session: nox.Session) -> None:
         # Each script shows a bug with the backend's calls alone, and fails once the bug is gone.
         for script in sorted(folder.glob("_all.py")) or sorted(folder.glob("[!_]*.py")):
             session.run(environment.python, script, env=NO_USAGE_REPORTS)
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Time the reference beside vLLM and SGLang. Arguments go to `kvconform bench`."""
+    command = backend_environment(session, "sglang", "vllm").python.with_name("kvconform")
+    session.run(command, "bench", "--impl=kvref", "--impl=vllm", "--impl=sglang", *session.posargs)
+
+
+@nox.session
+def scaling(session: nox.Session) -> None:
+    """Show how the reference's time and memory grow with its pool and its traffic."""
+    session.run(project_environment(session).python, "tools/scaling.py", *session.posargs)
+
+
+@nox.session
+def agentic(session: nox.Session) -> None:
+    """Compare the hit rates of the reference, vLLM and SGLang: `-- TRACE FOLDER`."""
+    environment = backend_environment(session, "sglang", "vllm")
+    environment.install("-e", f"{ROOT}[plot]")
+    with session.chdir(session.invoked_from):
+        session.run(environment.python, ROOT / "tools/agentic.py", *session.posargs)
 
 
 @nox.session
@@ -183,6 +202,15 @@ def models(session: nox.Session) -> None:
     environment.install("-e", f"{ROOT}[transformers]", "transformers==5.19.0")
     session.run(environment.python, "-m", "pytest", "tests/models", *session.posargs)
     session.run(environment.python, "examples/chat/chat.py")
+
+
+def backend_environment(session: nox.Session, *names: str) -> "Environment":
+    environment = Environment(session, "-".join(names), sys.executable, linked=[])
+    for backend in (BACKENDS[name] for name in names):
+        environment.install("-e", str(ROOT), *backend.with_dependencies.split())
+        if backend.without_dependencies:
+            environment.install("--no-deps", *backend.without_dependencies.split())
+    return environment
 
 
 def project_environment(session: nox.Session, extra: str | None = None) -> "Environment":

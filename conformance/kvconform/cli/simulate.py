@@ -135,7 +135,6 @@ def sweep(
         if as_json:
             print(json.dumps(results, indent=2))
         else:
-            for view in views.show(results):
-                PlainConsole().print(view, "")
+            PlainConsole().print(views.table(results), "", views.bars(results))
         if picture:
             views.plot(results, picture)

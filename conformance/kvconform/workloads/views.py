@@ -1,11 +1,10 @@
 """The results of a sweep as a table, as bars in the terminal, and as a picture."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from rich.bar import Bar
-from rich.console import RenderableType
 from rich.table import Table
 
 Results = Mapping[str, Any]
@@ -14,26 +13,27 @@ Curves = dict[str, dict[int, Mapping[str, Any]]]
 _CEILING = "unbounded ceiling"
 
 
-def show(results: Results) -> Iterator[RenderableType]:
-    curves, ceiling = _curves(results), results["ceiling_tokens"] / results["input_tokens"]
-    capacities = sorted({row["capacity"] for row in results["results"]})
-    table = Table("", title="Share of input tokens reused, by capacity in tokens", box=None)
+def table(results: Results) -> Table:
+    capacities = _capacities(results)
+    shown = Table("", title="Input tokens reused, by capacity in tokens", box=None)
     for capacity in capacities:
-        table.add_column(_short(capacity), justify="right")
-    for label, curve in curves.items():
-        table.add_row(label, *(_cell(curve[capacity]) for capacity in capacities))
-    table.add_row(_CEILING, *[f"{ceiling:.1%}"] * len(capacities))
+        shown.add_column(_short(capacity), justify="right")
+    for label, curve in _curves(results).items():
+        shown.add_row(label, *map(_cell, curve.values()))
+    shown.add_row(_CEILING, *[f"{_ceiling(results):.1%}"] * len(capacities))
     if any(row["refused_requests"] for row in results["results"]):
-        table.caption = "* Some requests found no room, and count as misses."
-    yield table
+        shown.caption = "* Some requests found no room, and count as misses."
+    return shown
 
-    bars = Table(box=None, show_header=False)
-    for label, curve in curves.items():
-        for capacity, row in curve.items():
-            heading = label if capacity == capacities[0] else ""
-            bars.add_row(heading, _short(capacity), _bar(row["hit_rate"], ceiling), _cell(row))
-    bars.add_row(_CEILING, "", _bar(ceiling, ceiling), f"{ceiling:.1%}")
-    yield bars
+
+def bars(results: Results) -> Table:
+    ceiling, shown = _ceiling(results), Table(box=None, show_header=False)
+    for label, curve in _curves(results).items():
+        for index, (capacity, row) in enumerate(curve.items()):
+            bar = _bar(row["hit_rate"], ceiling)
+            shown.add_row("" if index else label, _short(capacity), bar, _cell(row))
+    shown.add_row(_CEILING, "", _bar(ceiling, ceiling), f"{ceiling:.1%}")
+    return shown
 
 
 def plot(results: Results, path: Path) -> None:
@@ -45,14 +45,13 @@ def plot(results: Results, path: Path) -> None:
     with rc_context({"text.parse_math": False, "svg.hashsalt": "", "svg.fonttype": "none"}):
         figure = Figure(figsize=(9, 4), layout="constrained")
         axes = figure.subplots()
-        ceiling = 100 * results["ceiling_tokens"] / results["input_tokens"]
-        axes.axhline(ceiling, color="black", linestyle=":", label=_CEILING)
+        axes.axhline(100 * _ceiling(results), color="black", linestyle=":", label=_CEILING)
         for index, (label, curve) in enumerate(_curves(results).items()):
             rates = [100 * row["hit_rate"] for row in curve.values()]
             axes.plot(
                 list(curve), rates, marker="osD^vx+"[index % 7], fillstyle="none", label=label
             )
-        capacities = sorted({row["capacity"] for row in results["results"]})
+        capacities = _capacities(results)
         axes.set_xscale("log", base=2)
         axes.set_xticks(capacities, [_short(capacity) for capacity in capacities])
         axes.set(xlabel="capacity (tokens)", ylabel="input tokens reused (%)")
@@ -60,6 +59,14 @@ def plot(results: Results, path: Path) -> None:
         axes.grid(alpha=0.3)
         figure.legend(loc="outside right upper", frameon=False)
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+
+
+def _ceiling(results: Results) -> float:
+    return float(results["ceiling_tokens"] / results["input_tokens"])
+
+
+def _capacities(results: Results) -> list[int]:
+    return sorted({row["capacity"] for row in results["results"]})
 
 
 def _curves(results: Results) -> Curves:
