@@ -26,15 +26,15 @@ class EvictionQueue:
         self.length = 0
 
     def push(self, pages: Pages, ranks: NDArray[np.uint8]) -> None:
+        """The queue keeps the array, which must not be empty."""
         self._last_stamp += 1
         self._stamps[pages] = self._last_stamp
         self.length += len(pages)
         self._pushed_since_sweep += len(pages)
-        while len(pages):
-            rank = int(ranks[0])
-            others = ranks != rank
-            self._runs.setdefault(rank, deque()).append((self._last_stamp, pages[~others]))
-            pages, ranks = pages[others], ranks[others]
+        lowest, highest = ranks.item(ranks.argmin()), ranks.item(ranks.argmax())
+        for rank in [lowest] if lowest == highest else np.unique(ranks).tolist():
+            run = pages if lowest == highest else pages[ranks == rank]
+            self._runs.setdefault(rank, deque()).append((self._last_stamp, run))
         if self._pushed_since_sweep > 4 * len(self._stamps):
             self._sweep()
 

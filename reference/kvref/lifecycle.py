@@ -59,9 +59,9 @@ class Lifecycle:
             start = request.reserved
             if (stop := start + count) <= request.coasts_to and stop <= len(request.tokens):
                 request.reserved = stop
-                grants.append((request.id, start, stop))
+                grants.append((request, start, stop))
             elif span := self.grant(request, count):
-                grants.append((request.id, span.start, span.stop))
+                grants.append((request, span.start, span.stop))
         return grants
 
     def grant(self, request: Request, count: int) -> range | None:
@@ -111,6 +111,7 @@ class Lifecycle:
         self.conversations.end_turn(request, None)
         if self.link:
             self.link.finish(request)
+        request.reserved = request.history  # No step that still names it can be reported.
         self.leaving[request.id] = self.live.pop(request.id)
         self._free_leavers()
 
@@ -118,24 +119,23 @@ class Lifecycle:
         """Returns those that stand: the load of a request may have failed already."""
         if not self.link:
             return grants
-        self.link.begin_step({self.live[name]: range(start, stop) for name, start, stop in grants})
+        self.link.begin_step({request: range(start, stop) for request, start, stop in grants})
         failed = self._restart_failed_loads(self.link)
-        return [grant for grant in grants if grant[0] not in failed]
+        return [grant for grant in grants if grant[0].id not in failed]
 
     def end_step(self, grants: Sequence[Grant]) -> set[RequestId]:
         """Returns the requests whose load has failed, and for which the step counts for nothing."""
-        failed, live = self._end_transfers(self.link, grants) if self.link else set(), self.live
-        for name, _, stop in grants:
-            request = live[name]
+        failed = self._end_transfers(self.link, grants) if self.link else set()
+        for request, _, stop in grants:
             if stop <= request.coasts_to:
                 request.history = stop
-            elif name not in failed:
+            elif request.id not in failed:
                 self.advance(request, stop)
         return failed
 
     def _end_transfers(self, link: ConnectorLink, ran: Iterable[Grant]) -> set[RequestId]:
         failed = self._restart_failed_loads(link)
-        link.end_step({name for name, _, _ in ran} - failed)
+        link.end_step({request.id for request, _, _ in ran} - failed)
         loaded = link.poll()
         failed |= self._restart_failed_loads(link)
         for request in loaded:

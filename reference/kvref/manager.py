@@ -37,6 +37,8 @@ if TYPE_CHECKING:
 
     from kvref.storage import Storage
 
+_NO_SCOPE = ReuseScope()
+
 
 class KVCacheManager:
     """A paged KV cache. Admit requests; then `reserve`, run the model, and call `computed`."""
@@ -87,7 +89,7 @@ class KVCacheManager:
         self, scope: ReuseScope | None, tokens: Tokens, media: Iterable[Media] = ()
     ) -> int:
         """How many of these tokens are reusable now. Holds nothing and changes nothing."""
-        return self._cache.probe(scope or ReuseScope(), token_array(tokens), media)
+        return self._cache.probe(scope or _NO_SCOPE, token_array(tokens), media)
 
     def probe_prefix_match_length(
         self, tokens: Tokens, lora_task_id: int | None = None, cache_salt: str | None = None
@@ -128,7 +130,7 @@ class KVCacheManager:
             request_id,
             prompt,
             len(prompt),
-            scope or ReuseScope(),
+            scope or _NO_SCOPE,
             media,
             symbols,
             len(prompt) if expected_prompt_length is None else expected_prompt_length,
@@ -181,7 +183,7 @@ class KVCacheManager:
         copies, self._copies[:] = self._copies[:], []
         if self._storage:
             self._storage.run(copies)
-        return Step(Granted(self._requests.begin_step(grants)), copies)
+        return Step(Granted(self._requests.begin_step(grants), live), copies)
 
     @contextmanager
     def layer(self, index: int) -> Iterator["torch.Tensor"]:
@@ -198,23 +200,20 @@ class KVCacheManager:
 
         Returns the requests whose load has failed. Discard their output: they begin again.
         """
-        grants, live = self._grants(step), self._live
-        for name, start, stop in grants:
-            request = live[name]
+        grants = self._grants(step)
+        for request, start, stop in grants:
             if not request.history + request.external == start < stop <= request.reserved:
-                raise InvalidRequestError(f"{name!r} has no {range(start, stop)} next in line")
+                raise self._misplaced(request, f"has no {range(start, stop)} next in line")
         return self._requests.end_step(grants)
 
     def revert(self, step: Step) -> None:
         """Give back the last step that was reserved. It must not run, but its copies must."""
         grants = self._grants(step)
-        for name, start, stop in grants:
-            if not self._live[name].history <= start < stop == self._live[name].reserved:
-                raise InvalidRequestError(
-                    f"{range(start, stop)} is not what {name!r} reserved last"
-                )
-        for name, start, _ in grants:
-            self._requests.shrink(self._live[name], start)
+        for request, start, stop in grants:
+            if not request.history <= start < stop == request.reserved:
+                raise self._misplaced(request, f"did not reserve {range(start, stop)} last")
+        for request, start, _ in grants:
+            self._requests.shrink(request, start)
         if self._requests.link:
             self._requests.link.cancel_step()
 
@@ -269,8 +268,8 @@ class KVCacheManager:
 
         Rows are in the step's order. A block that is not read is page 0.
         """
-        grants = self._grants(step)
-        rows = [self._live[name].table.frames(self.groups[group], stop) for name, _, stop in grants]
+        tables = [(self._live[request.id].table, stop) for request, _, stop in self._grants(step)]
+        rows = [table.frames(self.groups[group], stop) for table, stop in tables]
         table = np.zeros((len(rows), max(map(len, rows), default=0)), np.int32)
         for cells, row in zip(table, rows, strict=True):
             cells[: len(row)] = row.clip(min=0)
@@ -278,7 +277,7 @@ class KVCacheManager:
 
     def slot_mapping(self, step: Step, group: int = 0) -> "torch.Tensor":
         """On the device, the int64 slot of each token of the step, request after request."""
-        slots = [self.slots(name, group, start, stop) for name, start, stop in grants_of(step)]
+        slots = [self.slots(i, group, span.start, span.stop) for i, span in step.granted.items()]
         return self.storage.upload(np.concatenate([np.empty(0, np.int64), *slots]))
 
     def usage(self, tier: int = 0) -> list[Usage]:
@@ -288,7 +287,11 @@ class KVCacheManager:
     def _grants(self, step: Step) -> list[Grant]:
         if self._requests.link and not self._requests.link.has_step:
             raise InvalidRequestError("no step is reserved")
-        return grants_of(step)
+        return grants_of(step, self._live)
+
+    def _misplaced(self, request: Request, problem: str) -> InvalidRequestError:
+        """If the request has been released, looking it up says so."""
+        return InvalidRequestError(f"request {self._live[request.id].id!r} {problem}")
 
     def _check_is_between_steps(self, request: Request) -> None:
         if request.reserved > request.history:

@@ -122,7 +122,8 @@ class PagePool:
         self.priorities[pages] = np.maximum(self.priorities[pages], priority)
         locks = self.locks[pages] - 1
         self.locks[pages] = locks
-        self._shelve(pages[locks == 0][::-1])
+        if len(unheld := pages[locks == 0]):
+            self._shelve(unheld[::-1])
 
     def are_held(self, pages: Pages) -> bool:
         """Whether all of them are both in the tree and locked."""
@@ -166,7 +167,7 @@ class PagePool:
         self._shelve(vacant)
 
     def leave_in(self, tier: Tier, pages: Pages) -> Pages:
-        """Send pages that the caller alone holds to a tier. It gets new ones, in the same frames."""
+        """Send pages that only the caller holds to a tier. It gets new ones in their frames."""
         heirs = self._take(tier, len(pages))
         self._copies.append(Copy(self._group, self.frames[pages], self.frames[heirs]))
         self._swap(pages, heirs)
@@ -200,9 +201,10 @@ class PagePool:
         """Put unlocked pages in line for eviction, or among the free ones."""
         for tier, here in self._by_tier(pages):
             cached = self.cached[here]
-            tier.free.frombytes(here[~cached].tobytes())
             if len(idle := here[cached]):
                 tier.idle.push(idle, ranks=2 * self.priorities[idle] + (self.retained[idle] > 0))
+            if len(idle) < len(here):
+                tier.free.frombytes(here[~cached].tobytes())
 
     def _swap(self, ours: Pages, theirs: Pages) -> None:
         self.frames[ours], self.frames[theirs] = self.frames[theirs], self.frames[ours]

@@ -5,9 +5,9 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from kvref.pages import Copy
-from kvref.request import RequestId
+from kvref.request import LiveRequests, Request, RequestId
 
-Grant = tuple[RequestId, int, int]
+Grant = tuple[Request, int, int]
 """A request, and the start and stop of the positions that it computes."""
 
 
@@ -21,12 +21,12 @@ class Step(NamedTuple):
 class Granted(Mapping[Any, range]):
     """Makes its ranges when they are asked for. They would be a fifth of a decode step's work."""
 
-    def __init__(self, grants: list[Grant]) -> None:
-        self.grants = grants
+    def __init__(self, grants: list[Grant], live: LiveRequests) -> None:
+        self.grants, self.live = grants, live
 
     @cached_property
     def _spans(self) -> dict[RequestId, range]:
-        return {name: range(start, stop) for name, start, stop in self.grants}
+        return {request.id: range(start, stop) for request, start, stop in self.grants}
 
     def __getitem__(self, name: RequestId) -> range:
         return self._spans[name]
@@ -41,7 +41,7 @@ class Granted(Mapping[Any, range]):
         return repr(self._spans)
 
 
-def grants_of(step: Step) -> list[Grant]:
-    if isinstance(step.granted, Granted):
+def grants_of(step: Step, live: LiveRequests) -> list[Grant]:
+    if isinstance(step.granted, Granted) and step.granted.live is live:
         return step.granted.grants
-    return [(name, span.start, span.stop) for name, span in step.granted.items()]
+    return [(live[name], span.start, span.stop) for name, span in step.granted.items()]

@@ -5,6 +5,7 @@ from functools import partial
 from itertools import pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvref.group import Group
 from kvref.keys import TOKEN_BYTES, ReuseScope
@@ -73,18 +74,17 @@ class PrefixTree:
 
     def remove(self, group: Group, pages: Pages) -> None:
         """Take cached pages out, along with every page that is of no use without them."""
-        self._release(group, pages)
-        first_lost: dict[Node, int] = {}
-        for node, columns in self._places(group, pages):
-            node.pages[group.index][columns] = NO_PAGE
-            first_lost[node] = min(
-                first_lost.get(node, node.blocks), columns.item(columns.argmin())
-            )
-        for node, first in first_lost.items():
-            # A tail can only end a hit, and the end of a hit needs a page in every group.
-            if node.parent and (node.start + first < group.permanent_blocks or self._is_tail(node)):
-                self._truncate(node, first)
-        for node in first_lost:
+        damaged = self._first_blocks(group, pages)
+        # No hit passes a missing permanent block. A tail can only end a hit, and the end of a hit
+        # needs a page in every group. Elsewhere a page leaves a hole.
+        lost = []
+        for node, first in damaged.items():
+            if first < group.permanent_blocks or self._is_tail(node):
+                lost += self._cut(node, first - node.start)
+        self._release_all(lost)
+        if group.sheds and len(holes := pages[group.pool.cached[pages]]):
+            self._punch(group, holes)
+        for node in damaged:
             self._tidy(node)
 
     def clear(self) -> None:
@@ -92,13 +92,24 @@ class PrefixTree:
             self._truncate(root, 0)
             self._tidy(root)
 
-    def _places(self, group: Group, pages: Pages) -> Iterator[tuple[Node, Pages]]:
-        """For each run of these pages that hangs in one node, that node and their columns."""
+    def _runs(self, group: Group, pages: Pages) -> Iterator[tuple[Node, NDArray[np.int32]]]:
+        """For each run of these pages that hangs in one node, that node and their blocks."""
         owners, blocks = self._owners[group.index][pages], self._blocks[group.index][pages]
         changes = (owners[1:] != owners[:-1]).nonzero()[0] + 1
         for start, stop in pairwise([0, *changes.tolist(), len(pages)]):
-            node = self._nodes[owners.item(start)]
-            yield node, np.subtract(blocks[start:stop], node.start, dtype=np.int64)
+            yield self._nodes[owners.item(start)], blocks[start:stop]
+
+    def _first_blocks(self, group: Group, pages: Pages) -> dict[Node, int]:
+        firsts: dict[Node, int] = {}
+        for node, blocks in self._runs(group, pages):
+            first = blocks.item(blocks.argmin())
+            firsts[node] = min(first, firsts.get(node, first))
+        return firsts
+
+    def _punch(self, group: Group, pages: Pages) -> None:
+        for node, blocks in self._runs(group, pages):
+            node.pages[group.index, blocks - node.start] = NO_PAGE
+        self._release(group, pages)
 
     def _new_node(self, parent: Node, start: int, key: Key, pages: Pages) -> Node:
         node = Node(start, key, pages.copy(), self._block_bytes)
@@ -184,26 +195,27 @@ class PrefixTree:
         return head
 
     def _truncate(self, node: Node, blocks: int) -> None:
-        """Drop everything after this many of the node's blocks, its descendants included."""
+        self._release_all(self._cut(node, blocks))
+
+    def _cut(self, node: Node, blocks: int) -> list[Pages]:
+        """Take off all that follows this many of the node's blocks, and return its tables."""
         lost, doomed = [node.pages[:, blocks:]], node.children
+        node.pages = node.pages[:, :blocks].copy()
+        del node.key[blocks * self._block_bytes :]
         while doomed:
             child = doomed.pop()
             lost.append(child.pages)
             doomed += child.children
+            child.pages = child.pages[:, :0]
             self._discard(child)
-        node.pages = node.pages[:, :blocks].copy()
-        del node.key[blocks * self._block_bytes :]
-        table = np.concatenate(lost, axis=1)
-        for group in self._groups:
-            if len(pages := present(table[group.index])):
-                self._release(group, pages)
+        return lost
 
     def _tidy(self, node: Node) -> None:
         """Restore the shape: every leaf ends with a page, and a lone run is one node."""
         while (parent := node.parent) and not node.children:
             if node.blocks and max(node.pages[:, -1].tolist()) != NO_PAGE:
                 return
-            if len(used := (node.pages != NO_PAGE).nonzero()[1]):
+            if node.blocks and len(used := (node.pages != NO_PAGE).nonzero()[1]):
                 self._truncate(node, int(used.max()) + 1)
                 return
             parent.detach(node)
@@ -236,6 +248,13 @@ class PrefixTree:
         self._owners[group.index][pages] = id(node)
         self._blocks[group.index][pages] = node.start + columns
         group.pool.publish(pages)
+
+    def _release_all(self, tables: list[Pages]) -> None:
+        if tables:
+            table = np.concatenate(tables, axis=1)
+            for group in self._groups:
+                if len(pages := present(table[group.index])):
+                    self._release(group, pages)
 
     def _release(self, group: Group, pages: Pages) -> None:
         if self._on_remove:
