@@ -33,7 +33,7 @@ class PrefixCache:
         self.events = EventLog(groups, capacity) if capacity else None
         self._tree = PrefixTree(groups, self.events.removed if self.events else None)
         self._twins: dict[Request, list[Twins]] = {}
-        """The cached pages of which a request has its own copy, because another held them."""
+        """Those that could not be merged when they were committed, as another request held them."""
         self._matcher = Matcher(groups, config.enable_partial_reuse, config.copy_on_partial_reuse)
         # No more pieces of media can be cached than tokens.
         self.symbols = MediaSymbols(max(g.pool.total for g in groups) * config.tokens_per_block)

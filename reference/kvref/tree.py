@@ -1,37 +1,30 @@
 """The index of reusable pages: a path-compressed tree per scope that compares tokens exactly."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import pairwise
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kvref.group import Group
 from kvref.keys import TOKEN_BYTES, ReuseScope
 from kvref.node import Key, Node, shared_tokens
-from kvref.pages import NO_PAGE, Pages, present
+from kvref.pages import NO_PAGE, Pages
+from kvref.placement import OnRemove, Placement
 
 Path = list[tuple[Node, int]]
 """Nodes from a root down, each with the number of its blocks that a key matches."""
 Twins = tuple[Group, Pages]
+"""Cached pages that a request has computed again, and has its own copies of."""
 
 
 class PrefixTree:
-    def __init__(
-        self, groups: Sequence[Group], on_remove: Callable[[Group, Pages], None] | None = None
-    ) -> None:
-        self._on_remove = on_remove
+    def __init__(self, groups: Sequence[Group], on_remove: OnRemove | None = None) -> None:
         self._groups = groups
         self._tokens_per_block = groups[0].tokens_per_block
         self._block_bytes = self._tokens_per_block * TOKEN_BYTES
         self._roots: dict[ReuseScope, Node] = {}
         self._scopes: dict[Node, ReuseScope] = {}
-        self._nodes: dict[int, Node] = {}
-        """By their `id`, which an array can hold."""
-        # Where each cached page hangs, by group: its node, and its block counted from the root.
-        self._owners = [np.zeros(group.pool.total, np.int64) for group in groups]
-        self._blocks = [np.zeros(group.pool.total, np.int32) for group in groups]
+        self._placement = Placement(groups, on_remove)
         for group in groups:
             group.pool.on_evict = partial(self.remove, group)
 
@@ -74,51 +67,32 @@ class PrefixTree:
 
     def remove(self, group: Group, pages: Pages) -> None:
         """Take cached pages out, along with every page that is of no use without them."""
-        damaged = self._first_blocks(group, pages)
+        damaged = self._placement.first_blocks(group, pages)
         # No hit passes a missing permanent block. A tail can only end a hit, and the end of a hit
         # needs a page in every group. Elsewhere a page leaves a hole.
         lost = []
         for node, first in damaged.items():
             if first < group.permanent_blocks or self._is_tail(node):
                 lost += self._cut(node, first - node.start)
-        self._release_all(lost)
+        self._placement.release(lost)
         if group.sheds and len(holes := pages[group.pool.cached[pages]]):
-            self._punch(group, holes)
+            self._placement.leave_holes(group, holes)
         for node in damaged:
             self._tidy(node)
 
     def clear(self) -> None:
         for root in list(self._scopes):
-            self._truncate(root, 0)
+            self._placement.release(self._cut(root, 0))
             self._tidy(root)
-
-    def _runs(self, group: Group, pages: Pages) -> Iterator[tuple[Node, NDArray[np.int32]]]:
-        """For each run of these pages that hangs in one node, that node and their blocks."""
-        owners, blocks = self._owners[group.index][pages], self._blocks[group.index][pages]
-        changes = (owners[1:] != owners[:-1]).nonzero()[0] + 1
-        for start, stop in pairwise([0, *changes.tolist(), len(pages)]):
-            yield self._nodes[owners.item(start)], blocks[start:stop]
-
-    def _first_blocks(self, group: Group, pages: Pages) -> dict[Node, int]:
-        firsts: dict[Node, int] = {}
-        for node, blocks in self._runs(group, pages):
-            first = blocks.item(blocks.argmin())
-            firsts[node] = min(first, firsts.get(node, first))
-        return firsts
-
-    def _punch(self, group: Group, pages: Pages) -> None:
-        for node, blocks in self._runs(group, pages):
-            node.pages[group.index, blocks - node.start] = NO_PAGE
-        self._release(group, pages)
 
     def _new_node(self, parent: Node, start: int, key: Key, pages: Pages) -> Node:
         node = Node(start, key, pages.copy(), self._block_bytes)
-        self._nodes[id(node)] = node
+        self._placement.nodes[id(node)] = node
         parent.attach(node)
         return node
 
     def _discard(self, node: Node) -> None:
-        del self._nodes[id(node)]
+        del self._placement.nodes[id(node)]
         node.parent, node.children = None, []
 
     def _plant(self, scope: ReuseScope) -> Node:
@@ -140,7 +114,7 @@ class PrefixTree:
             vacant, taken = offered[is_vacant], offered[~is_vacant]
             if len(vacant):
                 theirs[vacant] = mine[vacant]
-                self._hang(group, node, vacant)
+                self._placement.hang(group, node, vacant)
             is_idle = group.pool.locks[theirs[taken]] == 0
             if len(idle := taken[is_idle]):
                 group.pool.merge(theirs[idle], mine[idle])
@@ -158,7 +132,7 @@ class PrefixTree:
         else:
             node, first = self._new_node(node, node.start + first, key, table), 0
         for group in self._groups:
-            self._hang(group, node, first + (table[group.index] != NO_PAGE).nonzero()[0])
+            self._placement.hang(group, node, first + (table[group.index] != NO_PAGE).nonzero()[0])
         return node
 
     def _add_tail(self, node: Node, key: Key, table: Pages) -> None:
@@ -176,7 +150,7 @@ class PrefixTree:
         if node.children and self._serves_prefixes(pages):
             for length, child in list(node.children_like(block)):
                 if len(child.key) == length * TOKEN_BYTES:
-                    self._truncate(child, 0)
+                    self._placement.release(self._cut(child, 0))
                     node.detach(child)
                     self._discard(child)
 
@@ -191,11 +165,8 @@ class PrefixTree:
         node.start, node.pages = node.start + blocks, node.pages[:, blocks:].copy()
         node.first_block = bytes(node.key[: self._block_bytes])
         head.attach(node)
-        self._claim(head, head.pages)
+        self._placement.move(head.pages, head)
         return head
-
-    def _truncate(self, node: Node, blocks: int) -> None:
-        self._release_all(self._cut(node, blocks))
 
     def _cut(self, node: Node, blocks: int) -> list[Pages]:
         """Take off all that follows this many of the node's blocks, and return its tables."""
@@ -216,7 +187,7 @@ class PrefixTree:
             if node.blocks and max(node.pages[:, -1].tolist()) != NO_PAGE:
                 return
             if node.blocks and len(used := (node.pages != NO_PAGE).nonzero()[1]):
-                self._truncate(node, int(used.max()) + 1)
+                self._placement.release(self._cut(node, int(used.max()) + 1))
                 return
             parent.detach(node)
             self._discard(node)
@@ -233,30 +204,6 @@ class PrefixTree:
         self._discard(child)
         for grandchild in node.children:
             grandchild.parent = node
-        self._claim(node, child.pages)
+        self._placement.move(child.pages, node)
         if not node.children:
             self._tidy(node)
-
-    def _claim(self, node: Node, table: Pages) -> None:
-        """These cached pages have moved to another node."""
-        for index, owners in enumerate(self._owners):
-            owners[present(table[index])] = id(node)
-
-    def _hang(self, group: Group, node: Node, columns: Pages) -> None:
-        """The pages in these columns of the node are new to the tree."""
-        pages = node.pages[group.index][columns]
-        self._owners[group.index][pages] = id(node)
-        self._blocks[group.index][pages] = node.start + columns
-        group.pool.publish(pages)
-
-    def _release_all(self, tables: list[Pages]) -> None:
-        if tables:
-            table = np.concatenate(tables, axis=1)
-            for group in self._groups:
-                if len(pages := present(table[group.index])):
-                    self._release(group, pages)
-
-    def _release(self, group: Group, pages: Pages) -> None:
-        if self._on_remove:
-            self._on_remove(group, pages)
-        group.pool.withdraw(pages)

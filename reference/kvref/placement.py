@@ -1,0 +1,69 @@
+"""Where in the prefix tree each cached page hangs, so that an eviction can find it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvref.group import Group
+from kvref.node import Node
+from kvref.pages import NO_PAGE, Pages, present
+
+OnRemove = Callable[[Group, Pages], None]
+
+
+class Placement:
+    """Every page that enters or leaves the tree passes through here, and its pool is told."""
+
+    def __init__(self, groups: Sequence[Group], on_remove: OnRemove | None) -> None:
+        self._groups, self._on_remove = groups, on_remove
+        self.nodes: dict[int, Node] = {}
+        """All but the roots, by their `id`, which an array can hold."""
+        # By group and page: its node, and its block counted from the root.
+        self._owners = [np.zeros(group.pool.total, np.int64) for group in groups]
+        self._blocks = [np.zeros(group.pool.total, np.int32) for group in groups]
+
+    def hang(self, group: Group, node: Node, columns: Pages) -> None:
+        """The pages in these columns of the node are new to the tree."""
+        pages = node.pages[group.index][columns]
+        self._owners[group.index][pages] = id(node)
+        self._blocks[group.index][pages] = node.start + columns
+        group.pool.publish(pages)
+
+    def move(self, table: Pages, node: Node) -> None:
+        for index, owners in enumerate(self._owners):
+            owners[present(table[index])] = id(node)
+
+    def first_blocks(self, group: Group, pages: Pages) -> dict[Node, int]:
+        """The nodes that have some of these pages, each with the earliest block that does."""
+        firsts: dict[Node, int] = {}
+        for node, blocks in self._runs(group, pages):
+            first = blocks.item(blocks.argmin())
+            firsts[node] = min(first, firsts.get(node, first))
+        return firsts
+
+    def leave_holes(self, group: Group, pages: Pages) -> None:
+        for node, blocks in self._runs(group, pages):
+            node.pages[group.index, blocks - node.start] = NO_PAGE
+        self._withdraw(group, pages)
+
+    def release(self, tables: Sequence[Pages]) -> None:
+        """These tables have been cut out of their nodes."""
+        if tables:
+            table = np.concatenate(tables, axis=1)
+            for group in self._groups:
+                if len(pages := present(table[group.index])):
+                    self._withdraw(group, pages)
+
+    def _runs(self, group: Group, pages: Pages) -> Iterator[tuple[Node, NDArray[np.int32]]]:
+        """For each run of these pages that hangs in one node, that node and their blocks."""
+        owners, blocks = self._owners[group.index][pages], self._blocks[group.index][pages]
+        changes = (owners[1:] != owners[:-1]).nonzero()[0] + 1
+        for start, stop in pairwise([0, *changes.tolist(), len(pages)]):
+            yield self.nodes[owners.item(start)], blocks[start:stop]
+
+    def _withdraw(self, group: Group, pages: Pages) -> None:
+        if self._on_remove:
+            self._on_remove(group, pages)
+        group.pool.withdraw(pages)
