@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from hashlib import sha256
 from itertools import count
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,8 +24,7 @@ TOKEN_LIMIT = 2**31
 """Token ids lie below this. The numbers from here up stand for media."""
 
 
-@dataclass(frozen=True)
-class ReuseScope:
+class ReuseScope(NamedTuple):
     """Requests share KV only if their scopes are equal. `None` differs from 0."""
 
     lora_id: int | None = None
@@ -52,11 +51,13 @@ def token_array(tokens: Tokens) -> TokenArray:
         given = np.asarray(tokens) if isinstance(tokens, array) else tokens
         if isinstance(given, np.ndarray) and given.ndim == 1 and given.dtype.kind in "iu":
             ids.frombytes(np.ascontiguousarray(given, np.uint32).view(np.uint8).data)
+            if ids and given.min() < 0:
+                raise OverflowError("one is negative")
         else:
             ids.fromlist(given if isinstance(given, list) else list(given))
             given = np.frombuffer(ids, np.uint32)
-        if len(ids) and np.bitwise_or.reduce(given).item() >> 31:
-            raise OverflowError("one is out of range")
+        if ids and given.item(given.argmax()) >= TOKEN_LIMIT:
+            raise OverflowError("one is too large")
     except (TypeError, OverflowError) as error:
         raise InvalidRequestError(f"tokens must be integers in [0, 2**31): {error}") from None
     return ids

@@ -28,16 +28,15 @@ class Matcher(NamedTuple):
     """If not, such a hit takes the block over, which only an idle last block allows."""
 
     def match(self, path: Path, key: Key) -> Match:
+        # The tree never keeps a block that follows a missing permanent one.
+        shedding = [group for group in self.groups if group.sheds]
         for match in self._candidates(path, key):
-            if all(self._can_resume(group, match) for group in self.groups):
+            if all(self._can_resume(group, match) for group in shedding):
                 return match
         return Match(0, np.empty((len(self.groups), 0), np.int64))
 
     @staticmethod
     def _can_resume(group: Group, match: Match) -> bool:
-        # The tree never keeps a block that follows a missing permanent one.
-        if not group.sheds:
-            return True
         first = max(group.permanent_blocks, group.stale(match.length).stop)
         return NO_PAGE not in match.table[group.index, first:].tolist()
 

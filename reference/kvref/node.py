@@ -57,7 +57,7 @@ class Node:
 
     def child_starting_with(self, prefix: Key) -> Node | None:
         """If several children begin so and one is exactly `prefix`, it is that one."""
-        index = bisect_left(self.children, prefix, key=_by_first_block)
+        index = bisect_left(self.children, bytes(prefix), key=_by_first_block)
         if index < len(self.children) and self.children[index].first_block.startswith(prefix):
             return self.children[index]
         return None

@@ -119,7 +119,8 @@ class PagePool:
 
     def unlock(self, pages: Pages, priority: int = 0) -> None:
         """Let go of pages, given head first. Those that go idle are evicted tail first."""
-        self.priorities[pages] = np.maximum(self.priorities[pages], priority)
+        if priority:
+            self.priorities[pages] = np.maximum(self.priorities[pages], priority)
         locks = self.locks[pages] - 1
         self.locks[pages] = locks
         if len(unheld := pages[locks == 0]):

@@ -21,9 +21,10 @@ class BlockTable:
         self.extent: int = hit.table.shape[1]
         """No block from this one on has had a page."""
         for group, row in self.rows():
-            stale = group.stale(hit.length)
-            row[stale.start : stale.stop] = NO_PAGE
-            group.pool.lock(present(row))
+            if stale := group.stale(hit.length):
+                row[stale.start : stale.stop] = NO_PAGE
+            if hit.length:
+                group.pool.lock(present(row) if stale else row)
 
     def rows(self) -> list[tuple[Group, Pages]]:
         return [(group, self.pages[group.index]) for group in self._groups]

@@ -21,7 +21,7 @@ Operation = Literal["cold", "cached", "probe", "release", "decode"]
 
 DECODE_REQUESTS = 256
 DECODE_TOKENS = 512
-_PROMPTS_PER_TURN = 3
+_PROMPTS_PER_TURN = 5
 _STEPS_PER_TURN = 16
 
 

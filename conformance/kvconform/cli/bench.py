@@ -24,7 +24,7 @@ def bench(
         int, Option("--capacity", metavar="TOKENS", min=1, help="The size of the pool.")
     ] = 1_048_576,
     rounds: Annotated[
-        int, Option("--rounds", metavar="N", min=1, help="Turns of 3 prompts or 16 decode steps.")
+        int, Option("--rounds", metavar="N", min=1, help="Turns of 5 prompts or 16 decode steps.")
     ] = 8,
     memory: Annotated[
         bool, Option(help="Also measure memory, in a process for each implementation.")
