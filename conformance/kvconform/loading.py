@@ -16,8 +16,6 @@ from typing import TYPE_CHECKING, cast
 if TYPE_CHECKING:
     from kvconform.protocol import Implementation
 
-__all__ = ["LoadError", "blaming", "load_implementation"]
-
 ENTRY_POINT_GROUP = "kvconform.implementations"
 ATTRIBUTE = "kvconform_implementation"
 SUBMODULE = "kvconform_adapter"

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from kvref.layers import Compressed, FullAttention, Layer, Recurrent, SlidingWindow
     from kvref.manager import KVCacheManager
     from kvref.notices import Notice
+    from kvref.pages import Copy, Usage
     from kvref.stats import Stats
     from kvref.step import Step
 
@@ -27,6 +28,7 @@ __all__ = [
     "CommittedBlockRecord",
     "Compressed",
     "ConnectorError",
+    "Copy",
     "DuplicateRequestError",
     "FullAttention",
     "InvalidRequestError",
@@ -46,19 +48,11 @@ __all__ = [
     "Step",
     "Stored",
     "UnknownRequestError",
+    "Usage",
 ]
 
-_MODULES = (
-    "config",
-    "conversations",
-    "errors",
-    "events",
-    "keys",
-    "layers",
-    "manager",
-    "notices",
-    "stats",
-)
+# Between them these import every public name.
+_MODULES = ("config", "errors", "keys", "layers", "manager")
 
 if not TYPE_CHECKING:
 

@@ -14,8 +14,9 @@ from kvconform.cases.config.rules import CONFLICTS
 from kvconform.cases.config.surroundings import around
 from kvconform.config.manifest import golden, type_atoms
 from kvconform.engine.parser import nested
-from kvref.config import RENAMES, LlmArgs, problems
+from kvref.config import LlmArgs, problems
 from kvref.config.presets import PRESETS
+from kvref.config.renames import RENAMES
 
 pytestmark = pytest.mark.filterwarnings("ignore::kvref.config.ConfigWarning")
 

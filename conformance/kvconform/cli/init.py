@@ -8,6 +8,7 @@ from typing import Annotated, NoReturn
 
 from typer import Argument, Exit, echo
 
+from kvconform.cli.guard import NO_VERDICT
 from kvconform.resources import shipped
 
 _FILES = {
@@ -69,4 +70,4 @@ def _create(path: Path, text: str) -> bool:
 
 def _refuse(message: str) -> NoReturn:
     echo(f"error: {message}", err=True)
-    raise Exit(2)
+    raise Exit(NO_VERDICT)

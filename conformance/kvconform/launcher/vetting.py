@@ -5,7 +5,8 @@ from numbers import Integral
 
 from kvconform.launcher.order import nearest
 from kvconform.loading import LoadError, blaming
-from kvconform.protocol import PROTOCOL_VERSION, Capability, Declaration, Implementation
+from kvconform.protocol import Capability, Declaration, Implementation
+from kvconform.protocol.declaration import PROTOCOL_VERSION
 
 
 def declaration_of(implementation: Implementation, options: Mapping[str, str]) -> Declaration:

@@ -2,7 +2,6 @@
 
 from kvconform.protocol.connector import Connector, Finished, Tables, TableUpdate
 from kvconform.protocol.declaration import (
-    PROTOCOL_VERSION,
     Capability,
     Declaration,
     Group,
@@ -42,7 +41,6 @@ from kvconform.protocol.reports import Removed, Stats, Stored
 from kvconform.protocol.timing import Timed, Timing
 
 __all__ = [
-    "PROTOCOL_VERSION",
     "Admission",
     "Announcing",
     "Capability",

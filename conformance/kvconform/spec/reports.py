@@ -5,7 +5,8 @@ from kvconform.spec.clause import Chapter, Clause
 STATISTICS = Chapter(
     "Statistics",
     "Blocks are counted in each attention group, and summed. For a backend that declares `stats`, "
-    "the counts are checked after every step of every case that has no connector.",
+    "the counts are checked after every step of every case without a connector, a store or "
+    "drafts, until a request ends with a step pending.",
     (
         Clause(
             "STAT-1",

@@ -5,10 +5,8 @@ from kvref.config.checking import parse, problems
 from kvref.config.connector import KvCacheConnectorConfig, MooncakeStoreConfig
 from kvref.config.models import UPSTREAM_VERSION, CpConfig, LlmArgs
 from kvref.config.problem import ConfigWarning, Problem
-from kvref.config.renames import RENAMES, Rename
 
 __all__ = [
-    "RENAMES",
     "UPSTREAM_VERSION",
     "BlockReuseConfig",
     "ConfigWarning",
@@ -20,7 +18,6 @@ __all__ = [
     "MambaStateConfig",
     "MooncakeStoreConfig",
     "Problem",
-    "Rename",
     "parse",
     "problems",
 ]

@@ -8,7 +8,8 @@ from kvconform.config.operator.findings import FileError, Finding, KeyPath, dott
 from kvconform.config.operator.nodes import Mapping, Node, Scalar, Sequence, descend, resolve
 from kvconform.config.operator.scalars import placeholder_in, read_scalar, surprise_in
 from kvconform.config.operator.search import BLOCK, Site, Survey, judged_keys
-from kvref.config import RENAMES, problems
+from kvref.config import problems
+from kvref.config.renames import RENAMES
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from kvconform.config.operator.nodes import Mapping, Scalar, descend
 from kvconform.config.operator.search import BLOCK, Site, Survey
 from kvconform.config.operator.sources import Edit, Source
 from kvconform.config.operator.verify import Change, reads_back
-from kvref.config import RENAMES, Rename
+from kvref.config.renames import RENAMES, Rename
 
 _USUAL_INDENT = 2
 # ruamel.yaml and PyYAML count columns differently after these, so reading back proves nothing.
