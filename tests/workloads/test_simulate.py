@@ -64,6 +64,7 @@ def test_mooncake(command, reused):
     [
         lambda text: gzip.compress(text.encode()),
         lambda text: text.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
+        lambda text: text.replace("1100", "1100.0").replace("600", '"600"').encode(),
         lambda text: text.strip().encode("utf-16"),
         lambda text: b"".join(
             gzip.compress(line.encode("utf-8-sig")) for line in text.splitlines(1)

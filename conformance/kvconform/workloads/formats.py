@@ -11,9 +11,9 @@ from kvconform.workloads.rows import Row, read_rows
 
 LONGEST_REQUEST = 2**24
 
-Id = Annotated[int, Field(strict=True)] | str
-Length = Annotated[int, Field(strict=True, ge=0, le=LONGEST_REQUEST)]
-PromptLength = Annotated[int, Field(strict=True, ge=1, le=LONGEST_REQUEST)]
+Id = int | str
+Length = Annotated[int, Field(ge=0, le=LONGEST_REQUEST)]
+PromptLength = Annotated[int, Field(ge=1, le=LONGEST_REQUEST)]
 Piece = tuple[Hashable, int]
 """The name of some content, and how many of its leading tokens a prompt has."""
 
