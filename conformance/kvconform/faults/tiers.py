@@ -128,7 +128,7 @@ class LowerTierIgnoresTheSalt(Hooked):
 
     def look_up(self, request: Request) -> int:
         scope, pool = request.scope, self.groups[0].pool
-        request.scope = replace(scope, salt=None)
+        request.scope = scope._replace(salt=None)
         found = self.indexed(request, len(request.tokens) - 1)[0]
         if not len(found) or len(pool.off_device(found)) < len(found):
             request.scope = scope
