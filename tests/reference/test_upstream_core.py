@@ -146,3 +146,18 @@ def test_hit_rate_is_reused_over_reused_and_missed():
     assert (
         kvref.Stats(full_reused_blocks=2, partial_reused_blocks=1, missed_blocks=1).hit_rate == 0.75
     )
+
+
+def test_snapshot_counts_and_gaps_in_event_ids():
+    manager = make(
+        [kvref.Recurrent()],
+        policy="per_request",
+        mamba_state_config={"additional_snapshot_offsets_from_end": [0]},
+        event_buffer_max_size=2,
+    )
+    for length in (4, 6, 9):
+        prefill(manager, length, range(length))
+    stats = manager.take_stats()
+    assert (stats.snapshot_misses, stats.snapshot_hits, stats.snapshot_aligned_hits) == (1, 2, 1)
+    assert (stats.snapshot_reused_tokens, stats.snapshot_unreused_tokens) == (4 + 6, 4 + 2 + 3)
+    assert [event.event_id for event in manager.take_events()] == [1, 2]

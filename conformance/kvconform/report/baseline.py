@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
@@ -10,8 +11,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from kvconform.jsonfiles import DIALECT, UnreadableError, read_json
 from kvconform.report.files import replace_file
-from kvconform.report.model import DIALECT, Identity
+from kvconform.report.model import Identity
 
 MAX_BYTES = 16 * 2**20
 PROBLEMS_SHOWN = 5
@@ -99,26 +101,10 @@ def json_schema() -> dict[str, Any]:
 
 def _parse(path: Path) -> object:
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise BaselineError(f"it is larger than the limit of {MAX_BYTES // 2**20} MiB")
-        # Given bytes, json finds the encoding: UTF-8, 16 or 32, with or without a byte order mark.
-        return json.loads(data, object_pairs_hook=_without_duplicates)
-    except FileNotFoundError:
-        raise BaselineError("there is no such file. --update-baseline creates it") from None
-    except OSError as error:
-        raise BaselineError(error.strerror) from None
-    except UnicodeDecodeError as error:
-        raise BaselineError(f"byte {error.start} is not Unicode text. Save it as UTF-8") from None
-    except (ValueError, RecursionError) as error:
-        raise BaselineError(f"not valid JSON: {error}") from None
-
-
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if (key := _repeated(key for key, _ in pairs)) is not None:
-        raise BaselineError(f"the key {key!r} appears twice in one object")
-    return dict(pairs)
+        return read_json(path, MAX_BYTES)
+    except UnreadableError as error:
+        missing = "there is no such file. --update-baseline creates it"
+        raise BaselineError(error if os.path.lexists(path) else missing) from None
 
 
 def _repeated(names: Iterable[str]) -> str | None:

@@ -5,9 +5,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.json_schema import SkipJsonSchema
 
+from kvconform.jsonfiles import DIALECT
 from kvconform.results import Outcome, Timeline
-
-DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
 
 Verdict = Literal["pass", "fail", "broken"]
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from kvconform.engine.case import Case
+from kvconform.jsonfiles import DIALECT
 from kvconform.resources import shipped
 from kvconform.scenario.format import Scenario
 from kvconform.scenario.loading import ScenarioError, load_case
@@ -19,5 +20,4 @@ def golden_cases() -> list[Case]:
 
 
 def json_schema() -> dict[str, Any]:
-    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
-    return dialect | Scenario.model_json_schema()
+    return DIALECT | Scenario.model_json_schema()

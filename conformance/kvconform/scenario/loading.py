@@ -11,6 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from kvconform.engine.case import Case
 from kvconform.engine.config import Config
+from kvconform.jsonfiles import UnreadableError, read_json
 from kvconform.protocol import Capability, Traits
 from kvconform.scenario import format as fmt
 from kvconform.scenario.play import play
@@ -65,28 +66,12 @@ def validate(document: object) -> fmt.Scenario:
 
 def _parse(path: Path) -> fmt.Scenario:
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise ScenarioError(f"the file is larger than the limit of {MAX_BYTES // 2**20} MiB")
-        # Given bytes, json finds the encoding: UTF-8, 16 or 32, with or without a byte order mark.
-        document = json.loads(data, object_pairs_hook=_without_duplicates)
-    except OSError as error:
-        raise ScenarioError(error.strerror or str(error)) from None
-    except (ValueError, RecursionError) as error:
-        raise ScenarioError(f"not valid JSON: {error}") from None
+        document = read_json(path, MAX_BYTES)
+    except UnreadableError as error:
+        raise ScenarioError(str(error)) from None
     if isinstance(document, dict) and document.get("version", 1) != 1:
         raise ScenarioError(f"this kvconform reads version 1, not {document['version']!r}")
     return validate(document)
-
-
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in found:
-            raise ScenarioError(f"the key {key!r} appears twice in one object")
-        found[key] = value
-    return found
 
 
 def _explain(error: ValidationError, document: Any) -> str:

@@ -1,0 +1,36 @@
+"""What the JSON formats share: how a file that people edit is read, and the schemas' dialect."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+
+
+class UnreadableError(Exception):
+    """Says why, without naming the file."""
+
+
+def read_json(path: Path, max_bytes: int) -> Any:
+    try:
+        with path.open("rb") as file:
+            data = file.read(max_bytes + 1)
+        if len(data) > max_bytes:
+            raise UnreadableError(f"it is larger than the limit of {max_bytes // 2**20} MiB")
+        # Given bytes, json finds the encoding: UTF-8, 16 or 32, with or without a byte order mark.
+        return json.loads(data, object_pairs_hook=_without_duplicates)
+    except OSError as error:
+        raise UnreadableError(error.strerror or str(error)) from None
+    except UnicodeDecodeError as error:
+        raise UnreadableError(f"byte {error.start} is not Unicode text. Save it as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        raise UnreadableError(f"not valid JSON: {error}") from None
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise UnreadableError(f"the key {key!r} appears twice in one object")
+        found[key] = value
+    return found
