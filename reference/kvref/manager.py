@@ -177,7 +177,7 @@ class KVCacheManager:
         """
         live = self._live
         requests = [live[name] for name in wanted]
-        if not all(isinstance(count, int) and count > 0 for count in set(wanted.values())):
+        if set(map(type, wanted.values())) - {int} or min(wanted.values(), default=1) < 1:
             raise InvalidRequestError(f"token counts must be positive integers: {dict(wanted)}")
         grants = self._requests.reserve(requests, wanted.values())
         copies, self._copies[:] = self._copies[:], []
