@@ -57,6 +57,8 @@ def test_mooncake(command, reused):
     assert result["reused_tokens"] == result["ceiling_tokens"] == MOONCAKE_HITS
     for path in ("enable_partial_reuse", "kv_cache_config.enable_partial_reuse"):
         assert reused(MOONCAKE, "--tokens-per-block=512", f"--set={path}=false") == 512 + 1024
+    loosely = ("--set=tokens_per_block='512'", "--set=max_num_tokens=1e3")
+    assert reused(MOONCAKE, *loosely, "--set=enable_partial_reuse=no") == 512 + 1024
 
 
 @pytest.mark.parametrize(
@@ -173,6 +175,7 @@ def test_files_that_are_no_trace(command, monkeypatch):
         ("--set=block_reuse_config.policy=newest", "per_request"),
         ("--set=pool_ratio=[0.5", "no YAML value"),
         ("--set=pool_ratio=[0.5,0.5]", "one for each"),
+        ("--set=dtype=nvfp4", "cannot store it"),
         ("--set=max_seq_len=10", "max_seq_len of"),
         ("--capacity=lots", "such as"),
         ("--capacity=900G", "the limit is"),

@@ -6,7 +6,7 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
-from kvref.config import LlmArgs, problems
+from kvref.config import LlmArgs, parse
 
 
 def assign(llm_args: dict[str, Any], assignments: Iterable[str]) -> None:
@@ -28,5 +28,5 @@ def assign(llm_args: dict[str, Any], assignments: Iterable[str]) -> None:
             section[name] = YAML(typ="safe").load(text)
         except (YAMLError, ValueError, RecursionError):
             raise ValueError(f"--set {path}: {text!r} is no YAML value.") from None
-    if errors := [problem for problem in problems(llm_args) if problem.severity == "error"]:
-        raise ValueError("\n".join(map(str, errors)))
+    # Adapters get plain data, so a value such as "no" or 1e6 is converted for them.
+    llm_args |= parse(llm_args)[0].model_dump(mode="json", exclude_unset=True)

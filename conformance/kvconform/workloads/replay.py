@@ -7,7 +7,7 @@ from kvconform.engine.backend import Backend
 from kvconform.engine.config import Config
 from kvconform.engine.connector import ScriptedConnector
 from kvconform.engine.engine import PATIENCE
-from kvconform.engine.errors import Violation
+from kvconform.engine.errors import NoVerdict, Violation
 from kvconform.engine.subject import Subject
 from kvconform.protocol import Admission, Capability, Request
 from kvconform.workloads.contents import ContentCheck
@@ -36,7 +36,10 @@ class Replay:
         declared = subject.declaration.capabilities
         setup = config.setup(subject, ScriptedConnector(), None)
         setup = replace(setup, books_only=not check, padded_states=True)
-        self._backend = Backend(subject.implementation, declared, setup)
+        try:
+            self._backend = Backend(subject.implementation, declared, setup)
+        except Violation as refusal:  # The settings are the user's, so it may be right to refuse.
+            raise NoVerdict(f"no manager with these settings: {refusal.finding.message}") from None
         owns_tensors = Capability.TENSORS in declared
         self._contents = ContentCheck(self._backend, config, owns_tensors) if check else None
         self._chunk: int = config.llm_args["max_num_tokens"]
