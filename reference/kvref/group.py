@@ -29,7 +29,7 @@ class Group:
         return self.kind.slots_per_page(self.tokens_per_block)
 
     @cached_property
-    def slot_in_page(self) -> NDArray[np.int64]:
+    def _slot_in_page(self) -> NDArray[np.int64]:
         """For each position of a block."""
         size = self.tokens_per_block
         return np.arange(size, dtype=np.int64) * self.slots_per_page // size
@@ -43,6 +43,11 @@ class Group:
     def sheds(self) -> bool:
         """Whether blocks go stale."""
         return bool(self.stale(sys.maxsize))
+
+    def slots(self, pages: Pages) -> NDArray[np.int64]:
+        """The slot of each position in these blocks; negative in a hole."""
+        frames = self.pool.frames_of(pages)[:, None].astype(np.int64)
+        return np.ravel(frames * self.slots_per_page + self._slot_in_page)
 
     def stale(self, position: int) -> range:
         """The blocks that no token from `position` on will read."""

@@ -30,7 +30,7 @@ from kvref.request import Request, RequestId
 from kvref.settings import read_settings
 from kvref.sizing import make_groups
 from kvref.stats import Stats
-from kvref.step import Grant, Granted, Step, grants_of
+from kvref.step import Grant, Granted, Step, block_table, grants_of, slot_mapping
 
 if TYPE_CHECKING:
     import torch
@@ -268,17 +268,11 @@ class KVCacheManager:
 
         Rows are in the step's order. A block that is not read is page 0.
         """
-        tables = [(self._live[request.id].table, stop) for request, _, stop in self._grants(step)]
-        rows = [table.frames(self.groups[group], stop) for table, stop in tables]
-        table = np.zeros((len(rows), max(map(len, rows), default=0)), np.int32)
-        for cells, row in zip(table, rows, strict=True):
-            cells[: len(row)] = row.clip(min=0)
-        return self.storage.upload(table)
+        return self.storage.upload(block_table(self._pending(step), self.groups[group]))
 
     def slot_mapping(self, step: Step, group: int = 0) -> "torch.Tensor":
         """On the device, the int64 slot of each token of the step, request after request."""
-        slots = [self.slots(i, group, span.start, span.stop) for i, span in step.granted.items()]
-        return self.storage.upload(np.concatenate([np.empty(0, np.int64), *slots]))
+        return self.storage.upload(slot_mapping(self._pending(step), self.groups[group]))
 
     def usage(self, tier: int = 0) -> list[Usage]:
         """The page counts of each group: on the device, or in a tier below it."""
@@ -288,6 +282,13 @@ class KVCacheManager:
         if self._requests.link and not self._requests.link.has_step:
             raise InvalidRequestError("no step is reserved")
         return grants_of(step, self._live)
+
+    def _pending(self, step: Step) -> list[Grant]:
+        grants = grants_of(step, self._live)
+        for request, start, stop in grants:
+            if not request.history <= start < stop <= request.reserved:
+                raise self._misplaced(request, f"has no step pending at {range(start, stop)}")
+        return grants
 
     def _misplaced(self, request: Request, problem: str) -> InvalidRequestError:
         """If the request has been released, looking it up says so."""

@@ -157,6 +157,10 @@ class PagePool:
         self._swap(idle, duplicates)
         self.unlock(duplicates)
 
+    def frames_of(self, pages: Pages) -> Frames:
+        """-1 for a hole."""
+        return np.where(pages == NO_PAGE, np.int32(-1), self.frames[pages])
+
     def off_device(self, pages: Pages) -> Pages:
         return pages.compress(self.frames[pages] >= self.size)
 

@@ -4,7 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from kvref.pages import Copy
+import numpy as np
+from numpy.typing import NDArray
+
+from kvref.group import Group, blocks_for
+from kvref.pages import NO_PAGE, Copy, Frames
 from kvref.request import LiveRequests, Request, RequestId
 
 Grant = tuple[Request, int, int]
@@ -45,3 +49,26 @@ def grants_of(step: Step, live: LiveRequests) -> list[Grant]:
     if isinstance(step.granted, Granted) and step.granted.live is live:
         return step.granted.grants
     return [(live[name], span.start, span.stop) for name, span in step.granted.items()]
+
+
+def block_table(grants: Sequence[Grant], group: Group) -> Frames:
+    """By request and block, the frame. A block that is not read has frame 0."""
+    widths = [blocks_for(stop, group.tokens_per_block) for _, _, stop in grants]
+    pages = np.full((len(grants), max(widths, default=0)), NO_PAGE)
+    for row, ((request, _, _), width) in enumerate(zip(grants, widths, strict=True)):
+        pages[row, :width] = request.table.pages[group.index, :width]
+    return group.pool.frames_of(pages).clip(min=0)
+
+
+def slot_mapping(grants: Sequence[Grant], group: Group) -> NDArray[np.int64]:
+    """The slot of each token, request after request."""
+    size, runs, shifts, counts = group.tokens_per_block, [np.empty(0, np.int64)], [], []
+    blocks = tokens = 0
+    for request, start, stop in grants:
+        runs.append(request.table.pages[group.index, start // size : blocks_for(stop, size)])
+        # From a token's index in the step to its place among the slots of the joined runs.
+        shifts.append(blocks * size + start % size - tokens)
+        counts.append(stop - start)
+        blocks, tokens = blocks + len(runs[-1]), tokens + stop - start
+    places = np.arange(tokens) + np.repeat(np.array(shifts, np.int64), counts)
+    return group.slots(np.concatenate(runs))[places]

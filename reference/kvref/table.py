@@ -96,16 +96,12 @@ class BlockTable:
 
     def frames(self, group: Group, length: int) -> Frames:
         """Where each block of the first `length` tokens lies in memory; -1 for a hole."""
-        pages = self.up_to(length)[group.index]
-        return np.where(pages == NO_PAGE, np.int32(-1), group.pool.frames[pages])
+        return group.pool.frames_of(self.up_to(length)[group.index])
 
     def slots(self, group: Group, start: int, stop: int) -> NDArray[np.int64]:
         """The slot of each position in `[start, stop)`; negative where there is no page."""
-        size, width = self._tokens_per_block, group.slots_per_page
-        first = start // size
-        frames = self.frames(group, stop)[first:, None].astype(np.int64)
-        slots: NDArray[np.int64] = frames * width + group.slot_in_page
-        return slots.ravel()[start - first * size : stop - first * size]
+        first, offset = divmod(start, self._tokens_per_block)
+        return group.slots(self.up_to(stop)[group.index, first:])[offset : offset + stop - start]
 
     def _widen(self, blocks: int) -> None:
         if (have := self.pages.shape[1]) < blocks:
