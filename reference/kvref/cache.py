@@ -113,14 +113,9 @@ class PrefixCache:
             self._unlock(tail, request.priority)
 
     def release(self, request: Request) -> None:
-        """Unlock the request's pages. One of them may be the twin of another request's. Evicting
-        it would cut off that request's later blocks, so the two merge."""
         request.table.truncate(0)
         self._twins.pop(request, None)
-        for other, twins in list(self._twins.items()):
-            if not all(group.pool.are_held(pages) for group, pages in twins):
-                whole = other.committed - other.committed % self._tokens_per_block
-                self._insert(other, whole, other.table.up_to(whole))
+        self._merge_idle_twins()
 
     def record(self, request: Request) -> CommittedBlockRecord | None:
         """`None` if the request has committed nothing, or if not all of that is still there."""
@@ -144,6 +139,13 @@ class PrefixCache:
         else:
             self._twins.pop(request, None)
 
+    def _merge_idle_twins(self) -> None:
+        """Evicting one would cut off the later blocks of the requests that have a copy of it."""
+        for other, twins in list(self._twins.items()):
+            if not all(group.pool.are_held(pages) for group, pages in twins):
+                whole = other.committed - other.committed % self._tokens_per_block
+                self._insert(other, whole, other.table.up_to(whole))
+
     def _holds_alone(self, request: Request, block: int) -> bool:
         return all(group.pool.locks[row[block]] == 1 for group, row in request.table.rows())
 
@@ -151,6 +153,7 @@ class PrefixCache:
         shared = request.table.pages[:, block].copy()
         request.table.pages[:, block] = self._duplicate(shared)
         self._unlock(shared, request.priority)
+        self._merge_idle_twins()
         request.borrowed = None
 
     def _take_over(self, request: Request, block: int) -> None:

@@ -52,7 +52,7 @@ class Lifecycle:
             self.conversations.begin_turn(conversation, request)
 
     def reserve(self, requests: Sequence[Request], counts: Iterable[int]) -> list[Grant]:
-        """A request that coasts only counts. For it, `grant` would find nothing else to do."""
+        """A coasting request needs no page, so only its count moves. The rest go to `grant`."""
         self._refill([request for request in requests if request.reserved == request.coasts_to])
         grants = []
         for request, count in zip(requests, counts, strict=True):
@@ -145,7 +145,7 @@ class Lifecycle:
         return failed
 
     def _refill(self, halted: Iterable[Request]) -> None:
-        """Let requests coast on whose pages are full, and that have just one token to compute."""
+        """Give a new block to each request whose pages are full, and that has one token left."""
         size = self._tokens_per_block
         if full := [
             r for r in halted if 0 < r.reserved == r.table.extent * size == len(r.tokens) - 1

@@ -30,9 +30,11 @@ def shared_tokens(part: Key, key: Key, offset: int = 0) -> int:
 class Node:
     """A run of whole blocks, or a *tail*: a leaf of one partial block. A root has no blocks."""
 
-    __slots__ = ("children", "first_block", "key", "pages", "parent", "start")
+    __slots__ = ("children", "first_block", "key", "number", "pages", "parent", "start")
 
     def __init__(self, start: int, key: Key, pages: Pages, block_bytes: int) -> None:
+        self.number = 0
+        """Names it in arrays. A root has no pages, and so needs none."""
         self.start = start
         """How many blocks lie before this node's first."""
         self.key = bytearray(key)

@@ -18,22 +18,29 @@ class Placement:
 
     def __init__(self, groups: Sequence[Group], on_remove: OnRemove | None) -> None:
         self._groups, self._on_remove = groups, on_remove
-        self.nodes: dict[int, Node] = {}
-        """All but the roots, by their `id`, which an array can hold."""
+        self._nodes: dict[int, Node] = {}
+        self._last_number = 0
         # By group and page: its node, and its block counted from the root.
         self._owners = [np.zeros(group.pool.total, np.int64) for group in groups]
         self._blocks = [np.zeros(group.pool.total, np.int32) for group in groups]
 
+    def add(self, node: Node) -> None:
+        node.number = self._last_number = self._last_number + 1
+        self._nodes[node.number] = node
+
+    def forget(self, node: Node) -> None:
+        del self._nodes[node.number]
+
     def hang(self, group: Group, node: Node, columns: Pages) -> None:
         """The pages in these columns of the node are new to the tree."""
         pages = node.pages[group.index][columns]
-        self._owners[group.index][pages] = id(node)
+        self._owners[group.index][pages] = node.number
         self._blocks[group.index][pages] = node.start + columns
         group.pool.publish(pages)
 
     def move(self, table: Pages, node: Node) -> None:
         for index, owners in enumerate(self._owners):
-            owners[present(table[index])] = id(node)
+            owners[present(table[index])] = node.number
 
     def first_blocks(self, group: Group, pages: Pages) -> dict[Node, int]:
         """The nodes that have some of these pages, each with the earliest block that does."""
@@ -61,7 +68,7 @@ class Placement:
         owners, blocks = self._owners[group.index][pages], self._blocks[group.index][pages]
         changes = (owners[1:] != owners[:-1]).nonzero()[0] + 1
         for start, stop in pairwise([0, *changes.tolist(), len(pages)]):
-            yield self.nodes[owners.item(start)], blocks[start:stop]
+            yield self._nodes[owners.item(start)], blocks[start:stop]
 
     def _withdraw(self, group: Group, pages: Pages) -> None:
         if self._on_remove:

@@ -57,7 +57,7 @@ def _share_out(blocks: int, page_bytes: list[int], ratios: list[float] | None) -
         )
     memory = blocks * sum(page_bytes)
     return [
-        _at_least_one("pool_ratio", int(ratio * memory / size), size)
+        _at_least_one("pool_ratio", int(round(ratio * memory / size, 6)), size)
         for ratio, size in zip(ratios, page_bytes, strict=True)
     ]
 

@@ -87,12 +87,12 @@ class PrefixTree:
 
     def _new_node(self, parent: Node, start: int, key: Key, pages: Pages) -> Node:
         node = Node(start, key, pages.copy(), self._block_bytes)
-        self._placement.nodes[id(node)] = node
+        self._placement.add(node)
         parent.attach(node)
         return node
 
     def _discard(self, node: Node) -> None:
-        del self._placement.nodes[id(node)]
+        self._placement.forget(node)
         node.parent, node.children = None, []
 
     def _plant(self, scope: ReuseScope) -> Node:

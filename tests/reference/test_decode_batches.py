@@ -2,6 +2,8 @@
 
 from serving import make, prefill
 
+import kvref
+
 
 def decode(manager, names):
     manager.append(dict.fromkeys(names, 7))
@@ -28,3 +30,18 @@ def test_blocks_are_counted_although_nobody_asks_between_the_steps():
     manager.release("a")
     assert manager.take_stats().gen_alloc_blocks == 2 * 3
     assert manager.request_stats("b").gen_alloc_blocks == 3
+
+
+def test_slots_and_table_of_a_batch_are_those_of_its_requests():
+    manager = make([kvref.FullAttention(), kvref.SlidingWindow(3)], pages=32, tensors=True)
+    prefill(manager, "a", range(13))
+    manager.append({"a": 7})
+    manager.admit("b", range(100, 109))
+    manager.admit("c", [*range(6), *range(200, 207)])
+    step = manager.reserve({"b": 9, "a": 1, "c": 5})
+    for group in (0, 1):
+        spans = step.granted.items()
+        each = [slot for i, s in spans for slot in manager.slots(i, group, s.start, s.stop)]
+        assert manager.slot_mapping(step, group).tolist() == each
+        pages = [(manager.slots(i, group, 0, s.stop)[::4] // 4).clip(0).tolist() for i, s in spans]
+        assert manager.block_table(step, group).tolist() == [(p + [0] * 4)[:4] for p in pages]
