@@ -24,6 +24,7 @@ def test_every_operation_of_every_implementation_has_a_row(project):
             16,
         )
         assert 0 < row["quartiles"][0] <= row["microseconds"] <= row["quartiles"][1]
+    assert (rows["kvref", "cold"]["direct"], rows["mine", "cold"]["direct"]) == (True, False)
     assert rows["mine", "cached"]["reused_tokens"] == 63
     assert [row["tokens"] for row in results["floor"]] == [64]
     # No cache that compares tokens exactly can take less than they do.

@@ -31,7 +31,7 @@ def _row(watch: Stopwatch, series: Series) -> dict[str, Any]:
     low, middle, high = (round(value, 3) for value in quantiles(samples, method="inclusive"))
     figures = {"microseconds": middle, "quartiles": [low, high], "samples": len(samples)}
     hit = {"reused_tokens": watch.hits[series]} if series in watch.hits else {}
-    return series._asdict() | figures | hit
+    return series._asdict() | figures | hit | {"direct": series.impl in watch.direct}
 
 
 def tables(results: Results) -> list[Table]:
@@ -43,14 +43,16 @@ def _table(results: Results, block: int) -> Table:
     rows = [row for row in results["results"] if row["tokens_per_block"] == block]
     impls = list(dict.fromkeys(row["impl"] for row in rows))
     floor = {row["tokens"]: row["microseconds"] for row in results["floor"]}
+    adapted = {row["impl"] for row in rows if not row["direct"]}
     table = Table(
         title=f"Blocks of {block}: median microseconds, ± half the interquartile range",
         caption=f"In brackets: as a multiple of {impls[0]}. Floors: the time of {impls[0]} as a "
-        "multiple of array.fromlist on the prompt.",
+        "multiple of array.fromlist on the prompt."
+        + (" *: timed with its adapter." if adapted else ""),
         box=None,
     )
     table.add_column("operation")
-    for heading in ("tokens", *impls, "floors"):
+    for heading in ("tokens", *(impl + "*" * (impl in adapted) for impl in impls), "floors"):
         table.add_column(heading, justify="right")
     lines: dict[tuple[str, int], dict[str, Any]] = {}
     for row in rows:
@@ -82,4 +84,6 @@ def _time(row: Mapping[str, Any] | None, yardstick: float | None) -> str:
 
 
 def _ratio(value: float, yardstick: float | None) -> str:
-    return f" ({value / yardstick:.1f}x)" if yardstick else ""
+    if not yardstick:
+        return ""
+    return f" ({value / yardstick:.{1 if value >= 2 * yardstick else 2}f}x)"

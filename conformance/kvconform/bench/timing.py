@@ -12,9 +12,10 @@ import numpy as np
 
 from kvconform.bench.caches import FILLER_TOKENS, full_cache, random_tokens
 from kvconform.engine.backend import guarded
+from kvconform.engine.config import MOST_BLOCKS
 from kvconform.engine.errors import NoVerdict
 from kvconform.engine.subject import Subject
-from kvconform.protocol import Timed
+from kvconform.protocol import Timed, Timing
 
 T = TypeVar("T")
 Operation = Literal["cold", "cached", "probe", "release", "decode"]
@@ -44,6 +45,8 @@ class Plan:
         decoding = DECODE_REQUESTS * (self.longest_decode + 2 * max(self.block_sizes))
         if self.pool < (least := max(decoding, 2 * max(self.prompts))):
             raise NoVerdict(f"these operations need --capacity={least} or more")
+        if self.pool > MOST_BLOCKS * min(self.block_sizes):
+            raise NoVerdict(f"--capacity is more than the limit of {MOST_BLOCKS:,} blocks")
         for name, subject in subjects.items():
             if not self.sizes_for(subject):
                 taken = sorted(subject.declaration.block_sizes or ())
@@ -70,6 +73,8 @@ class Stopwatch:
         self.samples: dict[Series, list[float]] = defaultdict(list)
         self.floor: dict[int, list[float]] = defaultdict(list)
         """By the length of a prompt, the time that it takes just to make an array of it."""
+        self.direct = {name for name, s in subjects.items() if isinstance(s.implementation, Timing)}
+        """Those whose time is their backend's alone, without an adapter's."""
         self.hits: dict[Series, int] = {}
         """The shortest hit seen. A cache that misses has done other work than one that hits."""
 

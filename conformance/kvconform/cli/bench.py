@@ -20,9 +20,9 @@ def bench(
         list[int] | None,
         Option("--tokens", metavar="N", min=2, help="Prompt lengths. By default 8192 and 131072."),
     ] = None,
-    pool: Annotated[
-        int, Option("--capacity", metavar="TOKENS", min=1, help="The size of the pool.")
-    ] = 1_048_576,
+    capacity: Annotated[
+        str, Option("--capacity", metavar="TOKENS", help="The size of the pool.")
+    ] = "1M",
     rounds: Annotated[
         int, Option("--rounds", metavar="N", min=1, help="Turns of 5 prompts or 16 decode steps.")
     ] = 8,
@@ -35,13 +35,14 @@ def bench(
         from kvconform.bench.memory import bytes_per_block
         from kvconform.bench.results import summarise, tables
         from kvconform.bench.timing import Plan, Stopwatch
-        from kvconform.cli.measuring import measuring
+        from kvconform.cli.measuring import measuring, parse_capacity
         from kvconform.cli.terminal import PlainConsole, progress_bar
         from kvconform.launcher.subjects import load_subject
 
-        plan = Plan(block_sizes or (16, 32), prompts or (8192, 131_072), pool, rounds)
         # The bar is drawn between rounds. A thread of its own would disturb the clock.
         with measuring(), progress_bar(auto_refresh=False) as bar:
+            pool = parse_capacity(capacity)
+            plan = Plan(block_sizes or (16, 32), prompts or (8192, 131_072), pool, rounds)
             subjects = {impl: load_subject(impl) for impl in impls or ["kvref"]}
             watch = Stopwatch(subjects, plan)
             for _ in bar.track(watch.rounds(), watch.total_rounds, description="timing"):

@@ -1,6 +1,7 @@
-"""What `bench`, `simulate` and `sweep` do when the implementation, or their input, is at fault."""
+"""What `bench`, `simulate` and `sweep` share."""
 
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -11,6 +12,8 @@ from kvconform.cli.guard import NO_VERDICT
 from kvconform.engine.errors import NoVerdict, Violation
 from kvconform.launcher.order import UsageError
 from kvconform.loading import LoadError
+
+_UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
 
 
 @contextmanager
@@ -29,3 +32,9 @@ def measuring() -> Iterator[None]:
         for name, detail in violation.finding.details.items():
             print(f"  {name:<9} {detail}", file=sys.stderr)
         raise Exit(1) from None
+
+
+def parse_capacity(text: str) -> int:
+    if match := re.fullmatch(r"([1-9]\d{0,11})([kmg]?)", text.replace("_", "").lower()):
+        return int(match[1]) * _UNITS[match[2]]
+    raise NoVerdict(f"--capacity takes a number of tokens, such as 65536 or 64K, not {text!r}.")

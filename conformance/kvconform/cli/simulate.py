@@ -49,11 +49,11 @@ def simulate(
 ) -> None:
     """Replay a trace on an implementation, and count the tokens that it reuses."""
     with guard():
-        from kvconform.cli.measuring import measuring
+        from kvconform.cli.measuring import measuring, parse_capacity
         from kvconform.cli.terminal import tracked
         from kvconform.launcher.subjects import load_subject
         from kvconform.workloads.replay import Replay
-        from kvconform.workloads.settings import Settings, parse_capacity, parse_layers
+        from kvconform.workloads.settings import Settings, parse_layers
         from kvconform.workloads.trace import Trace, survey
 
         with measuring():
@@ -115,11 +115,11 @@ def sweep(
 ) -> None:
     """Replay a trace under each policy, max_num_turns and capacity, and compare the hit rates."""
     with guard():
-        from kvconform.cli.measuring import measuring
+        from kvconform.cli.measuring import measuring, parse_capacity
         from kvconform.cli.terminal import PlainConsole, tracked
         from kvconform.launcher.subjects import load_subject
         from kvconform.workloads import views
-        from kvconform.workloads.settings import Settings, parse_capacity, parse_layers
+        from kvconform.workloads.settings import Settings, parse_layers
         from kvconform.workloads.sweep import POLICIES, TURNS, Grid, capacities_for, run_sweep
         from kvconform.workloads.trace import Trace, survey
 

@@ -9,6 +9,9 @@ from typing import Any
 from kvconform.engine.subject import Subject
 from kvconform.protocol import Capability, Connector, Layer, Setup, Traits
 
+MOST_BLOCKS = 2**25
+"""The largest pool that a command makes. Managers spend gigabytes of host memory on it."""
+
 
 @dataclass(frozen=True)
 class Config:

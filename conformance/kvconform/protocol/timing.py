@@ -13,7 +13,7 @@ class Timed(Protocol):
         """Look the prompt up, allocate and publish the rest in one chunk, and give the hit."""
 
     def decode(self, sampled: Mapping[str, int]) -> None:
-        """One step of every live request: append its token, and find the token a slot."""
+        """One step of every live request: append its token, and allocate what it needs."""
 
     def release(self, request: str) -> object:
         """The request has finished. What is returned is destroyed after the clock has stopped:

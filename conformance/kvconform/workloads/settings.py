@@ -6,21 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kvconform.config.assignments import assign
-from kvconform.engine.config import Config
+from kvconform.engine.config import MOST_BLOCKS, Config
 from kvconform.engine.errors import NoVerdict
 from kvconform.engine.rules import blocks_for
 from kvconform.engine.subject import Subject
 from kvconform.protocol import Layer
 from kvconform.workloads.trace import Survey
-
-MOST_BLOCKS = 2**25
-_UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
-
-
-def parse_capacity(text: str) -> int:
-    if match := re.fullmatch(r"([1-9]\d{0,11})([kmg]?)", text.replace("_", "").lower()):
-        return int(match[1]) * _UNITS[match[2]]
-    raise NoVerdict(f"--capacity takes a number of tokens, such as 65536 or 64K, not {text!r}.")
 
 
 def parse_layers(text: str) -> tuple[Layer, ...]:

@@ -92,7 +92,7 @@ def _pages(setup: Setup, kind: str) -> int:
     ratios = setup.llm_args["kv_cache_config"].get("pool_ratio")
     if not ratios or kind not in kinds:
         return setup.blocks
-    return max(1, int(setup.blocks * len(kinds) * dict(zip(kinds, ratios, strict=True))[kind]))
+    return max(1, int(round(setup.blocks * len(kinds) * ratios[kinds.index(kind)], 6)))
 
 
 def _allocator(tokens: int, window_tokens: int, page: int) -> Any:

@@ -32,9 +32,7 @@ class TimedCache:
         reused = cache.prefix_device_indices(new)
         hit = len(reused)
         evict_from_tree_cache(cache, length - hit + cache.page_size)
-        start, stop = torch.tensor([hit]), torch.tensor([length])
-        last_slot = reused[-1:] if hit else torch.tensor([-1])
-        fresh = self._allocator.alloc_extend(start, start, stop, stop, last_slot, length - hit)
+        fresh = self._allocate(reused, length)
         (row,) = alloc_req_slots(self._rows, [new], cache)
         self._rows.write((row, slice(0, hit)), reused)
         self._rows.write((row, slice(hit, length)), fresh)
@@ -60,6 +58,14 @@ class TimedCache:
     def probe(self, tokens: list[int]) -> int:
         found = self._cache.match_prefix(MatchPrefixParams(RadixKey(token_array(tokens))))
         return int(found.device_prefix_len)
+
+    def _allocate(self, reused: Any, length: int) -> Any:
+        hit = len(reused)
+        if self._cache.page_size == 1:
+            return self._allocator.alloc(length - hit)
+        start, stop = torch.tensor([hit]), torch.tensor([length])
+        last_slot = reused[-1:] if hit else torch.tensor([-1])
+        return self._allocator.alloc_extend(start, start, stop, stop, last_slot, length - hit)
 
     def _new_batch(self) -> Any:
         requests = list(self._requests.values())
