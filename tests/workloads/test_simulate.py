@@ -176,6 +176,8 @@ def test_files_that_are_no_trace(command, monkeypatch):
         ("--set=pool_ratio=[0.5", "no YAML value"),
         ("--set=pool_ratio=[0.5,0.5]", "one for each"),
         ("--set=dtype=nvfp4", "cannot store it"),
+        ("--set=max_gpu_total_bytes=1000000", "--capacity alone"),
+        ("--set=host_cache_size=107374182400", "16 bytes"),
         ("--set=max_seq_len=10", "max_seq_len of"),
         ("--capacity=lots", "such as"),
         ("--capacity=900G", "the limit is"),
@@ -185,6 +187,19 @@ def test_files_that_are_no_trace(command, monkeypatch):
 )
 def test_bad_option(command, option, complaint):
     assert complaint in command("simulate", MOONCAKE, option, status=2)
+
+
+def test_settings_that_would_be_overridden_or_ignored(command):
+    assert "--capacity alone" in command("sweep", MOONCAKE, "--set=max_tokens=3000", status=2)
+    policy = "--set=block_reuse_config.policy=per_request"
+    assert "--policy" in command("sweep", MOONCAKE, policy, status=2)
+    assert "may ignore" in command("simulate", MOONCAKE, "--set=max_attention_window=[128]")
+
+
+def test_nothing_is_evicted_by_default_however_memory_is_shared(reused):
+    assert (
+        reused(MOONCAKE, "--layers=full,window:64", "--set=pool_ratio=[0.1,0.9]") == MOONCAKE_HITS
+    )
 
 
 def test_sweep_shows_what_a_second_retained_turn_buys(command):

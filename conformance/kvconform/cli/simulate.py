@@ -59,6 +59,8 @@ def simulate(
         with measuring():
             size = None if capacity is None else parse_capacity(capacity)
             settings = Settings(parse_layers(layers), tokens_per_block, size, assignments or ())
+            for warning in settings.warnings():
+                print(warning)
             trace = Trace(file, sessions)
             known = survey(tracked("reading", trace, None))
             subject = load_subject(impl, impl_options or ())
@@ -73,7 +75,10 @@ def simulate(
             f"ceiling  {known.ceiling:,} ({known.ceiling / known.input_tokens:.1%})"
         )
         if totals.refused_requests:
-            print(f"{totals.refused_requests:,} requests found no room, and count as misses.")
+            print(
+                f"{totals.refused_requests:,} requests found no room, and count as misses. A window "
+                "pool has to hold a whole step: --set max_num_tokens=N makes steps shorter."
+            )
         if check:
             print("Every read held the right KV.")
 
@@ -126,6 +131,8 @@ def sweep(
         with measuring():
             settings = Settings(parse_layers(layers), tokens_per_block, None, assignments or ())
             sizes = [parse_capacity(text) for text in capacities or ()]
+            for warning in settings.warnings():
+                print(warning)
             trace = Trace(file, sessions)
             known = survey(tracked("reading", trace, None))
             subjects = {impl: load_subject(impl) for impl in impls or ["kvref"]}

@@ -97,7 +97,7 @@ class _RagPulse:
         if named > length:
             raise row.error(f"its pieces have {named} tokens, and input_length is {length}")
         pieces.append(("template", length - named))
-        session = str(request.session_id or "").strip() or None
+        session = None if request.session_id in (None, "") else f"session {request.session_id}"
         return [Turn([p for p in pieces if p[1]], length, request.output_length, session)]
 
     @staticmethod

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import ceil
 from typing import Any
 
 from kvconform.config.assignments import assign
@@ -12,6 +13,13 @@ from kvconform.engine.rules import blocks_for
 from kvconform.engine.subject import Subject
 from kvconform.protocol import Layer
 from kvconform.workloads.trace import Survey
+
+_TOKEN_BYTES = 16
+_SIMULATED = re.compile(
+    "block_reuse_config|mamba_state|partial_reuse|enable_block_reuse|pool_ratio|tokens_per_block|"
+    "host_cache|disk_cache|max_tokens|max_num_tokens|max_seq_len"
+)
+"""The settings that the protocol, or the replay itself, gives a meaning."""
 
 
 def parse_layers(text: str) -> tuple[Layer, ...]:
@@ -38,13 +46,21 @@ class Settings:
     def plus(self, *assignments: str) -> "Settings":
         return replace(self, assignments=[*self.assignments, *assignments])
 
+    def warnings(self) -> list[str]:
+        return [
+            f"warning: --set {assignment} is passed on, but an implementation may ignore it."
+            for assignment in self.assignments
+            if not _SIMULATED.search(assignment)
+        ]
+
     def config(self, subject: Subject, trace: Survey) -> Config:
         """Raises `NoVerdict` if it is invalid, or needs what the subject has not declared."""
         cache: dict[str, Any] = {"tokens_per_block": self.tokens_per_block}
         if self.capacity:
             cache["max_tokens"] = self.capacity
         if any(layer.kind == "recurrent" for layer in self.layers):
-            cache["mamba_state_config"] = {"additional_snapshot_offsets_from_end": [0]}
+            # In these traces a next turn often leaves a prompt just before its end.
+            cache["mamba_state_config"] = {"additional_snapshot_offsets_from_end": [0, 512]}
         llm_args: dict[str, Any] = {"kv_cache_config": cache}
         try:
             assign(llm_args, self.assignments)
@@ -54,7 +70,10 @@ class Settings:
         block = cache.setdefault("tokens_per_block", self.tokens_per_block)
         # Each request may leave a partial block, a copy of it, and the state before its last.
         roomy = trace.input_tokens + trace.output_tokens + 3 * block * trace.requests
-        cache["max_tokens"] = cache.get("max_tokens") or roomy
+        smallest_share = min(cache.get("pool_ratio") or [1]) * len(self.layers)
+        cache["max_tokens"] = cache.get("max_tokens") or ceil(roomy / min(1, smallest_share))
+        if cache.get("max_gpu_total_bytes") or self.capacity not in (None, cache["max_tokens"]):
+            raise NoVerdict("give the size of the pool with --capacity alone.")
         defaults = {"max_seq_len": trace.longest + 1, "max_batch_size": 1, "max_num_tokens": 8192}
         llm_args |= {key: llm_args.get(key) or value for key, value in defaults.items()}
         config = Config(llm_args, self.layers)
@@ -69,10 +88,13 @@ def _check(config: Config, subject: Subject, trace: Survey) -> None:
     if declared.block_sizes and config.block not in declared.block_sizes:
         sizes = sorted(declared.block_sizes)
         raise NoVerdict(f"{declared.name} takes only blocks of {sizes}. Pass --tokens-per-block.")
-    if (blocks := blocks_for(config.setting("max_tokens"), config.block)) > MOST_BLOCKS:
+    tier_bytes = sum(config.setting(f"{tier}_cache_size") or 0 for tier in ("host", "disk"))
+    tokens = config.setting("max_tokens") + tier_bytes // (_TOKEN_BYTES * len(config.layers))
+    if (blocks := blocks_for(tokens, config.block)) > MOST_BLOCKS:
         raise NoVerdict(
-            f"the pool would have {blocks:,} blocks, and the limit is {MOST_BLOCKS:,}. "
-            "Pass a smaller --capacity, or a larger --tokens-per-block."
+            f"the pools would have {blocks:,} blocks, and the limit is {MOST_BLOCKS:,}. Pass a "
+            "smaller --capacity or a larger --tokens-per-block. In a lower tier, a token takes "
+            f"{_TOKEN_BYTES} bytes for each kind of layer."
         )
     if len(config.setting("pool_ratio") or config.layers) != len(config.layers):
         raise NoVerdict(f"pool_ratio needs {len(config.layers)} entries, one for each of --layers.")

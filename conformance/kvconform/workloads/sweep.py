@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 from kvconform.engine.config import Config
+from kvconform.engine.errors import NoVerdict
 from kvconform.engine.subject import Subject
 from kvconform.protocol import Capability
 from kvconform.workloads.replay import Replay
@@ -33,6 +34,8 @@ class Grid(NamedTuple):
     def points(
         self, subjects: Mapping[str, Subject], settings: Settings, trace: Survey
     ) -> Iterator[Point]:
+        if any("policy" in text or "max_num_turns" in text for text in settings.assignments):
+            raise NoVerdict("a sweep takes these as --policy and --max-num-turns, not from --set.")
         for impl, subject in subjects.items():
             for policy, turns in self._choices(subject):
                 chosen = {"policy": policy, "max_num_turns": turns}

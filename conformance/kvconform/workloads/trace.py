@@ -22,7 +22,7 @@ class Trace:
         self._token_of: dict[Hashable, int] = defaultdict(count(1).__next__)
 
     def __iter__(self) -> Iterator[Turn]:
-        """The requests of open rows go by their times. As one row ends, the next begins."""
+        """A row keeps its order, and open rows take turns by time. As one ends, the next begins."""
         rows = enumerate(self._rows())
         waiting = [(0.0, order, 0.0, turns) for order, turns in islice(rows, self._sessions)]
         while waiting:

@@ -17,7 +17,7 @@ def table(results: Results) -> Table:
     capacities = _capacities(results)
     shown = Table("", title="Input tokens reused, by capacity in tokens", box=None)
     for capacity in capacities:
-        shown.add_column(_short(capacity), justify="right")
+        shown.add_column(_short(capacity), justify="right", overflow="fold")
     for label, curve in _curves(results).items():
         shown.add_row(label, *map(_cell, curve.values()))
     shown.add_row(_CEILING, *[f"{_ceiling(results):.1%}"] * len(capacities))
