@@ -12,7 +12,7 @@ def bench(project, options):
 
 
 def test_every_operation_of_every_implementation_has_a_row(project):
-    project.adapter(then="del kvref.Implementation.create_timed\nprint('loading')")
+    project.adapter(then="Implementation.create_timed = None\nprint('loading')")
     ran = bench(project, "--impl=kvref --impl=mine --json 2>/dev/null").expect(0)
     results = json.loads(ran.output)
     rows = {(row["impl"], row["operation"]): row for row in results["results"]}
@@ -54,7 +54,7 @@ def test_table_marks_a_cache_that_neither_reuses_nor_probes(project):
 def test_exception_of_a_backend_is_a_violation(project):
     project.adapter(
         "def append(self, sampled): raise KeyError('lost')",
-        then="del kvref.Implementation.create_timed",
+        then="Implementation.create_timed = None",
     )
     bench(project, "--impl=mine").expect(1, "CALL-1", "KeyError", "mine.py")
 

@@ -76,8 +76,8 @@ def simulate(
         )
         if totals.refused_requests:
             print(
-                f"{totals.refused_requests:,} requests found no room, and count as misses. A window "
-                "pool has to hold a whole step: --set max_num_tokens=N makes steps shorter."
+                f"{totals.refused_requests:,} requests found no room, and count as misses.\n"
+                "If a window pool cannot hold a whole step, lower it with --set max_num_tokens=N."
             )
         if check:
             print("Every read held the right KV.")
