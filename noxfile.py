@@ -168,7 +168,8 @@ def backends(session: nox.Session) -> None:
 def bench(session: nox.Session) -> None:
     """Time the reference beside vLLM and SGLang. Arguments go to `kvconform bench`."""
     command = backend_environment(session, "sglang", "vllm").python.with_name("kvconform")
-    session.run(command, "bench", "--impl=kvref", "--impl=vllm", "--impl=sglang", *session.posargs)
+    impls = ["--impl=kvref", "--impl=vllm", "--impl=sglang"]
+    session.run(command, "bench", *impls, *session.posargs, stderr=None)
 
 
 @nox.session

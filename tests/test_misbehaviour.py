@@ -56,6 +56,19 @@ def test_a_bad_answer_fails_its_case(project, core_cases, statement, clause, phr
 
 
 @pytest.mark.parametrize(
+    ("change", "clause"),
+    [
+        ("granted=type('Lazy', (collections.UserDict,), {'keys': lambda self: 1 / 0})()", "CALL-1"),
+        ("notices=[protocol.Notice('gossip', 'hello')]", "CALL-2"),
+    ],
+)
+def test_a_bad_part_of_a_reservation_fails_its_case(project, core_cases, change, clause):
+    reserve = f"return dataclasses.replace(super().reserve(wanted), {change})"
+    project.adapter(f"def reserve(self, wanted): {reserve}", then="import collections")
+    project.command("run", "--impl=mine", *core_cases(1)).expect(1, f"FAILED {clause}")
+
+
+@pytest.mark.parametrize(
     ("statement", "phrases"),
     [
         ("print('last words'); os._exit(0)", ["exited with status 0", "last words"]),

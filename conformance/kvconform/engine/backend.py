@@ -66,6 +66,8 @@ class Backend:
         answer: Reservation = self.call("reserve", wanted)
         require_form(isinstance(answer, Reservation), "reserve", "a Reservation", answer)
         granted, preempted, copies = answer.granted, answer.preempted, answer.copies
+        if isinstance(granted, Mapping):  # It may be lazy, and so run the backend's code.
+            granted = guarded("reserve", dict, granted)
         ranges = isinstance(granted, Mapping) and all(
             isinstance(span, range) and span.step == 1 and 0 <= span.start < span.stop
             for span in granted.values()
@@ -76,9 +78,11 @@ class Backend:
         inside = is_list_of(copies, protocol.Copy) and all(map(self._lies_in_pools, copies))
         require_form(inside, "reserve", "`copies` to be Copy values within their pools", copies)
         notices = is_list_of(answer.notices, protocol.Notice)
-        require_form(notices, "reserve", "`notices` to be a list of Notice values", answer.notices)
+        notices = notices and all(n.topic in ("overlap", "policy") for n in answer.notices)
+        wanted_form = "`notices` to be a list of Notice values on overlap or policy"
+        require_form(notices, "reserve", wanted_form, answer.notices)
         # The backend may go on using its own containers.
-        return replace(answer, granted=dict(granted), preempted=[*preempted], copies=[*copies])
+        return replace(answer, granted=granted, preempted=[*preempted], copies=[*copies])
 
     def slots(self, request: str, group: int, span: range) -> NDArray[np.int64]:
         answer = self.call("slots", request, group, span.start, span.stop)
