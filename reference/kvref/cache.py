@@ -39,7 +39,7 @@ class PrefixCache:
         self.symbols = MediaSymbols(max(g.pool.total for g in groups) * config.tokens_per_block)
 
     def probe(self, scope: ReuseScope, tokens: TokenArray, media: Iterable[Media]) -> int:
-        key = encode(tokens, len(tokens), self.symbols.find(tokens, media))
+        key = encode(tokens, len(tokens), self.symbols.find(tokens, media) if media else {})
         return self._matcher.match(self._tree.path(scope, key), key).length
 
     def look_up(self, request: Request) -> int:

@@ -159,7 +159,7 @@ class Lifecycle:
         """In decode, nothing happens until the request's pages are full, or one goes stale."""
         if request.history < request.prompt_length or request.drafts or not request.resident:
             return 0
-        end = request.table.extent * self._tokens_per_block
+        end = min(request.table.extent * self._tokens_per_block, request.max_length)
         for group in self._shedding:
             end = min(end, group.next_shed(request.history) - 1)
         return end

@@ -125,7 +125,7 @@ class KVCacheManager:
         if conversation is not None and not conversation.strip():
             raise InvalidRequestError(f"request {request_id!r} has a blank conversation id")
         self._check_fits(request_id, len(prompt))
-        symbols = self._cache.symbols.intern(prompt, media)
+        symbols = self._cache.symbols.intern(prompt, media) if media else {}
         request = Request(
             request_id,
             prompt,
@@ -143,9 +143,10 @@ class KVCacheManager:
 
     def append(self, sampled: Mapping[Any, int]) -> None:
         """Add a generated token to each of these requests."""
-        live = self._live
-        requests, tokens = [live[name] for name in sampled], token_array(sampled.values())
-        self._check_can_generate(requests, 1)
+        requests, tokens = self._find(sampled), token_array(sampled.values())
+        for request in requests:
+            if len(request.tokens) >= request.coasts_to:
+                self._check_can_generate(request, 1)
         for request, token in zip(requests, tokens, strict=True):
             request.tokens.append(token)
 
@@ -154,9 +155,9 @@ class KVCacheManager:
         request, tokens = self._live[request_id], token_array(drafts)
         if any(group.kind.folds for group in self.groups):
             raise InvalidRequestError("a recurrent state cannot be rewound, so it takes no drafts")
-        self._check_can_generate([request], len(tokens))
+        self._check_can_generate(request, len(tokens))
         request.tokens += tokens
-        request.drafts = len(tokens)
+        request.drafts, request.coasts_to = len(tokens), 0
 
     def accept(self, request_id: RequestId, count: int) -> None:
         """Keep this many of the request's drafts, and rewind the rest."""
@@ -175,15 +176,14 @@ class KVCacheManager:
         A request that does not fit gets nothing and keeps what it has. Those that decode one
         token at a time may be served ahead of their turn.
         """
-        live = self._live
-        requests = [live[name] for name in wanted]
+        requests = self._find(wanted)
         if set(map(type, wanted.values())) - {int} or min(wanted.values(), default=1) < 1:
             raise InvalidRequestError(f"token counts must be positive integers: {dict(wanted)}")
         grants = self._requests.reserve(requests, wanted.values())
         copies, self._copies[:] = self._copies[:], []
         if self._storage:
             self._storage.run(copies)
-        return Step(Granted(self._requests.begin_step(grants), live), copies)
+        return Step(Granted(self._requests.begin_step(grants), self._live), copies)
 
     @contextmanager
     def layer(self, index: int) -> Iterator["torch.Tensor"]:
@@ -278,6 +278,9 @@ class KVCacheManager:
         """The page counts of each group: on the device, or in a tier below it."""
         return [group.pool.tiers[tier].usage() for group in self.groups]
 
+    def _find(self, ids: Iterable[RequestId]) -> list[Request]:
+        return list(map(self._live.__getitem__, ids))
+
     def _grants(self, step: Step) -> list[Grant]:
         if self._requests.link and not self._requests.link.has_step:
             raise InvalidRequestError("no step is reserved")
@@ -298,13 +301,12 @@ class KVCacheManager:
         if request.reserved > request.history:
             raise InvalidRequestError(f"request {request.id!r} has a step or a load under way")
 
-    def _check_can_generate(self, requests: Iterable[Request], count: int) -> None:
-        for request in requests:
-            if request.reserved < request.prompt_length or request.drafts:
-                raise InvalidRequestError(f"{request.id!r} has a prompt or drafts to finish")
-            if len(request.tokens) + count > request.max_length:
-                self._check_length(request.id, len(request.tokens) + count)
-                raise InvalidRequestError(f"request {request.id!r} was admitted as prefill_only")
+    def _check_can_generate(self, request: Request, count: int) -> None:
+        if request.reserved < request.prompt_length or request.drafts:
+            raise InvalidRequestError(f"request {request.id!r} has a prompt or drafts to finish")
+        if request.prefill_only:
+            raise InvalidRequestError(f"request {request.id!r} was admitted as prefill_only")
+        self._check_length(request.id, len(request.tokens) + count)
 
     def _check_length(self, request_id: RequestId, length: int) -> None:
         if length > (limit := self._max_length):
@@ -315,7 +317,8 @@ class KVCacheManager:
     def _check_fits(self, request_id: RequestId, length: int) -> None:
         self._check_length(request_id, length)
         for group in self.groups:
-            needed = blocks_for(length, group.tokens_per_block) - len(group.stale(length - 1))
+            needed = blocks_for(length, group.tokens_per_block)
+            needed -= len(group.stale(length - 1)) if group.sheds else 0
             if needed > group.pool.size:
                 raise RequestTooLongError(
                     f"request {request_id!r} needs {needed} pages at once for its {length} "

@@ -25,6 +25,7 @@ class Request:
     """Blocks allocated from this position on count as generation, not as misses."""
     prefill_only: bool
     max_length: int
+    """How many tokens it may come to have."""
     priority: int
     table: BlockTable = field(init=False)
     committed: int = 0
@@ -34,7 +35,8 @@ class Request:
     reserved: int = 0
     """How many tokens have slots."""
     coasts_to: int = 0
-    """A step that ends by this position needs no page, and leaves nothing to commit or to free."""
+    """Up to this length it may be given tokens, and its steps need no page and leave nothing to
+    commit or to free."""
     external: int = 0
     """How many tokens after `history` the connector has yet to load."""
     drafts: int = 0

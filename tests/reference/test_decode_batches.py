@@ -1,5 +1,6 @@
 """Decode steps that coast, and those between them in which requests need a page."""
 
+import pytest
 from serving import make, prefill
 
 import kvref
@@ -45,3 +46,20 @@ def test_slots_and_table_of_a_batch_are_those_of_its_requests():
         assert manager.slot_mapping(step, group).tolist() == each
         pages = [(manager.slots(i, group, 0, s.stop)[::4] // 4).clip(0).tolist() for i, s in spans]
         assert manager.block_table(step, group).tolist() == [(p + [0] * 4)[:4] for p in pages]
+
+
+def test_limits_hold_in_the_middle_of_a_block():
+    llm_args = {"max_seq_len": 6, "kv_cache_config": {"tokens_per_block": 8, "max_tokens": 64}}
+    manager = kvref.KVCacheManager(llm_args, [kvref.Layer()], tensors=False)
+    prefill(manager, "long", range(5))
+    decode(manager, ["long"])
+    prefill(manager, "done", [9], prefill_only=True)
+    prefill(manager, "drafting", [8])
+    manager.propose("drafting", [1])
+    for name, complaint in {
+        "long": "max_seq_len",
+        "done": "prefill_only",
+        "drafting": "drafts",
+    }.items():
+        with pytest.raises(kvref.InvalidRequestError, match=complaint):
+            manager.append({name: 7})
