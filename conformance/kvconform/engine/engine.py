@@ -162,6 +162,7 @@ class Engine:
         for seq in dict.fromkeys(tainted + failed):
             self._requeue(seq)
             seq.begins_anywhere = True
+            self.model.restarted(seq)
         self.model.leaving = [
             seq for seq in self.model.leaving if self.connector.is_busy_with(seq.name)
         ]

@@ -49,6 +49,12 @@ class CacheModel:
         copies = bool(offset) + any(rule.is_state for rule in self.rules)
         self.allocated(copies + self.settings.traits.spare_pages)
 
+    def restarted(self, seq: Seq) -> None:
+        """It is looked up again unseen, and so may take over any block of its prompt."""
+        if self.settings.partial and not self.settings.copies:
+            blocks = self.ledger.chain(seq.scope, seq.words[:-1])
+            self.forgive(Page(block, group) for block in blocks for group in range(len(self.rules)))
+
     def reserved(self, seq: Seq, span: range) -> None:
         block = self.settings.block
         self.allocated(blocks_for(span.stop, block) - blocks_for(span.start, block))
