@@ -135,10 +135,9 @@ def notices_of(cache, kind=None, **top):
 
 def test_kvref_names_the_fields_that_it_does_not_act_on():
     assert notices_of({"tokens_per_block": 3, "dtype": "float32"}) == []
-    cache = {"use_uvm": True, "block_reuse_config": {"swa_endpoint_rewind_tokens": 8}}
+    cache = {"use_uvm": True, "kv_events_config": {"publisher": "null"}}
     assert notices_of(cache, max_beam_width=2) == [
-        f"kvref does not act on {CACHE}.block_reuse_config.swa_endpoint_rewind_tokens, "
-        f"{CACHE}.use_uvm, max_beam_width"
+        f"kvref does not act on {CACHE}.kv_events_config.publisher, {CACHE}.use_uvm, max_beam_width"
     ]
 
 
