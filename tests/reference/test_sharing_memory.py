@@ -1,7 +1,7 @@
-"""The settings that decide what a hybrid model's memory is spent on."""
+"""What a pool's memory is spent on: the shares of its groups, and the pages that are kept."""
 
 import pytest
-from serving import make
+from serving import make, prefill
 
 import kvref
 
@@ -47,3 +47,16 @@ def test_rewind_spares_a_window_now_and_then():
     manager = windowed(8)
     serve_in_chunks(manager, range(300))
     assert manager.probe_reuse(None, range(200)) == 32 * 4
+
+
+def test_block_that_a_copy_leaves_idle_merges_with_its_twin():
+    manager = make(pages=12)
+    manager.admit("short", range(8))
+    manager.admit("long", range(17))
+    manager.computed(manager.reserve({"short": 8, "long": 17}))
+    manager.admit("fork", [*range(6), 77, 78])
+    manager.release("short")
+    manager.computed(manager.reserve({"fork": 2}))
+    usage = manager.usage()[0]
+    prefill(manager, "filler", range(100, 100 + 4 * (usage.free + usage.cached)))
+    assert manager.probe_reuse(None, range(17)) == 17
