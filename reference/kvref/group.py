@@ -65,8 +65,8 @@ class Group:
 
     def needed(self, position: int) -> Pages:
         """The blocks that a request must have in order to go on from `position`."""
-        stale, end = self.stale(position), blocks_for(position, self.tokens_per_block)
-        return np.concatenate((np.arange(stale.start), np.arange(stale.stop, end)))
+        runs = self.new_blocks(0, position, loading=True)
+        return np.concatenate([np.arange(run.start, run.stop) for run in runs])
 
     def new_blocks(self, first: int, length: int, *, loading: bool) -> Sequence[range]:
         """The runs of blocks, from `first` on, that get a page when a request grows to `length`.
