@@ -12,12 +12,10 @@ from kvconform.engine.connector import ScriptedConnector
 from kvconform.engine.errors import Violation
 from kvconform.engine.forms import require_form
 from kvconform.engine.forward import Access, Forward
-from kvconform.engine.memory import BackendMemory, SuiteMemory
 from kvconform.engine.mirror import Mirror
 from kvconform.engine.model.cache import CacheModel
 from kvconform.engine.model.conversations import ConversationModel
 from kvconform.engine.recording import Recording
-from kvconform.engine.rules import Rule
 from kvconform.engine.sequence import Prompt, Seq
 from kvconform.engine.starts import Starts
 from kvconform.engine.statistics import StatsAudit
@@ -46,14 +44,12 @@ class Engine:
         setup = config.setup(subject, self.connector, folder)
         self.backend = backend = Backend(subject.implementation, declared, setup)
         self.layout = backend.layout
-        self.rules = [Rule.of(config.layers[group.layers[0]]) for group in self.layout.groups]
+        self.forward = Forward(backend, config.layers, declared)
+        self.rules = self.forward.rules
         self.settings = Settings.of(config, declared, self.layout.traits)
         self.model = CacheModel(self.settings, self.layout, self.rules)
         self.conversations = ConversationModel(self.model)
         self.starts = Starts(self.model, self.conversations)
-        owned = Capability.TENSORS in declared
-        memory = BackendMemory(backend, config.layers) if owned else SuiteMemory(backend)
-        self.forward = Forward(backend, self.rules, memory)
         self.transfers = Transfers(self.connector, self.forward, self.recording, config.block)
         plain = not (config.connector or config.store or config.max_drafts)
         self.stats = (

@@ -1,7 +1,7 @@
 """The forward pass: write fingerprints where the manager says, and read them as attention would."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from kvconform.engine.backend import Backend
 from kvconform.engine.errors import Violation
 from kvconform.engine.fingerprint import Words, plane_mask
-from kvconform.engine.memory import Memory, Plane, Slots
+from kvconform.engine.memory import BackendMemory, Memory, Plane, Slots, SuiteMemory
 from kvconform.engine.rules import Rule
 from kvconform.engine.sequence import Seq
+from kvconform.protocol import Capability, Layer
 
 REMEMBERED_STEPS = 14
 
@@ -47,10 +48,13 @@ class Write(NamedTuple):
 
 
 class Forward:
-    def __init__(self, backend: Backend, rules: Sequence[Rule], memory: Memory) -> None:
+    def __init__(
+        self, backend: Backend, layers: Sequence[Layer], declared: Collection[Capability]
+    ) -> None:
         self._backend, self._layout = backend, backend.layout
-        self.rules = rules
-        self.memory = memory
+        self.rules = [Rule.of(layers[group.layers[0]]) for group in self._layout.groups]
+        owned = Capability.TENSORS in declared
+        self.memory: Memory = BackendMemory(backend, layers) if owned else SuiteMemory(backend)
         self.step = 0
         self.writes: list[Write] = []
         self._knows_all_writes = True
@@ -77,7 +81,7 @@ class Forward:
         for group in groups:
             slots = self.verify(group, [a for plan in plans[group] for a in plan.read_after])
             pages[self._layout.groups[group].pool].append(slots // self.page_width(group))
-        return {pool: _distinct(np.concatenate(used)) for pool, used in pages.items()}
+        return {pool: len(np.unique(np.concatenate(used))) for pool, used in pages.items()}
 
     def forget_writes(self, keep: int) -> None:
         self._knows_all_writes &= len(self.writes) <= keep
@@ -202,9 +206,3 @@ def _joined(accesses: Sequence[Access]) -> tuple[Slots, Words]:
         return accesses[0].slots, accesses[0].values
     slots = np.concatenate([access.slots for access in accesses])
     return slots, np.concatenate([access.values for access in accesses])
-
-
-def _distinct(pages: Slots) -> int:
-    """A sort, because counting by page number would take as long as the pool is large."""
-    pages.sort(kind="stable")
-    return int(np.count_nonzero(pages[1:] != pages[:-1])) + bool(len(pages))

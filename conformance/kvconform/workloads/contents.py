@@ -1,14 +1,12 @@
 """The engine's check of what every slot holds, for one request at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from kvconform.engine.backend import Backend
 from kvconform.engine.config import Config
 from kvconform.engine.forward import Forward
-from kvconform.engine.memory import BackendMemory, SuiteMemory
-from kvconform.engine.rules import Rule
 from kvconform.engine.sequence import Seq
-from kvconform.protocol import Copy, Request
+from kvconform.protocol import Capability, Copy, Request
 
 _REMEMBERED_WRITES = 64
 """They serve only to say who wrote a wrong value, and a trace has too many to keep them all."""
@@ -17,10 +15,8 @@ _REMEMBERED_WRITES = 64
 class ContentCheck:
     _seq: Seq
 
-    def __init__(self, backend: Backend, config: Config, owns_tensors: bool) -> None:
-        rules = [Rule.of(config.layers[group.layers[0]]) for group in backend.layout.groups]
-        memory = BackendMemory(backend, config.layers) if owns_tensors else SuiteMemory(backend)
-        self._forward = Forward(backend, rules, memory)
+    def __init__(self, backend: Backend, config: Config, declared: Collection[Capability]) -> None:
+        self._forward = Forward(backend, config.layers, declared)
         self._model = config.model
 
     def begin(self, request: Request) -> None:

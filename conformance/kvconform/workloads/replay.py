@@ -9,7 +9,7 @@ from kvconform.engine.connector import ScriptedConnector
 from kvconform.engine.engine import PATIENCE
 from kvconform.engine.errors import NoVerdict, Violation
 from kvconform.engine.subject import Subject
-from kvconform.protocol import Admission, Capability, Request
+from kvconform.protocol import Admission, Request
 from kvconform.workloads.contents import ContentCheck
 from kvconform.workloads.formats import Turn
 from kvconform.workloads.trace import Trace
@@ -40,8 +40,7 @@ class Replay:
             self._backend = Backend(subject.implementation, declared, setup)
         except Violation as refusal:  # The settings are the user's, so it may be right to refuse.
             raise NoVerdict(f"no manager with these settings: {refusal.finding.message}") from None
-        owns_tensors = Capability.TENSORS in declared
-        self._contents = ContentCheck(self._backend, config, owns_tensors) if check else None
+        self._contents = ContentCheck(self._backend, config, declared) if check else None
         self._chunk: int = config.llm_args["max_num_tokens"]
         self._decode = decode
 
