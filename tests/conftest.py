@@ -141,7 +141,7 @@ def project(tmp_path: Path) -> Project:
 @pytest.fixture(scope="session")
 def core_cases():
     """Gives the `--case` options for the first few cases of the core profile."""
-    from kvconform.cases import catalog
+    from kvconform.catalog import catalog
 
     ids = [case.id for case in catalog() if case.profile == "core"]
     return lambda count: [f"--case={case}" for case in ids[:count]]

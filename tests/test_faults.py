@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 
 from kvconform import load_implementation
-from kvconform.cases import catalog
-from kvconform.engine.connector import ScriptedConnector
-from kvconform.engine.runner import run_case
-from kvconform.engine.subject import Subject
+from kvconform.catalog import catalog
+from kvconform.driver.config import Subject
+from kvconform.driver.connector import ScriptedConnector
 from kvconform.faults import FAULTS, VARIANTS
+from kvconform.runner import run_case
 from kvconform.spec import CLAUSES
 
 CASES = {case.id: case for case in catalog()}

@@ -9,17 +9,15 @@ import jsonschema
 import pytest
 
 from kvconform.cases.interleavings import orders
-from kvconform.engine.recording import compress
-from kvconform.engine.runner import run_case
-from kvconform.engine.sim import Sim
-from kvconform.engine.subject import Subject
+from kvconform.catalog import load_case
+from kvconform.driver.config import Subject
 from kvconform.faults import FAULTS, VARIANTS
-from kvconform.fuzz.dice import Dice
-from kvconform.fuzz.machine import explore
-from kvconform.fuzz.situations import SITUATIONS, watcher
-from kvconform.fuzz.walks import walk_cases
-from kvconform.scenario import json_schema, load_case
-from kvconform.scenario.format import expand
+from kvconform.fuzz import walks
+from kvconform.fuzz.exploration import explore
+from kvconform.fuzz.situations import situations
+from kvconform.ops.stable_random import StableRandom
+from kvconform.runner import run_case
+from kvconform.scenario.format import json_schema
 
 CORNERS = Path(__file__).parent / "corners"
 
@@ -28,28 +26,43 @@ def subject_of(implementation):
     return Subject(implementation, implementation.declare({}))
 
 
-def situations_of(cases):
-    reached = Counter()
-    for case in cases:
-        with Sim(subject_of(VARIANTS["unbroken"]), case.config) as sim:
-            case.script(sim, reached=reached)
-    return reached
+@pytest.fixture
+def situations_of(monkeypatch):
+    """Counts how often the walks of some cases show each situation."""
+    reached, walk = Counter(), walks.walk
+
+    def watched_walk(sim, *arguments):
+        def observe(event):
+            reached.update({name: bool(shown) for name, shown in situations(sim.model, event)})
+
+        sim.driver.observers.append(observe)
+        walk(sim, *arguments)
+
+    def count(cases):
+        reached.clear()
+        for case in cases:
+            assert run_case(case, subject_of(VARIANTS["unbroken"])).outcome == "passed"
+        return dict(reached)
+
+    monkeypatch.setattr(walks, "walk", watched_walk)
+    return count
 
 
-def test_default_walks_reach_every_named_situation():
-    reached = situations_of(walk_cases())
-    assert [name for name in SITUATIONS if not reached[name]] == []
+def test_default_walks_reach_every_named_situation(situations_of):
+    reached = situations_of(walks.walk_cases())
+    assert len(reached) == 20
+    assert [name for name, count in reached.items() if not count] == []
 
 
-def test_walks_are_the_same_every_time():
-    cases = list(walk_cases())[-4:]
+def test_walks_are_the_same_every_time(situations_of):
+    cases = list(walks.walk_cases())[-4:]
     assert situations_of(cases) == situations_of(cases)
 
 
-def test_dice_follow_pythons_guaranteed_sequence():
+def test_choices_follow_pythons_guaranteed_sequence():
     # random.Random(0).random() begins 0.844..., 0.757..., 0.420...
-    dice = Dice(0)
-    assert [dice.below(1000) for _ in range(3)] == [844, 757, 420]
+    random = StableRandom(0)
+    assert [random.below(1000) for _ in range(3)] == [844, 757, 420]
 
 
 @pytest.mark.parametrize(
@@ -60,17 +73,9 @@ def test_every_interleaving_is_enumerated_once(requests, steps, count):
     assert len(found) == len(set(found)) == count
 
 
-@pytest.mark.parametrize("tokens", [[], [5], [1, 2], [1, 2, 3, 9, 9, 4, 5, 6, 7], [3, 2, 1]])
-def test_ranges_lose_no_token(tokens):
-    assert expand(compress(tokens)) == tokens
-
-
-def test_state_machine_passes_the_reference_and_catches_a_fault():
-    reached = Counter()
-    sound = subject_of(VARIANTS["unbroken"])
-    assert explore(sound, 0, 3, lambda sim: watcher(sim, reached)) == []
-    assert reached["steps"]
-    assert any(explore(subject_of(FAULTS["never-hits"]), seed, 2) for seed in range(10))
+def test_exploration_passes_the_reference_and_catches_a_fault():
+    assert list(explore(subject_of(VARIANTS["unbroken"]), 0, 3)) == []
+    assert any(explore(subject_of(FAULTS["never-hits"]), 0, 20))
 
 
 @pytest.mark.parametrize(

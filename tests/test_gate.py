@@ -6,7 +6,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from kvconform.cases import catalog
+from kvconform.catalog import catalog
 from kvconform.report.baseline import index_cases
 
 SCHEMAS = Path(__file__).parents[1] / "schemas"

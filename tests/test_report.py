@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 
 import kvconform
-from kvconform.cases import catalog
+from kvconform.catalog import catalog
 
 SCHEMA = json.loads((Path(__file__).parents[1] / "schemas/report.schema.json").read_text())
 RAISES = "def admit(self, request): print('some clue'); raise ValueError(request.tokens[:2])"

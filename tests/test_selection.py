@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvconform.cases import catalog
+from kvconform.catalog import catalog
 from kvconform.launcher.order import Order
 from kvconform.launcher.selection import select
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from kvconform.cases import catalog
+from kvconform.catalog import catalog
 from kvconform.report.baseline import Baseline, read_baseline
 from kvconform.spec import PROFILES
 

@@ -8,13 +8,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
-from kvconform.cases import catalog
-from kvconform.engine.case import Case
-from kvconform.engine.runner import run_case
-from kvconform.engine.subject import Subject
+from kvconform.catalog import catalog
+from kvconform.driver.config import Subject
 from kvconform.faults import FAULTS, VARIANTS, Fault, Variant
-from kvconform.reproduction import run_and_reproduce
 from kvconform.results import CaseResult
+from kvconform.runner import run_and_reproduce, run_case
+from kvconform.sim.case import Case
 
 SAMPLE_STRIDE = 397
 """A prime, so that the sample does not fall in step with the cases' parameters."""

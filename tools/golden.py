@@ -10,7 +10,7 @@ import backend_table
 from kvconform.config import golden as config
 from kvconform.config import manifest
 from kvconform.report import baseline, model
-from kvconform.scenario import json_schema as scenario_schema
+from kvconform.scenario.format import json_schema as scenario_schema
 from kvconform.spec import render
 
 ROOT = Path(__file__).resolve().parent.parent

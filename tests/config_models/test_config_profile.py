@@ -6,9 +6,9 @@ import pytest
 
 from kvconform.adapters.kvref import kvconform_implementation
 from kvconform.cases.config import config_cases
-from kvconform.engine.runner import run_case
-from kvconform.engine.subject import Subject
+from kvconform.driver.config import Subject
 from kvconform.protocol import Capability, Declaration, Parsed
+from kvconform.runner import run_case
 
 CASES = list(config_cases())
 

@@ -10,11 +10,11 @@ from types import CodeType
 
 import torch
 
-from kvconform.cases import catalog
-from kvconform.engine.case import Case
-from kvconform.engine.runner import run_case
-from kvconform.engine.subject import Subject
+from kvconform.catalog import catalog
+from kvconform.driver.config import Subject
 from kvconform.results import Outcome
+from kvconform.runner import run_case
+from kvconform.sim.case import Case
 from mutation.children import in_child, limit_time
 from mutation.records import Verdict
 from mutation.sources import ADAPTER, substitute

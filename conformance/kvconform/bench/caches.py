@@ -5,11 +5,11 @@ from typing import cast
 
 import numpy as np
 
-from kvconform.engine.backend import guarded
-from kvconform.engine.engine import PATIENCE
-from kvconform.engine.errors import Violation
-from kvconform.engine.subject import Subject
-from kvconform.engine.vetting import require_methods
+from kvconform.driver.backend import guarded
+from kvconform.driver.config import Subject
+from kvconform.driver.driver import PATIENCE
+from kvconform.driver.errors import Violation
+from kvconform.driver.validation import require_methods
 from kvconform.protocol import (
     Admission,
     Capability,

@@ -13,7 +13,7 @@ import sys
 from collections.abc import Sequence
 
 from kvconform.bench.caches import FILLER_TOKENS, full_cache
-from kvconform.engine.errors import NoVerdict
+from kvconform.driver.errors import NoVerdict
 from kvconform.launcher.subjects import load_subject
 
 _FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"

@@ -11,10 +11,9 @@ from typing import Literal, NamedTuple, TypeVar
 import numpy as np
 
 from kvconform.bench.caches import FILLER_TOKENS, full_cache, random_tokens
-from kvconform.engine.backend import guarded
-from kvconform.engine.config import MOST_BLOCKS
-from kvconform.engine.errors import NoVerdict
-from kvconform.engine.subject import Subject
+from kvconform.driver.backend import guarded
+from kvconform.driver.config import MOST_BLOCKS, Subject
+from kvconform.driver.errors import NoVerdict
 from kvconform.protocol import Timed, Timing
 
 T = TypeVar("T")

@@ -1,13 +1,9 @@
 """The cases, in a module for each chapter of the spec."""
 
-from functools import cache
 from importlib import import_module
 
-from kvconform.cases.config import config_cases
-from kvconform.cases.parity import parity_cases
 from kvconform.cases.registry import REGISTERED
-from kvconform.engine.case import Case
-from kvconform.scenario import golden_cases
+from kvconform.sim.case import Case
 
 _CHAPTERS = (
     "paging",
@@ -30,11 +26,6 @@ _CHAPTERS = (
 )
 
 
-@cache
-def catalog() -> list[Case]:
-    """Every case of the default run, in a fixed order."""
-    from kvconform.fuzz.walks import walk_cases  # It builds on this package's registry.
-
+def written_cases() -> list[Case]:
     modules = [import_module(f"{__name__}.{chapter}").__name__ for chapter in _CHAPTERS]
-    cases = [case for module in modules for case in REGISTERED[module]]
-    return [*cases, *parity_cases(cases), *walk_cases(), *config_cases(), *golden_cases()]
+    return [case for module in modules for case in REGISTERED[module]]

@@ -1,29 +1,29 @@
 """Synchronous loads, and the growth of tables with a connector attached."""
 
-from kvconform.cases.registry import BLOCKS, EDGES, ON_OFF, POLICIES, case
+from kvconform.cases.registry import BLOCKS, EDGES, ON_OFF, case
 from kvconform.cases.separation import variants
-from kvconform.engine.rules import blocks_for
-from kvconform.engine.sequence import Seq
-from kvconform.engine.sim import Sim
+from kvconform.configs import POLICIES
+from kvconform.driver.rules import blocks_for
+from kvconform.driver.state import Seq
 from kvconform.protocol import Capability
+from kvconform.sim.sim import Sim
 
 MIXED = ["gemma", "sinks", "mamba-hybrid", "deepseek-v4"]
 
 
 def _decode_trace(sim: Sim, seq: Seq, steps: int) -> list[tuple[int, int]]:
     """After prefill and after each token: the request's blocks, and the pages in use."""
-    trace = [(len(set(sim.pages(seq))), sim.in_use())]
+    trace = [(len(set(sim.driver.pages(seq))), sim.in_use())]
     for _ in range(steps):
         sim.decode(seq)
-        trace.append((len(set(sim.pages(seq))), sim.in_use()))
+        trace.append((len(set(sim.driver.pages(seq))), sim.in_use()))
     return trace
 
 
 @case("CONN-1", "CONN-3", "CONN-4", block=BLOCKS, matched=[0, 1], policy=POLICIES, connector=True)
 def table_grows_in_decode_as_without_a_connector(sim: Sim, matched: int) -> None:
     prompt, steps = sim.tokens(max(2, 2 * sim.block - 2)), min(sim.block, 16) * 2 + 2
-    sim.connector.offers["alice"] = matched * sim.block
-    alice = sim.prefill("alice", prompt)
+    alice = sim.prefill("alice", prompt, external=matched * sim.block)
     sim.expect_hit("CONN-2", alice, matched * sim.block)
     trace = _decode_trace(sim, alice, steps)
     needed = [blocks_for(len(prompt) + step, sim.block) for step in range(steps + 1)]
@@ -46,8 +46,7 @@ def table_grows_in_decode_as_without_a_connector(sim: Sim, matched: int) -> None
 )
 def external_tokens_follow_the_local_hit(sim: Sim, edge: int) -> None:
     stem = sim.serve("alice", sim.tokens(edge, blocks=2)).tokens
-    sim.connector.offers["bob"] = 4 * sim.block
-    bob = sim.prefill("bob", stem + sim.tokens(2, blocks=4))
+    bob = sim.prefill("bob", stem + sim.tokens(2, blocks=4), external=4 * sim.block)
     sim.decode(bob, steps=2)
     sim.finish(bob)
     sim.serve("carol", bob.tokens)
@@ -67,8 +66,7 @@ def external_tokens_fill_every_group(sim: Sim, local: int) -> None:
     prompt = sim.tokens(2, blocks=8)
     if local:
         sim.serve("alice", prompt[: local * sim.block])
-    sim.connector.offers["bob"] = 6 * sim.block
-    sim.decode(sim.prefill("bob", prompt), steps=3)
+    sim.decode(sim.prefill("bob", prompt, external=6 * sim.block), steps=3)
     sim.serve("carol", prompt[: 5 * sim.block] + sim.tokens(1))
 
 
@@ -83,12 +81,11 @@ def external_tokens_fill_every_group(sim: Sim, local: int) -> None:
 def load_waits_for_room(sim: Sim, offered: int) -> None:
     """Room comes a little at a time, so the load is tried where it only just fits."""
     holders = sim.crowd()
-    sim.connector.offers["alice"] = offered * sim.block
-    prompt = sim.tokens(2, blocks=offered)
-    while not (alice := sim.try_prefill("alice", prompt)) and holders:
+    prompt, external = sim.tokens(2, blocks=offered), offered * sim.block
+    while not (alice := sim.try_prefill("alice", prompt, external=external)) and holders:
         sim.abort(holders.pop())
     sim.abort(*holders)
-    sim.decode(alice or sim.prefill("alice", prompt))
+    sim.decode(alice or sim.prefill("alice", prompt, external=external))
 
 
 @case(
@@ -109,10 +106,9 @@ def picture_survives_preemption(sim: Sim, offered: int) -> None:
     sim.try_advance(*seqs)
     sim.abort(*holders)
     sim.advance(*seqs)
-    request = sim.preempt(seqs[0])
+    sim.preempt(seqs[0])
     sim.overwrite_idle_memory()
-    sim.connector.offers["alice"] = offered * sim.block
-    sim.decode(sim.resume(request), seqs[1], steps=2)
+    sim.decode(sim.resume(seqs[0], external=offered * sim.block), seqs[1], steps=2)
 
 
 @case("CONN-5", needs=[Capability.LORA], field=["lora"], connector=True)
@@ -121,5 +117,4 @@ def picture_survives_preemption(sim: Sim, offered: int) -> None:
 def connector_is_told_what_separates_caches(sim: Sim, field: str) -> None:
     prompt = sim.tokens(1, blocks=3)
     for number, details in enumerate(variants(sim, field)):
-        sim.connector.offers[f"r{number}"] = sim.block * (number % 2)
-        sim.serve(f"r{number}", prompt, **details)
+        sim.serve(f"r{number}", prompt, external=sim.block * (number % 2), **details)

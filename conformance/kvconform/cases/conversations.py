@@ -1,15 +1,16 @@
 """`per_conversation`: which turns stay reusable, and which must be gone.
 
-The engine's model judges every hit, so most scripts only have to look at each turn.
+The model judges every hit, so most scripts only have to look at each turn.
 """
 
 from functools import partial
 from itertools import combinations
 
 from kvconform.cases.registry import EDGES, ON_OFF, case
-from kvconform.engine.sequence import Seq
-from kvconform.engine.sim import Sim
-from kvconform.protocol import Capability, Reason, Request
+from kvconform.driver.state import Seq
+from kvconform.ops.cache import CloseConversation
+from kvconform.protocol import Capability, Reason
+from kvconform.sim.sim import Sim
 
 NEEDS = [Capability.REUSE, Capability.POLICIES, Capability.CONVERSATIONS]
 SHAPES = ["gemma", "mamba-hybrid"]
@@ -59,16 +60,16 @@ def cancelled_turn_leaves_the_records_alone(sim: Sim, ran: int, reason: Reason) 
     cancelled = sim.admit("cancelled", first.tokens + sim.tokens(blocks=4), conversation="chat")
     if ran:
         sim.advance(cancelled, count=3 * sim.block)
-    sim.release(cancelled, reason)
+    sim.release(reason, cancelled)
     look_at(sim, first)
     look_at(sim, first, take_turn(sim, "retry", first))
 
 
 @turn_case("CONV-4", "CONV-2", "PAGE-3", shape=SHAPES, pages=24)
 def turn_that_cannot_fit_leaves_the_records_alone(sim: Sim) -> None:
-    """A manager that admits it may evict for it. One that refuses it still owes every hit."""
+    """A manager that admits it may evict for it. One that refuses it must still give every hit."""
     first = take_turn(sim, "first", None)
-    giant = first.tokens + sim.tokens(blocks=sim.model.budget.room)
+    giant = first.tokens + sim.tokens(blocks=sim.driver.room)
     sim.abort(sim.try_prefill("giant", giant, conversation="chat"))
     look_at(sim, first, take_turn(sim, "second", first))
 
@@ -81,7 +82,7 @@ def turn_counts_once_its_prefill_has_ended(sim: Sim, edge: int, ending: Reason) 
     look_at(sim, first, second)
     third = sim.prefill("third", second.tokens + sim.tokens(blocks=4), conversation="chat")
     sim.decode(second, third)
-    sim.release(second, ending)
+    sim.release(ending, second)
     look_at(sim, second, third)
 
 
@@ -151,8 +152,9 @@ def overlapping_turns(sim: Sim, earlier: bool, order: str) -> None:
 @turn_case("CONV-5", "CALL-1", shape=["window-only"], waiting=[1100], pages=12)
 def abandoned_conversations_never_cause_a_refusal(sim: Sim, waiting: int = 0) -> None:
     """The turns that wait and never run overflow a table of 1,024 open conversations."""
-    requests = (Request(f"w{n}", sim.tokens(1), conversation=f"w{n}") for n in range(waiting))
-    sim.abort(*map(sim.submit, requests))
+    sim.abort(
+        *(sim.try_admit(f"w{n}", sim.tokens(1), conversation=f"w{n}") for n in range(waiting))
+    )
     for number in range(sim.pool_blocks):
         with sim.blame("CONV-5", "PAGE-2"):
             sim.serve(f"turn-{number}", sim.tokens(1, blocks=2), conversation=f"c{number}")
@@ -185,9 +187,9 @@ def closing_releases_every_record(sim: Sim, active: bool) -> None:
     second, bystander = take_turn(sim, "second", first), take_turn(sim, "other", None, chat="other")
     pending = [sim.admit("pending", sim.tokens(blocks=3), conversation="chat")] if active else []
     for chat in ("chat", "chat", "never-opened"):
-        sim.close_conversation(chat)
-    if Capability.PROBE in sim.capabilities:
-        matched = sim.backend.count("probe", second.scope, second.tokens, ())
-        sim.expect_equal("CONV-7", "a probe of the last turn", matched, 0)
+        sim.do(CloseConversation(chat))
+    if Capability.PROBE in sim.driver.capabilities:
+        with sim.blame("CONV-7", "CONV-3"):
+            sim.expect_equal("CONV-7", "a probe of the last turn", sim.probe(second.tokens), 0)
     sim.advance(*pending)
     look_at(sim, first, second, bystander, take_turn(sim, "afresh", None), *pending)

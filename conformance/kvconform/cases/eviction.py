@@ -2,9 +2,10 @@
 
 from functools import partial
 
-from kvconform.cases.registry import BLOCKS, POLICIES, WIDE_BLOCKS, case
-from kvconform.engine.sim import Sim
+from kvconform.cases.registry import BLOCKS, WIDE_BLOCKS, case
+from kvconform.configs import POLICIES
 from kvconform.protocol import Capability
+from kvconform.sim.sim import Sim
 
 lru_case = partial(case, needs=[Capability.REUSE], traits={"eviction": "lru"}, pages=16)
 

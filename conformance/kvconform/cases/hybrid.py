@@ -1,9 +1,9 @@
 """Windows, sinks, recurrent state and compressed caches, in every mix."""
 
-from kvconform.cases.registry import EDGES, ON_OFF, POLICIES, case
-from kvconform.engine.sim import Sim
+from kvconform.cases.registry import EDGES, ON_OFF, case
+from kvconform.configs import POLICIES, SHAPES
 from kvconform.protocol import Capability
-from kvconform.shapes import SHAPES
+from kvconform.sim.sim import Sim
 
 REUSE = [Capability.REUSE]
 MODELS = ["llama", "gemma", "mamba-hybrid", "deepseek-v4"]
@@ -81,7 +81,7 @@ def hit_at_every_length(sim: Sim, edge: int) -> None:
     sim.advance(alice)
     sim.finish(alice)
     lengths = range(1, alice.prompt_length + 1)
-    for length in lengths if Capability.PROBE in sim.capabilities else ():
+    for length in lengths if Capability.PROBE in sim.driver.capabilities else ():
         sim.probe(alice.tokens[:length])
     for length in lengths[:: -sim.block - 1]:
         sim.serve(f"fork-at-{length}", alice.tokens[:length] + sim.tokens(1))
@@ -102,7 +102,7 @@ def groups_lose_different_pages_to_eviction(sim: Sim, taken: int) -> None:
 
 @case("KV-1", "KV-2", needs=REUSE, shape=MIXES, edge=[0, 1], policy=POLICIES[:2])
 def sharers_decode_past_a_common_window_or_state(sim: Sim, edge: int) -> None:
-    """What one sharer drops from its window or folds into its state, the others still need."""
+    """What one sharer drops from its window or adds to its state, the others still need."""
     prompt = sim.tokens(edge, blocks=3)
     alice = sim.prefill("alice", prompt)
     bob, carol = (sim.prefill(name, prompt + sim.tokens(1)) for name in ("bob", "carol"))
@@ -122,9 +122,9 @@ def sharers_decode_past_a_common_window_or_state(sim: Sim, edge: int) -> None:
 def twins_start_in_one_batch(sim: Sim) -> None:
     """A state that is due in this step cannot be read in this step."""
     stem = sim.tokens(blocks=4)
-    twins = [sim.admit("alice", stem), sim.admit("bob", stem + sim.tokens(2))]
-    sim.advance(*twins)
-    sim.decode(*twins)
+    pair = [sim.admit("alice", stem), sim.admit("bob", stem + sim.tokens(2))]
+    sim.advance(*pair)
+    sim.decode(*pair)
     sim.serve("carol", stem + sim.tokens(2))
 
 
@@ -145,8 +145,8 @@ def refusal_by_any_one_group(sim: Sim) -> None:
     """A request takes pages in several groups, and gives them all back if one has no room."""
     prompt = sim.serve("seed", sim.tokens(blocks=2)).tokens
     alice = sim.prefill("alice", sim.tokens(-1, blocks=2))
-    strangers = sim.crowd()
+    fillers = sim.crowd()
     for _ in range(2):
         sim.abort(sim.try_prefill("bob", prompt + sim.tokens(blocks=2)))
-    sim.abort(*strangers)
+    sim.abort(*fillers)
     sim.decode(alice, steps=2)

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from kvconform.cases.registry import POLICIES, case
-from kvconform.engine.sim import Sim
-from kvconform.protocol import Request
+from kvconform.cases.registry import case
+from kvconform.configs import POLICIES
+from kvconform.ops.steps import Append, Step
+from kvconform.sim.sim import Sim
 
 PAIR = ("admit", "chunk", "rest", "release")
 TRIPLE = ("admit", "rest", "release")
@@ -28,14 +29,14 @@ def _play(
         action, name = program[done[index]], "abc"[index]
         done[index] += 1
         if action == "admit":
-            sim.submit(Request(name, prompts[index], conversation="chat"))
+            sim.try_admit(name, prompts[index], conversation="chat")
         elif (seq := sim.live.get(name)) and action == "release":
-            sim.release(seq, "aborted" if seq.remaining else "finished")
+            sim.release("aborted" if seq.remaining else "finished", seq)
         elif seq and action == "chunk" and seq.remaining:
-            sim.step({seq: sim.block + 1})
+            sim.do(Step({seq.name: sim.block + 1}))
         elif seq and sim.try_advance(seq):
-            sim.append({seq: index})
-            sim.step({seq: 1})
+            sim.do(Append({seq.name: index}))
+            sim.do(Step({seq.name: 1}))
 
 
 def _play_all(sim: Sim, prompts: Sequence[list[int]], program: Sequence[str]) -> None:
@@ -64,6 +65,6 @@ def every_order_of_two_requests(sim: Sim, first: str) -> None:
 
 @case("KV-1", "KV-2", "PAGE-3", pages=5)
 def every_order_of_three_requests(sim: Sim) -> None:
-    """A prompt, a fork of it and a stranger, in a pool that holds any two of them but not all."""
+    """A prompt, a fork of it and another, in a pool that holds any two of them but not all."""
     prompt = sim.tokens(-1, blocks=2)
     _play_all(sim, [prompt, prompt[: sim.block + 1] + sim.tokens(1), sim.tokens(blocks=2)], TRIPLE)

@@ -1,8 +1,9 @@
 """Allocation, growth, refusal, abort and preemption. None of these cases needs reuse."""
 
-from kvconform.cases.registry import BLOCKS, CHUNKS, EDGES, ON_OFF, POLICIES, case
-from kvconform.engine.sim import Sim
-from kvconform.protocol import Reason, Request
+from kvconform.cases.registry import BLOCKS, CHUNKS, EDGES, ON_OFF, case
+from kvconform.configs import POLICIES
+from kvconform.protocol import Reason
+from kvconform.sim.sim import Sim
 
 
 @case("CALL-1", "CALL-2", "CALL-3", "KV-1", "PAGE-1", block=BLOCKS, chunk=CHUNKS, edge=EDGES)
@@ -60,31 +61,32 @@ def request_may_fill_the_whole_pool(sim: Sim) -> None:
 @case("KV-2", "PAGE-2", "PAGE-3", block=BLOCKS, edge=EDGES, pages=12)
 def refusal_leaves_live_data_intact(sim: Sim, edge: int) -> None:
     alice = sim.prefill("alice", sim.tokens(edge, blocks=3))
-    strangers = sim.crowd()
+    fillers = sim.crowd()
     prompt = sim.tokens(blocks=4)
     for _ in range(2):
         sim.abort(sim.try_prefill("bob", prompt))
-    sim.finish(*strangers)
+    sim.finish(*fillers)
     sim.decode(alice, sim.prefill("bob", prompt))
 
 
 @case("KV-2", "PAGE-2", "PAGE-3", block=BLOCKS, pages=8)
 def refused_decode_goes_on_once_there_is_room(sim: Sim) -> None:
     alice = sim.prefill("alice", sim.tokens(blocks=2))
-    strangers = sim.crowd()
+    fillers = sim.crowd()
     sim.sample(alice)
     sim.try_advance(alice)
-    sim.abort(*strangers)
+    sim.abort(*fillers)
     sim.advance(alice)
     sim.decode(alice, steps=2)
 
 
 @case("KV-2", "PAGE-3", block=BLOCKS, chunk=["short", "long"], pages=10)
 def batch_that_only_partly_fits(sim: Sim) -> None:
-    requests = [Request(f"r{n}", sim.tokens(n - 1, blocks=4)) for n in range(4)]
-    waiting = [seq for request in requests if (seq := sim.submit(request))]
+    waiting = [
+        seq for n in range(4) if (seq := sim.try_admit(f"r{n}", sim.tokens(n - 1, blocks=4)))
+    ]
     while waiting and not sim.try_advance(*waiting):
-        sim.release(waiting.pop(), "preempted")
+        sim.release("preempted", waiting.pop())
 
 
 @case("PAGE-1", block=16, max_seq_len=[64, 66, 79])
@@ -97,7 +99,7 @@ def request_reaches_the_longest_length(sim: Sim) -> None:
 @case("CALL-1", "KV-2", "PAGE-3", block=BLOCKS, chunk=["long", "whole"], pages=6)
 def prompt_longer_than_the_pool(sim: Sim) -> None:
     alice = sim.prefill("alice", sim.tokens(blocks=1))
-    sim.try_prefill("giant", sim.tokens(1, blocks=sim.model.budget.room))
+    sim.try_prefill("giant", sim.tokens(1, blocks=sim.driver.room))
     sim.decode(alice)
 
 
@@ -136,10 +138,10 @@ def preempt_between_any_two_steps(sim: Sim, steps: int, evicted: bool) -> None:
         if not alice.remaining:
             sim.sample(alice)
         sim.advance(alice, count=sim.chunk)
-    request = sim.preempt(alice)
+    sim.preempt(alice)
     if evicted:
         sim.overwrite_idle_memory()
-    sim.decode(sim.resume(request), steps=3)
+    sim.decode(sim.resume(alice), steps=3)
 
 
 @case("KV-1", "PAGE-3", block=[1, 16], reason=["finished", "aborted", "preempted"])
@@ -147,7 +149,7 @@ def released_id_is_used_for_another_prompt(sim: Sim, reason: Reason) -> None:
     for blocks in (3, 1, 4):
         alice = sim.prefill("alice", sim.tokens(1, blocks=blocks))
         sim.decode(alice)
-        sim.release(alice, reason)
+        sim.release(reason, alice)
 
 
 @case("PAGE-2", "PAGE-3", "KV-1", block=BLOCKS, pages=12)
@@ -159,7 +161,7 @@ def pool_turns_over_many_times(sim: Sim) -> None:
         shared = stem[: n * len(stem) // 9 % (len(stem) + 1)]
         visitor = sim.prefill(f"visitor-{n}", shared + sim.tokens(1 + n % 3, blocks=n % 2))
         sim.decode(visitor)
-        sim.release(visitor, "aborted" if n % 4 == 3 else "finished")
+        sim.release("aborted" if n % 4 == 3 else "finished", visitor)
     sim.decode(resident)
 
 

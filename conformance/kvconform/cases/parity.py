@@ -6,8 +6,9 @@ from functools import partial
 from itertools import zip_longest
 from zlib import crc32
 
-from kvconform.engine.case import Case
-from kvconform.engine.sim import Sim
+from kvconform.driver.events import Measured
+from kvconform.sim.case import Case
+from kvconform.sim.sim import Sim
 
 _ONE_IN = 12
 _MOST_PAGES = 128
@@ -37,12 +38,24 @@ def parity_cases(workloads: Iterable[Case]) -> Iterator[Case]:
             )
 
 
+def _steps(workload: Case, sim: Sim) -> list[object]:
+    """For each step, what was granted and how many pages of each pool were in use."""
+    steps: list[object] = []
+
+    def observe(event: object) -> None:
+        if isinstance(event, Measured) and event.step is not None:
+            granted = {seq.name: span for seq, span in event.step.items()}
+            steps.append((granted, [usage.in_use for usage in event.usages]))
+
+    sim.driver.observers.append(observe)
+    workload.script(sim)
+    return list(steps)
+
+
 def _compare(workload: Case, sim: Sim) -> None:
     with sim.sibling(connector=False) as plain:
-        workload.script(plain)
-        baseline = list(plain.trace)
-    workload.script(sim)
-    for number, (found, expected) in enumerate(zip_longest(sim.trace, baseline), start=1):
+        baseline = _steps(workload, plain)
+    for number, (found, expected) in enumerate(zip_longest(_steps(workload, sim), baseline), 1):
         sim.expect(
             "CONN-1",
             found == expected,

@@ -1,8 +1,9 @@
 """Hits that end inside a block."""
 
-from kvconform.cases.registry import ON_OFF, POLICIES, WIDE_BLOCKS, case
-from kvconform.engine.sim import Sim
+from kvconform.cases.registry import ON_OFF, WIDE_BLOCKS, case
+from kvconform.configs import POLICIES
 from kvconform.protocol import Capability
+from kvconform.sim.sim import Sim
 
 PARTIAL = [Capability.REUSE, Capability.PARTIAL_REUSE]
 OFFSETS = ["first", "middle", "last"]
@@ -71,7 +72,7 @@ def source_of_a_copy_survives_until_it_is_copied(sim: Sim) -> None:
     alice = sim.serve("alice", sim.tokens(2, blocks=1))
     bob = sim.admit("bob", alice.tokens + sim.tokens(1))
     sim.overwrite_idle_memory()
-    sim.stranger(sim.pool_blocks - 6)
+    sim.filler(sim.pool_blocks - 6)
     sim.try_advance(sim.admit("eve", sim.tokens(blocks=3)), bob)
 
 
@@ -120,11 +121,11 @@ def busy_block_is_not_copied(sim: Sim) -> None:
 @case("PART-3", "KV-1", needs=PARTIAL, block=WIDE_BLOCKS, extra=[0, -1], copy=False)
 def idle_block_is_taken_over(sim: Sim, extra: int) -> None:
     alice = sim.prefill("alice", sim.tokens(extra, blocks=2))
-    pages = sim.pages(alice)
+    pages = sim.driver.pages(alice)
     sim.finish(alice)
     bob = sim.prefill("bob", alice.tokens[: sim.block + 2] + sim.tokens(1))
     sim.expect_hit("PART-3", bob, sim.block + 2)
-    sim.expect_equal("PART-3", "bob's table", sim.pages(bob), pages)
+    sim.expect_equal("PART-3", "bob's table", sim.driver.pages(bob), pages)
     sim.serve("alice-again", alice.tokens + sim.tokens(1))
 
 

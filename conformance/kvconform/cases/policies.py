@@ -1,8 +1,9 @@
 """When each policy commits."""
 
-from kvconform.cases.registry import BLOCKS, DELAYED_POLICIES, EDGES, ON_OFF, POLICIES, case
-from kvconform.engine.sim import Sim
+from kvconform.cases.registry import BLOCKS, DELAYED_POLICIES, EDGES, ON_OFF, case
+from kvconform.configs import POLICIES
 from kvconform.protocol import Capability, Reason
+from kvconform.sim.sim import Sim
 
 NEEDS = [Capability.REUSE, Capability.POLICIES]
 STEPPED = ["short", "block", "long"]
@@ -55,7 +56,7 @@ def whole_prompt_is_reusable_while_its_request_decodes(sim: Sim, edge: int) -> N
 def cancel_in_mid_prefill(sim: Sim, reason: Reason) -> None:
     alice = sim.admit("alice", sim.tokens(blocks=5))
     sim.advance(alice, count=2 * sim.block + 1)
-    sim.release(alice, reason)
+    sim.release(reason, alice)
     sim.serve("bob", alice.tokens)
 
 

@@ -1,10 +1,10 @@
 """Whole-block reuse: what must hit, what must not, and who keeps shared pages alive."""
 
-from dataclasses import replace
-
-from kvconform.cases.registry import BLOCKS, CHUNKS, EDGES, ON_OFF, POLICIES, case
-from kvconform.engine.sim import VOCABULARY, Sim
+from kvconform.cases.registry import BLOCKS, CHUNKS, EDGES, ON_OFF, case
+from kvconform.configs import POLICIES
+from kvconform.ops.steps import Revert
 from kvconform.protocol import Capability
+from kvconform.sim.sim import VOCABULARY, Sim
 
 REUSE = [Capability.REUSE]
 
@@ -103,7 +103,9 @@ def shared_prefix_outlives_either_owner(sim: Sim, leaver: str) -> None:
     stem = sim.tokens(blocks=2)
     sim.serve("seed", stem + sim.tokens(1))
     alice, bob = (sim.prefill(name, stem + sim.tokens(1)) for name in ("alice", "bob"))
-    sim.expect_equal("REUSE-5", "bob's table", sim.pages(bob)[:2], sim.pages(alice)[:2])
+    sim.expect_equal(
+        "REUSE-5", "bob's table", sim.driver.pages(bob)[:2], sim.driver.pages(alice)[:2]
+    )
     sim.finish(sim.live[leaver])
     sim.overwrite_idle_memory()
     sim.decode(*sim.live.values())
@@ -116,7 +118,9 @@ def hundreds_share_one_prefix(sim: Sim) -> None:
     sim.serve("seed", stem + sim.tokens(1))
     seqs = [sim.admit(f"r{n}", stem + sim.tokens(1)) for n in range(260)]
     sim.advance(*seqs)
-    sim.expect_equal("REUSE-5", "the last table", sim.pages(seqs[-1])[:2], sim.pages(seqs[0])[:2])
+    sim.expect_equal(
+        "REUSE-5", "the last table", sim.driver.pages(seqs[-1])[:2], sim.driver.pages(seqs[0])[:2]
+    )
     sim.finish(*seqs[:4])
     sim.overwrite_idle_memory()
     sim.finish(*seqs[4:-1])
@@ -134,15 +138,15 @@ def hundreds_share_one_prefix(sim: Sim) -> None:
 )
 def same_prefix_computed_twice_at_once(sim: Sim, leaver: int) -> None:
     stem = sim.tokens(1, blocks=2)
-    twins = [sim.admit(name, stem + sim.tokens(blocks=1)) for name in ("alice", "bob")]
-    sim.advance(*twins)
-    sim.decode(*twins)
-    sim.finish(twins.pop(leaver))
-    sim.serve("carol", twins[0].tokens + sim.tokens(1))
+    pair = [sim.admit(name, stem + sim.tokens(blocks=1)) for name in ("alice", "bob")]
+    sim.advance(*pair)
+    sim.decode(*pair)
+    sim.finish(pair.pop(leaver))
+    sim.serve("carol", pair[0].tokens + sim.tokens(1))
     sim.overwrite_idle_memory()
-    sim.decode(*twins, steps=2)
-    sim.finish(*twins)
-    sim.serve("dave", twins[0].tokens)
+    sim.decode(*pair, steps=2)
+    sim.finish(*pair)
+    sim.serve("dave", pair[0].tokens)
 
 
 @case("KV-1", "KV-2", "PAGE-3", needs=REUSE, block=BLOCKS, partial=ON_OFF)
@@ -178,8 +182,7 @@ def reverted_chunk_is_not_reusable(sim: Sim, live: bool) -> None:
     """A manager may index blocks when it reserves them, so only reading them shows this."""
     alice = sim.admit("alice", sim.tokens(1, blocks=4))
     sim.advance(alice, count=sim.block)
-    sim.reserve({alice: 2 * sim.block})
-    sim.revert()
+    sim.do(Revert({alice.name: 2 * sim.block}))
     if not live:
         sim.preempt(alice)
     with sim.blame("REVERT-1", "REUSE-1", "KV-1"):
@@ -198,7 +201,7 @@ def hit_is_held_until_its_request_runs(sim: Sim) -> None:
 def hit_whose_remainder_does_not_fit(sim: Sim) -> None:
     """The hit's own idle pages are all that is left, and must not count as room as well."""
     prompt = sim.serve("alice", sim.tokens(blocks=3)).tokens
-    holder = sim.stranger(sim.pool_blocks - 3)
+    holder = sim.filler(sim.pool_blocks - 3)
     longer = prompt + sim.tokens(1, blocks=1)
     for _ in range(2):
         sim.abort(sim.try_prefill("bob", longer))
@@ -229,7 +232,7 @@ def sampled_token_is_dropped_and_replaced(sim: Sim) -> None:
     prompt = sim.tokens(-1, blocks=2)
     alice = sim.prefill("alice", prompt)
     sim.sample(alice)
-    sim.decode(sim.resume(replace(sim.preempt(alice), tokens=prompt + sim.tokens(2))))
+    sim.decode(sim.resume(sim.preempt(alice), tokens=prompt + sim.tokens(2)))
     sim.serve("bob", alice.tokens + sim.tokens(2))
 
 
@@ -251,6 +254,6 @@ def reuse_can_be_turned_off(sim: Sim) -> None:
 @case("REUSE-3", needs=[Capability.REUSE], block=[4, 32], shares=[True, False], pages=12)
 def prompt_that_can_never_fit_evicts_nothing(sim: Sim, shares: bool) -> None:
     prompt = sim.serve("alice", sim.tokens(1, blocks=2)).tokens
-    giant = prompt * shares + sim.tokens(1, blocks=sim.model.budget.room)
+    giant = prompt * shares + sim.tokens(1, blocks=sim.driver.room)
     sim.abort(sim.try_prefill("giant", giant))
     sim.serve("bob", prompt)

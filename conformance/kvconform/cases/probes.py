@@ -1,9 +1,10 @@
 """The probe. The engine holds each one to the bounds of a hit, and to the admission after it."""
 
-from kvconform.cases.registry import BLOCKS, ON_OFF, POLICIES, WIDE_BLOCKS, case
+from kvconform.cases.registry import BLOCKS, ON_OFF, WIDE_BLOCKS, case
 from kvconform.cases.scopes import image
-from kvconform.engine.sim import Sim
+from kvconform.configs import POLICIES
 from kvconform.protocol import Capability, Scope
+from kvconform.sim.sim import Sim
 
 PROBE = [Capability.REUSE, Capability.PROBE]
 
@@ -69,6 +70,6 @@ def probe_holds_no_page(sim: Sim) -> None:
 def probe_does_not_renew_a_prefix(sim: Sim) -> None:
     older, newer = (sim.serve(name, sim.tokens(blocks=3)).tokens for name in ("older", "newer"))
     sim.probe(older)
-    sim.stranger(sim.pool_blocks - 3)
+    sim.filler(sim.pool_blocks - 3)
     kept = sim.probe(older), sim.probe(newer)
     sim.expect_equal("PROBE-2", "what is left of the older and the newer", kept, (0, len(newer)))

@@ -1,11 +1,13 @@
-"""Statistics, which the engine checks after each step, and events, checked at each probe."""
+"""Statistics, which are checked after each step, and events, checked at each probe."""
 
 from functools import partial
 
-from kvconform.cases.registry import BLOCKS, EDGES, ON_OFF, POLICIES, case
+from kvconform.cases.registry import BLOCKS, EDGES, ON_OFF, case
 from kvconform.cases.scopes import image
-from kvconform.engine.sim import Sim
+from kvconform.configs import POLICIES
+from kvconform.ops.steps import Revert
 from kvconform.protocol import Capability, Scope
+from kvconform.sim.sim import Sim
 
 STATS = [Capability.REUSE, Capability.STATS]
 EVENTS = [Capability.REUSE, Capability.PROBE]
@@ -25,7 +27,7 @@ def blocks_are_counted_as_they_are_used(sim: Sim, edge: int) -> None:
 def refused_and_withdrawn_requests_count_nothing(sim: Sim) -> None:
     prompt = sim.serve("alice", sim.tokens(blocks=2)).tokens + sim.tokens(blocks=3)
     sim.abort(sim.admit("withdrawn", prompt))
-    holder = sim.stranger(sim.pool_blocks - 3)
+    holder = sim.filler(sim.pool_blocks - 3)
     for _ in range(2):
         sim.abort(sim.try_prefill("bob", prompt))
     sim.abort(holder)
@@ -43,20 +45,18 @@ def reverted_steps_count_nothing(sim: Sim, edge: int) -> None:
     prompt = sim.serve("alice", sim.tokens(edge, blocks=2)).tokens
     bob = sim.admit("bob", prompt + sim.tokens(-edge, blocks=2))
     for _ in range(2):
-        sim.reserve({bob: sim.block})
-        sim.revert()
+        sim.do(Revert({bob.name: sim.block}))
         sim.advance(bob, count=sim.block)
     sim.advance(bob)
     sim.sample(bob)
-    sim.reserve({bob: 1})
-    sim.revert()
+    sim.do(Revert({bob.name: 1}))
     sim.advance(bob)
 
 
 def probe_all(sim: Sim) -> None:
-    for seq in sim.admitted:
-        sim.probe(seq.tokens, seq.scope, seq.media)
-        sim.probe(seq.tokens[: 2 * sim.block], seq.scope, seq.media)
+    for seq in sim.driver.admitted:
+        sim.probe(seq.tokens, scope=seq.scope, media=seq.media)
+        sim.probe(seq.tokens[: 2 * sim.block], scope=seq.scope, media=seq.media)
 
 
 @event_case(
@@ -82,12 +82,12 @@ def mirror_follows_stores_and_evictions(sim: Sim) -> None:
 
 @event_case("EVENT-1", block=[1, 16], pages=12)
 def mirror_follows_duplicates(sim: Sim) -> None:
-    """Either twin may hold the copy that the index keeps, so each leaves first once."""
+    """Either request may hold the copy that the index keeps, so each leaves first once."""
     for order in (1, -1):
         prompt = sim.tokens(blocks=3)
-        twins = [sim.admit(name, prompt) for name in ("alice", "bob")]
-        sim.advance(*twins)
-        for leaver in twins[::order]:
+        pair = [sim.admit(name, prompt) for name in ("alice", "bob")]
+        sim.advance(*pair)
+        for leaver in pair[::order]:
             sim.finish(leaver)
             probe_all(sim)
             sim.overwrite_idle_memory()

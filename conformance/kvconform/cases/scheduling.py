@@ -1,9 +1,12 @@
 """Draft tokens, reserving ahead, and reverting."""
 
-from kvconform.cases.registry import EDGES, ON_OFF, POLICIES, case
-from kvconform.engine.sequence import Seq
-from kvconform.engine.sim import Sim
+from kvconform.cases.registry import EDGES, ON_OFF, case
+from kvconform.configs import POLICIES
+from kvconform.driver.state import Seq
+from kvconform.ops.drafts import Accept, Propose
+from kvconform.ops.steps import Reserve, Revert, Run
 from kvconform.protocol import Capability, Reason
+from kvconform.sim.sim import Sim
 
 REWINDABLE = ["llama", "short-window", "two-windows", "sinks", "deepseek-v4"]
 SHAPES = ["llama", "short-window", "two-windows", "mamba-hybrid"]
@@ -13,11 +16,11 @@ def speculate(sim: Sim, accepted: dict[Seq, int]) -> list[int]:
     """One step with drafts. Returns the last request's tokens, with all that it proposed."""
     sim.sample(*accepted)
     for seq in accepted:
-        sim.propose(seq, sim.tokens(sim.config.max_drafts))
+        sim.do(Propose(seq.name, sim.tokens(sim.config.max_drafts)))
     proposed = list(seq.tokens)
     sim.advance(*accepted)
     for seq, count in accepted.items():
-        sim.accept(seq, count)
+        sim.do(Accept(seq.name, count))
     return proposed
 
 
@@ -30,7 +33,7 @@ def rejected_drafts_are_rewound_across_every_edge(sim: Sim) -> None:
     with sim.blame("DRAFT-1", "PAGE-1", "PAGE-4"):
         for count in (0, 0, 0, most, 1, most - 1, 0):
             speculate(sim, {alice: count, bob: most - count})
-            sim.usage()
+            sim.driver.usage()
         sim.overwrite_idle_memory()
         sim.decode(alice, bob)
 
@@ -52,6 +55,27 @@ def only_accepted_drafts_become_reusable(sim: Sim, accepted: int) -> None:
         sim.serve("follows-the-drafts", proposed + sim.tokens(1))
     sim.finish(alice)
     sim.serve("follows-the-reply", alice.tokens + sim.tokens(1))
+
+
+@case(
+    "DRAFT-2",
+    "PAGE-3",
+    needs=[Capability.REUSE],
+    shape=REWINDABLE[:2],
+    max_drafts=6,
+    computed=ON_OFF,
+    reason=["aborted", "finished"],
+)
+def request_ends_with_drafts_pending(sim: Sim, computed: bool, reason: Reason) -> None:
+    alice = sim.prefill("alice", sim.tokens(-2, blocks=2))
+    sim.sample(alice)
+    sim.do(Propose("alice", sim.tokens(sim.config.max_drafts)))
+    proposed = list(alice.tokens)
+    if computed:
+        sim.advance(alice)
+    sim.release(reason, alice)
+    with sim.blame("DRAFT-2", "REUSE-1", "REUSE-6", "KV-1"):
+        sim.serve("follows-the-drafts", proposed + sim.tokens(1))
 
 
 @case("PAGE-2", "DRAFT-1", block=[4, 16], max_drafts=3, pages=4)
@@ -77,15 +101,15 @@ def drafts_reach_the_longest_length(sim: Sim) -> None:
 def next_step_is_reserved_before_this_one_has_run(sim: Sim) -> None:
     """A newcomer in each step takes whatever pages the reservation ahead has let go."""
     alice = sim.admit("alice", sim.tokens(1, blocks=4))
-    sim.reserve({alice: sim.block + 1})
+    sim.do(Reserve({alice.name: sim.block + 1}))
     with sim.blame("AHEAD-1", "PAGE-1", "KV-2"):
         for number in range(10):
             if not alice.remaining:
                 sim.sample(alice)
             newcomer = sim.admit(f"newcomer-{number}", sim.tokens(1))
-            sim.reserve({alice: sim.block + 1, newcomer: 1})
-            sim.run()
-        sim.run()
+            sim.do(Reserve({alice.name: sim.block + 1, newcomer.name: 1}))
+            sim.do(Run())
+        sim.do(Run())
     sim.advance(alice)
     sim.serve("bob", alice.tokens + sim.tokens(1))
 
@@ -103,10 +127,10 @@ def request_ends_with_its_next_step_reserved(sim: Sim, edge: int, reason: Reason
     alice, bob = (sim.prefill(name, sim.tokens(edge - 1, blocks=2)) for name in ("alice", "bob"))
     for _ in range(2):
         sim.sample(alice, bob)
-        sim.reserve({alice: 1, bob: 1})
-    sim.run()
-    sim.release(alice, reason)
-    sim.run()
+        sim.do(Reserve({alice.name: 1, bob.name: 1}))
+    sim.do(Run())
+    sim.release(reason, alice)
+    sim.do(Run())
     sim.advance(bob)
     sim.serve("carol", alice.tokens + sim.tokens(1))
 
@@ -126,8 +150,7 @@ def reverted_step_leaves_no_trace(sim: Sim, edge: int) -> None:
     with sim.blame("REVERT-1", "PAGE-4", "HYB-3", "REUSE-1", "CALL-2"):
         for _ in range(2):
             before = sim.in_use()
-            sim.reserve({alice: 2 * sim.block})
-            sim.revert()
+            sim.do(Revert({alice.name: 2 * sim.block}))
             grew = alice.first_step and sim.in_use() > before
             sim.expect(
                 "REVERT-1",

@@ -2,9 +2,11 @@
 
 from hashlib import sha256
 
-from kvconform.cases.registry import BLOCKS, EDGES, ON_OFF, POLICIES, case
-from kvconform.engine.sim import Sim
+from kvconform.cases.registry import BLOCKS, EDGES, ON_OFF, case
+from kvconform.configs import POLICIES
+from kvconform.ops.steps import Append
 from kvconform.protocol import Capability, Media, Scope
+from kvconform.sim.sim import Sim
 
 LORA, SALT, MEDIA = (
     [Capability.REUSE, c] for c in (Capability.LORA, Capability.SALT, Capability.MEDIA)
@@ -103,7 +105,7 @@ def scopes_stay_apart_when_they_compute_together(sim: Sim, scopes: str) -> None:
     seqs = [sim.admit(f"r{n}", prompt, scope=s) for n, s in enumerate(NEAR_SCOPES[scopes][:3])]
     sim.advance(*seqs)
     for token in reply:
-        sim.append(dict.fromkeys(seqs, token))
+        sim.do(Append({seq.name: token for seq in seqs}))
         sim.advance(*seqs)
     seqs[1] = sim.resume(sim.preempt(seqs[1]))
     sim.finish(*seqs)

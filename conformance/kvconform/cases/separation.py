@@ -5,8 +5,9 @@ from typing import Any
 
 from kvconform.cases.registry import case
 from kvconform.cases.scopes import image
-from kvconform.engine.sim import Sim
+from kvconform.ops.steps import Reserve, Revert, Run
 from kvconform.protocol import Capability, Scope
+from kvconform.sim.sim import Sim
 
 FIELDS = {"lora": Capability.LORA, "salt": Capability.SALT, "media": Capability.MEDIA}
 
@@ -65,11 +66,11 @@ def store_serves_only_its_own_model(sim: Sim, ahead: bool = False, local: int = 
     stem = sim.tokens(blocks=4)
     alice = sim.admit("alice", stem)
     if ahead:
-        sim.reserve({alice: sim.block})
+        sim.do(Reserve({alice.name: sim.block}))
         for _ in range(3):
-            sim.reserve({alice: sim.block})
-            sim.run()
-        sim.run()
+            sim.do(Reserve({alice.name: sim.block}))
+            sim.do(Run())
+        sim.do(Run())
     sim.advance(alice)
     sim.finish(alice)
     prompt = stem + sim.tokens(2)
@@ -96,8 +97,7 @@ def store_is_read_at_every_boundary(sim: Sim) -> None:
 def store_gets_nothing_from_a_reverted_step(sim: Sim) -> None:
     alice = sim.admit("alice", sim.tokens(1, blocks=4))
     sim.advance(alice, count=sim.block)
-    sim.reserve({alice: alice.remaining})
-    sim.revert()
+    sim.do(Revert({alice.name: alice.remaining}))
     sim.abort(alice)
     sim.idle()
     with sim.sibling() as other, other.blame("REVERT-1", "KV-1"):

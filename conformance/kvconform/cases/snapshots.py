@@ -2,9 +2,11 @@
 
 from functools import partial
 
-from kvconform.cases.registry import DELAYED_POLICIES, EDGES, ON_OFF, POLICIES, case
-from kvconform.engine.sim import Sim
+from kvconform.cases.registry import DELAYED_POLICIES, EDGES, ON_OFF, case
+from kvconform.configs import POLICIES
+from kvconform.ops.steps import Reserve, Run
 from kvconform.protocol import Capability
+from kvconform.sim.sim import Sim
 
 NEEDS = [Capability.REUSE, Capability.POLICIES]
 POINTS = ["none", "aligned", "unaligned", "from-start", "from-end"]
@@ -48,10 +50,14 @@ def snapshots_are_committed_in_mid_prefill(sim: Sim, ahead: bool = False) -> Non
     """A step that is reserved ahead must not change a state before its snapshot is taken."""
     alice = sim.admit("alice", sim.tokens(blocks=6))
     if ahead:
-        sim.reserve({alice: sim.config.setting("mamba_state_config.periodic_snapshot_interval")})
-        sim.reserve({alice: 1})
-        sim.run()
-        sim.run()
+        sim.do(
+            Reserve(
+                {alice.name: sim.config.setting("mamba_state_config.periodic_snapshot_interval")}
+            )
+        )
+        sim.do(Reserve({alice.name: 1}))
+        sim.do(Run())
+        sim.do(Run())
     sim.advance(alice, count=3 * sim.block - 1 - alice.position)
     sim.serve("bob", alice.tokens[: alice.position] + sim.tokens(1))
     sim.advance(alice, count=2 * sim.block)
@@ -92,7 +98,7 @@ def third_prompt_hits_where_two_have_forked(sim: Sim, edge: int) -> None:
 @state_case("SNAP-4", policy="all_reusable")
 def overriding_the_policy_gives_a_warning(sim: Sim) -> None:
     sim.serve("alice", sim.tokens(blocks=1))
-    warned = any(notice.topic == "policy" for notice in sim.notices)
+    warned = any(notice.topic == "policy" for notice in sim.driver.notices)
     sim.expect("SNAP-4", warned, "all_reusable acts as per_request, with no warning")
 
 
@@ -106,7 +112,7 @@ def overriding_the_policy_gives_a_warning(sim: Sim) -> None:
 )
 def final_chunk_of_a_prefill_server_is_moved(sim: Sim) -> None:
     alice = sim.prefill("alice", sim.tokens(sim.block // 2, blocks=1), prefill_only=True)
-    copies = sum(usage.cached for usage in sim.usage())
+    copies = sum(usage.cached for usage in sim.driver.usage())
     sim.expect_equal("SNAP-5", "the count of cached pages that alice does not hold", copies, 0)
     sim.finish(alice)
     sim.decode(sim.prefill("bob", alice.tokens + sim.tokens(1)))

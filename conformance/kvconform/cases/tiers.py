@@ -2,9 +2,11 @@
 
 from functools import partial
 
-from kvconform.cases.registry import EDGES, ON_OFF, POLICIES, case
-from kvconform.engine.sim import Sim
+from kvconform.cases.registry import EDGES, ON_OFF, case
+from kvconform.configs import POLICIES
+from kvconform.ops.requests import Reset, Suspend
 from kvconform.protocol import Capability
+from kvconform.sim.sim import Sim
 
 REUSE = [Capability.REUSE]
 SHAPES = ["llama", "gemma", "mamba-hybrid"]
@@ -88,7 +90,7 @@ def full_tier_drops_only_its_oldest(sim: Sim) -> None:
 def suspended_request_makes_room_and_resumes(sim: Sim, edge: int) -> None:
     alice = sim.prefill("alice", sim.tokens(edge, blocks=3))
     for turn in range(2):
-        sim.suspend(alice)
+        sim.do(Suspend("alice"))
         bob = sim.try_prefill(f"bob-{turn}", sim.tokens(blocks=sim.pool_blocks))
         sim.expect("TIER-4", bob, "a suspended request keeps another from the device")
         sim.finish(bob)
@@ -116,10 +118,10 @@ def suspended_request_shares_its_prefix(sim: Sim, then: str) -> None:
     """With little or no room below, what cannot be moved must stay where it is."""
     stem = sim.tokens(1, blocks=2)
     alice, bob = (sim.prefill(name, stem + sim.tokens(blocks=1)) for name in ("alice", "bob"))
-    sim.suspend(alice)
+    sim.do(Suspend("alice"))
     sim.overwrite_idle_memory()
     sim.finish(bob)
-    sim.suspend(alice)
+    sim.do(Suspend("alice"))
     sim.overwrite_idle_memory()
     sim.decode(sim.prefill("carol", alice.tokens + sim.tokens(1)))
     (sim.decode if then == "resume" else sim.abort)(alice)
@@ -169,8 +171,8 @@ def reset_empties_every_tier(sim: Sim, tails: bool = False) -> None:
         if tails:
             sim.serve(f"shorter-{number}", prompt[:-2])
         sim.serve(f"before-{number}", prompt, conversation="chat")
-    sim.reset()
-    cached = [usage.cached for usage in sim.usage()]
+    sim.do(Reset())
+    cached = [usage.cached for usage in sim.driver.usage()]
     sim.expect_equal("TIER-6", "the count of cached pages by pool", cached, [0] * len(cached))
     with sim.blame("TIER-6", "POLICY-2", "SNAP-1", "SNAP-2", "HYB-1", "CONV-3"):
         for number, prompt in enumerate(prompts):

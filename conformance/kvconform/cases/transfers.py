@@ -3,9 +3,11 @@
 from functools import partial
 
 from kvconform.cases.registry import DELAYED_POLICIES, EDGES, ON_OFF, case
-from kvconform.engine.sequence import Seq
-from kvconform.engine.sim import Sim
+from kvconform.driver.state import Seq
+from kvconform.ops.steps import Step
+from kvconform.ops.transfers import Transfer
 from kvconform.protocol import Capability, Reason
+from kvconform.sim.sim import Sim
 
 SHAPES = ["llama", "gemma", "mamba-hybrid"]
 LONE_SHAPES = ["window-only", "state-only"]
@@ -15,12 +17,10 @@ connector_case = partial(case, needs=[Capability.REUSE], connector=True, pages=2
 
 
 def start_load(sim: Sim, name: str, prompt: list[int], blocks: int) -> Seq:
-    sim.connector.offers[name] = blocks * sim.block
-    sim.connector.delayed.add(name)
-    seq = sim.admit(name, prompt)
+    seq = sim.admit(name, prompt, external=blocks * sim.block, load="asynchronous")
     for _ in range(2):
-        sim.step({seq: seq.remaining})
-    sim.expect("CONN-6", name in sim.connector.loads, f"{name} gets no pages for its load")
+        sim.do(Step({seq.name: seq.remaining}))
+    sim.expect("CONN-6", name in sim.driver.connector.loads, f"{name} gets no pages for its load")
     return seq
 
 
@@ -41,11 +41,11 @@ def request_waits_for_its_load(sim: Sim, local: int, evicting: bool) -> None:
     bystander = sim.prefill("bystander", sim.tokens(1))
     alice = start_load(sim, "alice", prompt, 4)
     sim.decode(bystander)
-    sim.transfers.land(alice)
-    sim.step({alice: 1})
+    sim.do(Transfer("alice", "load-writes"))
+    sim.do(Step({alice.name: 1}))
     if evicting:
         sim.overwrite_idle_memory()
-    sim.end_load(alice)
+    sim.do(Transfer("alice", "load-ends"))
     sim.advance(alice)
     sim.decode(alice, bystander)
     sim.serve("bob", prompt)
@@ -57,7 +57,7 @@ def pages_that_are_still_loading_are_no_hit(sim: Sim) -> None:
     alice = start_load(sim, "alice", prompt, 3)
     with sim.blame("CONN-6", "REUSE-1", "KV-1"):
         bob = sim.prefill("bob", prompt)
-    sim.end_load(alice)
+    sim.do(Transfer("alice", "load-ends"))
     sim.advance(alice)
     sim.decode(alice, bob)
 
@@ -75,18 +75,18 @@ def request_ends_during_its_load(sim: Sim, reason: Reason, point: str) -> None:
     prompt = sim.tokens(2, blocks=4)
     alice = start_load(sim, "alice", prompt, 3)
     if point != "started":
-        sim.end_load(alice)
+        sim.do(Transfer("alice", "load-ends"))
     if point == "reported":
-        sim.step({})
-    sim.release(alice, reason)
+        sim.do(Step({}))
+    sim.release(reason, alice)
     with sim.blame("CONN-8", "KV-2", "PAGE-3", "PAGE-4", "HYB-3"):
-        strangers = occupy_all_idle_memory(sim)
+        fillers = occupy_all_idle_memory(sim)
         if point == "started":
-            sim.end_load(alice)
+            sim.do(Transfer("alice", "load-ends"))
         sim.idle()
-        sim.abort(*strangers)
-        sim.usage()
-    sim.serve("alice", prompt)
+        sim.abort(*fillers)
+        sim.driver.usage()
+    sim.serve("alice", prompt, external=3 * sim.block)
 
 
 @connector_case("CONN-8", "PAGE-3", offered=[0, 2], delayed=ON_OFF)
@@ -94,13 +94,11 @@ def request_ends_during_its_load(sim: Sim, reason: Reason, point: str) -> None:
 def request_ends_before_it_has_any_page(
     sim: Sim, offered: int, delayed: bool, saved: bool = False
 ) -> None:
-    sim.connector.saving |= {"alice"} if saved else set()
-    prompt = sim.tokens(2, blocks=3)
-    sim.connector.offers["alice"] = offered * sim.block
-    sim.connector.delayed |= {"alice"} if delayed else set()
-    sim.abort(sim.admit("alice", prompt))
-    if "alice" in sim.connector.loads:
-        sim.end_load(sim.admitted[-1])
+    prompt, load = sim.tokens(2, blocks=3), "asynchronous" if delayed else "synchronous"
+    alice = sim.admit("alice", prompt, external=offered * sim.block, load=load)
+    sim.release("aborted", alice, save=saved)
+    if "alice" in sim.driver.connector.loads:
+        sim.do(Transfer("alice", "load-ends"))
     sim.idle()
     sim.serve("bob", prompt)
 
@@ -120,7 +118,7 @@ def asynchronous_load_fails(sim: Sim, local: int, then: str) -> None:
     alice = start_load(sim, "alice", prompt, 4)
     if then == "abort-first":
         sim.abort(alice)
-    sim.end_load(alice, fails=True)
+    sim.do(Transfer("alice", "load-fails"))
     with sim.blame("CONN-9", "KV-1", "KV-2", "PAGE-2"):
         sim.idle()
         if then == "run":
@@ -141,10 +139,9 @@ def asynchronous_load_fails(sim: Sim, local: int, then: str) -> None:
 def synchronous_load_fails(sim: Sim, sharer: bool, then: str) -> None:
     """The step has run on garbage. Neither the loaded pages nor those it wrote may be reused."""
     prompt = sim.tokens(2, blocks=5)
-    sim.connector.offers["alice"] = 3 * sim.block
-    sim.connector.failing.add("alice")
-    seqs = [sim.admit(name, prompt) for name in ("alice", "sharer")[: 1 + sharer]]
-    sim.step({seq: len(prompt) for seq in seqs})
+    seqs = [sim.admit("alice", prompt, external=3 * sim.block, load="failing")]
+    seqs += [sim.admit("sharer", prompt)] if sharer else []
+    sim.do(Step({seq.name: len(prompt) for seq in seqs}))
     with sim.blame("CONN-9", "KV-1", "KV-2", "PAGE-2"):
         if then == "abort":
             sim.abort(seqs.pop(0))
@@ -163,15 +160,16 @@ def synchronous_load_fails(sim: Sim, sharer: bool, then: str) -> None:
 def save_keeps_the_pages_of_an_ended_request(sim: Sim, edge: int, reason: Reason) -> None:
     alice = sim.prefill("alice", sim.tokens(edge - 2, blocks=3))
     sim.decode(alice, steps=2)
-    sim.connector.saving.add("alice")
-    sim.release(alice, reason)
+    sim.release(reason, alice, save=True)
     sim.expect(
-        "CONN-7", "alice" in sim.connector.saves, "the connector is not told that alice ended"
+        "CONN-7",
+        "alice" in sim.driver.connector.saves,
+        "the connector is not told that alice ended",
     )
     sim.decode(sim.prefill("sharer", alice.tokens[:-1] + sim.tokens(1)))
-    sim.transfers.read_for_save(alice)
+    sim.do(Transfer("alice", "save-reads"))
     sim.abort(sim.live["sharer"], *occupy_all_idle_memory(sim))
-    sim.transfers.end_save(alice)
+    sim.do(Transfer("alice", "save-ends"))
     sim.idle()
 
 
@@ -179,11 +177,10 @@ def save_keeps_the_pages_of_an_ended_request(sim: Sim, edge: int, reason: Reason
 def transfers_end_in_any_order(sim: Sim, order: str) -> None:
     stem = sim.tokens(blocks=2)
     savers = [sim.prefill(f"saver-{n}", stem + sim.tokens(1)) for n in range(2)]
-    sim.connector.saving |= {seq.name for seq in savers}
-    sim.finish(*savers)
+    sim.release("finished", *savers, save=True)
     loaders = [start_load(sim, f"loader-{n}", stem + sim.tokens(1, blocks=2), 3) for n in range(2)]
     for index in map(int, order):
-        sim.transfers.end_save(savers[index])
-        sim.end_load(loaders[index])
+        sim.do(Transfer(savers[index].name, "save-ends"))
+        sim.do(Transfer(loaders[index].name, "load-ends"))
         sim.advance(loaders[index])
         sim.overwrite_idle_memory()

@@ -9,7 +9,7 @@ from contextlib import contextmanager, redirect_stdout
 from typer import Exit
 
 from kvconform.cli.guard import NO_VERDICT
-from kvconform.engine.errors import NoVerdict, Violation
+from kvconform.driver.errors import NoVerdict, Violation
 from kvconform.launcher.order import UsageError
 from kvconform.loading import LoadError
 

@@ -64,6 +64,19 @@ class DraftsAreCommitted(Hooked):
         super().accept(request, count)
 
 
+@fault(
+    "pending-drafts-are-committed-at-release",
+    "DRAFT-2",
+    "request_ends_with_drafts_pending[shape=llama,computed=on,reason=aborted]",
+)
+class PendingDraftsAreCommittedAtRelease(Hooked):
+    """A request that ends commits all that it has computed, its unverified drafts too."""
+
+    def commit_end(self, request: Request, *, closing: bool) -> int:
+        end = super().commit_end(request, closing=closing)
+        return request.history if closing and end else end
+
+
 @fault("drafts-count-twice", "PAGE-2", "drafts_reach_the_end_of_the_pool[block=4]")
 class DraftsCountTwice(Hooked):
     """The check for room adds the drafts to a length that includes them."""

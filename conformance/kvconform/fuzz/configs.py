@@ -3,11 +3,10 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
-from kvconform.cases.registry import POLICIES, SNAPSHOTS, take_config
-from kvconform.engine.config import Config
-from kvconform.fuzz.dice import Dice
+from kvconform.configs import POLICIES, SHAPES, SNAPSHOTS, take_config
+from kvconform.driver.config import Config
+from kvconform.ops.stable_random import StableRandom
 from kvconform.protocol import Capability, Layer
-from kvconform.shapes import SHAPES
 from kvconform.spec import PROFILES
 
 NEEDS: dict[str, list[Capability]] = {
@@ -26,63 +25,68 @@ _ROOMY = 160
 _ATTEMPTS = 64
 
 
-def random_config(dice: Dice, profile: str, block: int, declared: Collection[Capability]) -> Config:
+def random_config(
+    random: StableRandom, profile: str, block: int, declared: Collection[Capability]
+) -> Config:
     """Features are left out more and more often, until the backend can take what is left."""
     for attempt in range(_ATTEMPTS + 1):
-        config = _draw(dice, profile, block, 1 - attempt / _ATTEMPTS)
+        config = _draw(random, profile, block, 1 - attempt / _ATTEMPTS)
         if config.needs() <= set(declared):
             break
     return config
 
 
-def _draw(dice: Dice, profile: str, block: int, eagerness: float) -> Config:
+def _draw(random: StableRandom, profile: str, block: int, eagerness: float) -> Config:
     def uses(feature: str, probability: float) -> bool:
         earlier = PROFILES.index(feature) < PROFILES.index(profile)
-        return feature == profile or (earlier and dice.chance(probability * eagerness))
+        return feature == profile or (earlier and random.chance(probability * eagerness))
 
     def perhaps(probability: float) -> bool:
-        return dice.chance(probability * eagerness)
+        return random.chance(probability * eagerness)
 
-    # A pool is tight, so that it evicts and refuses, or roomy, so that every hit is owed.
-    arguments: dict[str, Any] = {"block": block, "pages": dice.pick([5, 7, 9, 13, _ROOMY, _ROOMY])}
+    # A pool is tight, so that it evicts and refuses, or roomy, so that every hit is required.
+    arguments: dict[str, Any] = {
+        "block": block,
+        "pages": random.pick([5, 7, 9, 13, _ROOMY, _ROOMY]),
+    }
     if uses("reuse", 1) and perhaps(0.4):
-        arguments |= dice.pick([{"partial": False}, {"partial": False}, {"copy": False}])
+        arguments |= random.pick([{"partial": False}, {"partial": False}, {"copy": False}])
     if uses("policies", 0.5):
-        arguments["policy"] = dice.pick(POLICIES)
+        arguments["policy"] = random.pick(POLICIES)
     if uses("conversations", 0.2):
-        arguments |= {"policy": "per_conversation", "turns": 1 + dice.below(3)}
+        arguments |= {"policy": "per_conversation", "turns": 1 + random.below(3)}
     if uses("stats", 0.15):
         arguments["events"] = 2**16
     arguments["connector"] = uses("connector", 0.2)
     if uses("tiers", 0):
         arguments |= {
-            "host": dice.pick([2, 6, _ROOMY]),
-            "disk": dice.pick([3, _ROOMY]) * perhaps(0.3),
+            "host": random.pick([2, 6, _ROOMY]),
+            "disk": random.pick([3, _ROOMY]) * perhaps(0.3),
         }
     layers = (
-        _layers(dice, block, eagerness)
+        _layers(random, block, eagerness)
         if profile == "conversations" or uses("hybrid", 0.6)
         else SHAPES["llama"](block)
     )
     if any(layer.kind == "recurrent" for layer in layers):
-        arguments["snapshots"] = dice.pick(list(SNAPSHOTS))
+        arguments["snapshots"] = random.pick(list(SNAPSHOTS))
     elif profile in ("connector", "tiers") and perhaps(0.3):
-        arguments["max_drafts"] = dice.pick([1, 3, 2 * block + 1])
+        arguments["max_drafts"] = random.pick([1, 3, 2 * block + 1])
     return take_config(arguments, layers)
 
 
-def _layers(dice: Dice, block: int, eagerness: float) -> tuple[Layer, ...]:
+def _layers(random: StableRandom, block: int, eagerness: float) -> tuple[Layer, ...]:
     def window(sinks: int = 0) -> Layer:
         return Layer(
-            "window", max(2, dice.pick([1, 2, 3]) * block + dice.pick([-2, -1, 0, 1])), sinks
+            "window", max(2, random.pick([1, 2, 3]) * block + random.pick([-2, -1, 0, 1])), sinks
         )
 
     rare: list[Callable[[], Layer]] = [
         lambda: Layer("recurrent"),
         lambda: Layer("recurrent"),
-        lambda: window(dice.pick([1, block, block + 1])),
-        lambda: Layer("compressed", ratio=dice.pick([1, block]), keys_only=True),
+        lambda: window(random.pick([1, block, block + 1])),
+        lambda: Layer("compressed", ratio=random.pick([1, block]), keys_only=True),
     ]
-    kinds: list[Callable[[], Layer]] = [window, Layer, *(rare if dice.chance(eagerness) else ())]
-    layers = [dice.pick(kinds)() for _ in range(1 + dice.below(3))]
+    kinds: list[Callable[[], Layer]] = [window, Layer, *(rare if random.chance(eagerness) else ())]
+    layers = [random.pick(kinds)() for _ in range(1 + random.below(3))]
     return tuple(layers) if any(layer != Layer() for layer in layers) else (*layers, window())

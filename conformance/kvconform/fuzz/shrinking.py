@@ -1,71 +1,55 @@
 """Makes a failing scenario short: drops steps, then tokens and details, while it still fails."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import MISSING, fields, replace
 from itertools import islice
 from typing import Any
 
-from kvconform.engine.recording import Document, compress
-from kvconform.scenario.format import expand
+from kvconform.ops.steps import Batch, Step
+from kvconform.scenario.format import Scenario
 
-Steps = list[Document]
+Steps = list[Any]
 
 _MOST_REPLAYS = 600
 _WHOLE = 4096
 """A chunk that takes a whole prompt, and so makes its later steps needless."""
-_OPTIONAL = (
-    "scope",
-    "media",
-    "conversation",
-    "priority",
-    "prefill_only",
-    "load",
-    "external",
-    "save",
-)
 
 
-def shrink(scenario: Document, fails: Callable[[Document], bool]) -> Document:
-    """A lenient scenario skips what a removal has made unlawful, so any subset of it can run."""
-    steps, budget = scenario["steps"], _MOST_REPLAYS
-    while budget:
-        before = steps
+def shrink(scenario: Scenario, fails: Callable[[Scenario], bool]) -> Scenario:
+    """A lenient scenario skips what a removal has made invalid, so any subset of it can run."""
+    budget, before = _MOST_REPLAYS, None
+    while scenario is not before:
+        before = scenario
         for simplify in (_without_requests, _without_runs, _with_simpler_steps):
             position = 0
-            while budget and (candidate := _nth(simplify(steps), position)) is not None:
+            while budget and (found := [*islice(simplify(scenario.steps), position, position + 1)]):
                 budget -= 1
-                if candidate and fails(scenario | {"steps": candidate}):
-                    steps = candidate
+                if found[0] and fails(smaller := scenario.model_copy(update={"steps": found[0]})):
+                    scenario = smaller
                 else:
                     position += 1
-        if steps is before:
-            break
-    return scenario | {"steps": steps}
-
-
-def _nth(candidates: Iterator[Steps], position: int) -> Steps | None:
-    return next(islice(candidates, position, None), None)
+    return scenario
 
 
 def _without_requests(steps: Steps) -> Iterator[Steps]:
-    for name in dict.fromkeys(step["request"] for step in steps if "request" in step):
-        yield [s for step in steps if step.get("request") != name and (s := _without(step, name))]
+    for name in dict.fromkeys(step.request for step in steps if hasattr(step, "request")):
+        yield [rest for step in steps if (rest := _without(step, name))]
 
 
-def _without(step: Document, name: str) -> Document | None:
+def _without(step: Any, name: str) -> Any:
     """The step without this request's part, or `None` if that was all of it."""
-    for field in ("wanted", "sampled"):
-        if name in step.get(field, ()):
-            rest = {other: value for other, value in step[field].items() if other != name}
-            return step | {field: rest} if rest else None
-    return step
+    for field, value in vars(step).items():
+        if isinstance(value, Mapping) and name in value:
+            rest = {other: value[other] for other in value if other != name}
+            return rest and replace(step, **{field: rest})
+    return None if getattr(step, "request", None) == name else step
 
 
 def _without_runs(steps: Steps) -> Iterator[Steps]:
-    size = len(steps) // 2
-    while size:
+    size = len(steps)
+    while size := size // 2:
         for start in range(0, len(steps), size):
             yield steps[:start] + steps[start + size :]
-        size //= 2
 
 
 def _with_simpler_steps(steps: Steps) -> Iterator[Steps]:
@@ -74,14 +58,13 @@ def _with_simpler_steps(steps: Steps) -> Iterator[Steps]:
             yield [*steps[:index], simpler, *steps[index + 1 :]]
 
 
-def _simpler(step: Document) -> Iterator[Document]:
-    for field in _OPTIONAL:
-        if field in step and step["op"] != "close":
-            yield {key: value for key, value in step.items() if key != field}
-    if step["op"] in ("reserve", "revert"):
-        yield step | {"op": "step"}
-    wanted: dict[str, Any] = step.get("wanted", {})
-    if any(count < _WHOLE for count in wanted.values()):
-        yield step | {"wanted": dict.fromkeys(wanted, _WHOLE)}
-    if "media" not in step and len(tokens := expand(step.get("tokens", []))) > 1:
-        yield step | {"tokens": compress(tokens[: len(tokens) // 2])}
+def _simpler(step: Any) -> Iterator[Any]:
+    for field in fields(step):
+        if field.default not in (MISSING, getattr(step, field.name)):
+            yield replace(step, **{field.name: field.default})
+    if isinstance(step, Batch) and not isinstance(step, Step):
+        yield Step(step.wanted, manager=step.manager)
+    if isinstance(step, Batch) and any(count < _WHOLE for count in step.wanted.values()):
+        yield replace(step, wanted=dict.fromkeys(step.wanted, _WHOLE))
+    if not getattr(step, "media", ()) and len(tokens := list(getattr(step, "tokens", ()))) > 1:
+        yield replace(step, tokens=tokens[: len(tokens) // 2])

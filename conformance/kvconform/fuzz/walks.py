@@ -1,17 +1,21 @@
 """The default run's random walks. They depend on the seed and the declaration, and nothing else."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 
-from kvconform.cases.registry import take_config
-from kvconform.engine.case import Case
-from kvconform.engine.fingerprint import digest
-from kvconform.engine.sim import Sim
+from kvconform.configs import take_config
+from kvconform.driver.fingerprints import digest
 from kvconform.fuzz.configs import NEEDS, random_config
-from kvconform.fuzz.dice import Dice
-from kvconform.fuzz.situations import watcher
-from kvconform.fuzz.walker import Walker
+from kvconform.ops.base import Op
+from kvconform.ops.cache import CloseConversation, Probe
+from kvconform.ops.drafts import Accept
+from kvconform.ops.requests import Admit, Prefill, Release, Reset, Suspend
+from kvconform.ops.stable_random import StableRandom
+from kvconform.ops.steps import Revert, Step
+from kvconform.ops.transfers import Transfer
+from kvconform.ops.walk import Move, Walk
+from kvconform.sim.case import Case
+from kvconform.sim.sim import Sim, simulating
 
 CLAUSES = {
     "core": "KV-1",
@@ -24,7 +28,14 @@ CLAUSES = {
     "tiers": "TIER-1",
 }
 _WALKS_BY_BLOCK = {1: 2, 2: 3, 4: 6, 16: 2}
-_MOVES = 40
+_LENGTH = 40
+_MOVES = (
+    *(Admit.draw, Prefill.draw, Admit.draw_sharers, Step.draw),
+    *(Release.draw, Release.draw_preemption, Probe.draw, Revert.draw),
+    *(Release.draw_between_steps_reserved_ahead, Accept.draw, Suspend.draw, Transfer.draw),
+    *(CloseConversation.draw, Reset.draw),
+)
+"""Baselines list these walks, so neither their moves nor their order may change."""
 
 
 def walk_cases() -> Iterator[Case]:
@@ -40,13 +51,23 @@ def walk_cases() -> Iterator[Case]:
             )
 
 
-def walks(outer: Sim, profile: str, reached: Counter[str] | None = None) -> None:
-    """Each walk has a manager of its own. `reached` counts their situations."""
+def walks(outer: Sim, profile: str) -> None:
     for number in range(_WALKS_BY_BLOCK[outer.block]):
-        dice = Dice(digest(outer.subject.seed, profile, outer.block, number))
-        with Sim(
-            outer.subject, random_config(dice, profile, outer.block, outer.capabilities)
-        ) as sim:
-            walker = Walker(sim, None if reached is None else watcher(sim, reached))
-            for _ in range(_MOVES):
-                walker.make(dice.weighted(walker.weights), dice)
+        random = StableRandom(digest(outer.subject.seed, profile, outer.block, number))
+        config = random_config(random, profile, outer.block, outer.driver.capabilities)
+        with simulating(outer.subject, config) as sim:
+            walk(sim, random, _MOVES, _LENGTH)
+
+
+def walk(sim: Sim, random: StableRandom, moves: Iterable[Move], length: int) -> None:
+    def do(op: Op) -> bool:
+        if is_valid := not sim.loop.unmet_precondition(op):
+            sim.do(op)
+        return is_valid
+
+    driver, under_way = sim.driver, Walk(sim.driver, random, do)
+    weights = {
+        m: m.weight for m in moves if {*m.needs} <= {*driver.capabilities} and m.suits(driver)
+    }
+    for _ in range(length):
+        random.weighted(weights).make(under_way)

@@ -4,11 +4,11 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kvconform.cases import catalog
-from kvconform.engine.case import Case
-from kvconform.fuzz.machine import exploration_cases
+from kvconform.catalog import catalog, load_case
+from kvconform.fuzz.exploration import exploration_cases
 from kvconform.launcher.order import Order, UsageError, nearest, parse_shard
-from kvconform.scenario import ScenarioError, load_case
+from kvconform.scenario.loading import ScenarioError
+from kvconform.sim.case import Case
 from kvconform.spec import CLAUSES, PROFILES
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from kvconform.engine.subject import Subject
+from kvconform.driver.config import Subject
 from kvconform.launcher.order import parse_options
 from kvconform.launcher.vetting import declaration_of
 from kvconform.loading import load_implementation

@@ -18,8 +18,8 @@ from kvconform.report.model import (
     Selection,
     Verdict,
 )
-from kvconform.reproduction import by_reference
 from kvconform.results import CaseResult
+from kvconform.runner import by_reference
 from kvconform.spec import CLAUSES
 
 

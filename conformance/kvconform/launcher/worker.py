@@ -7,18 +7,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from kvconform.engine.case import Case
-from kvconform.engine.runner import run_case
-from kvconform.engine.subject import Subject
-from kvconform.fuzz.machine import SLICE_SECONDS
+from kvconform.driver.config import Subject
+from kvconform.fuzz.exploration import SLICE_SECONDS
 from kvconform.launcher.journal import Finished, Journal, Loaded, LoadFailed, Loading, Started
 from kvconform.launcher.order import UsageError
 from kvconform.launcher.selection import select
 from kvconform.launcher.vetting import declaration_of
 from kvconform.launcher.workspace import Workspace, tail
 from kvconform.loading import LoadError, load_implementation
-from kvconform.reproduction import run_and_reproduce
 from kvconform.results import CaseResult
+from kvconform.runner import run_and_reproduce, run_case
+from kvconform.sim.case import Case
 
 APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvconform.protocol.connector import Connector
-from kvconform.protocol.declaration import Declaration, Layout
+from kvconform.protocol.declaration import Capability, Declaration, Layout
 from kvconform.protocol.messages import (
     Admission,
     Layer,
@@ -134,7 +134,7 @@ class OwningTensors(Protocol):
     """`Capability.TENSORS`. A slot holds eight bytes per plane: plane 0 is keys, 1 is values."""
 
     def write(
-        self, layer: int, plane: int, slots: NDArray[np.int64], words: NDArray[np.uint64]
+        self, layer: int, plane: int, slots: NDArray[np.int64], bits: NDArray[np.uint64], /
     ) -> None:
         """Store these bits in the backend's tensors, as a kernel would."""
 
@@ -195,3 +195,17 @@ class Speculating(Protocol):
 
     def accept(self, request: str, count: int) -> None:
         """Keep this many of the drafts, and rewind the rest."""
+
+
+INTERFACES: Mapping[Capability, type] = {
+    Capability.PROBE: Probing,
+    Capability.TENSORS: OwningTensors,
+    Capability.CLOSE_CONVERSATION: ClosingConversations,
+    Capability.STATS: Counting,
+    Capability.EVENTS: Announcing,
+    Capability.REVERT: Reverting,
+    Capability.SUSPEND: Suspending,
+    Capability.RESET: Resetting,
+    Capability.DRAFTS: Speculating,
+}
+"""The methods that each capability adds to a manager."""

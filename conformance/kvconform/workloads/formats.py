@@ -6,7 +6,7 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, Field, create_model
 
-from kvconform.engine.errors import NoVerdict
+from kvconform.driver.errors import NoVerdict
 from kvconform.workloads.rows import Row, read_rows
 
 LONGEST_REQUEST = 2**24

@@ -1,21 +1,23 @@
 """Serves a trace's requests from a manager, one at a time, and counts what is reused."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from kvconform.engine.backend import Backend
-from kvconform.engine.config import Config
-from kvconform.engine.connector import ScriptedConnector
-from kvconform.engine.engine import PATIENCE
-from kvconform.engine.errors import NoVerdict, Violation
-from kvconform.engine.subject import Subject
-from kvconform.protocol import Admission, Request
-from kvconform.workloads.contents import ContentCheck
+from kvconform.checks.contents import ContentCheck
+from kvconform.driver.config import Config, Subject
+from kvconform.driver.errors import NoRoom, NoVerdict, Violation
+from kvconform.driver.state import Seq
+from kvconform.ops.cache import Shutdown
+from kvconform.ops.requests import Admit, Release
+from kvconform.ops.steps import Append, advance
+from kvconform.sim.loop import Loop
 from kvconform.workloads.formats import Turn
 from kvconform.workloads.trace import Trace
 
 _GENERATED = 0
 """The token that is sampled. A trace does not say what a reply was, so no prompt has this one."""
+_REMEMBERED_ACCESSES = 128
 
 
 @dataclass
@@ -33,67 +35,48 @@ class Totals:
 
 class Replay:
     def __init__(self, subject: Subject, config: Config, *, check: bool, decode: bool) -> None:
-        declared = subject.declaration.capabilities
-        setup = config.setup(subject, ScriptedConnector(), None)
-        setup = replace(setup, books_only=not check, padded_states=True)
+        self._loop, self._decode = Loop(subject), decode
         try:
-            self._backend = Backend(subject.implementation, declared, setup)
+            self._driver = self._loop.start(
+                replace(config, books_only=not check, padded_states=True)
+            )
         except Violation as refusal:  # The settings are the user's, so it may be right to refuse.
             raise NoVerdict(f"no manager with these settings: {refusal.finding.message}") from None
-        self._contents = ContentCheck(self._backend, config, declared) if check else None
-        self._chunk: int = config.llm_args["max_num_tokens"]
-        self._decode = decode
+        if check:
+            contents = ContentCheck(self._driver, remembered=_REMEMBERED_ACCESSES)
+            self._driver.observers.append(contents.observe)
 
     def run(self, trace: Trace, turns: Iterable[Turn]) -> Totals:
         totals = Totals()
         for turn in turns:
             totals.requests += 1
             name = f"request-{totals.requests}"
-            request = Request(name, trace.tokens(turn), conversation=turn.conversation)
-            hit = self._serve(request, turn.output if self._decode else 0)
+            self._loop.do(Admit(trace.tokens(turn), name, conversation=turn.conversation))
+            hit = self._serve(self._driver.live.get(name), turn.output if self._decode else 0)
             totals.input_tokens += turn.length
             totals.reused_tokens += hit or 0
             totals.refused_requests += hit is None
-        self._backend.call("close")
+            self._loop.forget_history()
+        self._loop.do(Shutdown())
         return totals
 
-    def _serve(self, request: Request, output: int) -> int | None:
+    def _serve(self, seq: Seq | None, output: int) -> int | None:
         """The request's hit, or `None` if it could not run to its end."""
-        name, length = request.id, len(request.tokens)
-        answer = self._backend.admit(request)
-        if answer is Admission.REFUSED:
+        if seq is None:
             return None
-        if self._contents:
-            self._contents.begin(request)
-        step = self._step(name, None if answer is Admission.QUEUED else answer, length)
-        hit = step.start if step else None
         # The last token that is sampled is never computed.
-        while step and step.stop < len(request.tokens) + max(0, output - 1):
-            if step.stop == length:
-                length += 1
-                self._backend.call("append", {name: _GENERATED})
-                if self._contents:
-                    self._contents.append(_GENERATED)
-            step = self._step(name, step.stop, length)
-        self._backend.call("release", name, "finished" if step else "aborted")
-        return hit if step else None
+        while self._compute(seq) and len(seq.tokens) < seq.prompt_length + output - 1:
+            self._loop.do(Append({seq.name: _GENERATED}))
+        self._loop.do(Release(seq.name, "abort" if seq.remaining else "finish"))
+        return None if seq.remaining else seq.hit
 
-    def _step(self, name: str, start: int | None, length: int) -> range | None:
-        """Compute some tokens from `start` on, which is unknown while the request is queued."""
-        if start is not None and start >= length:
-            raise Violation("REUSE-2", f"{name} reuses {start} of its {length} tokens")
-        for _ in range(PATIENCE):
-            reservation = self._backend.reserve({name: min(self._chunk, length - (start or 0))})
-            span = reservation.granted.get(name)
-            if span and (start not in (None, span.start) or span.stop > length):
-                expected = f"a range from {start} to at most {length}"
-                message = f"{name} is granted positions that are not its next"
-                raise Violation("CALL-2", message, expected=expected, found=span)
-            if self._contents:
-                self._contents.run(reservation.copies, span)
-            self._backend.call("computed", reservation.granted)
-            if name in reservation.preempted:  # It is alone, so there will never be more room.
-                return None
-            if span:
-                return span
-        return None
+    def _compute(self, seq: Seq) -> bool:
+        with suppress(NoRoom):
+            for step in advance(
+                self._driver, [seq], chunk=self._driver.config.llm_args["max_num_tokens"]
+            ):
+                had_run = seq.was_granted
+                self._loop.do(step)
+                if had_run and not seq.was_granted:  # It is alone, so preempting it makes no room.
+                    break
+        return not seq.remaining

@@ -7,10 +7,9 @@ from math import ceil
 from typing import Any
 
 from kvconform.config.assignments import assign
-from kvconform.engine.config import MOST_BLOCKS, Config
-from kvconform.engine.errors import NoVerdict
-from kvconform.engine.rules import blocks_for
-from kvconform.engine.subject import Subject
+from kvconform.driver.config import MOST_BLOCKS, Config, Subject
+from kvconform.driver.errors import NoVerdict
+from kvconform.driver.rules import blocks_for
 from kvconform.protocol import Layer
 from kvconform.workloads.trace import Survey
 

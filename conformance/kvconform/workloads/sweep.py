@@ -4,9 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
-from kvconform.engine.config import Config
-from kvconform.engine.errors import NoVerdict
-from kvconform.engine.subject import Subject
+from kvconform.driver.config import Config, Subject
+from kvconform.driver.errors import NoVerdict
 from kvconform.protocol import Capability
 from kvconform.workloads.replay import Replay
 from kvconform.workloads.settings import Settings

@@ -7,7 +7,7 @@ from itertools import count, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from kvconform.engine.errors import NoVerdict
+from kvconform.driver.errors import NoVerdict
 from kvconform.workloads.formats import Reader, Turn, reader_for
 from kvconform.workloads.rows import read_rows
 

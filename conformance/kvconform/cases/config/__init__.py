@@ -5,11 +5,11 @@ from functools import partial
 from typing import Any
 
 from kvconform.cases.config import fields, keys, rules
-from kvconform.cases.registry import take_config
+from kvconform.cases.config.parser import ParserCase
 from kvconform.config.manifest import golden
-from kvconform.engine.case import Case
-from kvconform.engine.parser import ParserCase
+from kvconform.configs import take_config
 from kvconform.protocol import Capability
+from kvconform.sim.case import Case
 
 
 def config_cases() -> Iterator[Case]:

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+from kvconform.cases.config.parser import Parser
 from kvconform.cases.config.surroundings import CACHE, CONNECTOR, MOONCAKE, around
 from kvconform.config.manifest import Row, type_atoms
-from kvconform.engine.parser import Parser
 
 _NEVER_KEPT = {f"{CACHE}.mamba_state_cache_interval", f"{MOONCAKE}.stage_through_host"}
 _NULL_IS_FILLED_IN = {

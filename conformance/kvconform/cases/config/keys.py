@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from kvconform.cases.config.parser import Parser
 from kvconform.cases.config.surroundings import CACHE, around
 from kvconform.config.manifest import Row
-from kvconform.engine.parser import Parser
 
 NESTED_POLICY = f"{CACHE}.block_reuse_config.block_reuse_policy"
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from kvconform.cases.config.parser import Parser, Settings
 from kvconform.cases.config.surroundings import CACHE, CONNECTOR, MOONCAKE, around
-from kvconform.engine.parser import Parser, Settings
 
 _POLICY = f"{CACHE}.block_reuse_config.policy"
 _REWIND = f"{CACHE}.block_reuse_config.swa_endpoint_rewind_tokens"

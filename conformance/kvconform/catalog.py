@@ -1,0 +1,37 @@
+"""The list of all cases: written, generated, and shipped as scenario files."""
+
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from kvconform.cases import written_cases
+from kvconform.cases.config import config_cases
+from kvconform.cases.parity import parity_cases
+from kvconform.fuzz.walks import walk_cases
+from kvconform.resources import shipped
+from kvconform.scenario.loading import ScenarioError, as_case, read_scenario
+from kvconform.sim.case import Case
+
+
+@cache
+def catalog() -> list[Case]:
+    """Every case of the default run, in a fixed order."""
+    folder, written = shipped("golden/scenarios"), written_cases()
+    golden = [load_case(path, f"golden[{path.stem}]") for path in sorted(folder.glob("*.json"))]
+    if not golden:
+        raise ScenarioError(f"the golden scenarios are missing from {folder}")
+    return [*written, *parity_cases(written), *walk_cases(), *config_cases(), *golden]
+
+
+def load_case(path: Path, case_id: str | None = None) -> Case:
+    """A scenario file, or the case of the catalog that it names."""
+    case_id = case_id or f"scenario[{path}]"
+    try:
+        scenario = read_scenario(path)
+        if not scenario.case:
+            return as_case(scenario, case_id)
+        if found := [case for case in catalog() if case.id == scenario.case.id]:
+            return replace(found[0], id=case_id, seed=scenario.case.seed)
+        raise ScenarioError(f"case.id: the suite has no case {scenario.case.id!r}")
+    except ScenarioError as error:
+        raise ScenarioError(f"{path}: {error}") from None

@@ -1,0 +1,79 @@
+"""The one rule that no trait weakens: every read finds what computing from scratch would give."""
+
+from collections import deque
+
+import numpy as np
+
+from kvconform.checks.timeline import Entry, timeline
+from kvconform.driver import events
+from kvconform.driver.errors import Violation
+from kvconform.driver.fingerprints import plane_mask
+from kvconform.driver.state import State
+from kvconform.results import Timeline
+
+
+class ContentCheck:
+    def __init__(self, state: State, *, remembered: int | None = None) -> None:
+        """Past reads and writes serve only to explain a failure. A trace has too many to keep."""
+        self._state = state
+        self._history: deque[Entry] = deque(maxlen=remembered)
+        self._planes: dict[int, list[tuple[int, int]]] = {}
+        self._bad_read: tuple[str, int, int] | None = None
+
+    def observe(self, event: object) -> None:
+        if isinstance(event, events.Wrote | events.Read):
+            self._history.append(Entry(self._state.step, event))
+        if isinstance(event, events.Read):
+            self._planes[event.group] = list(event.found)
+            for plane, found in event.found.items():
+                if (wrong := found != event.values).any():
+                    raise self._explain(event, plane, int(wrong.argmax()))
+
+    def timeline(self) -> Timeline | None:
+        return timeline(self._state, self._history, self._bad_read)
+
+    def _explain(self, read: events.Read, plane: tuple[int, int], index: int) -> Violation:
+        seq = [access.seq for access in read.accesses for _ in access.slots][index]
+        position = np.concatenate([access.positions for access in read.accesses])[index]
+        slot, step, mask = int(read.slots[index]), self._state.step, plane_mask(*plane)
+        page, offset = divmod(slot, self._state.page_widths[read.group])
+        self._bad_read = seq.name, read.group, page
+        expected, _ = self._describe(read.values[index] ^ mask, slot)
+        found, written_in = self._describe(read.found[plane][index] ^ mask, slot)
+        if read.is_save:
+            clause, message = "CONN-7", f"the save of {seq} reads pages that have been given away"
+        elif written_in >= (seq.first_step or step):
+            clause, message = "KV-2", f"{seq} reads a slot that was overwritten"
+        else:
+            clause, message = "KV-1", f"{seq} reads wrong KV"
+        who = "recent request" if self._history.maxlen else "request"
+        return Violation(
+            clause,
+            message,
+            request=f"{seq}, with {len(seq.tokens)} tokens, of which it reused {seq.hit}",
+            position=f"{position} (layer {plane[0]}, {('keys', 'values')[plane[1]]}, "
+            f"page {page}, offset {offset}), read in step {step}",
+            expected=expected or f"KV for its tokens [0, {position + 1})",
+            found=found or f"{int(read.found[plane][index] ^ mask):#018x}, which no {who} wrote",
+        )
+
+    def _describe(self, bits: np.uint64, slot: int) -> tuple[str, int]:
+        """Whose KV these bits are, and the step in which they were written to `slot`, or -1."""
+        sightings = [
+            (step, write, access, layer, int(index))
+            for step, write in reversed(self._history)
+            if isinstance(write, events.Wrote)
+            for access in reversed(write.accesses)
+            for layer, plane in self._planes.get(write.group, ())
+            for index in np.flatnonzero(access.values ^ plane_mask(layer, plane) == bits)
+        ]
+        if not sightings:
+            return "", -1
+        step, write, access, layer, index = min(sightings, key=lambda s: s[2].slots[s[4]] != slot)
+        what = f"KV of layer {layer} for {access.seq}'s tokens [0, {access.positions[index] + 1})"
+        elsewhere = "" if access.slots[index] == slot else f" to slot {access.slots[index]}"
+        who = f"written by {write.writer or access.seq} in step {step}{elsewhere}"
+        return (
+            f"{'garbage' if write.is_garbage else what}, {who}",
+            step if slot in access.slots else -1,
+        )

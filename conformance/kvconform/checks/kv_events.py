@@ -1,0 +1,88 @@
+"""A router's view: an index rebuilt from KV events alone, and held against the probe."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+
+import numpy as np
+
+from kvconform.checks.allowances import Allowance
+from kvconform.checks.model.cache import CacheModel
+from kvconform.checks.model.ledger import Block, Ledger, Page
+from kvconform.driver import events
+from kvconform.driver.errors import Violation
+from kvconform.driver.fingerprints import token_keys
+from kvconform.driver.rules import blocks_for
+from kvconform.driver.state import Prompt
+from kvconform.driver.validation import malformed
+from kvconform.protocol import Removed, Stored
+
+
+class KvEventCheck:
+    def __init__(self, model: CacheModel) -> None:
+        self._state, self._block, self._excuse = (
+            model.state,
+            model.state.block,
+            model.allowances.grant,
+        )
+        self._index = Ledger(self._block, model.state.rules)
+        self._chains: dict[Hashable, list[Block]] = {}
+        """For each id, its block after all its ancestors."""
+
+    def observe(self, event: object) -> None:
+        match event:
+            case events.Announced(kv_events, after_probe):
+                if kv_events and after_probe:
+                    raise Violation("PROBE-2", "a probe caused an event")
+                for kv_event in kv_events:
+                    self._apply(kv_event)
+            case events.Probed(prompt, matched) if self._state.config.has_events:
+                self._compare(prompt, matched)
+
+    def _compare(self, prompt: Prompt, matched: int) -> None:
+        possible = self._index.reach(prompt.scope, token_keys(prompt.tokens, prompt.media)).possible
+        longest = int(np.flatnonzero(possible[:: self._block])[-1]) * self._block
+        whole = matched - matched % self._block
+        ends_in_a_window = whole < matched and not all(r.keeps_all for r in self._state.rules)
+        if longest > matched or (
+            longest != whole and not self._excuse(Allowance.PARTIAL_BLOCK_EVENTS, ends_in_a_window)
+        ):
+            what = "a removal" if longest > matched else "a stored block"
+            raise Violation(
+                "EVENT-1",
+                f"the events and the probe disagree, as if {what} had not been announced",
+                request=f"a lookup of {len(prompt.tokens)} tokens in blocks of {self._block}",
+                expected=f"{whole} tokens in whole blocks, as the probe says",
+                found=f"{longest} in the index that the events build",
+            )
+
+    def _apply(self, event: Stored | Removed) -> None:
+        if event.group >= len(self._state.rules):
+            raise malformed("take_events", "events about the layout's groups", event)
+        if isinstance(event, Removed):
+            gone = (self._chain(name, event)[-1] for name in event.blocks)
+            self._index.may_hit -= {Page(block, event.group) for block in gone}
+            return
+        count = blocks_for(len(event.tokens), self._block)
+        has_page = [True] * count if event.has_page is None else event.has_page
+        if not len(event.blocks) == len(has_page) == count:
+            raise _wrong("does not give one id for each block of its tokens", event)
+        before = [] if event.parent is None else self._chain(event.parent, event)
+        start = len(before) * self._block
+        media = [replace(m, start=m.start - start, stop=m.stop - start) for m in event.media]
+        chain = self._index.chain(
+            event.scope, [0] * start + token_keys(event.tokens, media), before
+        )
+        for index, (name, kept) in enumerate(zip(event.blocks, has_page, strict=True), len(before)):
+            if self._chains.setdefault(name, chain[: index + 1])[-1] is not chain[index]:
+                raise _wrong(f"uses the id {name!r}, which names another prefix or scope", event)
+            if kept:
+                self._index.may_hit.add(Page(chain[index], event.group))
+
+    def _chain(self, name: Hashable, event: Stored | Removed) -> list[Block]:
+        if name not in self._chains:
+            raise _wrong(f"names the block {name!r}, which no event has stored", event)
+        return self._chains[name]
+
+
+def _wrong(problem: str, event: Stored | Removed) -> Violation:
+    return Violation("EVENT-2", f"an event {problem}", found=repr(event)[:300])

@@ -1,0 +1,1 @@
+"""What the spec says that a manager may and must have cached. It shares no code with kvref."""

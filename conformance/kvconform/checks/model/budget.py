@@ -1,0 +1,99 @@
+"""Generous bounds on memory: when requests surely fit, and when nothing need have been evicted."""
+
+from collections import Counter
+from collections.abc import Collection
+
+from kvconform.checks.allowances import Allowance, Allowances
+from kvconform.driver.rules import Rule, blocks_for
+from kvconform.driver.state import Seq, State
+
+# The state that a step reads, the one that it writes, and a snapshot on its way in or out.
+_STATE_PAGES = 3
+
+
+class Budget:
+    def __init__(self, state: State, allowances: Allowances) -> None:
+        self._state, self._settings, self._excuse = state, state.settings, allowances.grant
+        self._allocated = self._sent_below = 0
+        tiers: Counter[str] = Counter()
+        for pool in state.layout.pools:
+            tiers[pool.tier] += pool.pages * (pool.tier != "device")
+        # A lower tier may hold copies of what the device holds, so their sizes do not add up.
+        self._room_below = max(tiers.values()) // len(state.rules)
+        self.capacity = max(self._state.room, self._room_below)
+        """How many pages each group can surely keep cached."""
+
+    @property
+    def has_been_short(self) -> bool:
+        return self._allocated > self._state.room
+
+    @property
+    def may_have_evicted(self) -> bool:
+        return self._allocated > self.capacity
+
+    def spend(self, pages: int) -> None:
+        """Each group may have allocated this many pages. None is ever counted as returned."""
+        self._allocated += pages
+
+    def overflows_below(self, pages: int) -> bool:
+        """Each group sends this many pages down, which may push out others though the device has
+        room. What was suspended before may still lie there, cached."""
+        self._sent_below += pages
+        return 0 < self._room_below < self._sent_below
+
+    def is_ample_for(self, live: Collection[Seq]) -> bool:
+        """Whether nothing need be evicted even if these requests are granted all their tokens."""
+        extra = 1 + self._settings.traits.spare_pages
+        wanted = sum(blocks_for(seq.remaining, self._settings.block) + extra for seq in live)
+        return self._allocated + wanted <= self.capacity
+
+    def most_in_use(
+        self, newcomer: Seq | None = None, *, once_granted: bool = False
+    ) -> Counter[int]:
+        """By pool, the most that the requests may hold now, or once all is granted to them."""
+        pages: Counter[int] = Counter()
+        seqs = [*self._state.holders(), *filter(None, [newcomer])]
+        for group, rule in zip(self._state.layout.groups, self._state.rules, strict=True):
+            pages[group.pool] += sum(self._most(seq, rule, once_granted) for seq in seqs)
+        return pages
+
+    def fits(self, newcomer: Seq | None = None) -> bool:
+        needs = self.most_in_use(newcomer, once_granted=True)
+        return all(pages <= self._state.layout.pools[pool].pages for pool, pages in needs.items())
+
+    def can_never_fit(self, seq: Seq) -> bool:
+        """Whether some group that keeps every position has too few pages for the prompt alone."""
+        blocks = blocks_for(seq.prompt_length, self._settings.block)
+        return any(
+            rule.keeps_all and blocks > self._state.layout.pools[group.pool].pages
+            for group, rule in zip(self._state.layout.groups, self._state.rules, strict=True)
+        )
+
+    def _most(self, seq: Seq, rule: Rule, once_granted: bool) -> int:
+        block, spare = self._settings.block, self._settings.traits.spare_pages
+        self._excuse(Allowance.SPARE_PAGES, spare)
+        if rule.is_state:
+            return _STATE_PAGES + spare
+        # A manager may take the pages of a whole prompt when it admits it.
+        length = len(seq.tokens) if once_granted else max(seq.reserved, seq.prompt_length)
+        return blocks_for(length, block) - self._stale(seq, rule) + self._may_copy(seq) + spare
+
+    def _stale(self, seq: Seq, rule: Rule) -> int:
+        """How many window pages it must have given back. A manager may do so one step late."""
+        traits, block = self._settings.traits, self._settings.block
+        if rule.keeps_all or self._excuse(Allowance.KEEPS_WINDOWS, not traits.sheds_windows):
+            return 0
+        settled = seq.last_start
+        in_prefill = seq.last_start < seq.prompt_length
+        if self._excuse(Allowance.HELD_BACK_WINDOWS, in_prefill and self._state.config.has_state):
+            settled = min(settled, seq.hit or 0)
+        if seq.position_when_granted is not None:
+            settled = min(settled, seq.position_when_granted)
+        if self._excuse(Allowance.DRAFT_WINDOWS, self._settings.max_drafts):
+            settled -= self._settings.max_drafts
+        return max(0, (settled - rule.recent) // block - blocks_for(rule.sinks, block))
+
+    def _may_copy(self, seq: Seq) -> bool:
+        if seq.hit is None:
+            return self._settings.partial and self._settings.block > 1
+        return seq.first_step is None and seq.last_start % self._settings.block > 0

@@ -1,0 +1,86 @@
+"""What each moment in a request's life commits."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, NamedTuple
+
+from kvconform.driver.config import Settings
+from kvconform.driver.state import Seq
+from kvconform.protocol import Reason
+
+
+class Commit(NamedTuple):
+    length: int
+    required_by: str | None
+    """The clause under which these tokens must now be reusable. `None` if they only may be."""
+    windows: Literal["all", "last", "none"]
+    """Which window pages it keeps. `last` is those that a request resuming at its end reads."""
+    has_state: bool
+    """Whether it keeps the recurrent state at its end."""
+
+
+def snapshot_points(snapshots: Mapping[str, Any], policy: str | None, prompt: int) -> list[int]:
+    interval = 0 if policy == "per_conversation" else snapshots.get("periodic_snapshot_interval", 0)
+    points = [
+        *(range(interval, prompt + 1, interval) if interval else ()),
+        *snapshots.get("additional_snapshot_offsets_from_start", ()),
+        *(prompt - back for back in snapshots.get("additional_snapshot_offsets_from_end", ())),
+    ]
+    return sorted({point for point in points if 0 < point <= prompt})
+
+
+def _optional(settings: Settings, seq: Seq, length: int, *, at_state: bool) -> Commit:
+    end = length if settings.traits.reuses_generated else min(length, seq.prompt_length)
+    return Commit(end, None, "all", at_state and end == length)
+
+
+def _by_retention(settings: Settings, length: int, clause: str, *, at_state: bool) -> Commit:
+    kept = settings.traits.retention == "every_block"
+    return Commit(length, clause, "all" if kept else "none", kept and at_state)
+
+
+def on_reserved(settings: Settings, seq: Seq) -> Iterator[Commit]:
+    if settings.traits.publishes == "reserved" and not settings.min_snapshot:
+        end = min(seq.reserved, len(seq.tokens) - seq.drafts)
+        offset = end % settings.block
+        yield _optional(settings, seq, end - offset, at_state=not offset)
+
+
+def on_computed(settings: Settings, seq: Seq) -> Iterator[Commit]:
+    end, prompt = seq.position, seq.prompt_length
+    if settings.policy is None:
+        yield from _without_policy(settings, seq)
+    elif settings.snapshots is not None:
+        for point in snapshot_points(settings.snapshots, settings.policy, prompt):
+            if seq.last_start < point <= end:
+                yield Commit(point, "SNAP-2", "last", True)
+        if settings.snapshots.get("enable_branch_snapshot") and end <= prompt:
+            yield Commit(end, None, "last", True)
+    elif seq.last_start < prompt <= end:
+        yield Commit(prompt, "POLICY-3", "last" if settings.min_snapshot else "all", False)
+    elif end < prompt and not settings.min_snapshot:
+        yield Commit(end - end % settings.block, "POLICY-1", "all", False)
+    if settings.policy and end > prompt and settings.traits.reuses_generated:
+        yield Commit(end, None, "all", True)
+
+
+def _without_policy(settings: Settings, seq: Seq) -> Iterator[Commit]:
+    end, prompt, block = seq.position, seq.prompt_length, settings.block
+    yield _optional(settings, seq, end, at_state=True)
+    if seq.last_start >= prompt or settings.traits.publishes == "finished":
+        return
+    whole = min(end, prompt) // block * block
+    last_boundary = (prompt - 1) // block * block
+    if settings.traits.retention == "prompt_end" and seq.last_start < last_boundary <= end:
+        yield Commit(last_boundary, "REUSE-3", "last", last_boundary == end)
+    yield _by_retention(settings, whole, "REUSE-3", at_state=whole == end)
+
+
+def on_released(settings: Settings, seq: Seq, reason: Reason) -> Iterator[Commit]:
+    if not settings.min_snapshot:
+        yield _optional(settings, seq, seq.position, at_state=True)
+    if reason != "finished" or seq.position < seq.prompt_length:
+        return
+    if settings.policy is None:
+        yield _by_retention(settings, seq.prompt_length, "REUSE-3", at_state=False)
+    if settings.traits.reuses_generated and seq.position > seq.prompt_length:
+        yield _by_retention(settings, seq.position, "REUSE-6", at_state=False)

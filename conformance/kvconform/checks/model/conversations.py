@@ -1,0 +1,128 @@
+"""Turns and their records, and which pages must be gone once a record is released."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from kvconform.checks.allowances import Allowance
+from kvconform.checks.model.cache import CacheModel
+from kvconform.checks.model.commits import snapshot_points
+from kvconform.checks.model.ledger import Page
+from kvconform.driver import events
+from kvconform.driver.rules import blocks_for
+from kvconform.driver.state import Seq
+
+
+class Record(NamedTuple):
+    seq: Seq
+    listed: dict[Page, int]
+    """With the index of each page's block."""
+    perhaps: set[Page]
+    """What it may list as well, so that an identical prompt hits."""
+
+
+def _related(one: Page, other: Page) -> bool:
+    """Whether a manager may keep one page for both."""
+    alike = one.block.parent is other.block.parent and one.block.keys[0] == other.block.keys[0]
+    return alike and one.group == other.group
+
+
+class ConversationModel:
+    def __init__(self, cache: CacheModel) -> None:
+        self._cache, self._settings = cache, cache.settings
+        self._active: dict[str, Seq] = {}
+        self._records: dict[str, list[Record]] = defaultdict(list)
+        self._released: dict[str, list[Record]] = defaultdict(list)
+        self._arrived: set[Seq] = set()
+
+    def observe(self, event: object) -> None:
+        match event:
+            # One that begins again after a failed load is the same turn.
+            case events.LookedUp(seq) if seq not in self._arrived:
+                self._arrived.add(seq)
+                name, overlaps = seq.request.conversation, self._cache.overlaps
+                tracked = self._settings.max_turns and self._settings.reuse and seq not in overlaps
+                if name and tracked and self._active.setdefault(name, seq) is not seq:
+                    overlaps.append(seq)
+            case events.Computed(seq) if seq.position >= seq.prompt_length:
+                if name := self._end_turn(seq):
+                    if length := self._committed(seq):
+                        self._records[name].append(self._record(seq, length))
+                    self._release_all_but(name, self._settings.max_turns or 0)
+            case events.Released(seq) | events.Requeueing(seq, after_failed_load=False):
+                self._end_turn(seq)
+                self._arrived.discard(seq)
+            case events.ConversationClosed(name):
+                self._active.pop(name, None)
+                self._release_all_but(name, 0)
+            case events.Emptied():
+                for kept in self._records, self._released, self._cache.ledger.listed:
+                    kept.clear()
+
+    def _end_turn(self, seq: Seq) -> str | None:
+        """If the request was a conversation's active turn it no longer is. Returns which."""
+        name = seq.request.conversation
+        return name if name and self._active.get(name) is seq and self._active.pop(name) else None
+
+    def _live_records(self) -> list[Record]:
+        return [record for records in self._records.values() for record in records]
+
+    def _committed(self, seq: Seq) -> int:
+        if (snapshots := self._settings.snapshots) is None:
+            return seq.prompt_length
+        points = snapshot_points(snapshots, self._settings.policy, seq.prompt_length)
+        return max([seq.local_hit, *(point for point in points if point > (seq.hit or 0))])
+
+    def _record(self, seq: Seq, length: int) -> Record:
+        size = self._settings.block
+        blocks = self._cache.ledger.chain(seq.scope, seq.keys[:length])
+
+        def pages(position: int) -> dict[Page, int]:
+            return {
+                Page(blocks[index], group): index
+                for group, rule in enumerate(self._cache.rules)
+                if not rule.keeps_all and (position == length or not rule.is_state)
+                for index in rule.blocks_read(position, size)
+                if index >= blocks_for(rule.sinks, size)
+            }
+
+        return Record(seq, pages(length), set(pages(length - 1)))
+
+    def _release_all_but(self, name: str, keep: int) -> None:
+        records = self._records[name]
+        due, records[:] = records[: -keep or None], records[-keep:] if keep else []
+        self._released[name] += due
+        self._cache.ledger.listed = {page for live in self._live_records() for page in live.listed}
+        branches = (self._settings.snapshots or {}).get("enable_branch_snapshot")
+        in_doubt = branches or self._cache.budget.has_been_short or not self._settings.copies
+        exact = not self._cache.allowances.grant(Allowance.INEXACT_RECORD, in_doubt)
+        for record in due if exact else self._released[name]:
+            self._release(record, exact)
+
+    def _release(self, record: Record, exact: bool) -> None:
+        ledger, held = self._cache.ledger, self._cache.surely_held()
+        for page in record.perhaps.union(record.listed):
+            # A longer page serves a shorter one's tokens, and only its own records keep it.
+            spared = {
+                other: ledger.must_hit[other]
+                for other in (held | ledger.listed if exact else held) & ledger.must_hit.keys()
+                if _related(page, other) and len(other.block.keys) >= len(page.block.keys)
+            }
+            self._cache.waive([page])
+            ledger.must_hit |= spared
+        wanted = ledger.listed.union(*(other.perhaps for other in self._live_records()))
+        for page, index in record.listed.items() if exact else ():
+            if not any(_related(page, other) for other in wanted) and not self._may_hold(
+                record, page, index
+            ):
+                ledger.may_hit.discard(page)
+                ledger.freed.add(page)
+
+    def _may_hold(self, record: Record, page: Page, index: int) -> bool:
+        rule, size = self._cache.rules[page.group], self._settings.block
+        into_block = record.seq.keys[: index * size + 1]
+        return any(
+            seq.keys[: len(into_block)] == into_block
+            and seq.scope == record.seq.scope
+            and index in rule.blocks_read(seq.position, size)
+            for seq in (*self._cache.live, *self._cache.state.leaving.values())
+        )

@@ -1,0 +1,44 @@
+"""The use of memory: the page counts, and whether requests that get no room could have had it."""
+
+from collections.abc import Mapping, Sequence
+
+from kvconform.checks.model.cache import CacheModel
+from kvconform.driver import events
+from kvconform.driver.errors import Violation
+from kvconform.protocol import Usage
+
+
+class PageCheck:
+    def __init__(self, model: CacheModel) -> None:
+        self._state, self._budget = model.state, model.budget
+
+    def observe(self, event: object) -> None:
+        match event:
+            case events.Measured(usages, _, pages_read):
+                self._check_counts(usages, pages_read)
+            case events.Denied(what, usages, newcomer) if self._budget.fits(newcomer):
+                needs = list(self._budget.most_in_use(newcomer, once_granted=True).values())
+                expected = f"room: the requests need at most {needs} pages by pool"
+                message = f"{what}, although every request fits"
+                raise Violation("PAGE-2", message, expected=expected, found=usages)
+
+    def _check_counts(self, usages: Sequence[Usage], pages_read: Mapping[int, int]) -> None:
+        held, layout = self._budget.most_in_use(), self._state.layout
+        for index, (pool, usage) in enumerate(zip(layout.pools, usages, strict=True)):
+            counts, least = (usage.in_use, usage.cached, usage.free), pages_read.get(index, 0)
+            most = held[index] if pool.tier == "device" else held.total()
+            if not held.total() and (usage.in_use or sum(counts) < pool.pages):
+                clause, expected = "PAGE-3", f"{pool.pages} pages, none in use: no request is live"
+            elif sum(counts) != pool.pages or min(counts) < 0:
+                clause, expected = "PAGE-4", f"counts that add up to {pool.pages} pages"
+            elif not least <= usage.in_use <= most:
+                groups = zip(layout.groups, self._state.rules, strict=True)
+                slides = any(group.pool == index and not rule.keeps_all for group, rule in groups)
+                clause = "HYB-3" if slides and usage.in_use > most else "PAGE-4"
+                expected = f"from {least} to {most} pages in use"
+            else:
+                continue
+            message, found = f"the pages of pool {index} are not accounted for", f"{usage}"
+            raise Violation(
+                clause, message, expected=expected, found=f"{found}, {sum(counts)} in all"
+            )

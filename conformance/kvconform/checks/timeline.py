@@ -1,0 +1,58 @@
+"""Who held and wrote each page in the steps before a failure."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from kvconform.driver import events
+from kvconform.driver.state import State
+from kvconform.results import Cell, Row, Timeline
+
+Place = tuple[int, int]
+"""A pool and a page."""
+Names = dict[Place, dict[int, dict[str, None]]]
+
+_MOST_STEPS = _MOST_PAGES = 14
+_MOST_NAMES = 4
+
+
+class Entry(NamedTuple):
+    step: int
+    event: events.Read | events.Wrote
+
+
+def timeline(
+    state: State, history: Iterable[Entry], bad_read: tuple[str, int, int] | None
+) -> Timeline | None:
+    """`bad_read` is the request, group and page of the read that failed."""
+    steps = list(range(1, state.step + 1)[-_MOST_STEPS:])
+    owners: Names = defaultdict(lambda: defaultdict(dict))
+    writers: Names = defaultdict(lambda: defaultdict(dict))
+    for step, event in history:
+        names, writer = (writers, event.writer) if isinstance(event, events.Wrote) else (owners, "")
+        for access in event.accesses if step in steps else ():
+            for page in set((access.slots // state.page_widths[event.group]).tolist()):
+                place = state.layout.groups[event.group].pool, page
+                names[place][step][writer or access.seq.name] = None
+    reader, group, page = bad_read or (None, 0, -1)
+    bad = state.layout.groups[group].pool, page
+
+    def distance(place: Place) -> tuple[object, ...]:
+        """The bad page, then its reader's others, then the busiest."""
+        is_readers = any(reader in names for names in owners[place].values())
+        return place != bad, not is_readers, -len(owners[place]), place
+
+    def cell(place: Place, step: int) -> Cell:
+        misread_by = reader if place == bad and step == steps[-1] else None
+        return Cell(step, _few(*owners[place][step]), _few(*writers[place][step]), misread_by)
+
+    rows = []
+    for place in sorted(sorted(owners.keys() | writers.keys(), key=distance)[:_MOST_PAGES]):
+        cells = (cell(place, step) for step in steps)
+        rows.append(Row(*place, [c for c in cells if c.owners or c.writers or c.misread_by]))
+    return Timeline(steps, rows) if rows else None
+
+
+def _few(*names: str) -> list[str]:
+    extra = len(names) - _MOST_NAMES
+    return [*names[:_MOST_NAMES], *[f"{extra} more"] * (extra > 0)]

@@ -1,0 +1,95 @@
+"""Configurations from a few named parameters, which cases and walks share."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from kvconform.driver.config import Config
+from kvconform.protocol import Layer, Setup
+
+POLICIES = ["all_reusable", "per_request", "per_conversation"]
+FULL, STATE = Layer(), Layer("recurrent")
+
+
+def _window(size: int, sinks: int = 0) -> Layer:
+    return Layer("window", window=max(2, size), sinks=sinks)
+
+
+def _deepseek_v4(block: int) -> tuple[Layer, ...]:
+    """A window, two compressed caches, and each compressor's state as a window, all keys only.
+
+    With blocks of 128 the ratios are the model's own, 4 and 128. The finer compressor overlaps,
+    so its state is twice as long.
+    """
+    fine = max(1, min(4, block // 2))
+    windows = [_window(size) for size in (block, 2 * fine, block)]
+    compressed = [Layer("compressed", ratio=ratio) for ratio in (fine, block)]
+    return tuple(replace(layer, keys_only=True) for layer in windows + compressed)
+
+
+SHAPES: dict[str, Callable[[int], tuple[Layer, ...]]] = {
+    "llama": lambda block: (FULL, FULL),
+    "gemma": lambda block: (_window(2 * block), _window(2 * block), FULL),
+    "mamba-hybrid": lambda block: (STATE, STATE, FULL),
+    "deepseek-v4": _deepseek_v4,
+    "short-window": lambda block: (FULL, _window(block // 2)),
+    "block-window": lambda block: (FULL, _window(block)),
+    "two-windows": lambda block: (_window(block + 1), _window(3 * block - 1)),
+    "window-only": lambda block: (_window(block + block // 2 + 1),),
+    "sinks": lambda block: (_window(block + 2, sinks=block + 1),),
+    "state-only": lambda block: (STATE,),
+    "three-kinds": lambda block: (FULL, _window(block + 2), STATE),
+}
+"""Mixes of layers. Each is a function of the block size."""
+
+_SETTINGS = {
+    "block": "tokens_per_block",
+    "reuse": "enable_block_reuse",
+    "partial": "enable_partial_reuse",
+    "copy": "copy_on_partial_reuse",
+    "policy": "block_reuse_config.policy",
+    "turns": "block_reuse_config.max_num_turns",
+    "events": "event_buffer_max_size",
+}
+
+SNAPSHOTS: dict[str, Callable[[int], dict[str, Any]]] = {
+    "usual": lambda block: {
+        "periodic_snapshot_interval": 4 * block,
+        "additional_snapshot_offsets_from_end": [0],
+    },
+    "none": lambda block: {},
+    "aligned": lambda block: {"periodic_snapshot_interval": 2 * block},
+    "unaligned": lambda block: {"periodic_snapshot_interval": block + block // 2 + 1},
+    "from-start": lambda block: {
+        "additional_snapshot_offsets_from_start": [1, block + 1, 3 * block, 1000 * block]
+    },
+    "from-end": lambda block: {
+        "additional_snapshot_offsets_from_end": [0, 1, 2 * block, 1000 * block]
+    },
+    "branch": lambda block: {
+        "additional_snapshot_offsets_from_end": [0],
+        "enable_branch_snapshot": True,
+    },
+}
+
+
+def take_config(arguments: dict[str, Any], layers: tuple[Layer, ...] = ()) -> Config:
+    """Removes the arguments that it uses. Without `layers`, they name a shape."""
+    tokens = arguments.pop("pages", 48) * arguments["block"]
+    # Upstream refuses to resume requests in a pool that is 95% full, unless it is told otherwise.
+    cache: dict[str, Any] = {"max_tokens": tokens, "max_util_for_resume": 1.0}
+    for name, path in _SETTINGS.items():
+        if name in arguments:
+            *sections, key = path.split(".")
+            section = cache.setdefault(sections[0], {}) if sections else cache
+            section[key] = arguments.pop(name)
+    layers = layers or SHAPES[arguments.pop("shape", "llama")](cache["tokens_per_block"])
+    if any(layer.kind == "recurrent" for layer in layers):
+        snapshots = SNAPSHOTS[arguments.pop("snapshots", "usual")]
+        cache["mamba_state_config"] = snapshots(cache["tokens_per_block"])
+    llm_args = {"max_seq_len": arguments.pop("max_seq_len", 16 * tokens), "kv_cache_config": cache}
+    for tier in ("host", "disk"):
+        if blocks := arguments.pop(tier, 0):
+            cache[f"{tier}_cache_size"] = blocks * Setup(llm_args, layers).block_bytes
+    attached = {name: arguments.pop(name) for name in ("connector", "store") if name in arguments}
+    return Config(llm_args, layers, **attached, max_drafts=arguments.pop("max_drafts", 0))

@@ -1,0 +1,99 @@
+"""The only door to the implementation. Whatever a call raises or returns is checked here."""
+
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from pydantic import ValidationError
+
+from kvconform import protocol
+from kvconform.driver import validation
+from kvconform.driver.config import Subject
+from kvconform.driver.errors import NoVerdict, Violation
+from kvconform.driver.state import Slots
+from kvconform.driver.validation import brief, malformed
+
+T = TypeVar("T")
+
+
+def guarded(name: str, function: Callable[..., T], *arguments: object) -> T:
+    try:
+        return function(*arguments)
+    except (Violation, KeyboardInterrupt):
+        raise
+    except protocol.DeviceError as error:
+        raise NoVerdict(str(error)) from error
+    except BaseException as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        raise Violation(
+            "CALL-1",
+            f"{name} raised {type(error).__name__}: {error}",
+            call=f"{name}({', '.join(map(brief, arguments))})",
+            where=f"{frame.filename}:{frame.lineno} in {frame.name}",
+        ) from error
+
+
+def validated(call: str, answer: object) -> Any:
+    try:
+        return validation.ANSWERS[call].validate_python(answer)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(str(key) for key in first["loc"] if "[" not in str(key))
+        raise malformed(call, f"{place or 'the answer'}: {first['msg']}", first["input"]) from None
+
+
+class Backend:
+    def __init__(self, subject: Subject, setup: protocol.Setup) -> None:
+        validation.require_arguments(subject.implementation.create, protocol.Implementation.create)
+        self._manager = guarded("create", subject.implementation.create, setup)
+        validation.require_methods(self._manager, subject.declaration.capabilities)
+        self.layout: protocol.Layout = self.call("layout")
+        validation.check_layout(self.layout, setup)
+        self.slot_counts = [(p.pages + p.reserved) * p.slots_per_page for p in self.layout.pools]
+
+    def call(self, method: str, *arguments: object) -> Any:
+        answer = guarded(method, getattr(self._manager, method), *arguments)
+        if method not in validation.ANSWERS:
+            return answer
+        return guarded(method, lambda *_: validated(method, answer), *arguments)
+
+    def reserve(self, wanted: dict[str, int]) -> protocol.Reservation:
+        answer: protocol.Reservation = self.call("reserve", wanted)
+        for copy in answer.copies:
+            target_pool = copy.pool if copy.target_pool is None else copy.target_pool
+            for pool, first in (copy.pool, copy.source), (target_pool, copy.target):
+                if pool >= len(self.slot_counts) or first + copy.count > self.slot_counts[pool]:
+                    raise malformed("reserve", "copies that lie within their pools", copy)
+        return answer
+
+    def slots(self, request: str, group: int, span: range) -> Slots:
+        """Asked for so often, and so large, that NumPy validates it."""
+        answer = self.call("slots", request, group, span.start, span.stop)
+        slots = guarded("slots", np.asarray, answer)
+        if (
+            slots.ndim != 1
+            or len(slots) > len(span)
+            or (slots.size and slots.dtype.kind not in "iu")
+        ):
+            raise malformed("slots", f"{len(span)} integers", answer)
+        slots = slots.astype(np.int64)
+        limit = self.slot_counts[self.layout.groups[group].pool]
+        # Seen as unsigned, a negative slot is too large as well.
+        if len(slots) < len(span) or slots.view(np.uint64).max() >= limit:
+            first = int(np.append(slots.view(np.uint64) >= limit, True).argmax())
+            raise Violation(
+                "PAGE-1",
+                f"{request} has no slot for a position that it needs",
+                request=request,
+                position=f"{span[first]} (group {group})",
+                expected=f"a slot in [0, {limit})",
+                found=slots[first] if first < len(slots) else "the table ends before it",
+            )
+        return slots
+
+    def usage(self) -> Sequence[protocol.Usage]:
+        usages: Sequence[protocol.Usage] = self.call("usage")
+        if len(usages) != len(self.layout.pools):
+            raise malformed("usage", "one Usage for each pool", usages)
+        return usages

@@ -1,0 +1,156 @@
+"""What is under test, the configuration of one manager, and the settings in effect in it."""
+
+from collections.abc import Collection, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from kvconform import protocol
+from kvconform.protocol import Capability, Connector, Layer, Setup, Traits
+
+MOST_BLOCKS = 2**25
+"""The largest pool that a command makes. Managers spend gigabytes of host memory on it."""
+
+
+@dataclass(frozen=True)
+class Subject:
+    implementation: protocol.Implementation
+    declaration: protocol.Declaration
+    options: Mapping[str, str] = field(default_factory=dict)
+    device: str | None = None
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Config:
+    llm_args: Mapping[str, Any]
+    layers: tuple[Layer, ...]
+    connector: bool = False
+    store: bool = False
+    """Whether the backend's own connector is attached, on a folder that the suite makes."""
+    model: str = "model"
+    max_drafts: int = 0
+    books_only: bool = False
+    """Whether steps are reported without a forward pass, and nothing is read but the grants."""
+    padded_states: bool = False
+
+    def setting(self, path: str, default: Any = None) -> Any:
+        """The value at a dotted path below `kv_cache_config`."""
+        value = self.llm_args["kv_cache_config"]
+        for key in path.split("."):
+            if key not in value:
+                return default
+            value = value[key]
+        return value
+
+    @property
+    def block(self) -> int:
+        return int(self.setting("tokens_per_block"))
+
+    @property
+    def policy(self) -> str:
+        return str(self.setting("block_reuse_config.policy", "all_reusable"))
+
+    @cached_property
+    def has_state(self) -> bool:
+        return any(layer.kind == "recurrent" for layer in self.layers)
+
+    @property
+    def has_tiers(self) -> bool:
+        return bool(self.setting("host_cache_size") or self.setting("disk_cache_size"))
+
+    @property
+    def has_events(self) -> bool:
+        return bool(self.setting("event_buffer_max_size"))
+
+    @property
+    def uses_folder(self) -> bool:
+        return bool(self.store or self.setting("disk_cache_size"))
+
+    def setup(self, subject: Subject, connector: Connector, folder: Path | None) -> Setup:
+        llm_args = deepcopy(self.llm_args)
+        if folder and self.setting("disk_cache_size"):
+            llm_args["kv_cache_config"]["disk_cache_path"] = str(folder)
+        return Setup(
+            llm_args,
+            self.layers,
+            dict(subject.options),
+            subject.device,
+            connector if self.connector else None,
+            self.model,
+            folder if self.store else None,
+            self.max_drafts,
+            self.books_only,
+            self.padded_states,
+        )
+
+    def needs(self) -> set[Capability]:
+        """What a backend must declare before it can be given this configuration."""
+        kinds = {layer.kind for layer in self.layers}
+        wants = {
+            Capability.POLICIES: self.policy != "all_reusable",
+            Capability.PARTIAL_REUSE: self.setting("enable_partial_reuse") is True,
+            Capability.COPY_ON_PARTIAL_REUSE: self.setting("copy_on_partial_reuse") is False,
+            Capability.CONNECTOR: self.connector,
+            Capability.CONNECTOR_MIXES: self.connector
+            and (kinds != {"full"} or self.has_tiers or self.max_drafts),
+            Capability.STORE: self.store,
+            Capability.HOST_TIER: self.setting("host_cache_size"),
+            Capability.DISK_TIER: self.setting("disk_cache_size"),
+            Capability.DRAFTS: self.max_drafts,
+            Capability.WINDOW: "window" in kinds,
+            Capability.WINDOW_MIXES: len({layer.window for layer in self.layers} - {0}) > 1,
+            Capability.SINKS: any(layer.sinks for layer in self.layers),
+            Capability.RECURRENT: self.has_state,
+            Capability.COMPRESSED: "compressed" in kinds,
+            Capability.BRANCH_SNAPSHOTS: self.setting("mamba_state_config.enable_branch_snapshot"),
+            Capability.EVENTS: self.has_events,
+        }
+        return {capability for capability, wanted in wants.items() if wanted}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A switch that the backend has not declared has no effect on it."""
+
+    block: int
+    reuse: bool
+    partial: bool
+    copies: bool
+    policy: str | None
+    """`None` for a backend without policies, whose `publishes` trait decides."""
+    traits: Traits
+    max_drafts: int
+    snapshots: Mapping[str, Any] | None
+    """The `mamba_state_config` of a recurrent model under a policy."""
+    max_turns: int | None
+    """`None` where conversations are not tracked."""
+
+    @classmethod
+    def of(cls, config: Config, declared: Collection[Capability], traits: Traits) -> "Settings":
+        def switch(capability: Capability) -> bool:
+            return capability not in declared or bool(config.setting(capability.value, True))
+
+        policy = config.policy if Capability.POLICIES in declared else None
+        snapshots = (
+            config.setting("mamba_state_config", {}) if policy and config.has_state else None
+        )
+        tracks = policy == "per_conversation" and Capability.CONVERSATIONS in declared
+        return cls(
+            block=config.block,
+            reuse=Capability.REUSE in declared and switch(Capability.ENABLE_BLOCK_REUSE),
+            partial=Capability.PARTIAL_REUSE in declared
+            and switch(Capability.ENABLE_PARTIAL_REUSE),
+            copies=switch(Capability.COPY_ON_PARTIAL_REUSE),
+            policy="per_request" if snapshots is not None and policy == "all_reusable" else policy,
+            traits=traits,
+            max_drafts=config.max_drafts,
+            snapshots=snapshots,
+            max_turns=config.setting("block_reuse_config.max_num_turns", 1) if tracks else None,
+        )
+
+    @property
+    def min_snapshot(self) -> bool:
+        return self.policy not in (None, "all_reusable")

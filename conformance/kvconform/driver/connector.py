@@ -1,0 +1,106 @@
+"""The suite's scripted connector: the hooks, and all that the manager has said through them."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvconform.driver.errors import Violation
+from kvconform.protocol import Finished, Request, Tables, TableUpdate
+
+
+class KnownTables:
+    """A request's block tables, as far as the connector has been told."""
+
+    def __init__(self, tables: Tables = ()) -> None:
+        self._rows = defaultdict(list, enumerate(map(list, tables)))
+        self.news_from = dict.fromkeys(self._rows, 0)
+        """By group, the first block that has changed since the last step."""
+
+    def update(self, group: int, first: int, pages: Sequence[int]) -> None:
+        row = self._rows[group]
+        row[first:] = [-1] * (first - len(row)) + list(pages)
+        self.news_from[group] = min(first, self.news_from.get(group, first))
+
+    def pages(self, group: int, blocks: NDArray[np.int64]) -> NDArray[np.int64]:
+        row = np.array([*self._rows[group], -1])
+        return row[np.minimum(blocks, len(row) - 1)]
+
+    def mismatch(self, request: str, group: int, block: int, expected: str) -> Violation:
+        row = self._rows[group]
+        return Violation(
+            "CONN-3",
+            f"the connector's copy of {request}'s table is not the manager's",
+            request=request,
+            position=f"block {block} (group {group})",
+            expected=expected,
+            found=f"page {row[block]}" if block < len(row) else f"only {len(row)} blocks",
+        )
+
+
+class ScriptedConnector:
+    def __init__(self) -> None:
+        # The script, by request id.
+        self.offers: dict[str, int] = {}
+        """How many of its leading tokens the store has."""
+        self.next_load: dict[str, str] = {}
+        """Whether its load is `synchronous`, `asynchronous` or `failing`."""
+        self.saving: set[str] = set()
+        """It is saved when it ends."""
+
+        # What the manager has said.
+        self.tokens_per_block: int | None = None
+        self.questions: dict[str, tuple[Request, int]] = {}
+        """The last question about each request, with its local hit."""
+        self.tables: dict[str, KnownTables] = defaultdict(KnownTables)
+        self.loads: dict[str, range] = {}
+        """The asynchronous loads that are under way."""
+        self.saves: dict[str, KnownTables] = {}
+
+        # What it has yet to hear.
+        self.saved: set[str] = set()
+        self.loaded: set[str] = set()
+        self.failed: dict[str, list[int]] = {}
+
+    def offered(self, request: str) -> range:
+        """The tokens with which the last question about this request was answered."""
+        if request not in self.questions:
+            return range(0)
+        asked, local = self.questions[request]
+        return range(local, min(self.offers.get(request, 0), len(asked.tokens) - 1))
+
+    def is_busy_with(self, request: str) -> bool:
+        """Whether a transfer is under way, as far as the manager can know."""
+        stages = self.loads, self.saves, self.saved, self.loaded, self.failed
+        return any(request in stage for stage in stages)
+
+    def register_kv_caches(self, tokens_per_block: int) -> None:
+        self.tokens_per_block = tokens_per_block
+
+    def get_num_new_matched_tokens(self, request: Request, num_computed: int) -> tuple[int, bool]:
+        self.questions[request.id] = request, num_computed
+        count = len(self.offered(request.id))
+        return count, count > 0 and self.next_load.get(request.id) == "asynchronous"
+
+    def update_state_after_alloc(self, request: str, tables: Tables) -> None:
+        self.tables[request] = KnownTables(tables)
+        if self.next_load.get(request) == "asynchronous" and request in self.questions:
+            del self.next_load[request]
+            if span := self.offered(request):
+                self.loads[request] = span
+
+    def build_connector_meta(self, updates: Sequence[TableUpdate]) -> None:
+        for update in updates:
+            self.tables[update.request].update(update.group, update.first_block, update.pages)
+
+    def request_finished(self, request: str, tables: Tables) -> bool:
+        if request in self.saving:
+            self.saving.remove(request)
+            self.saves[request] = KnownTables(tables)
+        return request in self.saves
+
+    def get_finished(self) -> Finished:
+        finished = Finished(self.saved, self.loaded, self.failed)
+        self.saved, self.loaded, self.failed = set(), set(), {}
+        return finished

@@ -1,0 +1,222 @@
+"""The serving engine's part: admission, the steps, and release. Operations are made of these."""
+
+from collections import Counter, deque
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from kvconform.driver import events
+from kvconform.driver.backend import Backend
+from kvconform.driver.config import Config, Subject
+from kvconform.driver.connector import ScriptedConnector
+from kvconform.driver.errors import Violation
+from kvconform.driver.forward import Forward
+from kvconform.driver.state import Access, Grants, Seq, State
+from kvconform.driver.transfers import Transfers
+from kvconform.driver.validation import malformed
+from kvconform.protocol import Admission, Capability, Copy, Reason, Request, Usage
+
+PATIENCE = 3
+"""How many steps in a row may grant nothing to requests that fit."""
+
+
+class PendingStep(NamedTuple):
+    granted: Grants
+    copies: list[Copy]
+
+
+class Driver(State):
+    def __init__(self, subject: Subject, config: Config, folder: Path | None) -> None:
+        """`folder` is for a disk tier or a store."""
+        connector = ScriptedConnector()
+        self.backend = Backend(subject, config.setup(subject, connector, folder))
+        super().__init__(config, subject.declaration.capabilities, self.backend.layout, connector)
+        self.forward = Forward(self, self.backend)
+        self.transfers = Transfers(self, self.forward)
+        self.pending: deque[PendingStep] = deque()
+        """The steps that are reserved and have not run."""
+        self.counted: Counter[str] = Counter()
+        """The statistics since a `stats` operation last took them."""
+        self.is_closed = False
+        self._fruitless_steps = 0
+
+    def admit(self, request: Request) -> None:
+        seq = Seq(request, self.config.model)
+        answer = self.backend.call("admit", request)
+        if answer is Admission.REFUSED:
+            self._denied(f"{seq} is refused", seq)
+            self.usage()
+            return
+        seq.is_looked_up_unseen = self.config.store
+        self.live[seq.name] = seq
+        self.admitted.append(seq)
+        self.emit(events.Admitted(seq))
+        if answer is not Admission.QUEUED and not seq.is_looked_up_unseen:
+            self._start(seq, self._local_hit(seq, answer))
+
+    def reserve(self, wanted: Mapping[str, int]) -> None:
+        seqs = [seq for name in wanted if (seq := self.live.get(name)) and seq.remaining]
+        loads_before = set(self.connector.loads)
+        writes = {seq: self._pending_writes(seq) for step in self.pending for seq in step.granted}
+        answer = self.backend.reserve({s.name: min(wanted[s.name], s.remaining) for s in seqs})
+        if strays := {*answer.granted, *answer.preempted} - self.live.keys():
+            raise malformed("reserve", "live requests", sorted(strays))
+        for seq in (self.live[name] for name in answer.preempted):
+            self._denied(f"{seq} is preempted")
+            self._abandon(seq, writes.get(seq, ()))
+            self._requeue(seq, after_failed_load=False)
+        granted = {self.live[name]: span for name, span in answer.granted.items()}
+        loads = [span for name, span in self.connector.loads.items() if name not in loads_before]
+        self.emit(events.Scheduled(granted, loads))
+        # Those that already run go first, so that a hit is judged with their allocations known.
+        for seq in sorted(granted, key=lambda seq: seq.hit is None):
+            if not seq.was_granted:
+                self._first_grant(seq, granted)
+            self._take_grant(seq, granted[seq])
+        self.pending.append(PendingStep(granted, list(answer.copies)))
+        self.notices += answer.notices
+        waiting = [s for s in seqs if s not in granted and not self.connector.is_busy_with(s.name)]
+        self.emit(events.Reserved(waiting))
+        self._fruitless_steps = self._fruitless_steps + 1 if waiting and not granted else 0
+        if self._fruitless_steps >= PATIENCE:
+            self._denied(f"nothing is granted to {', '.join(map(str, waiting))}"[:200])
+
+    def run(self) -> None:
+        """Run the oldest step that is reserved, and report it."""
+        granted, copies = self.pending.popleft()
+        self.step += 1
+        tainted = [] if self.config.books_only else self._run_model(granted, copies)
+        failed = [self.live[name] for name in self.connector.failed if name in self.live]
+        self.backend.call("computed", {seq.name: span for seq, span in granted.items()})
+        for seq, span in granted.items():
+            if seq not in tainted:
+                seq.last_start, seq.position, seq.suspended = span.start, span.stop, False
+                is_first, seq.first_step = not seq.first_step, seq.first_step or self.step
+                self.emit(events.Computed(seq, span, is_first))
+        for seq in dict.fromkeys(tainted + failed):
+            self._requeue(seq, after_failed_load=True)
+        self.leaving = {n: seq for n, seq in self.leaving.items() if self.connector.is_busy_with(n)}
+        self.count(granted)
+
+    def release(self, seq: Seq, reason: Reason) -> None:
+        if self.pending and seq in self.pending[0].granted:
+            self._abandon(seq, self._pending_writes(seq))
+        self.backend.call("release", seq.name, reason)
+        seq.keep_drafts(0)
+        del self.live[seq.name]
+        self.connector.questions.pop(seq.name, None)
+        if self.connector.is_busy_with(seq.name):
+            self.leaving[seq.name] = seq
+        self.emit(events.Released(seq, reason))
+        self.count()
+
+    def usage(self) -> Sequence[Usage]:
+        self.emit(events.Measured(usages := self.backend.usage(), None, {}))
+        return usages
+
+    def count(self, seqs: Collection[Seq] = (), *, after_probe: bool = False) -> None:
+        """Read the statistics, unless a step is pending, whose counts may or may not be in them."""
+        counts = Capability.STATS in self.capabilities and not self.config.books_only
+        if counts and not any(step.granted for step in self.pending):
+            self.counted.update(vars(new := self.backend.call("take_stats")))
+            totals = {seq: self.backend.call("request_stats", seq.name) for seq in seqs}
+            self.emit(events.Counted(new, totals, after_probe))
+
+    def pages(self, seq: Seq, group: int = 0) -> list[int]:
+        """The page of each block that the request reads."""
+        return [
+            int(slot) // self.page_widths[group]
+            for span in self.rules[group].reads(seq.position)
+            for slot in self.backend.slots(seq.name, group, span)[
+                [0, *range(-span.start % self.block or self.block, len(span), self.block)]
+            ]
+        ]
+
+    def _run_model(self, granted: Grants, copies: Sequence[Copy]) -> list[Seq]:
+        """Returns the requests whose step has built on a failed load."""
+        self.forward.memory.apply(copies)
+        tainted = self.transfers.before_step(granted) if self.config.connector else []
+        running = [
+            seq
+            for seq in self.live.values()
+            if seq not in tainted and (seq in granted or (seq.first_step and not seq.suspended))
+        ]
+        pages_read = self.forward.run(running, granted)
+        self.emit(events.Measured(self.backend.usage(), granted, pages_read))
+        return tainted
+
+    def _local_hit(self, seq: Seq, told: int) -> int:
+        """The hit that a manager tells may count the connector's tokens."""
+        return offered.start if (offered := self.connector.offered(seq.name)) else told
+
+    def _start(self, seq: Seq, hit: int, rivals: Sequence[Seq] = (), external: int = 0) -> None:
+        self._require_a_token(seq, hit)
+        self.emit(events.LookedUp(seq, hit, rivals, bool(external)))
+        seq.start_at(hit)
+
+    def _first_grant(self, seq: Seq, granted: Grants) -> None:
+        start = granted[seq].start
+        if seq.is_looked_up_unseen:
+            self._require_a_token(seq, start)
+            self._start(seq, 0)
+            seq.local_hit = start
+        elif seq.hit is None:
+            others = (other for other in self.live.values() if other is not seq)
+            local = self._local_hit(seq, start)
+            self._start(
+                seq, local, [s for s in others if s.remaining or s in granted], start - local
+            )
+        if seq.is_looked_up_unseen or self.config.connector:
+            self.emit(events.Skipping(seq, start))
+            seq.hit = seq.position = seq.reserved = start
+        if self.config.connector and not seq.is_looked_up_unseen:
+            self.transfers.first_grant(seq)
+
+    @staticmethod
+    def _require_a_token(seq: Seq, hit: int) -> None:
+        if hit >= len(seq.tokens):
+            raise Violation(
+                "REUSE-2",
+                f"{seq} is left with nothing to compute",
+                request=seq,
+                expected=f"a hit of at most {len(seq.tokens) - 1}",
+                found=f"a hit of {hit}",
+            )
+
+    def _take_grant(self, seq: Seq, span: range) -> None:
+        if span.start != seq.reserved or span.stop > len(seq.tokens):
+            raise Violation(
+                "CALL-2",
+                f"{seq} is granted positions that are not its next",
+                request=seq,
+                expected=f"a range from {seq.reserved} to at most {len(seq.tokens)}",
+                found=span,
+            )
+        seq.reserved, seq.most_granted = span.stop, max(seq.most_granted, span.stop)
+        seq.position_when_granted = seq.position
+        self.emit(events.Granted(seq, span))
+
+    def _pending_writes(self, seq: Seq) -> list[list[Access]]:
+        """By group, what the request's pending step writes, whatever becomes of the request."""
+        span = self.pending[0].granted[seq]
+        return [self.forward.plan(seq, group, span).written for group in range(len(self.rules))]
+
+    def _abandon(self, seq: Seq, writes: Sequence[list[Access]]) -> None:
+        """Nobody waits for the request's pending step any more, if it has one."""
+        if writes:
+            step = self.pending[0]
+            self.forward.memory.apply(step.copies)
+            step.copies.clear()
+            self.transfers.load_if_due(seq)
+            for group, accesses in enumerate(writes):
+                self.forward.write(group, accesses)
+            del step.granted[seq]
+            self.emit(events.Abandoned())
+
+    def _requeue(self, seq: Seq, *, after_failed_load: bool) -> None:
+        self.emit(events.Requeueing(seq, after_failed_load))
+        seq.queue(unseen=after_failed_load)
+
+    def _denied(self, what: str, newcomer: Seq | None = None) -> None:
+        self.emit(events.Denied(what, self.backend.usage(), newcomer))
+        self.count()

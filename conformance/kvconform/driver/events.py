@@ -1,0 +1,157 @@
+"""What the driver tells its observers. Unless an event says otherwise, the state is up to date."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from kvconform.driver.fingerprints import Fingerprints
+from kvconform.driver.state import Access, Grants, Prompt, Seq, Slots
+from kvconform.protocol import Reason, Removed, Stats, Stored, Usage
+
+
+class Admitted(NamedTuple):
+    seq: Seq
+
+
+class Denied(NamedTuple):
+    """The manager has refused a newcomer, preempted a request, or granted nothing for too long."""
+
+    what: str
+    usages: Sequence[Usage]
+    newcomer: Seq | None = None
+
+
+class LookedUp(NamedTuple):
+    """The manager has told a local hit, at which the request is about to start."""
+
+    seq: Seq
+    hit: int
+    rivals: Sequence[Seq] = ()
+    """Those that may have been given pages just before, in the same reservation."""
+    has_external_tokens: bool = False
+
+
+class Scheduled(NamedTuple):
+    """A reservation has been made. Each of its grants has yet to be taken."""
+
+    granted: Grants
+    loads: Sequence[range]
+    """The asynchronous loads that it has started."""
+
+
+class Skipping(NamedTuple):
+    """With a connector or a store, a request is about to skip to the start of its first grant."""
+
+    seq: Seq
+    start: int
+
+
+class Granted(NamedTuple):
+    seq: Seq
+    span: range
+
+
+class Reserved(NamedTuple):
+    """Every grant of a reservation has been taken."""
+
+    waiting: Sequence[Seq]
+    """Those that asked for tokens and got none, though no transfer holds them up."""
+
+
+class Addressed(NamedTuple):
+    """Before a step: slots that it writes, or about which the connector has had news."""
+
+    group: int
+    access: Access
+
+
+class Wrote(NamedTuple):
+    group: int
+    accesses: Sequence[Access]
+    writer: str
+    """Empty where each request writes its own."""
+    is_garbage: bool
+
+
+class Read(NamedTuple):
+    group: int
+    accesses: Sequence[Access]
+    slots: Slots
+    values: Fingerprints
+    found: Mapping[tuple[int, int], Fingerprints]
+    """By layer and plane, what the slots held in place of `values`, or those themselves."""
+    is_save: bool
+
+
+class Measured(NamedTuple):
+    usages: Sequence[Usage]
+    step: Grants | None
+    """The step whose forward pass has just run, if one has."""
+    pages_read: Mapping[int, int]
+    """By pool, how many that pass has read."""
+
+
+class Computed(NamedTuple):
+    seq: Seq
+    span: range
+    is_first: bool
+
+
+class Reverted(NamedTuple):
+    granted: Grants
+
+
+class Accepted(NamedTuple):
+    seq: Seq
+
+
+class Suspended(NamedTuple):
+    seq: Seq
+
+
+class LoadEnded(NamedTuple):
+    seq: Seq
+    span: range
+
+
+class Abandoned(NamedTuple):
+    """A request ends, or is preempted, with a step pending."""
+
+
+class Requeueing(NamedTuple):
+    """A live request is about to begin again: it is preempted, or builds on a failed load."""
+
+    seq: Seq
+    after_failed_load: bool
+
+
+class Released(NamedTuple):
+    seq: Seq
+    reason: Reason
+
+
+class Counted(NamedTuple):
+    """With no step pending: the statistics since the last count, and some requests' totals."""
+
+    new: Stats
+    totals: Mapping[Seq, Stats]
+    after_probe: bool
+
+
+class Announced(NamedTuple):
+    kv_events: Sequence[Stored | Removed]
+    after_probe: bool
+
+
+class Probed(NamedTuple):
+    prompt: Prompt
+    matched: int
+    usage_before: Sequence[Usage]
+    usage_after: Sequence[Usage]
+
+
+class ConversationClosed(NamedTuple):
+    conversation: str
+
+
+class Emptied(NamedTuple):
+    """The cache has been reset."""

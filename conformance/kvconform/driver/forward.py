@@ -1,0 +1,103 @@
+"""The forward pass: write fingerprints where the manager says, and read them as attention would."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from kvconform.driver.backend import Backend
+from kvconform.driver.events import Read, Wrote
+from kvconform.driver.fingerprints import Fingerprints, plane_mask
+from kvconform.driver.memory import BackendMemory, SuiteMemory
+from kvconform.driver.state import Access, Grants, Seq, Slots, State
+from kvconform.protocol import Capability
+
+
+class Plan(NamedTuple):
+    """One request's part in a step. A paged table is written first, so that a step may share a
+    block. A ring or a state is read first, because the step overwrites what it has read."""
+
+    read_before: list[Access]
+    written: list[Access]
+    read_after: list[Access]
+
+
+class Forward:
+    def __init__(self, state: State, backend: Backend) -> None:
+        self._state, self._backend = state, backend
+        owned = Capability.TENSORS in state.capabilities or state.config.books_only
+        self.memory = BackendMemory(backend, state.config.layers) if owned else SuiteMemory(backend)
+
+    def run(self, running: Iterable[Seq], granted: Grants) -> dict[int, int]:
+        """Compute what was granted, and read for all. Returns the pages read in each pool."""
+        spans = {seq: granted.get(seq, range(seq.position, seq.position)) for seq in running}
+        groups = range(len(self._state.rules))
+        plans = [[self.plan(seq, group, span) for seq, span in spans.items()] for group in groups]
+        # Groups may share memory, so each phase ends for all of them before the next begins.
+        for group in groups:
+            self.read(group, [access for plan in plans[group] for access in plan.read_before])
+        for group in groups:
+            self.write(group, [access for plan in plans[group] for access in plan.written])
+        pages: dict[int, list[Slots]] = defaultdict(list)
+        for group, width in enumerate(self._state.page_widths):
+            slots = self.read(group, [a for plan in plans[group] for a in plan.read_after])
+            pages[self._state.layout.groups[group].pool].append(slots // width)
+        return {pool: len(np.unique(np.concatenate(used))) for pool, used in pages.items()}
+
+    def plan(self, seq: Seq, group: int, step: range) -> Plan:
+        def accesses(spans: Iterable[range]) -> list[Access]:
+            return [self.access(seq, group, span) for span in spans]
+
+        rule = self._state.rules[group]
+        earlier = rule.reads(step.start)
+        if not step:
+            return Plan([], [], accesses(earlier))
+        if rule.is_state or self._state.layout.groups[group].ring:
+            before, after = accesses(earlier), accesses(rule.reads(step.stop))
+        else:
+            first = earlier.pop().start if earlier else step.start
+            before, after = [], accesses([*earlier, range(first, step.stop)])
+        return Plan(before, [a.only(a.positions >= step.start) for a in after], after)
+
+    def access(self, seq: Seq, group: int, span: range, slots: Slots | None = None) -> Access:
+        """The positions of `span` that have a slot; by default, the slot that the manager names."""
+        if slots is None:
+            slots = self._backend.slots(seq.name, group, span)
+        positions = np.arange(span.start, span.stop)
+        access = Access(seq, positions, slots, seq.fingerprints[span.start : span.stop])
+        rule, width = self._state.rules[group], self._state.page_widths[group]
+        if rule.stride > 1:
+            return access.only((positions + 1) % rule.stride == 0)
+        if rule.is_state:
+            # A state fills its page, which another group may see as many slots.
+            page = slots[0] // width * width + np.arange(width)
+            return Access(seq, positions.repeat(width), page, access.values.repeat(width))
+        return access
+
+    def write(
+        self, group: int, accesses: Sequence[Access], writer: str = "", *, garbage: bool = False
+    ) -> None:
+        """Garbage is what a failed load writes, and any step that builds on one."""
+        if garbage:
+            accesses = [access._replace(values=~access.values) for access in accesses]
+        if accesses:
+            slots, values = _joined(accesses)
+            for plane in self.memory.planes[group]:
+                self.memory.write(plane, slots, values ^ plane_mask(*plane))
+            self._state.emit(Wrote(group, accesses, writer, garbage))
+
+    def read(self, group: int, accesses: Sequence[Access], *, is_save: bool = False) -> Slots:
+        if not accesses:
+            return np.empty(0, np.int64)
+        slots, values = _joined(accesses)
+        found = {p: self.memory.read(p, slots) ^ plane_mask(*p) for p in self.memory.planes[group]}
+        self._state.emit(Read(group, accesses, slots, values, found, is_save))
+        return slots
+
+
+def _joined(accesses: Sequence[Access]) -> tuple[Slots, Fingerprints]:
+    if len(accesses) == 1:
+        return accesses[0].slots, accesses[0].values
+    slots = np.concatenate([access.slots for access in accesses])
+    return slots, np.concatenate([access.values for access in accesses])

@@ -1,0 +1,58 @@
+"""Where fingerprints are kept: in the backend's tensors, or in arrays of the suite's own."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from kvconform.driver.backend import Backend
+from kvconform.driver.fingerprints import Fingerprints
+from kvconform.driver.state import Slots
+from kvconform.driver.validation import malformed
+from kvconform.protocol import Copy, Layer
+
+Plane = tuple[int, int]
+"""A layer, and 0 for its keys or 1 for its values."""
+
+
+class SuiteMemory:
+    """A listed copy moves all of a group's layers, so the first stands for all."""
+
+    def __init__(self, backend: Backend) -> None:
+        groups = backend.layout.groups
+        self._pools = [np.zeros(count, np.uint64) for count in backend.slot_counts]
+        self._by_layer = {group.layers[0]: self._pools[group.pool] for group in groups}
+        self.planes = [[(group.layers[0], 0)] for group in groups]
+
+    def read(self, plane: Plane, slots: Slots) -> Fingerprints:
+        return self._by_layer[plane[0]][slots]
+
+    def write(self, plane: Plane, slots: Slots, values: Fingerprints) -> None:
+        self._by_layer[plane[0]][slots] = values
+
+    def apply(self, copies: Sequence[Copy]) -> None:
+        for copy in copies:
+            moved = self._pools[copy.pool][copy.source : copy.source + copy.count]
+            target = self._pools[copy.pool if copy.target_pool is None else copy.target_pool]
+            target[copy.target : copy.target + copy.count] = moved
+
+
+class BackendMemory:
+    def __init__(self, backend: Backend, layers: Sequence[Layer]) -> None:
+        self._backend = backend
+        self.planes = [
+            [(index, plane) for index in group.layers for plane in range(layers[index].planes)]
+            for group in backend.layout.groups
+        ]
+
+    def read(self, plane: Plane, slots: Slots) -> Fingerprints:
+        found = self._backend.call("read", *plane, slots)
+        if isinstance(found, np.ndarray) and (found.dtype, found.shape) == (np.uint64, slots.shape):
+            return found
+        raise malformed("read", "a uint64 per slot", found)
+
+    def write(self, plane: Plane, slots: Slots, values: Fingerprints) -> None:
+        self._backend.call("write", *plane, slots, values)
+
+    def apply(self, copies: Sequence[Copy]) -> None:
+        if copies:
+            raise malformed("reserve", "no listed copies from an owner of tensors", copies)

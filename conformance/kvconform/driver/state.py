@@ -1,0 +1,144 @@
+"""The suite's own record of a manager and its requests. Checks read it, and never change it."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvconform.driver.config import Config, Settings
+from kvconform.driver.connector import ScriptedConnector
+from kvconform.driver.fingerprints import Fingerprints, fingerprints, token_keys
+from kvconform.driver.rules import Rule
+from kvconform.protocol import Capability, Layout, Media, Notice, Request, Scope
+
+Slots = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """Tokens, with all else that decides whose KV they may share."""
+
+    tokens: Sequence[int]
+    scope: Scope
+    media: Sequence[Media] = ()
+
+
+class Seq:
+    """One admission of a request. If it is admitted again after a release, that is another."""
+
+    def __init__(self, request: Request, model: str) -> None:
+        self.request, self._model = request, model
+        self.name, self.scope, self.media = request.id, request.scope, request.media
+        self.tokens = list(request.tokens)
+        """The prompt, then what has been generated."""
+        self.keys = token_keys(self.tokens, self.media) if self.media else self.tokens
+        self.prompt_length = len(self.tokens)
+        self.most_granted = 0
+        """The furthest that it has been granted. Preemption does not lower this."""
+        self.drafts = 0
+        """How many of its last tokens may yet be rejected."""
+        self.suspended = False
+        self._fingerprints: Fingerprints = np.empty(0, np.uint64)
+        self.queue()
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def queue(self, *, unseen: bool = False) -> None:
+        """It holds no page, and the manager will look it up."""
+        self.start_at(0)
+        self.hit: int | None = None
+        """How many tokens it reused, from the connector too. `None` while it is queued."""
+        self.is_looked_up_unseen = unseen
+        """Whether nothing will tell its local hit: with a store, or after a failed load."""
+        self.first_step: int | None = None
+        """The step in which it first ran. Until then its slots need not be readable."""
+        self.position_when_granted: int | None = None
+        """Its position at its latest grant, which lags further if steps are reserved ahead."""
+
+    def start_at(self, hit: int) -> None:
+        self.hit = self.local_hit = hit
+        self.position = hit
+        """How many tokens have their KV."""
+        self.reserved = hit
+        """How many tokens have been granted or reused."""
+        self.last_start = hit
+        """Where the last step that has run began, or else the local hit."""
+
+    @property
+    def was_granted(self) -> bool:
+        return self.position_when_granted is not None
+
+    @property
+    def remaining(self) -> int:
+        """How many of its tokens have not been granted yet."""
+        return len(self.tokens) - self.reserved
+
+    @property
+    def fingerprints(self) -> Fingerprints:
+        if len(self._fingerprints) != len(self.keys):
+            self._fingerprints = fingerprints(self._model, self.scope, self.keys)
+        return self._fingerprints
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        end = len(self.tokens)
+        self.tokens[end:] = self.keys[end:] = tokens
+
+    def keep_drafts(self, count: int) -> None:
+        length = len(self.tokens) - self.drafts + count
+        del self.tokens[length:], self.keys[length:]
+        self._fingerprints = self._fingerprints[:length]
+        self.position = self.reserved = min(self.position, length)
+        self.most_granted, self.drafts = min(self.most_granted, length), 0
+
+
+Grants = dict[Seq, range]
+
+
+class Access(NamedTuple):
+    """Some positions of one request in one group, with their slots and their right contents."""
+
+    seq: Seq
+    positions: Slots
+    slots: Slots
+    values: Fingerprints
+
+    def only(self, chosen: NDArray[np.bool_]) -> "Access":
+        return Access(self.seq, self.positions[chosen], self.slots[chosen], self.values[chosen])
+
+
+class State:
+    def __init__(
+        self,
+        config: Config,
+        capabilities: Collection[Capability],
+        layout: Layout,
+        connector: ScriptedConnector,
+    ) -> None:
+        self.config, self.capabilities = config, capabilities
+        self.layout, self.connector, self.block = layout, connector, config.block
+        self.settings = Settings.of(config, capabilities, layout.traits)
+        self.rules = [Rule.of(config.layers[group.layers[0]]) for group in layout.groups]
+        self.page_widths = [layout.pools[group.pool].slots_per_page for group in layout.groups]
+        groups_in = Counter(group.pool for group in layout.groups)
+        self.room = min(layout.pools[pool].pages // count for pool, count in groups_in.items())
+        """How many pages each group can have at once."""
+        self.pool_blocks = self.room - layout.traits.spare_pages
+        """The length, in blocks, of the longest request that surely fits."""
+        self.step = 0
+        self.admitted: list[Seq] = []
+        self.live: dict[str, Seq] = {}
+        self.leaving: dict[str, Seq] = {}
+        """Released requests whose pages a transfer still holds."""
+        self.notices: list[Notice] = []
+        self.observers: list[Callable[[object], None]] = []
+
+    def holders(self) -> list[Seq]:
+        return [*self.live.values(), *self.leaving.values()]
+
+    def emit(self, event: object) -> None:
+        for observe in self.observers:
+            observe(event)

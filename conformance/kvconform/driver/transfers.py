@@ -1,0 +1,112 @@
+"""The connector's worker. It moves fingerprints by the tables that the connector was told."""
+
+import numpy as np
+
+from kvconform.driver.connector import KnownTables
+from kvconform.driver.events import Addressed
+from kvconform.driver.forward import Forward
+from kvconform.driver.state import Access, Grants, Seq, State
+
+
+class Transfers:
+    def __init__(self, state: State, forward: Forward) -> None:
+        self._state, self._connector, self._forward = state, state.connector, forward
+        self._due: dict[Seq, range] = {}
+        """The synchronous loads that come with each request's first step."""
+        self._landed: set[Seq] = set()
+
+    def first_grant(self, seq: Seq) -> None:
+        if (offered := self._connector.offered(seq.name)) and seq not in self._landed:
+            self._due[seq] = offered
+        self._connector.questions.pop(seq.name, None)
+        self._landed.discard(seq)
+
+    def before_step(self, granted: Grants) -> list[Seq]:
+        """Make the synchronous loads. Returns the requests that a failed one spoils."""
+        spoiled: list[Access] = []
+        for seq, span in granted.items():
+            self._address(seq, span)
+            if seq in self._due and self._connector.next_load.pop(seq.name, "") == "failing":
+                spoiled += self.fail(seq, self._due.pop(seq))
+            self.load_if_due(seq)
+        return self._spread(spoiled, granted)
+
+    def load_if_due(self, seq: Seq) -> None:
+        if loaded := self._due.pop(seq, None):
+            self._write(seq, loaded)
+
+    def land(self, seq: Seq, *, again: bool) -> None:
+        """An asynchronous load writes its data. The manager does not know yet."""
+        if again or seq not in self._landed:
+            self._write(seq, self._connector.loads[seq.name])
+        self._landed.add(seq)
+
+    def fail(self, seq: Seq, loaded: range) -> list[Access]:
+        """All but the last block arrives. The store has lost the request's tokens after that."""
+        self._write(seq, loaded)
+        last_block = (loaded.stop - 1) // self._state.block * self._state.block
+        spoiled = self._write(seq, range(max(loaded.start, last_block), loaded.stop), garbage=True)
+        pages = {int(slot) // self._state.page_widths[0] for a in spoiled for slot in a.slots}
+        self._connector.failed[seq.name] = sorted(pages)
+        self._connector.offers.pop(seq.name, None)
+        self._landed.discard(seq)
+        return spoiled
+
+    def read_for_save(self, seq: Seq) -> None:
+        tables = self._connector.saves[seq.name]
+        for group, rule in enumerate(self._state.rules):
+            accesses = [self._access(tables, seq, group, span) for span in rule.reads(seq.position)]
+            self._forward.read(group, accesses, is_save=True)
+
+    def _write(self, seq: Seq, loaded: range, *, garbage: bool = False) -> list[Access]:
+        """Write the blocks of these tokens that the request reads. Returns those of group 0."""
+        tables, size, written = self._connector.tables[seq.name], self._state.block, []
+        for group, rule in enumerate(self._state.rules):
+            spans = (
+                rule.writes(range(max(n * size, loaded.start), min((n + 1) * size, loaded.stop)))
+                for n in sorted(rule.blocks_read(loaded.stop, size))
+            )
+            written.append([self._access(tables, seq, group, span) for span in spans if span])
+            self._forward.write(group, written[-1], "the connector", garbage=garbage)
+        return written[0]
+
+    def _spread(self, spoiled: list[Access], granted: Grants) -> list[Seq]:
+        """What is computed from garbage is garbage. A sharer's window may hold nothing else."""
+        tainted: list[Seq] = []
+        while readers := [
+            seq for seq in granted if seq not in tainted and self._reads(seq, granted[seq], spoiled)
+        ]:
+            tainted += readers
+            spoiled = []
+            for seq in readers:
+                for group in range(len(self._state.rules)):
+                    written = self._forward.plan(seq, group, granted[seq]).written
+                    self._forward.write(group, written, f"{seq}, after a failed load", garbage=True)
+                    spoiled += written if group == 0 else []
+        return tainted
+
+    def _reads(self, seq: Seq, step: range, spoiled: list[Access]) -> bool:
+        return any(
+            bad.seq is seq or np.isin(self._forward.access(seq, 0, span).slots, bad.slots).any()
+            for bad in spoiled
+            for span in self._state.rules[0].reads(step.start)
+        )
+
+    def _address(self, seq: Seq, step: range) -> None:
+        news_from = self._connector.tables[seq.name].news_from
+        for group, rule in enumerate(self._state.rules):
+            first = news_from.pop(group, step.start) * self._state.block
+            read = (range(max(span.start, first), span.stop) for span in rule.reads(step.start))
+            for span in filter(None, (*read, rule.writes(step))):
+                self._state.emit(Addressed(group, self._forward.access(seq, group, span)))
+
+    def _access(self, tables: KnownTables, seq: Seq, group: int, span: range) -> Access:
+        state = self._state
+        pool = state.layout.pools[state.layout.groups[group].pool]
+        blocks, offsets = np.divmod(np.arange(span.start, span.stop), state.block)
+        pages, width = tables.pages(group, blocks), pool.slots_per_page
+        if (unknown := (pages < 0) | (pages >= pool.pages + pool.reserved)).any():
+            raise tables.mismatch(seq.name, group, blocks[unknown.argmax()], "a page of the pool")
+        return self._forward.access(
+            seq, group, span, pages * width + offsets * width // state.block
+        )

@@ -1,1 +1,0 @@
-"""The simulated serving engine, and the checks that it makes in every case."""

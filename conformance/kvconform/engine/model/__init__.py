@@ -1,1 +1,0 @@
-"""A slow and obvious model of the spec. It shares no code with the reference manager."""

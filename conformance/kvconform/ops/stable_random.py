@@ -1,0 +1,31 @@
+"""Random choices that are the same in every version of Python and of every library."""
+
+from collections.abc import Mapping, Sequence
+from random import Random
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class StableRandom:
+    """Of `Random`'s methods, only `random` is promised never to change its sequence."""
+
+    def __init__(self, seed: int) -> None:
+        self._next = Random(seed).random
+
+    def chance(self, probability: float) -> bool:
+        return self._next() < probability
+
+    def below(self, count: int) -> int:
+        return int(self._next() * count)
+
+    def pick(self, options: Sequence[T]) -> T:
+        return options[self.below(len(options))]
+
+    def weighted(self, weights: Mapping[T, int]) -> T:
+        left = self.below(sum(weights.values()))
+        return next(option for option, weight in weights.items() if (left := left - weight) < 0)
+
+    def some(self, options: Sequence[T]) -> list[T]:
+        """One or more of them, if there are any, in any order."""
+        return sorted(options, key=lambda _: self._next())[: 1 + self.below(len(options))]

@@ -1,0 +1,84 @@
+"""Runs one case in this process, and gives a failure a scenario that is seen to reproduce it."""
+
+import traceback
+from collections.abc import Callable
+from dataclasses import asdict, replace
+
+from kvconform.cases.config.parser import Parser, ParserCase
+from kvconform.driver.config import Subject
+from kvconform.driver.errors import NoVerdict, Unsupported, Violation
+from kvconform.fuzz.shrinking import shrink
+from kvconform.results import CaseResult, Finding
+from kvconform.scenario.format import Document, Scenario, scenario_of
+from kvconform.scenario.loading import ScenarioError, as_case, validate
+from kvconform.sim.case import Case
+from kvconform.sim.loop import Failure
+from kvconform.sim.sim import simulating
+
+
+def run_case(case: Case, subject: Subject) -> CaseResult:
+    result = CaseResult(case.id, case.clauses, case.profile, "passed")
+    advisories: list[Finding] = []
+    subject = subject if case.seed is None else replace(subject, seed=case.seed)
+    try:
+        _require_declared(case, subject)
+        if isinstance(case, ParserCase):
+            case.script(Parser(subject, advisories))
+        else:
+            with simulating(subject, case.config) as sim:
+                sim.chunk, sim.advisories = case.chunk, advisories
+                result = replace(result, traits=(traits := asdict(sim.driver.settings.traits)))
+                if lacking := [f"{k}={v}" for k, v in case.traits.items() if traits[k] != v]:
+                    raise Unsupported(f"needs the trait {lacking[0]}")
+                case.script(sim)
+        result = replace(result, outcome="advisory" if advisories else "passed")
+    except Failure as failure:
+        result = replace(result, scenario=scenario_of(failure), timeline=failure.timeline)
+        result = replace(result, outcome="failed", findings=(failure.violation.finding,))
+    except Violation as violation:
+        result = replace(result, outcome="failed", findings=(violation.finding,))
+    except Unsupported as why:
+        result = replace(result, outcome="unsupported", reason=str(why))
+    except NoVerdict as why:
+        result = replace(result, outcome="error", reason=str(why))
+    except Exception:
+        reason = f"a fault of the suite:\n{traceback.format_exc()}"
+        result = replace(result, outcome="error", reason=reason)
+    return replace(result, findings=(*result.findings, *advisories))
+
+
+def _require_declared(case: Case, subject: Subject) -> None:
+    declared = subject.declaration
+    if missing := case.needs - set(declared.capabilities):
+        raise Unsupported(f"needs {', '.join(sorted(capability.value for capability in missing))}")
+    sizes = None if isinstance(case, ParserCase) else declared.block_sizes
+    if sizes is not None and case.config.block not in sizes:
+        raise Unsupported(f"needs blocks of {case.config.block}")
+
+
+def run_and_reproduce(case: Case, run: Callable[[Case], CaseResult], seed: int) -> CaseResult:
+    if (result := run(case)).outcome != "failed":
+        return result
+    clause = result.findings[0].clause
+
+    def replay(scenario: Scenario) -> CaseResult | None:
+        again = run(as_case(scenario, case.id))
+        return again if again.outcome == "failed" and again.findings[0].clause == clause else None
+
+    try:
+        scenario = validate(result.scenario)
+    except ScenarioError:  # There is no log, or it passes the format's limits.
+        scenario = None
+    if scenario and case.is_random:
+        shrunk = replay(shrink(scenario, lambda smaller: replay(smaller) is not None))
+        return replace(shrunk or result, clauses=case.clauses, profile=case.profile)
+    if scenario and replay(scenario):
+        return result
+    # What failed is the case's own expectation, which the steps alone do not carry.
+    named = by_reference(case.id, seed) | {"clauses": [clause]}
+    return replace(result, scenario=named | ((scenario and result.scenario) or {}))
+
+
+def by_reference(case_id: str, seed: int) -> Document:
+    """A scenario that runs one of the suite's cases."""
+    return {"version": 1, "case": {"id": case_id, "seed": seed}, "steps": []}

@@ -1,0 +1,1 @@
+"""The one loop, and the helpers with which cases read as stories."""

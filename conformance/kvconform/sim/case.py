@@ -1,0 +1,54 @@
+"""A case: a configuration, what it needs of a backend, and a script of operations."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from kvconform.driver.config import Config
+from kvconform.protocol import Capability
+from kvconform.sim.sim import Sim
+from kvconform.spec import CLAUSES, PROFILES
+
+_BY_PROFILE = {
+    profile: {Capability(name) for name in names.split()}
+    for profile, names in {
+        "reuse": "reuse partial_reuse enable_block_reuse enable_partial_reuse "
+        "copy_on_partial_reuse lora salt media probe",
+        "policies": "policies",
+        "hybrid": "window window_mixes sinks recurrent compressed branch_snapshots prefill_only",
+        "conversations": "conversations close_conversation",
+        "stats": "stats events",
+        "connector": "connector connector_mixes store",
+        "tiers": "host_tier disk_tier suspend priorities reset drafts run_ahead revert",
+    }.items()
+}
+"""A case that needs a capability is in its profile at least, so `core` needs none."""
+
+
+@dataclass(frozen=True)
+class Case:
+    id: str
+    clauses: tuple[str, ...]
+    config: Config
+    script: Callable[[Sim], None]
+    capabilities: frozenset[Capability] = frozenset()
+    """What it needs beyond what its configuration does."""
+    traits: Mapping[str, object] = field(default_factory=dict)
+    """The traits that its manager must have."""
+    chunk: int | None = None
+    seed: int | None = None
+    """In place of the run's."""
+    is_random: bool = False
+    """Whether its steps are drawn at random, so that a failure is worth shrinking."""
+
+    @property
+    def needs(self) -> frozenset[Capability]:
+        """All that a backend must declare before it can run this case."""
+        return self.capabilities | self.config.needs()
+
+    @property
+    def profile(self) -> str:
+        """The last, in the spec's order, of those that its clauses and its needs are in."""
+        needs = self.needs
+        reached = [CLAUSES[clause].profile for clause in self.clauses]
+        reached += [profile for profile, members in _BY_PROFILE.items() if needs & members]
+        return max(reached, key=PROFILES.index, default="core")

@@ -1,0 +1,50 @@
+"""Runs operations. Its log is the scenario of whatever goes wrong."""
+
+from pathlib import Path
+
+from kvconform.driver.config import Config, Subject
+from kvconform.driver.driver import Driver
+from kvconform.driver.errors import NoVerdict, Violation
+from kvconform.ops.base import Measures, Op
+from kvconform.results import Timeline
+
+
+class Loop:
+    """For managers that share a folder, by name. The first has the empty name."""
+
+    def __init__(self, subject: Subject, folder: Path | None = None) -> None:
+        self.subject, self.folder = subject, folder
+        self.configs: dict[str, Config] = {}
+        self.drivers: dict[str, Driver] = {}
+        self.log: list[Op] = []
+
+    def start(self, config: Config, name: str = "") -> Driver:
+        self.configs[name] = config
+        self.drivers[name] = Driver(self.subject, config, self.folder)
+        return self.drivers[name]
+
+    def unmet_precondition(self, op: Op) -> str | None:
+        driver = self.drivers[op.manager]
+        if driver.is_closed:
+            return "the manager has been shut down"
+        missing = next((name for name in op.requests() if name not in driver.live), None)
+        return f"{missing!r} is not live" if missing else op.precondition(driver)
+
+    def do(self, op: Op) -> Measures:
+        if problem := self.unmet_precondition(op):
+            raise NoVerdict(f"step {len(self.log) + 1} ({op.op}): {problem}")
+        self.log.append(op)
+        return op.apply(self.drivers[op.manager])
+
+    def forget_history(self) -> None:
+        """For a run that is too long to be kept."""
+        self.log.clear()
+        for driver in self.drivers.values():
+            driver.admitted.clear()
+
+
+class Failure(Exception):
+    """A violation, with what led to it."""
+
+    def __init__(self, violation: Violation, loop: Loop, timeline: Timeline | None) -> None:
+        self.violation, self.loop, self.timeline = violation, loop, timeline

@@ -1,0 +1,272 @@
+"""One manager under every check, and the vocabulary in which cases are written."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from itertools import count as count_from
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+
+from kvconform.checks import CHECKS
+from kvconform.checks.contents import ContentCheck
+from kvconform.checks.model.cache import CacheModel
+from kvconform.checks.model.conversations import ConversationModel
+from kvconform.driver.config import Config, Subject
+from kvconform.driver.errors import NoRoom, Violation
+from kvconform.driver.fingerprints import digest
+from kvconform.driver.rules import blocks_for
+from kvconform.driver.state import Seq
+from kvconform.ops.base import Measures, Op
+from kvconform.ops.cache import Probe, Shutdown
+from kvconform.ops.drafts import Accept
+from kvconform.ops.requests import RELEASES, Admit, Release
+from kvconform.ops.steps import Append, Run, Step, advance
+from kvconform.ops.transfers import Transfer
+from kvconform.protocol import Capability, Reason
+from kvconform.results import Finding
+from kvconform.sim.loop import Failure, Loop
+
+VOCABULARY = 262_147
+"""A prime, about as large as the largest vocabularies in use."""
+_FILLER_TOKENS = 2**29
+"""Fillers count up from here. Consecutive ids keep a scenario file short."""
+
+
+@contextmanager
+def simulating(
+    subject: Subject, config: Config, loop: Loop | None = None, name: str = ""
+) -> Iterator["Sim"]:
+    """A story that runs to its end is checked for leaks. The manager is closed whatever happens."""
+    with ExitStack() as cleanup:
+        loop, sim = loop or Loop(subject), None
+        if config.uses_folder and not loop.folder:
+            loop.folder = Path(cleanup.enter_context(TemporaryDirectory(prefix="kvconform-")))
+        try:
+            yield (sim := Sim(loop, config, name))
+            if not sim.driver.is_closed:
+                sim.check_for_leaks()
+                sim.do(Shutdown())
+        except Violation as violation:
+            raise Failure(violation, loop, sim.contents.timeline() if sim else None) from violation
+        finally:
+            if sim and not sim.driver.is_closed:
+                with suppress(Violation):  # What went wrong first is the finding.
+                    Shutdown().apply(sim.driver)
+
+
+class Sim:
+    def __init__(self, loop: Loop, config: Config, name: str) -> None:
+        self.loop, self.subject, self.config, self._name = loop, loop.subject, config, name
+        self.driver = driver = loop.start(config, name)
+        self.block, self.pool_blocks, self.live = driver.block, driver.pool_blocks, driver.live
+        self.contents, self.model = ContentCheck(driver), CacheModel(driver)
+        # The models come last, so that each event is judged by what was known before it.
+        checks = (check(self.model) for check in CHECKS)
+        observers: list[Any] = [self.contents, *checks, self.model, ConversationModel(self.model)]
+        driver.observers += [observer.observe for observer in observers]
+        self.chunk: int | None = None
+        """How many prompt tokens a step asks for. `None` means all."""
+        self.advisories: list[Finding] = []
+        self._drawn = 0
+
+    @contextmanager
+    def sibling(self, name: str = "", **changes: Any) -> Iterator["Sim"]:
+        """Another manager, with these changes to the configuration, on the same folder if any."""
+        is_shared = bool(name or self.loop.folder)
+        where = (self.loop, name or f"manager-{len(self.loop.drivers) + 1}") if is_shared else ()
+        with simulating(self.subject, replace(self.config, **changes), *where) as other:
+            other.chunk = self.chunk
+            yield other
+
+    def do(self, op: Op) -> Measures:
+        return self.loop.do(replace(op, manager=self._name) if self._name else op)
+
+    def tokens(self, count: int = 0, *, blocks: int = 0) -> list[int]:
+        """New tokens. No id comes twice until the whole vocabulary has been used."""
+        seed = digest(self.subject.seed)
+        stride, offset = 1 + seed % (VOCABULARY - 1), (seed >> 32) % VOCABULARY
+        first, self._drawn = self._drawn, self._drawn + count + blocks * self.block
+        return list(((offset + stride * np.arange(first, self._drawn)) % VOCABULARY).tolist())
+
+    def try_admit(self, name: str, tokens: Sequence[int], **details: Any) -> Seq | None:
+        """`details` are further fields of `Admit`."""
+        self.do(Admit(list(tokens), name, **details))
+        return self.live.get(name)
+
+    def admit(self, name: str, tokens: Sequence[int], **details: Any) -> Seq:
+        if (seq := self.try_admit(name, tokens, **details)) is None:
+            raise NoRoom(f"{name} was refused: the pool is too small")
+        return seq
+
+    def advance(self, *seqs: Seq, count: int | None = None) -> None:
+        """Compute `count` more tokens of each request, or all."""
+        for step in advance(self.driver, seqs, count, self.chunk):
+            self.do(step)
+
+    def try_advance(self, *seqs: Seq, count: int | None = None) -> bool:
+        with suppress(NoRoom):
+            self.advance(*seqs, count=count)
+            return True
+        return False
+
+    def prefill(self, name: str, tokens: Sequence[int], **details: Any) -> Seq:
+        self.advance(seq := self.admit(name, tokens, **details))
+        return seq
+
+    def try_prefill(self, name: str, tokens: Sequence[int], **details: Any) -> Seq | None:
+        """A request for which there is no room is withdrawn."""
+        if (seq := self.try_admit(name, tokens, **details)) and not self.try_advance(seq):
+            self.abort(seq)
+        return self.live.get(name)
+
+    def serve(self, name: str, tokens: Sequence[int], **details: Any) -> Seq:
+        self.finish(seq := self.prefill(name, tokens, **details))
+        return seq
+
+    def sample(self, *seqs: Seq) -> None:
+        self.do(Append({seq.name: self.tokens(1)[0] for seq in seqs}))
+
+    def decode(self, *seqs: Seq, steps: int = 1) -> None:
+        for _ in range(steps):
+            self.sample(*seqs)
+            self.advance(*seqs)
+
+    def idle(self) -> None:
+        """Two empty steps: one in which the manager hears of transfers, and one to act on it."""
+        self.do(Step({}))
+        self.do(Step({}))
+
+    def release(self, reason: Reason, *seqs: Seq | None, save: bool = False) -> None:
+        """`None` is a request that found no room, and is passed over."""
+        op: Any = next(op for op in RELEASES if RELEASES[op] == reason)
+        for seq in filter(None, seqs):
+            self.do(Release(seq.name, op, save))
+
+    def finish(self, *seqs: Seq | None) -> None:
+        self.release("finished", *seqs)
+
+    def abort(self, *seqs: Seq | None) -> None:
+        self.release("aborted", *seqs)
+
+    def preempt(self, seq: Seq) -> Seq:
+        self.release("preempted", seq)
+        return seq
+
+    def resume(self, seq: Seq, **changes: Any) -> Seq:
+        """A preempted request comes back, with what it has generated as part of its prompt."""
+        kept = {key: value for key, value in vars(seq.request).items() if key != "id"}
+        return self.prefill(seq.name, **kept | {"tokens": seq.tokens} | changes)
+
+    def probe(self, tokens: Sequence[int], **details: Any) -> int:
+        return (self.do(Probe(list(tokens), **details)) or {})["matched"]
+
+    def visit(self, name: str, tokens: Sequence[int], **details: Any) -> int:
+        """Learn a prompt's hit and withdraw it, computing as little as the manager allows."""
+        if Capability.PROBE in self.driver.capabilities:
+            self.probe(tokens[:-1], **details)
+        if (seq := self.admit(name, tokens, **details)).hit is None:
+            self.advance(seq, count=1)
+        self.abort(seq)
+        return seq.hit or 0
+
+    def in_use(self) -> int:
+        return sum(usage.in_use for usage in self.driver.usage())
+
+    def filler(self, blocks: int) -> Seq | None:
+        """Prefill a request that shares nothing, in one chunk, if there is room."""
+        admitted, taken = self.driver.admitted, self.live | self.driver.leaving
+        first = _FILLER_TOKENS + sum(seq.prompt_length for seq in admitted)
+        longest = self.config.llm_args["max_seq_len"] - 1  # Its first output counts too.
+        name = next(name for n in count_from(len(admitted)) if (name := f"filler-{n}") not in taken)
+        chunk, self.chunk = self.chunk, None
+        seq = self.try_prefill(name, range(first, first + min(blocks * self.block, longest)))
+        self.chunk = chunk
+        return seq
+
+    def leave_room_for(self, blocks: int) -> None:
+        """Take all of the pool but this many blocks, then give it back."""
+        self.abort(self.filler(self.pool_blocks - blocks))
+
+    def crowd(self) -> list[Seq]:
+        """Admit requests of one block until there is no room for another."""
+        fillers: list[Seq] = []
+        limit = sum(pool.pages for pool in self.driver.layout.pools)
+        while len(fillers) <= limit and (seq := self.filler(1)):
+            fillers.append(seq)
+        return fillers
+
+    def overwrite_idle_memory(self) -> None:
+        """A freed page still holds the right fingerprint. This shows who still reads one."""
+        layout, rules = self.driver.layout, self.driver.rules
+        states = Counter(g.pool for g, r in zip(layout.groups, rules, strict=True) if r.is_state)
+        paged = Counter(group.pool for group in layout.groups) - states
+        idle = [usage.free + usage.cached for usage in self.driver.usage()]
+        blocks = min(((idle[p] - 2 * states[p]) // n for p, n in paged.items()), default=min(idle))
+        blocks, seq = blocks - layout.traits.spare_pages, None
+        while blocks > 0 and not (seq := self.filler(blocks)):
+            blocks -= blocks_for(blocks, 8)
+        self.abort(seq)
+
+    def check_for_leaks(self) -> None:
+        """How every story ends: see the spec's chapter on pages."""
+        driver = self.driver
+        while driver.pending:
+            self.do(Run())
+        for seq in self.live.values():
+            if seq.drafts:
+                self.do(Accept(seq.name, 0))
+        if driver.holders():
+            self.overwrite_idle_memory()
+        self.abort(*self.live.values())
+        for name in driver.leaving:
+            if name in driver.connector.loads:
+                self.do(Transfer(name, "load-ends"))
+            if name in driver.connector.saves:
+                self.do(Transfer(name, "save-ends"))
+        if driver.leaving:
+            self.idle()
+        driver.usage()
+        with self.blame("PAGE-3", "PAGE-2"):
+            self.leave_room_for(0)
+        driver.usage()
+
+    @contextmanager
+    def blame(self, clause: str, *instead_of: str) -> Iterator[None]:
+        """Here the case knows a more exact cause for what a check would call something else."""
+        try:
+            yield
+        except Violation as violation:
+            if violation.finding.clause in instead_of:
+                violation.finding = replace(violation.finding, clause=clause)
+            raise
+
+    def expect(self, clause: str, holds: object, message: str, **details: object) -> None:
+        """End the case if a MUST does not hold. Note a SHOULD that does not, and go on."""
+        if not holds:
+            Violation(clause, message, **details).raise_or_note(self.advisories)
+
+    def expect_equal(self, clause: str, what: str, found: object, expected: object) -> None:
+        message = f"{what} is not as the clause says"
+        self.expect(clause, found == expected, message, expected=expected, found=found)
+
+    def expect_hit(self, clause: str, seq: Seq, least: int, most: int | None = None) -> None:
+        """A wrong hit puts the expectation into the log, so that the scenario fails alike."""
+        most, log = least if most is None else most, self.loop.log
+        if least <= (seq.hit or 0) <= most:
+            return
+        for index, op in reversed(list(enumerate(log))):
+            if isinstance(op, Admit) and op.request == seq.name:
+                bounds = {"reused": {"min": least, "max": most}, "clause": clause}
+                log[index] = replace(op, expect=bounds)
+                break
+        Violation(
+            clause,
+            f"{seq} reuses the wrong number of tokens",
+            request=f"{seq}, with {seq.prompt_length} tokens in blocks of {self.block}",
+            expected=f"a hit of {least}" + (f" to {most}" if most > least else ""),
+            found=f"a hit of {seq.hit}",
+        ).raise_or_note(self.advisories)
