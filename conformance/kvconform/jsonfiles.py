@@ -27,6 +27,15 @@ def read_json(path: Path, max_bytes: int) -> Any:
         raise UnreadableError(f"not valid JSON: {error}") from None
 
 
+def why_undecodable(error: UnicodeDecodeError) -> str:
+    byte = error.object[error.start]
+    return f"Byte 0x{byte:02X} is not valid {error.encoding.upper()}. Save the file as UTF-8."
+
+
+def lines_before(error: UnicodeDecodeError) -> int:
+    return error.object[: error.start].decode(error.encoding, "replace").count("\n")
+
+
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:

@@ -143,7 +143,7 @@ def test_content_check_catches_what_the_count_does_not(command, reused, project)
     [
         (b"{oops", "line 5: not JSON at column 2"),
         (b"[1]", "line 5: not an object"),
-        (b"\xff\x00", "line 5: not JSON"),
+        (b"\xff\x00", "line 5: Byte 0xFF is not valid UTF-8"),
         (b"[" * 100_000, "line 5: it is nested too deeply"),
         (b'{"hash_ids": [1]}', "line 5: input_length: Field required"),
         (b'{"input_length": 0, "hash_ids": []}', "line 5: input_length"),

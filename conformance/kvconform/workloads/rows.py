@@ -1,6 +1,5 @@
 """JSON Lines, gzipped or not, a row at a time."""
 
-import codecs
 import gzip
 import io
 import json
@@ -12,7 +11,8 @@ from typing import Any, NamedTuple, TextIO, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from kvconform.engine.errors import NoVerdict
+from kvconform.driver.errors import NoVerdict
+from kvconform.jsonfiles import lines_before, why_undecodable
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -48,6 +48,9 @@ def read_rows(path: Path) -> Iterator[Row]:
                 if line := line.lstrip("\ufeff").strip():
                     yield place._replace(fields=_parse(place, line))
                 place = place._replace(line=place.line + 1)
+    except UnicodeDecodeError as error:
+        place = place._replace(line=place.line + lines_before(error))
+        raise place.error(why_undecodable(error)) from None
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise place.error(f"the gzip file is cut short or damaged ({error})") from None
     except OSError as error:
@@ -59,8 +62,7 @@ def _open_text(path: Path, files: ExitStack) -> TextIO:
     binary: io.BufferedReader | gzip.GzipFile = files.enter_context(path.open("rb"))
     if binary.peek(2).startswith(b"\x1f\x8b"):
         binary = files.enter_context(gzip.GzipFile(fileobj=binary))
-    wide = binary.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return io.TextIOWrapper(binary, "utf-16" if wide else "utf-8", errors="backslashreplace")
+    return io.TextIOWrapper(binary, json.detect_encoding(binary.peek(4)))
 
 
 def _parse(place: Row, line: str) -> dict[str, Any]:

@@ -2,51 +2,43 @@
 
 import codecs
 import contextlib
+import json
 import os
-import re
 import stat
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from kvconform.config.operator.findings import MAX_BYTES, FileError, NoVerdictError
+from kvconform.jsonfiles import lines_before, why_undecodable
 
-# With or without a byte-order mark, as in section 5.2 of YAML 1.2. UTF-32 must be tried first.
-_WIDE_ENCODINGS = {
-    "utf-32-le": rb"\xff\xfe\0\0|[^\0]\0\0\0",
-    "utf-32-be": rb"\0\0\xfe\xff|\0\0\0[^\0]",
-    "utf-16-le": rb"\xff\xfe|[^\0]\0",
-    "utf-16-be": rb"\xfe\xff|\0[^\0]",
-}
-_BOM = codecs.BOM_UTF8.decode()
+_BIG_ENDIAN = {codecs.BOM_UTF16_BE: "utf-16-be", codecs.BOM_UTF32_BE: "utf-32-be"}
 
 
 @dataclass(frozen=True)
 class TextFile:
     path: Path
+    data: bytes
     text: str
-    encoding: str
-    bom: str
+
+    @property
+    def bom(self) -> str:
+        return "\ufeff" if self.encode("") else ""
 
     def encode(self, text: str) -> bytes:
-        return (self.bom + text).encode(self.encoding)
+        """Python would write a byte-order mark in the machine's order, not in the file's."""
+        encoding = json.detect_encoding(self.data)
+        mark = self.data[: len("".encode(encoding))]
+        return mark + text.encode(_BIG_ENDIAN.get(mark, encoding)).removeprefix(mark)
 
 
 def read_file(path: Path) -> TextFile:
     data = _read_bytes(path)
-    matches = (name for name, start in _WIDE_ENCODINGS.items() if re.match(start, data))
-    encoding = next(matches, "utf-8")
     try:
-        text = data.decode(encoding)
+        # YAML 1.2 has the encodings of JSON: UTF-8, 16 and 32, with or without a byte-order mark.
+        return TextFile(path, data, data.decode(json.detect_encoding(data)))
     except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise FileError(
-            f"Byte 0x{data[error.start]:02X} is not valid {encoding.upper()}. "
-            "Save the file as UTF-8.",
-            line,
-        ) from None
-    bom = _BOM if text.startswith(_BOM) else ""
-    return TextFile(path, text.removeprefix(bom), encoding, bom)
+        raise FileError(why_undecodable(error), lines_before(error) + 1) from None
 
 
 def _read_bytes(path: Path) -> bytes:
@@ -63,7 +55,7 @@ def _read_bytes(path: Path) -> bytes:
 def replace_file(file: TextFile, text: str) -> None:
     """Readers see the old content or the new, never a part. A symbolic link stays a link."""
     try:
-        _replace(file.path.resolve(), file.encode(file.text), file.encode(text))
+        _replace(file.path.resolve(), file.data, file.encode(text))
     except OSError as error:
         raise NoVerdictError(f"Cannot write the file: {error.strerror}.") from None
 
