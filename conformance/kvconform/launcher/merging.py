@@ -1,24 +1,32 @@
 """Joins the reports of shards, and judges them as one run."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from kvconform import __version__
 from kvconform.launcher.journal import Finished, Loaded
 from kvconform.launcher.launch import baseline_for, finish, no_verdict
 from kvconform.launcher.order import Order, UsageError, parse_shard
-from kvconform.launcher.selection import select
+from kvconform.launcher.selection import Selected, select
 from kvconform.launcher.tally import Tally
 from kvconform.report.baseline import BaselineError
 from kvconform.report.model import CaseReport, Report
 from kvconform.results import CaseResult, Finding
 
-_MUST_AGREE = ("implementation", "impl", "options", "device", "seed", "capabilities", "block_sizes")
+_MUST_AGREE = (
+    "suite",
+    "implementation",
+    "impl",
+    "options",
+    "device",
+    "seed",
+    "capabilities",
+    "block_sizes",
+)
 _FILTERS = ("clauses", "cases", "profiles")
 
 
@@ -31,7 +39,7 @@ def merge(paths: Sequence[Path], gate: Order) -> Report:
         order = _whole_order(shards, gate)
         order.check()
         _check_complete(shards)
-        tally = Tally(order, select(order), baseline_for(order))
+        tally = Tally(order, _selected(order, shards.values()), baseline_for(order))
     except (UsageError, BaselineError) as error:
         return no_verdict(order, str(error))
     for file, shard in shards.items():
@@ -41,9 +49,17 @@ def merge(paths: Sequence[Path], gate: Order) -> Report:
         tally.earlier_traits += [{k: v} for k, values in shard.traits.items() for v in values]
         for case in shard.cases:
             tally.note(Finished("", _before_the_gate(case, file.parent), case.output))
-    if tally.results.keys() != tally.selected.cases.keys():
-        return no_verdict(order, "The shards' cases are not those of this kvconform.")
     return finish(tally)
+
+
+def _selected(order: Order, shards: Collection[Report]) -> Selected:
+    """The shards' cases. An earlier release has dealt out fewer than this one would."""
+    selected, ran = select(order), [case.id for shard in shards for case in shard.cases]
+    counts = [shard.selection.count for shard in shards]
+    cases = {name: case for name in set(ran) if (case := selected.cases.get(name))}
+    if not len(cases) == len(ran) == sum(counts) or max(counts) > min(counts) + 1:
+        raise UsageError("The shards' cases are not those of one run of this kvconform.")
+    return replace(selected, cases={name: cases[name] for name in selected.cases if name in cases})
 
 
 def _read(file: Path) -> Report:
@@ -59,8 +75,6 @@ def _read(file: Path) -> Report:
         raise UsageError(f"{file} is not valid JSON: {error}.") from error
     if not report.selection.shard:
         raise UsageError(f"{file} is not the report of a run with --shard.")
-    if report.suite.version != __version__:
-        raise UsageError(f"{file} is from kvconform {report.suite.version}, not {__version__}.")
     return report
 
 

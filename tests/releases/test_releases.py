@@ -1,0 +1,62 @@
+"""Each folder holds a release's example adapter and files that it wrote. None is ever edited."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import kvref
+from kvconform.catalog import catalog, load_case
+from kvconform.config import manifest
+from kvconform.driver.config import Subject
+from kvconform.faults import FAULTS
+from kvconform.report.baseline import index_cases, read_baseline
+from kvconform.runner import run_case
+from kvref.connectors.folder import folder_config
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture(params=["668f77c"])
+def release(request, project):
+    shutil.copytree(HERE / request.param, project.folder, dirs_exist_ok=True)
+    return project.folder
+
+
+def test_example_adapter_passes_against_its_baseline(project, release):
+    project.command("run", "--impl=naivekv", "--baseline=baseline.json").expect(0)
+
+
+def test_every_case_id_is_still_there(release):
+    present = index_cases(case.id for case in catalog())
+    for name, digests in read_baseline(release / "baseline.json").suite_cases.items():
+        assert set(digests.split()) <= set(present[name].split()), name
+
+
+@pytest.mark.parametrize("path", sorted(HERE.glob("*/scenarios/*.json")), ids=lambda p: p.stem)
+def test_scenario_still_shows_its_fault(path):
+    fault, case = FAULTS[path.stem], load_case(path)
+    failed, sound = (run_case(case, Subject(x, x.declare({}))) for x in (fault, fault.base))
+    assert [failed.findings[0].clause] == json.loads(path.read_text())["clauses"]
+    assert sound.outcome == "passed"
+
+
+def test_reports_of_shards_merge(project, release):
+    merged = project.command("merge", "shard-1.json", "shard-2.json").expect(1, "FAILED KV-1")
+    assert len(merged.outcomes) == 6
+
+
+def test_manifest_loads(release):
+    assert len(manifest.load(release / "manifest.json").fields) == 71
+
+
+def test_folder_store_is_hit(release):
+    cache = {"tokens_per_block": 4, "max_tokens": 64, "dtype": "float32"}
+    llm_args = {"kv_cache_config": cache, "kv_connector_config": folder_config(release / "store")}
+    layers = [kvref.Layer(head_dim=1, planes=1)]
+    manager = kvref.KVCacheManager(llm_args, layers, device="cpu", model="m")
+    assert manager.admit("a", range(1, 15)) == 12
+    assert manager.computed(manager.reserve({"a": 2})) == set()
+    slots = manager.slots("a", 0, 0, 12)
+    assert manager.storage.kv(0).flatten()[slots].tolist() == list(range(1, 13))
