@@ -53,7 +53,7 @@ PUBLIC_REPORTS = 62
 """How many faults restate one. docs/evidence.md lists the reports that none does."""
 
 ADVISORIES = {"evicts-at-random": {"CONV-6"}, "like-upstream": {"CONV-6", "PAGE-5", "SNAP-4"}}
-"""The SHOULD clauses that each lawful variant misses."""
+"""The SHOULD clauses that each valid variant misses."""
 
 
 def run(implementation, case):
@@ -109,7 +109,7 @@ def test_fault_loads_by_name_and_declares_what_its_base_does(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", sorted(VARIANTS.keys() - {"unbroken"}))
-def test_lawful_variant_passes_a_case_of_every_script(name):
+def test_valid_variant_passes_a_case_of_every_script(name):
     results = [
         run(VARIANTS[name], CASES[i]) for i in {script_of(i): i for i in reversed(CASES)}.values()
     ]

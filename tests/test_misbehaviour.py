@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvconform.launcher.tally import MOST_DEATHS, MOST_TIMEOUTS
+from kvconform.launcher.progress import MOST_DEATHS, MOST_TIMEOUTS
 
 ONE_SLOT = "def slots(self, request, group, start, stop): return [0] * (stop - start)"
 

@@ -3,12 +3,12 @@
 import pytest
 
 from kvconform.catalog import catalog
-from kvconform.launcher.order import Order
+from kvconform.launcher.arguments import Arguments
 from kvconform.launcher.selection import select
 
 
 def selected(**filters):
-    return list(select(Order("kvref", **filters)).cases)
+    return list(select(Arguments("kvref", **filters)).cases)
 
 
 def test_a_name_without_brackets_selects_every_variant():

@@ -2,10 +2,10 @@
 
 import pytest
 
+from kvconform.launcher.arguments import Arguments
 from kvconform.launcher.journal import Died, Finished
-from kvconform.launcher.order import Order
+from kvconform.launcher.progress import Progress
 from kvconform.launcher.selection import select
-from kvconform.launcher.tally import Tally
 from kvconform.launcher.verdict import conclude
 from kvconform.results import CaseResult
 from kvconform.spec import CLAUSES
@@ -14,13 +14,13 @@ CORE_MUSTS = [c.id for c in CLAUSES.values() if (c.profile, c.level) == ("core",
 
 
 def full_run(outcome_of):
-    order = Order("mine")
-    tally = Tally(order, select(order))
-    for case in tally.selected.cases.values():
+    arguments = Arguments("mine")
+    progress = Progress(arguments, select(arguments))
+    for case in progress.selected.cases.values():
         if outcome := outcome_of(case):
             result = CaseResult(case.id, case.clauses, case.profile, outcome)
-            tally.note(Finished("gw0", result, ""))
-    return tally
+            progress.note(Finished("gw0", result, ""))
+    return progress
 
 
 def test_only_core_is_required():
@@ -45,8 +45,8 @@ def test_a_missing_result_is_no_pass():
 
 
 def test_a_death_between_cases_is_no_pass():
-    tally = full_run(lambda case: "passed")
-    tally.note(Died("gw0", -11, "", ""))
-    report = conclude(tally)
+    progress = full_run(lambda case: "passed")
+    progress.note(Died("gw0", -11, "", ""))
+    report = conclude(progress)
     assert report.verdict == "broken"
     assert "killed by signal 11" in report.reason

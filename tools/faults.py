@@ -100,11 +100,11 @@ def report_variant(variant: Variant) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="nox -s faults --", description=__doc__)
-    parser.add_argument("ids", nargs="*", metavar="ID", help="faults or lawful variants")
+    parser.add_argument("ids", nargs="*", metavar="ID", help="faults or valid variants")
     parser.add_argument("--all", action="store_true", help="every case, instead of a sample")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.ids if name not in FAULTS | VARIANTS]:
-        parser.error(f"no fault or lawful variant is called {unknown[0]!r}")
+        parser.error(f"no fault or valid variant is called {unknown[0]!r}")
     sound = [report_variant(VARIANTS[name]) for name in arguments.ids if name in VARIANTS]
     if faults := [FAULTS[name] for name in arguments.ids or FAULTS if name in FAULTS]:
         walk_all = arguments.all or bool(arguments.ids)

@@ -15,7 +15,7 @@ from kvref.matching import Match, Matcher
 from kvref.pages import NO_PAGE, Pages
 from kvref.request import Request
 from kvref.table import BlockTable
-from kvref.tree import PrefixTree, Twins
+from kvref.tree import Duplicates, PrefixTree
 
 
 class Growth(NamedTuple):
@@ -32,7 +32,7 @@ class PrefixCache:
         capacity = config.event_buffer_max_size
         self.events = EventLog(groups, capacity) if capacity else None
         self._tree = PrefixTree(groups, self.events.removed if self.events else None)
-        self._twins: dict[Request, list[Twins]] = {}
+        self._duplicates: dict[Request, list[Duplicates]] = {}
         """Those that could not be merged when they were committed, as another request held them."""
         self._matcher = Matcher(groups, config.enable_partial_reuse, config.copy_on_partial_reuse)
         # No more pieces of media can be cached than tokens.
@@ -114,8 +114,8 @@ class PrefixCache:
 
     def release(self, request: Request) -> None:
         request.table.truncate(0)
-        self._twins.pop(request, None)
-        self._merge_idle_twins()
+        self._duplicates.pop(request, None)
+        self._merge_idle_duplicates()
 
     def record(self, request: Request) -> CommittedBlockRecord | None:
         """`None` if the request has committed nothing, or if not all of that is still there."""
@@ -133,16 +133,16 @@ class PrefixCache:
 
     def _insert(self, request: Request, length: int, table: Pages) -> None:
         with self.events.storing(request, length, table) if self.events else nullcontext():
-            twins = self._tree.insert(request.scope, request.key(length), table)
-        if twins:
-            self._twins[request] = twins
+            duplicates = self._tree.insert(request.scope, request.key(length), table)
+        if duplicates:
+            self._duplicates[request] = duplicates
         else:
-            self._twins.pop(request, None)
+            self._duplicates.pop(request, None)
 
-    def _merge_idle_twins(self) -> None:
+    def _merge_idle_duplicates(self) -> None:
         """Evicting one would cut off the later blocks of the requests that have a copy of it."""
-        for other, twins in list(self._twins.items()):
-            if not all(group.pool.are_held(pages) for group, pages in twins):
+        for other, duplicates in list(self._duplicates.items()):
+            if not all(group.pool.are_held(pages) for group, pages in duplicates):
                 whole = other.committed - other.committed % self._tokens_per_block
                 self._insert(other, whole, other.table.up_to(whole))
 
@@ -153,11 +153,11 @@ class PrefixCache:
         shared = request.table.pages[:, block].copy()
         request.table.pages[:, block] = self._duplicate(shared)
         self._unlock(shared, request.priority)
-        self._merge_idle_twins()
+        self._merge_idle_duplicates()
         request.borrowed = None
 
     def _take_over(self, request: Request, block: int) -> None:
-        """The request writes on in the block's frames. The cache keeps a copy below, if it can."""
+        """The request writes on in place. The cache keeps a copy in a lower tier, if it can."""
         column = request.table.pages[:, block]
         tiers = [tier for group in self._groups if (tier := group.pool.device.room_below())]
         if self._matcher.copies and len(tiers) == len(self._groups):

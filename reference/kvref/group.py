@@ -40,14 +40,14 @@ class Group:
         return self.stale(sys.maxsize).start
 
     @cached_property
-    def sheds(self) -> bool:
+    def frees_blocks(self) -> bool:
         """Whether blocks go stale."""
         return bool(self.stale(sys.maxsize))
 
     def slots(self, pages: Pages) -> NDArray[np.int64]:
         """The slot of each position in these blocks; negative in a hole."""
-        frames = self.pool.frames_of(pages)[:, None].astype(np.int64)
-        return np.ravel(frames * self.slots_per_page + self._slot_in_page)
+        physical = self.pool.physical_of(pages)[:, None].astype(np.int64)
+        return np.ravel(physical * self.slots_per_page + self._slot_in_page)
 
     def stale(self, position: int) -> range:
         """The blocks that no token from `position` on will read."""
@@ -55,7 +55,7 @@ class Group:
         first = blocks_for(unread.start, self.tokens_per_block)
         return range(first, max(first, unread.stop // self.tokens_per_block))
 
-    def next_shed(self, position: int) -> int:
+    def next_stale(self, position: int) -> int:
         """No more blocks go stale between `position` and this later one."""
         return (
             position
@@ -74,7 +74,7 @@ class Group:
         A step of attention writes every block. A load, or a state, only what is needed afterwards.
         """
         end = blocks_for(length, self.tokens_per_block)
-        if not (loading or self.kind.folds):
+        if not (loading or self.kind.is_recurrent):
             return (range(first, end),)
         stale = self.stale(length)
         return range(first, stale.start), range(max(first, stale.stop), end)

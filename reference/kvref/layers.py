@@ -13,7 +13,7 @@ from kvref.errors import InvalidSetupError
 class Kind:
     """Layers of equal kind form a group, and share a block table."""
 
-    folds: ClassVar[bool] = False
+    is_recurrent: ClassVar[bool] = False
     """Whether a page sums up its tokens. It then serves their exact end and no shorter prefix,
     and a step writes only the page of its last token."""
 
@@ -68,7 +68,7 @@ class SlidingWindow(Kind):
 class Recurrent(Kind):
     """Reads the state after the previous token. A step stores only the state after its last."""
 
-    folds = True
+    is_recurrent = True
 
     def unread(self, position: int) -> range:
         return range(position - 1)

@@ -24,7 +24,7 @@ class Lifecycle:
         notify: Callable[[Notice], None],
     ) -> None:
         self._groups = groups
-        self._shedding = [group for group in groups if group.sheds]
+        self._freeing = [group for group in groups if group.frees_blocks]
         self._tokens_per_block = config.tokens_per_block
         self.link = link
         self.cache = PrefixCache(groups, config)
@@ -52,12 +52,12 @@ class Lifecycle:
             self.conversations.begin_turn(conversation, request)
 
     def reserve(self, requests: Sequence[Request], counts: Iterable[int]) -> list[Grant]:
-        """A coasting request needs no page, so only its count moves. The rest go to `grant`."""
-        self._refill([request for request in requests if request.reserved == request.coasts_to])
+        """On the decode fast path no page is needed, so only a count moves."""
+        self._refill([request for request in requests if request.reserved == request.fast_path_end])
         grants = []
         for request, count in zip(requests, counts, strict=True):
             start = request.reserved
-            if (stop := start + count) <= request.coasts_to and stop <= len(request.tokens):
+            if (stop := start + count) <= request.fast_path_end and stop <= len(request.tokens):
                 request.reserved = stop
                 grants.append((request, start, stop))
             elif span := self.grant(request, count):
@@ -83,27 +83,27 @@ class Lifecycle:
         request.history, request.external = history, 0
         settled = request.settled
         if self.policy.min_snapshot:
-            for group in self._shedding:
+            for group in self._freeing:
                 request.table.drop(group, group.stale(group.kind.earliest_resume(settled)))
         self._commit(request, closing=False)
-        for group in self._shedding:
+        for group in self._freeing:
             if self.policy.rewind and settled <= request.prompt_length:
                 request.table.drop_expendable(group, self.policy.expendable(request, group))
             request.table.drop(group, group.stale(settled))
         if request.conversation and settled >= request.prompt_length:
             self.conversations.end_turn(request, self.cache.record(request))
         self.stats.publish(request)
-        request.coasts_to = self._coasts_to(request)
+        request.fast_path_end = self._fast_path_end(request)
 
     def shrink(self, request: Request, length: int) -> None:
         """Give back the slots from `length` on."""
-        request.reserved, request.coasts_to = length, 0
+        request.reserved, request.fast_path_end = length, 0
         request.table.truncate(length)
         self.stats.revert(request)
 
     def suspend(self, request: Request) -> None:
         request.table.offload()
-        request.resident, request.coasts_to = False, 0
+        request.resident, request.fast_path_end = False, 0
 
     def end(self, request: Request) -> None:
         self._commit(request, closing=True)
@@ -127,7 +127,7 @@ class Lifecycle:
         """Returns the requests whose load has failed, and for which the step counts for nothing."""
         failed = self._end_transfers(self.link, grants) if self.link else set()
         for request, _, stop in grants:
-            if stop <= request.coasts_to:
+            if stop <= request.fast_path_end:
                 request.history = stop
             elif request.id not in failed:
                 self.advance(request, stop)
@@ -153,19 +153,19 @@ class Lifecycle:
             one_each = [1] * len(self._groups)
             for request in self.cache.add_block(full):
                 self.stats.allocated(request, request.reserved, request.reserved + 1, one_each)
-                request.coasts_to = self._coasts_to(request)
+                request.fast_path_end = self._fast_path_end(request)
 
-    def _coasts_to(self, request: Request) -> int:
+    def _fast_path_end(self, request: Request) -> int:
         """In decode, nothing happens until the request's pages are full, or one goes stale."""
         if request.history < request.prompt_length or request.drafts or not request.resident:
             return 0
         end = min(request.table.extent * self._tokens_per_block, request.max_length)
-        for group in self._shedding:
-            end = min(end, group.next_shed(request.history) - 1)
+        for group in self._freeing:
+            end = min(end, group.next_stale(request.history) - 1)
         return end
 
     def _look_up(self, request: Request) -> None:
-        request.coasts_to = 0
+        request.fast_path_end = 0
         branch = self.cache.look_up(request)
         request.commit_points = self.policy.commit_points(request.prompt_length, branch)
         self.stats.looked_up(request)
@@ -177,7 +177,7 @@ class Lifecycle:
             if not self._allocate(request, range(request.history, end), loading=True):
                 return False
             # What is stale by then is not loaded, so a page that was hit in part stays half full.
-            for group in self._shedding:
+            for group in self._freeing:
                 request.table.drop(group, group.stale(end))
             if self.link:
                 self.link.pages_are_ready(request)

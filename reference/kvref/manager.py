@@ -145,7 +145,7 @@ class KVCacheManager:
         """Add a generated token to each of these requests."""
         requests, tokens = self._find(sampled), token_array(sampled.values())
         for request in requests:
-            if len(request.tokens) >= request.coasts_to:
+            if len(request.tokens) >= request.fast_path_end:
                 self._check_can_generate(request, 1)
         for request, token in zip(requests, tokens, strict=True):
             request.tokens.append(token)
@@ -153,11 +153,11 @@ class KVCacheManager:
     def propose(self, request_id: RequestId, drafts: Tokens) -> None:
         """Add draft tokens, to be reserved and computed like others, then settled by `accept`."""
         request, tokens = self._live[request_id], token_array(drafts)
-        if any(group.kind.folds for group in self.groups):
+        if any(group.kind.is_recurrent for group in self.groups):
             raise InvalidRequestError("a recurrent state cannot be rewound, so it takes no drafts")
         self._check_can_generate(request, len(tokens))
         request.tokens += tokens
-        request.drafts, request.coasts_to = len(tokens), 0
+        request.drafts, request.fast_path_end = len(tokens), 0
 
     def accept(self, request_id: RequestId, count: int) -> None:
         """Keep this many of the request's drafts, and rewind the rest."""
@@ -318,7 +318,7 @@ class KVCacheManager:
         self._check_length(request_id, length)
         for group in self.groups:
             needed = blocks_for(length, group.tokens_per_block)
-            needed -= len(group.stale(length - 1)) if group.sheds else 0
+            needed -= len(group.stale(length - 1)) if group.frees_blocks else 0
             if needed > group.pool.size:
                 raise RequestTooLongError(
                     f"request {request_id!r} needs {needed} pages at once for its {length} "

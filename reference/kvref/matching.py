@@ -29,9 +29,9 @@ class Matcher(NamedTuple):
 
     def match(self, path: Path, key: Key) -> Match:
         # The tree never keeps a block that follows a missing permanent one.
-        shedding = [group for group in self.groups if group.sheds]
+        freeing = [group for group in self.groups if group.frees_blocks]
         for match in self._candidates(path, key):
-            if all(self._can_resume(group, match) for group in shedding):
+            if all(self._can_resume(group, match) for group in freeing):
                 return match
         return Match(0, np.empty((len(self.groups), 0), np.int64))
 
@@ -77,7 +77,7 @@ class Matcher(NamedTuple):
             if (
                 length
                 and (self.partial or (exact and ends_lookup))
-                and (exact or not any(group.kind.folds for group in self.groups))
+                and (exact or not any(group.kind.is_recurrent for group in self.groups))
                 and (self.copies or self._is_idle_end(owner, column))
             ):
                 yield length, owner.pages[:, column]

@@ -1,9 +1,9 @@
 """Who holds each page of one group, and where it lies.
 
 A page is *locked* while a request holds it, *idle* while only the prefix tree does, and *free*
-otherwise. Its number is its identity, and its *frame* is its place in memory: the device's frames
-come first, then each lower tier's. Tables and the tree name pages, so a page changes place by
-swapping frames with another, and neither has to know.
+otherwise. Its id never changes, and its *physical block* is its place in memory: the device's come
+first, then each lower tier's. Tables and the tree name page ids, so a page changes place by
+swapping physical blocks with another, and neither has to know.
 """
 
 from array import array
@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from kvref.eviction import EvictionQueue
 from kvref.eviction import Pages as Pages
 
-Frames = NDArray[np.int32]
+PhysicalBlocks = NDArray[np.int32]
 
 NO_PAGE = -1
 
@@ -35,22 +35,22 @@ class Usage(NamedTuple):
 
 
 class Copy(NamedTuple):
-    """Copy each frame in `sources` to the one at the same index in `targets`.
+    """Copy each physical block in `sources` to the one at the same index in `targets`.
 
-    A frame at or past the pool's `size` lies in a lower tier.
+    A physical block at or past the pool's `size` lies in a lower tier.
     """
 
     group: int
-    sources: Frames
-    targets: Frames
+    sources: PhysicalBlocks
+    targets: PhysicalBlocks
 
 
 class Tier:
-    """The pages that now lie in one range of frames, and are not locked."""
+    """The pages that now lie in one range of physical blocks, and are not locked."""
 
-    def __init__(self, frames: range, pages: int) -> None:
-        self.frames = frames
-        self.free = array("q", np.arange(frames.start, frames.stop)[::-1].tobytes())
+    def __init__(self, physical: range, pages: int) -> None:
+        self.physical = physical
+        self.free = array("q", np.arange(physical.start, physical.stop)[::-1].tobytes())
         self.idle = EvictionQueue(pages)
         self.below: Tier | None = None
 
@@ -66,7 +66,7 @@ class Tier:
         return below
 
     def usage(self) -> Usage:
-        return Usage(len(self.frames) - self.available, self.idle.length, len(self.free))
+        return Usage(len(self.physical) - self.available, self.idle.length, len(self.free))
 
 
 class PagePool:
@@ -74,11 +74,11 @@ class PagePool:
         """Each move is appended to `copies`, for the storage to carry out in that order."""
         self.total = sum(tier_sizes)
         bounds = [0, *accumulate(tier_sizes)]
-        self.tiers = [Tier(range(*frames), self.total) for frames in pairwise(bounds)]
+        self.tiers = [Tier(range(*physical), self.total) for physical in pairwise(bounds)]
         for upper, lower in pairwise(self.tiers):
             upper.below = lower
         self.device = self.tiers[0]
-        self.frames = np.arange(self.total, dtype=np.int32)
+        self.physical = np.arange(self.total, dtype=np.int32)
         self.locks = np.zeros(self.total, np.int32)
         self.cached = np.zeros(self.total, np.bool_)
         self.priorities = np.zeros(self.total, np.uint8)
@@ -94,7 +94,7 @@ class PagePool:
 
     @property
     def size(self) -> int:
-        return len(self.device.frames)
+        return len(self.device.physical)
 
     @property
     def available(self) -> int:
@@ -108,7 +108,7 @@ class PagePool:
 
     def duplicate(self, pages: Pages) -> Pages:
         fresh = self.allocate(len(pages))
-        self._copies.append(Copy(self._group, self.frames[pages], self.frames[fresh]))
+        self._copies.append(Copy(self._group, self.physical[pages], self.physical[fresh]))
         return fresh
 
     def lock(self, pages: Pages) -> None:
@@ -151,30 +151,30 @@ class PagePool:
     def merge(self, idle: Pages, duplicates: Pages) -> None:
         """Trade the locks on `duplicates` for locks on the idle pages with the same content.
 
-        The idle pages move into the duplicates' frames, so the holder's slots do not change.
+        The idle pages take the duplicates' places, so the holder's slots do not change.
         """
         self.lock(idle)
         self._swap(idle, duplicates)
         self.unlock(duplicates)
 
-    def frames_of(self, pages: Pages) -> Frames:
+    def physical_of(self, pages: Pages) -> PhysicalBlocks:
         """-1 for a hole."""
-        return np.where(pages == NO_PAGE, np.int32(-1), self.frames[pages])
+        return np.where(pages == NO_PAGE, np.int32(-1), self.physical[pages])
 
     def off_device(self, pages: Pages) -> Pages:
-        return pages.compress(self.frames[pages] >= self.size)
+        return pages.compress(self.physical[pages] >= self.size)
 
     def move(self, pages: Pages, tier: Tier) -> None:
         """Bring pages that are in no queue to a tier that has that many `available`."""
         vacant = self._take(tier, len(pages))
-        self._copies.append(Copy(self._group, self.frames[pages], self.frames[vacant]))
+        self._copies.append(Copy(self._group, self.physical[pages], self.physical[vacant]))
         self._swap(pages, vacant)
         self._shelve(vacant)
 
     def leave_in(self, tier: Tier, pages: Pages) -> Pages:
-        """Send pages that only the caller holds to a tier. It gets new ones in their frames."""
+        """Send pages that only the caller holds to a tier. It gets new ones in their place."""
         heirs = self._take(tier, len(pages))
-        self._copies.append(Copy(self._group, self.frames[pages], self.frames[heirs]))
+        self._copies.append(Copy(self._group, self.physical[pages], self.physical[heirs]))
         self._swap(pages, heirs)
         self.locks[heirs], self.priorities[heirs] = 1, 0
         self.unlock(pages)
@@ -212,13 +212,13 @@ class PagePool:
                 tier.free.frombytes(here[~cached].tobytes())
 
     def _swap(self, ours: Pages, theirs: Pages) -> None:
-        self.frames[ours], self.frames[theirs] = self.frames[theirs], self.frames[ours]
+        self.physical[ours], self.physical[theirs] = self.physical[theirs], self.physical[ours]
 
     def _by_tier(self, pages: Pages) -> list[tuple[Tier, Pages]]:
         if self.device.below is None:
             return [(self.device, pages)]
-        frames = self.frames[pages]
+        physical = self.physical[pages]
         return [
-            (tier, pages[(tier.frames.start <= frames) & (frames < tier.frames.stop)])
+            (tier, pages[(tier.physical.start <= physical) & (physical < tier.physical.stop)])
             for tier in self.tiers
         ]

@@ -17,8 +17,8 @@ class CommitPolicy:
     def __init__(
         self, config: KvCacheConfig, groups: Sequence[Group], notify: Callable[[Notice], None]
     ) -> None:
-        has_state = any(group.kind.folds for group in groups)
-        self._sheds = any(group.sheds for group in groups)
+        has_state = any(group.kind.is_recurrent for group in groups)
+        self._frees_blocks = any(group.frees_blocks for group in groups)
         self.name = config.block_reuse_config.policy
         self._reuse = config.enable_block_reuse
         self._tokens_per_block = config.tokens_per_block
@@ -57,7 +57,7 @@ class CommitPolicy:
         if closing or history == request.prompt_length:
             return history
         # A reply waits for the release, unless a window would leave its pages behind before then.
-        if history > request.prompt_length and not self._sheds:
+        if history > request.prompt_length and not self._frees_blocks:
             return 0
         return history - history % self._tokens_per_block
 

@@ -34,7 +34,7 @@ class Request:
     """How many tokens have their KV."""
     reserved: int = 0
     """How many tokens have slots."""
-    coasts_to: int = 0
+    fast_path_end: int = 0
     """Up to this length it may be given tokens, and its steps need no page and leave nothing to
     commit or to free."""
     external: int = 0

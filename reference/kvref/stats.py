@@ -46,8 +46,8 @@ class StatsBook:
 
     def __init__(self, groups: Sequence[Group]) -> None:
         self._tokens_per_block = groups[0].tokens_per_block
-        self._attention = [group for group in groups if not group.kind.folds]
-        self._is_attention = [not group.kind.folds for group in groups]
+        self._attention = [group for group in groups if not group.kind.is_recurrent]
+        self._is_attention = [not group.kind.is_recurrent for group in groups]
         self._has_state = len(self._attention) < len(groups)
         self._iteration: Counter[str] = Counter()
 
@@ -84,7 +84,7 @@ class StatsBook:
                 self._iteration[name] += count
 
     def catch_up(self, request: Request) -> None:
-        """Decode steps may coast, and leave their counts to whatever next reads or drops them."""
+        """Steps on the fast path leave their counts to whatever next reads or drops them."""
         if request.history > request.prompt_length:
             self.publish(request)
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvref.group import Group, blocks_for
-from kvref.pages import NO_PAGE, Copy, Frames
+from kvref.pages import NO_PAGE, Copy, PhysicalBlocks
 from kvref.request import LiveRequests, Request, RequestId
 
 Grant = tuple[Request, int, int]
@@ -51,13 +51,13 @@ def grants_of(step: Step, live: LiveRequests) -> list[Grant]:
     return [(live[name], span.start, span.stop) for name, span in step.granted.items()]
 
 
-def block_table(grants: Sequence[Grant], group: Group) -> Frames:
-    """By request and block, the frame. A block that is not read has frame 0."""
+def block_table(grants: Sequence[Grant], group: Group) -> PhysicalBlocks:
+    """By request and block, the physical block. A block that is not read has physical block 0."""
     widths = [blocks_for(stop, group.tokens_per_block) for _, _, stop in grants]
     pages = np.full((len(grants), max(widths, default=0)), NO_PAGE)
     for row, ((request, _, _), width) in enumerate(zip(grants, widths, strict=True)):
         pages[row, :width] = request.table.pages[group.index, :width]
-    return group.pool.frames_of(pages).clip(min=0)
+    return group.pool.physical_of(pages).clip(min=0)
 
 
 def slot_mapping(grants: Sequence[Grant], group: Group) -> NDArray[np.int64]:

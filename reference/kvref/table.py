@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from kvref.group import Group, blocks_for
 from kvref.matching import Match
-from kvref.pages import NO_PAGE, Frames, Pages, present
+from kvref.pages import NO_PAGE, Pages, PhysicalBlocks, present
 
 
 class BlockTable:
@@ -80,7 +80,7 @@ class BlockTable:
         """Move the pages that nobody else holds to the first lower tiers that have room."""
         for group, row in self.rows():
             pool, pages = group.pool, present(row)
-            pages = pages[(pool.locks[pages] == 1) & (pool.frames[pages] < pool.size)]
+            pages = pages[(pool.locks[pages] == 1) & (pool.physical[pages] < pool.size)]
             for tier in pool.tiers[1:]:
                 pages, leaving = pages[tier.available :], pages[: tier.available]
                 if len(leaving):
@@ -94,9 +94,9 @@ class BlockTable:
     def off_device(self) -> list[Pages]:
         return [group.pool.off_device(present(row)) for group, row in self.rows()]
 
-    def frames(self, group: Group, length: int) -> Frames:
+    def physical(self, group: Group, length: int) -> PhysicalBlocks:
         """Where each block of the first `length` tokens lies in memory; -1 for a hole."""
-        return group.pool.frames_of(self.up_to(length)[group.index])
+        return group.pool.physical_of(self.up_to(length)[group.index])
 
     def slots(self, group: Group, start: int, stop: int) -> NDArray[np.int64]:
         """The slot of each position in `[start, stop)`; negative where there is no page."""

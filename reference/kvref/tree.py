@@ -13,7 +13,7 @@ from kvref.placement import OnRemove, Placement
 
 Path = list[tuple[Node, int]]
 """Nodes from a root down, each with the number of its blocks that a key matches."""
-Twins = tuple[Group, Pages]
+Duplicates = tuple[Group, Pages]
 """Cached pages that a request has computed again, and has its own copies of."""
 
 
@@ -43,16 +43,16 @@ class PrefixTree:
             node, offset = child, offset + len(child.key)
         return path
 
-    def insert(self, scope: ReuseScope, key: Key, table: Pages) -> list[Twins]:
+    def insert(self, scope: ReuseScope, key: Key, table: Pages) -> list[Duplicates]:
         """Make the locked pages in `table` reusable for `key`, wherever the tree has none yet.
 
         Where it has an idle page already, the two merge, and `table` is updated to say so.
         Where it has one that another request holds, that page is returned.
         """
         path = self.path(scope, key) or [(self._plant(scope), 0)]
-        twins: list[Twins] = []
+        duplicates: list[Duplicates] = []
         for node, matched in path[1:]:
-            twins += self._fill(node, table[:, node.start : node.start + matched])
+            duplicates += self._fill(node, table[:, node.start : node.start + matched])
         node, matched = path[-1]
         known, whole = node.start + matched, len(key) // self._block_bytes
         if known < whole:
@@ -63,7 +63,7 @@ class PrefixTree:
             node = self._split(node, matched)
             self._add_tail(node, tail, table[:, whole:])
         self._tidy(node)
-        return twins
+        return duplicates
 
     def remove(self, group: Group, pages: Pages) -> None:
         """Take cached pages out, along with every page that is of no use without them."""
@@ -75,7 +75,7 @@ class PrefixTree:
             if first < group.permanent_blocks or self._is_tail(node):
                 lost += self._cut(node, first - node.start)
         self._placement.release(lost)
-        if group.sheds and len(holes := pages[group.pool.cached[pages]]):
+        if group.frees_blocks and len(holes := pages[group.pool.cached[pages]]):
             self._placement.leave_holes(group, holes)
         for node in damaged:
             self._tidy(node)
@@ -103,7 +103,7 @@ class PrefixTree:
     def _is_tail(self, node: Node) -> bool:
         return 0 < len(node.first_block) < self._block_bytes
 
-    def _fill(self, node: Node, table: Pages) -> Iterator[Twins]:
+    def _fill(self, node: Node, table: Pages) -> Iterator[Duplicates]:
         """Offer `table` to the leading blocks of a node that has the same tokens."""
         for group in self._groups:
             mine, theirs = table[group.index], node.pages[group.index]
@@ -144,7 +144,9 @@ class PrefixTree:
 
     def _serves_prefixes(self, pages: Pages) -> bool:
         """Whether a block with these pages can also end a hit on any of its leading tokens."""
-        return NO_PAGE not in pages.tolist() and not any(group.kind.folds for group in self._groups)
+        return NO_PAGE not in pages.tolist() and not any(
+            group.kind.is_recurrent for group in self._groups
+        )
 
     def _drop_tails_served_by(self, node: Node, block: Key, pages: Pages) -> None:
         if node.children and self._serves_prefixes(pages):

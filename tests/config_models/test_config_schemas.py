@@ -72,8 +72,8 @@ def test_they_agree_on_each_field_alone():
 
 
 RULED = [
-    {**lawful, **change}
-    for name, (lawful, change) in CONFLICTS.items()
+    {**valid, **change}
+    for name, (valid, change) in CONFLICTS.items()
     if name != "null-cache-section"
 ]
 RULED = [by_path for by_path in RULED if set(by_path) <= set(ROWS)]

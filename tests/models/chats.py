@@ -39,7 +39,7 @@ class Round:
         return [reply.reused for reply in self.replies]
 
     def groups_copied(self, *, from_host: bool, to_host: bool) -> set[int]:
-        """The host's frames are numbered after the device's."""
+        """The host's physical blocks are numbered after the device's."""
         return {
             copy.group
             for step in self.steps
@@ -86,7 +86,7 @@ class Chats:
         self.histories = [[*reply.prompt, *reply.tokens] for reply in turn.replies]
         return turn
 
-    def strangers(self) -> Round:
+    def fillers(self) -> Round:
         """Unrelated requests that between them need nearly every page of the device."""
         return self._serve([self._message(2 * BLOCK + 1) for _ in range(9)], new_tokens=1)
 

@@ -27,7 +27,7 @@ def test_one_corrupted_page_of_one_layer_breaks_only_its_chat(name, layer, part,
     (group,) = (group for group in manager.groups if layer in group.layers)
     # The first chat: a longer history could be loaded from the folder, past the damage.
     hit = manager.admit("finder", [*chats.histories[0], 0])
-    position = hit - 1 if group.kind.folds else hit - hit % BLOCK - 1
+    position = hit - 1 if group.kind.is_recurrent else hit - hit % BLOCK - 1
     (slot,) = manager.slots("finder", group.index, position, position + 1)
     manager.release("finder")
     # The same numbers in other places, so that their size gives nothing away.

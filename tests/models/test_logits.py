@@ -31,8 +31,8 @@ class Story:
 def story(request, tmp_path_factory) -> Story:
     chats = Chats(load(request.param), tmp_path_factory.mktemp("store"))
     first, from_device = chats.next_turn(), chats.next_turn()
-    crowding, from_host = chats.strangers(), chats.next_turn()
-    flooding, after_eviction = [chats.strangers(), chats.strangers()], chats.next_turn()
+    crowding, from_host = chats.fillers(), chats.next_turn()
+    flooding, after_eviction = [chats.fillers(), chats.fillers()], chats.next_turn()
     chats.restart()
     return Story(
         chats.subject,

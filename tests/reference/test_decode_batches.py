@@ -1,4 +1,4 @@
-"""Decode steps that coast, and those between them in which requests need a page."""
+"""Decode steps on the fast path, and those between them in which requests need a page."""
 
 import pytest
 from serving import make, prefill

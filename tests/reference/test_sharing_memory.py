@@ -49,7 +49,7 @@ def test_rewind_spares_a_window_now_and_then():
     assert manager.probe_reuse(None, range(200)) == 32 * 4
 
 
-def test_block_that_a_copy_leaves_idle_merges_with_its_twin():
+def test_block_that_a_copy_leaves_idle_merges_with_its_duplicate():
     manager = make(pages=12)
     manager.admit("short", range(8))
     manager.admit("long", range(17))

@@ -6,8 +6,8 @@ from pathlib import Path
 KINDS = {
     "equivalent": "behaves as the original does",
     "dead": "in code that no call can reach",
-    "hidden": "no lawful call of the protocol shows it on a CPU",
-    "lawful": "visible, and allowed by the spec",
+    "hidden": "no valid call of the protocol shows it on a CPU",
+    "valid": "visible, and allowed by the spec",
     "gap": "visible, and forbidden by the spec",
     "unlabelled": "counted as a gap",
 }

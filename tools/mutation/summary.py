@@ -10,7 +10,7 @@ TARGET = 0.95
 
 
 def summarize(verdicts: Mapping[str, Verdict], labels: Labels) -> tuple[str, bool]:
-    """The text, and whether the rate among visible and unlawful mutants meets the target."""
+    """The text, and whether the rate among visible and invalid mutants meets the target."""
     survivors = {key: labels.kind_of(key) for key, found in verdicts.items() if not found.killer}
     kinds = Counter(survivors.values())
     killed, missed = len(verdicts) - len(survivors), kinds["gap"] + kinds["unlabelled"]
@@ -28,7 +28,7 @@ def summarize(verdicts: Mapping[str, Verdict], labels: Labels) -> tuple[str, boo
         yield "Killed"
         for among, total in {
             "mutants": len(verdicts),
-            "that are visible through the protocol": killed + missed + kinds["lawful"],
+            "that are visible through the protocol": killed + missed + kinds["valid"],
             "that are visible and forbidden": killed + missed,
         }.items():
             yield f"{killed / max(total, 1):7.1%} {killed} of {total} {among}"

@@ -32,7 +32,7 @@ def evicted_prefix_comes_back_from_a_lower_tier(sim: Sim, edge: int) -> None:
 
 @tier_case("KV-1", "KV-2", "PAGE-3", host=[2, 5], disk=[0, 3], partial=ON_OFF, pages=6)
 def frames_change_hands_within_one_step(sim: Sim) -> None:
-    """With every tier full, each page that comes up takes the frame of one that goes down."""
+    """With every tier full, each page that comes up takes the place of one that goes down."""
     prompts = [sim.tokens(2, blocks=1) for _ in range(5)]
     for turn, pair in enumerate(["01", "23", "40", "12", "30", "21", "43", "04"]):
         seqs = [sim.admit(f"r{n}-{turn}", prompts[int(n)] + sim.tokens(1)) for n in pair]

@@ -6,16 +6,19 @@ from dataclasses import replace
 from pathlib import Path
 
 from kvconform.cli.terminal import PlainConsole, progress_bar
+from kvconform.launcher.arguments import Arguments, UsageError, parse_options
 from kvconform.launcher.launch import launch, no_verdict
 from kvconform.launcher.merging import merge
-from kvconform.launcher.order import Order, UsageError, parse_options
 from kvconform.report.files import write_report, write_scenarios
 from kvconform.report.model import Report
 from kvconform.report.terminal import show
 
 
 def conduct(
-    order: Order, option_pairs: Sequence[str], report_folder: Path | None, shards: Sequence[Path]
+    arguments: Arguments,
+    option_pairs: Sequence[str],
+    report_folder: Path | None,
+    shards: Sequence[Path],
 ) -> int:
     console, errors = PlainConsole(), PlainConsole(stderr=True)
 
@@ -23,13 +26,13 @@ def conduct(
     if report_folder and (report_folder / "report.json").resolve() in inputs:
         raise OSError(f"--report={report_folder} would overwrite a shard. Choose another folder.")
     # This proves the folder writable, and no older pass is left in it if we are killed.
-    _save(no_verdict(order, "The run did not finish."), report_folder)
+    _save(no_verdict(arguments, "The run did not finish."), report_folder)
     try:
-        order = replace(order, options=parse_options(option_pairs))
+        arguments = replace(arguments, options=parse_options(option_pairs))
     except UsageError as error:
-        report = no_verdict(order, str(error))
+        report = no_verdict(arguments, str(error))
     else:
-        report = merge(shards, order) if shards else _launch_with_progress(order)
+        report = merge(shards, arguments) if shards else _launch_with_progress(arguments)
     _save(report, report_folder)
     if report_folder is None and any(case.scenario for case in report.cases):
         report_folder = Path(tempfile.mkdtemp(prefix="kvconform-failures-"))
@@ -46,7 +49,9 @@ def _save(report: Report, folder: Path | None) -> None:
             raise OSError(f"Cannot write the report in {folder}: {error.strerror}.") from error
 
 
-def _launch_with_progress(order: Order) -> Report:
+def _launch_with_progress(arguments: Arguments) -> Report:
     with progress_bar() as progress:
-        task = progress.add_task(order.impl, total=None)
-        return launch(order, lambda done, total: progress.update(task, completed=done, total=total))
+        task = progress.add_task(arguments.impl, total=None)
+        return launch(
+            arguments, lambda done, total: progress.update(task, completed=done, total=total)
+        )

@@ -7,18 +7,18 @@ from typing import NoReturn
 from typer import Exit
 
 from kvconform.cli.guard import guard
-from kvconform.launcher.order import Order
+from kvconform.launcher.arguments import Arguments
 
 
 def execute(
-    order: Order,
+    arguments: Arguments,
     option_pairs: Sequence[str],
     report_folder: Path | None,
     shards: Sequence[Path] = (),
 ) -> NoReturn:
-    """Carry out an order, or merge its shards. Show the report, and exit with its status."""
+    """Carry out a run, or merge its shards. Show the report, and exit with its status."""
     with guard():
         from kvconform.cli.conduct import conduct
 
-        status = conduct(order, option_pairs, report_folder, shards)
+        status = conduct(arguments, option_pairs, report_folder, shards)
     raise Exit(status)

@@ -10,7 +10,7 @@ from typer import Exit
 
 from kvconform.cli.guard import NO_VERDICT
 from kvconform.driver.errors import NoVerdict, Violation
-from kvconform.launcher.order import UsageError
+from kvconform.launcher.arguments import UsageError
 from kvconform.loading import LoadError
 
 _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}

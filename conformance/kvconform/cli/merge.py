@@ -8,7 +8,7 @@ from typer import Argument
 from kvconform.cli import options
 from kvconform.cli.execute import execute
 from kvconform.cli.run import BaselineFile, Required, UpdateBaseline
-from kvconform.launcher.order import Order
+from kvconform.launcher.arguments import Arguments
 
 
 def merge(
@@ -21,7 +21,7 @@ def merge(
     update_baseline: UpdateBaseline = False,
 ) -> None:
     """Join the reports of `run --shard`, and give the verdict of the whole run."""
-    gate = Order(
+    gate = Arguments(
         "the shards", required=required or (), baseline=baseline, update_baseline=update_baseline
     )
     execute(gate, (), report, shards)

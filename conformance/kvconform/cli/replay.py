@@ -6,7 +6,7 @@ from typer import Argument
 
 from kvconform.cli import options
 from kvconform.cli.execute import execute
-from kvconform.launcher.order import LOAD_TIMEOUT, TIMEOUT, Order
+from kvconform.launcher.arguments import LOAD_TIMEOUT, TIMEOUT, Arguments
 
 
 def replay(
@@ -22,7 +22,7 @@ def replay(
     load_timeout: options.LoadTimeout = LOAD_TIMEOUT,
 ) -> None:
     """Run scenario files on an implementation."""
-    order = Order(
+    arguments = Arguments(
         impl,
         device=device,
         seed=seed,
@@ -32,4 +32,4 @@ def replay(
         timeout=timeout,
         load_timeout=load_timeout,
     )
-    execute(order, impl_options or (), report)
+    execute(arguments, impl_options or (), report)

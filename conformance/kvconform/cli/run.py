@@ -6,7 +6,7 @@ from typer import Option
 
 from kvconform.cli import options
 from kvconform.cli.execute import execute
-from kvconform.launcher.order import LOAD_TIMEOUT, TIMEOUT, Order
+from kvconform.launcher.arguments import LOAD_TIMEOUT, TIMEOUT, Arguments
 
 Clauses = Annotated[
     list[str] | None,
@@ -66,7 +66,7 @@ def run(
     load_timeout: options.LoadTimeout = LOAD_TIMEOUT,
 ) -> None:
     """Run the suite on an implementation."""
-    order = Order(
+    arguments = Arguments(
         impl,
         device=device,
         seed=seed,
@@ -83,4 +83,4 @@ def run(
         timeout=timeout,
         load_timeout=load_timeout,
     )
-    execute(order, impl_options or (), report)
+    execute(arguments, impl_options or (), report)

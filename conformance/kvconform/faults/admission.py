@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from kvconform import protocol
 from kvconform.faults.bases import held, is_waiting_with_a_hit, lose_a_page
+from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import fault
-from kvconform.faults.seams import Hooked
 from kvconform.protocol import Admission, Reason, Setup
 from kvref.cache import Growth
 from kvref.request import Request

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from kvconform import protocol
 from kvconform.adapters.kvref import Manager, values
-from kvconform.faults.seams import Hooked
+from kvconform.faults.hooks import Hooked
 from kvref.group import Group
 from kvref.pages import NO_PAGE, Pages, present
 from kvref.request import Request
@@ -112,9 +112,9 @@ class Deduplicating(Hooked):
         super().commit(request, end, copy_tail=copy_tail)
         for group, theirs in zip(self.groups, self.indexed(request, end), strict=True):
             pool, ours = group.pool, request.table.pages[group.index, : len(theirs)]
-            twins = (ours != theirs) & (ours != NO_PAGE) & (theirs != NO_PAGE)
-            twins &= pool.frames[theirs] < pool.size
-            if twins.any():
-                pool.lock(theirs[twins])
-                pool.unlock(ours[twins], request.priority)
-                ours[twins] = theirs[twins]
+            duplicates = (ours != theirs) & (ours != NO_PAGE) & (theirs != NO_PAGE)
+            duplicates &= pool.physical[theirs] < pool.size
+            if duplicates.any():
+                pool.lock(theirs[duplicates])
+                pool.unlock(ours[duplicates], request.priority)
+                ours[duplicates] = theirs[duplicates]

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 from kvconform import protocol
 from kvconform.faults import variants
 from kvconform.faults.bases import Misconfigured, Publishing
+from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import fault
-from kvconform.faults.seams import Hooked
 from kvconform.protocol import Admission, Reason
 from kvref.request import Request
 

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 from kvconform import protocol
 from kvconform.faults.bases import Shortsighted, held
+from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import fault
-from kvconform.faults.seams import Hooked
 from kvconform.faults.tables import TableStopsInDecode
 from kvconform.protocol import Reason, Setup
 from kvref.request import Request

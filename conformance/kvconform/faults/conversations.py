@@ -8,8 +8,8 @@ import numpy as np
 
 from kvconform import protocol
 from kvconform.faults.bases import Misconfigured, Rekeyed, held
+from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import fault
-from kvconform.faults.seams import Hooked
 from kvconform.protocol import Admission, Reason, Reservation, Setup
 from kvref.cache import Growth
 from kvref.request import Request

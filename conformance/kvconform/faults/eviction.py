@@ -6,8 +6,8 @@ from itertools import count
 import numpy as np
 
 from kvconform import protocol
+from kvconform.faults.hooks import Hooked, divert
 from kvconform.faults.registry import fault
-from kvconform.faults.seams import Hooked, divert
 from kvconform.protocol import Reason, Setup
 from kvref.cache import Growth
 from kvref.group import Group
@@ -46,7 +46,7 @@ class Ranked(Hooked):
 
     def _victims(self, group: Group, count: int) -> Pages:
         pool = group.pool
-        idle = np.flatnonzero(pool.cached & (pool.locks == 0) & (pool.frames < pool.size))
+        idle = np.flatnonzero(pool.cached & (pool.locks == 0) & (pool.physical < pool.size))
         return np.array(
             sorted(idle.tolist(), key=partial(self.rank, group.index))[:count], np.int64
         )

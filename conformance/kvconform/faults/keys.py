@@ -5,8 +5,8 @@ from functools import reduce
 
 from kvconform import protocol
 from kvconform.faults.bases import Rekeyed
+from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import fault
-from kvconform.faults.seams import Hooked
 from kvconform.protocol import Reason, Scope, Setup
 from kvref.request import Request
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from kvconform.faults.bases import held, is_waiting_with_a_hit, lose_a_page
+from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import fault
-from kvconform.faults.seams import Hooked
 from kvconform.protocol import Reason
 from kvref.cache import Growth
 from kvref.request import Request

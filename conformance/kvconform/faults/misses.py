@@ -9,8 +9,8 @@ from kvconform.faults.bases import (
     Misconfigured,
     Shortsighted,
 )
+from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import fault
-from kvconform.faults.seams import Hooked
 from kvconform.protocol import Admission, Scope, Setup
 from kvref.request import Request
 

@@ -1,8 +1,8 @@
 """Managers that go wrong only when several requests take their steps in some rare order."""
 
 from kvconform.faults.bases import held
+from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import fault
-from kvconform.faults.seams import Hooked
 from kvconform.protocol import Reason
 from kvref.request import Request
 

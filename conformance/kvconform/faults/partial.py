@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 from kvconform import protocol
 from kvconform.faults.bases import Misconfigured, Shortsighted
+from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import fault
-from kvconform.faults.seams import Hooked
 from kvconform.protocol import Reservation
 from kvref.cache import Growth
 from kvref.request import Request

@@ -1,4 +1,4 @@
-"""Two small lawful managers that share nothing between requests, and no code with kvref."""
+"""Two small valid managers that share nothing between requests, and no code with kvref."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace

@@ -8,8 +8,8 @@ from kvconform import protocol
 from kvconform.faults.bases import (
     held,
 )
+from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import fault
-from kvconform.faults.seams import Hooked
 from kvconform.protocol import Scope, Setup
 
 

@@ -1,4 +1,4 @@
-"""Faults and the lawful managers that they break. Each is an `Implementation`."""
+"""Faults and the valid managers that they break. Each is an `Implementation`."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ Parse = Callable[[dict[str, Any]], Parsed]
 
 @dataclass(frozen=True)
 class Variant:
-    """A lawful manager. Most are kvref, changed in a way that the spec allows."""
+    """A valid manager. Most are kvref, changed in a way that the spec allows."""
 
     id: str
     manager: Callable[[Setup], protocol.Manager]

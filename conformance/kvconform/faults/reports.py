@@ -7,8 +7,8 @@ from itertools import compress
 import numpy as np
 
 from kvconform import protocol
+from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import fault
-from kvconform.faults.seams import Hooked
 from kvconform.protocol import Admission, Reason, Setup
 from kvref.pages import NO_PAGE
 

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from kvconform import protocol
 from kvconform.faults.bases import free_again, held
 from kvconform.faults.connector import Relay, Relaying
+from kvconform.faults.hooks import Hooked, divert
 from kvconform.faults.registry import fault
-from kvconform.faults.seams import Hooked, divert
 from kvconform.protocol import Reason, Setup
 from kvref.group import blocks_for
 from kvref.request import Request
@@ -158,7 +158,7 @@ class LookaheadBlockIsSaved(Relaying):
             length, pool = self.live[request].history, self.groups[0].pool
             spills = length > 0 and -length % self.block < self.setup.max_drafts
             has_page = spills and pool.device.free
-            relay.lookahead = int(pool.frames[pool.device.free[-1]]) if has_page else None
+            relay.lookahead = int(pool.physical[pool.device.free[-1]]) if has_page else None
         super().release(request, reason)
 
 

@@ -4,8 +4,8 @@ from collections.abc import Hashable
 from typing import Any, ClassVar
 
 from kvconform.faults.bases import Misconfigured, held
+from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import fault
-from kvconform.faults.seams import Hooked
 from kvconform.protocol import Reason, Setup
 from kvref.pages import NO_PAGE, Pages
 from kvref.request import Request

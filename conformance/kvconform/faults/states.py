@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from kvconform import protocol
 from kvconform.faults import variants
 from kvconform.faults.bases import Misconfigured
+from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import fault
-from kvconform.faults.seams import Hooked
 from kvconform.faults.windows import Overreaching
 from kvconform.protocol import Admission, Reservation
 from kvref.group import Group
@@ -115,7 +115,7 @@ class StateIsSoughtByAnotherBlockSize(Hooked):
 
     def slots(self, request: str, group: int, start: int, stop: int) -> NDArray[np.int64]:
         live, slots = self.live[request], super().slots(request, group, start, stop)
-        if self.groups[group].kind.folds and stop == live.history and not live.totals:
+        if self.groups[group].kind.is_recurrent and stop == live.history and not live.totals:
             return live.table.slots(self.groups[group], 2 * start, 2 * start + 1)
         return slots
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from kvconform import protocol
 from kvconform.faults.bases import Rekeyed
+from kvconform.faults.hooks import Hooked, Storing
 from kvconform.faults.registry import WITH_TENSORS, fault
-from kvconform.faults.seams import Hooked, Storing
 from kvconform.protocol import Setup
 from kvref.connectors import RequestData
 from kvref.group import Group
@@ -65,7 +65,7 @@ class StateIsSavedByPosition(Storing):
         blocks, step = super().to_save(data, group), data.scheduled
         began_in = step.start // self.block
         jumps = step.start % self.block and (began_in + 1) * self.block < step.stop
-        return [began_in, *blocks] if group.kind.folds and jumps else blocks
+        return [began_in, *blocks] if group.kind.is_recurrent and jumps else blocks
 
 
 @fault(

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvconform.faults.bases import Misconfigured
+from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import fault
-from kvconform.faults.seams import Hooked
 from kvconform.protocol import Reservation
 from kvref.group import blocks_for
 from kvref.request import Request

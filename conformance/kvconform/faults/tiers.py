@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from kvconform import protocol
 from kvconform.faults.bases import held
+from kvconform.faults.hooks import Hooked, Tiered, divert
 from kvconform.faults.registry import fault
-from kvconform.faults.seams import Hooked, Tiered, divert
 from kvconform.protocol import Admission, Reservation, Setup
 from kvref.pages import PagePool, Pages, Tier
 from kvref.request import Request
@@ -44,7 +44,7 @@ class HostEvictionNeverStops(Tiered):
     "TensorRT-LLM#8813, TensorRT-LLM#9056",
 )
 class TransfersAreNotOrdered(Hooked):
-    """Pages come up to the device before those whose frames they take have gone down."""
+    """Pages come up to the device before those whose physical blocks they take have gone down."""
 
     def reserve(self, wanted: Mapping[str, int]) -> Reservation:
         reservation = super().reserve(wanted)
@@ -114,7 +114,7 @@ class DuplicateAdoptsACopyBelow(Hooked):
     def commit(self, request: Request, end: int, *, copy_tail: bool) -> None:
         pool, row = self.groups[0].pool, request.table.pages[0]
         cached = self.indexed(request, end)[0]
-        below = np.flatnonzero((cached >= 0) & (pool.frames[cached] >= pool.size))
+        below = np.flatnonzero((cached >= 0) & (pool.physical[cached] >= pool.size))
         below = below[row[below] >= 0]
         pool.lock(cached[below])
         pool.unlock(row[below])
@@ -154,7 +154,7 @@ class SuspendMovesSharedPages(Hooked):
     def suspend(self, request: str) -> None:
         super().suspend(request)
         pool, pages = self.groups[0].pool, held(self.live[request], self.groups[0])
-        shared = pages[pool.frames[pages] < pool.size]
+        shared = pages[pool.physical[pages] < pool.size]
         if (host := pool.device.below) and 0 < len(shared) <= host.available:
             pool.move(shared, host)
 
@@ -179,4 +179,4 @@ class ResetClearsOnlyTheDevice(Hooked):
 
     def _clear_device(self) -> None:
         for group in self.groups:
-            self.unindex(group, np.flatnonzero(group.pool.frames < group.pool.size))
+            self.unindex(group, np.flatnonzero(group.pool.physical < group.pool.size))

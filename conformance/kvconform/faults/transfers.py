@@ -6,8 +6,8 @@ from dataclasses import replace
 from kvconform import protocol
 from kvconform.faults.bases import free_again, held
 from kvconform.faults.connector import Relay, Relaying
+from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import fault
-from kvconform.faults.seams import Hooked
 from kvconform.faults.variants import SHARES_LOADS, SharesLoads
 from kvconform.protocol import Finished, Reason, Setup
 from kvref.pages import Pages

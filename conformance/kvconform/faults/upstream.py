@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from kvconform import protocol
 from kvconform.faults.bases import Deduplicating, held
-from kvconform.faults.seams import Upstreamed
+from kvconform.faults.hooks import Upstreamed
 from kvconform.protocol import Capability
 from kvref.cache import Growth
 from kvref.request import Request

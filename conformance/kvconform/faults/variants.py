@@ -1,4 +1,4 @@
-"""Lawful managers that differ from kvref. Each must pass, and some are the bases of faults."""
+"""Valid managers that differ from kvref. Each must pass, and some are the bases of faults."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,9 +7,9 @@ from random import Random
 
 from kvconform import protocol
 from kvconform.faults.bases import Deduplicating, Publishing, held
+from kvconform.faults.hooks import Hooked, divert, queued
 from kvconform.faults.private import WithoutReuse, WithRings
 from kvconform.faults.registry import PLAIN, Variant
-from kvconform.faults.seams import Hooked, divert, queued
 from kvconform.faults.upstream import NOT_UPSTREAM, LikeUpstream
 from kvconform.protocol import Capability, Layout
 from kvref.eviction import EvictionQueue

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Hashable
 
 from kvconform.faults.bases import held
+from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import fault
-from kvconform.faults.seams import Hooked
 from kvconform.protocol import Reason, Setup
 from kvref.group import Group, blocks_for
 from kvref.pages import NO_PAGE, Pages

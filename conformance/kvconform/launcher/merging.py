@@ -8,11 +8,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from kvconform.launcher.arguments import Arguments, UsageError, parse_shard
 from kvconform.launcher.journal import Finished, Loaded
 from kvconform.launcher.launch import baseline_for, finish, no_verdict
-from kvconform.launcher.order import Order, UsageError, parse_shard
+from kvconform.launcher.progress import Progress
 from kvconform.launcher.selection import Selected, select
-from kvconform.launcher.tally import Tally
 from kvconform.report.baseline import BaselineError
 from kvconform.report.model import CaseReport, Report
 from kvconform.results import CaseResult, Finding
@@ -30,31 +30,33 @@ _MUST_AGREE = (
 _FILTERS = ("clauses", "cases", "profiles")
 
 
-def merge(paths: Sequence[Path], gate: Order) -> Report:
+def merge(paths: Sequence[Path], gate: Arguments) -> Report:
     """`gate` has the baseline and the required profiles. Without them, the shards' own apply."""
-    order = gate
+    arguments = gate
     try:
         files = [path / "report.json" if path.is_dir() else path for path in paths]
         shards = {file: _read(file) for file in files}
-        order = _whole_order(shards, gate)
-        order.check()
+        arguments = _whole_arguments(shards, gate)
+        arguments.check()
         _check_complete(shards)
-        tally = Tally(order, _selected(order, shards.values()), baseline_for(order))
+        progress = Progress(
+            arguments, _selected(arguments, shards.values()), baseline_for(arguments)
+        )
     except (UsageError, BaselineError) as error:
-        return no_verdict(order, str(error))
+        return no_verdict(arguments, str(error))
     for file, shard in shards.items():
         subject = shard.implementation
         declared = shard.capabilities, shard.block_sizes, shard.warnings
-        tally.loaded = Loaded("", subject.name, subject.version, *declared)
-        tally.earlier_traits += [{k: v} for k, values in shard.traits.items() for v in values]
+        progress.loaded = Loaded("", subject.name, subject.version, *declared)
+        progress.earlier_traits += [{k: v} for k, values in shard.traits.items() for v in values]
         for case in shard.cases:
-            tally.note(Finished("", _before_the_gate(case, file.parent), case.output))
-    return finish(tally)
+            progress.note(Finished("", _before_the_gate(case, file.parent), case.output))
+    return finish(progress)
 
 
-def _selected(order: Order, shards: Collection[Report]) -> Selected:
+def _selected(arguments: Arguments, shards: Collection[Report]) -> Selected:
     """The shards' cases. An earlier release has dealt out fewer than this one would."""
-    selected, ran = select(order), [case.id for shard in shards for case in shard.cases]
+    selected, ran = select(arguments), [case.id for shard in shards for case in shard.cases]
     counts = [shard.selection.count for shard in shards]
     cases = {name: case for name in set(ran) if (case := selected.cases.get(name))}
     if not len(cases) == len(ran) == sum(counts) or max(counts) > min(counts) + 1:
@@ -78,7 +80,7 @@ def _read(file: Path) -> Report:
     return report
 
 
-def _whole_order(shards: dict[Path, Report], gate: Order) -> Order:
+def _whole_arguments(shards: dict[Path, Report], gate: Arguments) -> Arguments:
     (first_file, first), *others = shards.items()
     for file, shard in others:
         differing = [name for name in _MUST_AGREE if getattr(shard, name) != getattr(first, name)]

@@ -1,4 +1,4 @@
-"""Which cases an order means."""
+"""Which cases the arguments mean."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kvconform.catalog import catalog, load_case
 from kvconform.fuzz.exploration import exploration_cases
-from kvconform.launcher.order import Order, UsageError, nearest, parse_shard
+from kvconform.launcher.arguments import Arguments, UsageError, nearest, parse_shard
 from kvconform.scenario.loading import ScenarioError
 from kvconform.sim.case import Case
 from kvconform.spec import CLAUSES, PROFILES
@@ -22,31 +22,38 @@ class Selected:
     """Whether this is all of the catalog."""
 
 
-def select(order: Order, block_sizes: Collection[int] | None = None) -> Selected:
+def select(arguments: Arguments, block_sizes: Collection[int] | None = None) -> Selected:
     """Values of one option add up, and different options narrow each other."""
-    if order.files:
-        return _from_files(order.files)
+    if arguments.files:
+        return _from_files(arguments.files)
 
-    everything = [*catalog(), *exploration_cases(order.fuzz or 0, order.workers or 1, block_sizes)]
-    _require_known("clause", order.clauses, CLAUSES)
-    _require_known("profile", [*order.profiles, *order.required], PROFILES)
-    _require_known("case", order.cases, {name for case in everything for name in _names(case)})
+    everything = [
+        *catalog(),
+        *exploration_cases(arguments.fuzz or 0, arguments.workers or 1, block_sizes),
+    ]
+    _require_known("clause", arguments.clauses, CLAUSES)
+    _require_known("profile", [*arguments.profiles, *arguments.required], PROFILES)
+    _require_known("case", arguments.cases, {name for case in everything for name in _names(case)})
     cases = {
         case.id: case
         for case in everything
-        if _admits(order.clauses, case.clauses)
-        and _admits(order.profiles, [case.profile])
-        and _admits(order.cases, _names(case))
+        if _admits(arguments.clauses, case.clauses)
+        and _admits(arguments.profiles, [case.profile])
+        and _admits(arguments.cases, _names(case))
     }
     if not cases:
-        asked = {"--clause": order.clauses, "--profile": order.profiles, "--case": order.cases}
+        asked = {
+            "--clause": arguments.clauses,
+            "--profile": arguments.profiles,
+            "--case": arguments.cases,
+        }
         flags = [f"{flag}={value}" for flag, values in asked.items() for value in values]
         raise UsageError(f"No case matches {' '.join(flags)}.")
-    if order.shard is not None:
-        index, count = parse_shard(order.shard)
+    if arguments.shard is not None:
+        index, count = parse_shard(arguments.shard)
         if count > len(cases):
             raise UsageError(
-                f"--shard={order.shard} makes more shards than the {len(cases)} cases."
+                f"--shard={arguments.shard} makes more shards than the {len(cases)} cases."
             )
         cases = dict(list(cases.items())[index - 1 :: count])
     return Selected(cases, whole=len(cases) == len(everything))

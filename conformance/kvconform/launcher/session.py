@@ -39,8 +39,8 @@ class Session:
 
     def events(self) -> Iterator[Event]:
         """Follow the journal until pytest ends, or is silent for longer than any deadline."""
-        order = self._workspace.plan().order
-        patience = max(order.timeout, order.load_timeout) + START_SECONDS
+        arguments = self._workspace.plan().arguments
+        patience = max(arguments.timeout, arguments.load_timeout) + START_SECONDS
         journal = Journal(self._workspace.journal)
         last_heard = time.monotonic()
         while True:
@@ -95,8 +95,8 @@ def _command(plan: Plan) -> list[str]:
     command = [sys.executable, "-m", "pytest", "test_suite.py", "-c", "pytest.ini", "--noconftest"]
     command += [f"-p{name}" for name in PLUGINS]
     command += [f"-pno:{name}" for name in UNWANTED_PLUGINS]
-    command += [f"--numprocesses={min(plan.order.workers or 1, len(plan.cases))}"]
-    command += ["--maxschedchunk=1"] if plan.order.fuzz else []
+    command += [f"--numprocesses={min(plan.arguments.workers or 1, len(plan.cases))}"]
+    command += ["--maxschedchunk=1"] if plan.arguments.fuzz else []
     # It is the launcher that gives up on an adapter that keeps dying.
     command += [f"--max-worker-restart={len(plan.cases)}"]
     return [*command, "--assert=plain", "--tb=short", "-qq"]

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from kvconform.driver.config import Subject
-from kvconform.launcher.order import parse_options
-from kvconform.launcher.vetting import declaration_of
+from kvconform.launcher.arguments import parse_options
+from kvconform.launcher.declarations import declaration_of
 from kvconform.loading import load_implementation
 
 

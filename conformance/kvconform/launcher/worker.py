@@ -9,10 +9,10 @@ from dataclasses import replace
 
 from kvconform.driver.config import Subject
 from kvconform.fuzz.exploration import SLICE_SECONDS
+from kvconform.launcher.arguments import UsageError
+from kvconform.launcher.declarations import declaration_of
 from kvconform.launcher.journal import Finished, Journal, Loaded, LoadFailed, Loading, Started
-from kvconform.launcher.order import UsageError
 from kvconform.launcher.selection import select
-from kvconform.launcher.vetting import declaration_of
 from kvconform.launcher.workspace import Workspace, tail
 from kvconform.loading import LoadError, load_implementation
 from kvconform.results import CaseResult
@@ -28,7 +28,7 @@ class Worker:
     def __init__(self, name: str, workspace: Workspace) -> None:
         plan = workspace.plan()
         self._name = name
-        self._order = plan.order
+        self._arguments = plan.arguments
         self._journal = Journal(workspace.journal)
         self._output_path = workspace.output(name)
         self._output = os.open(self._output_path, APPEND)
@@ -39,10 +39,10 @@ class Worker:
 
         self._journal.append(Loading(name))
         try:
-            with self._deadline(self._order.load_timeout):
+            with self._deadline(self._arguments.load_timeout):
                 os.chdir(plan.folder)
                 self._subject = self._load()
-                self._cases = select(self._order, self._subject.declaration.block_sizes).cases
+                self._cases = select(self._arguments, self._subject.declaration.block_sizes).cases
         except (LoadError, UsageError) as error:
             self._journal.append(LoadFailed(str(error)))
             raise
@@ -50,22 +50,22 @@ class Worker:
     def run(self, case_id: str) -> None:
         os.ftruncate(self._output, 0)
         self._journal.append(Started(self._name, case_id))
-        case, is_file = self._cases[case_id], bool(self._order.files)
+        case, is_file = self._cases[case_id], bool(self._arguments.files)
         result = (
-            self._run(case) if is_file else run_and_reproduce(case, self._run, self._order.seed)
+            self._run(case) if is_file else run_and_reproduce(case, self._run, self._arguments.seed)
         )
         output = tail(self._output_path) if result.outcome in ("failed", "error") else ""
         self._journal.append(Finished(self._name, _with_plain_traits(result), output))
 
     def _run(self, case: Case) -> CaseResult:
-        exploring = SLICE_SECONDS if case.is_random and self._order.fuzz else 0
-        with self._deadline(self._order.timeout + exploring):
+        exploring = SLICE_SECONDS if case.is_random and self._arguments.fuzz else 0
+        with self._deadline(self._arguments.timeout + exploring):
             return run_case(case, self._subject)
 
     def _load(self) -> Subject:
-        order = self._order
-        implementation = load_implementation(order.impl)
-        declared = declaration_of(implementation, order.options)
+        arguments = self._arguments
+        implementation = load_implementation(arguments.impl)
+        declared = declaration_of(implementation, arguments.options)
         capabilities = sorted(capability.value for capability in declared.capabilities)
         sizes = None if declared.block_sizes is None else sorted(declared.block_sizes)
         self._journal.append(
@@ -73,7 +73,9 @@ class Worker:
                 self._name, declared.name, declared.version, capabilities, sizes, declared.warnings
             )
         )
-        return Subject(implementation, declared, order.options, order.device, order.seed)
+        return Subject(
+            implementation, declared, arguments.options, arguments.device, arguments.seed
+        )
 
     @contextmanager
     def _deadline(self, seconds: float) -> Iterator[None]:

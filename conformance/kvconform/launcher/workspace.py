@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvconform.launcher.order import Order
+from kvconform.launcher.arguments import Arguments
 
 TAIL_BYTES = 2000
 
 
 @dataclass(frozen=True)
 class Plan:
-    order: Order
+    arguments: Arguments
     cases: Sequence[str]
     folder: Path
     """Where the user ran the command."""

@@ -97,7 +97,7 @@ class Declaration:
 
 @dataclass(frozen=True)
 class Traits:
-    """The lawful choices that one manager makes. None of them weakens the content check."""
+    """The valid choices that one manager makes. None of them weakens the content check."""
 
     publishes: Literal["reserved", "computed", "finished"] = "computed"
     """When prompt blocks become reusable: once their step is reserved, once it has run, or once
@@ -105,7 +105,7 @@ class Traits:
     reuses_generated: bool = False
     """Whether generated tokens are reusable too, at the latest when their request has finished."""
     hit_granularity: int = 1
-    """With partial reuse in effect, hits are owed in steps of this many tokens."""
+    """With partial reuse in effect, hits are required in steps of this many tokens."""
     retention: Literal["every_block", "prompt_end", "unspecified"] = "every_block"
     """For a backend without policies: where windows and states stay reusable. `every_block` keeps
     each window page, and the state wherever a prefill step ends on a block boundary. `prompt_end`

@@ -75,7 +75,7 @@ def headline(report: Report) -> str:
 
 
 def remarks(report: Report) -> list[str]:
-    """Why the run is broken or fails, where no finding says so, and what else a reader is owed."""
+    """Why the run is broken or fails, where no finding says so, and what else a reader needs."""
     unmet = Counter(c.reason for c in report.cases if c.outcome == "failed" and not c.findings)
     mismatches = report.baseline.mismatches if report.baseline else []
     return [

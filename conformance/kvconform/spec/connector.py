@@ -1,4 +1,4 @@
-"""What a manager owes to a KV connector."""
+"""What a manager must tell a KV connector."""
 
 from kvconform.spec.clause import Chapter, Clause
 
@@ -28,9 +28,9 @@ CONNECTORS = Chapter(
             "CONN-3",
             "MUST",
             "connector",
-            "The connector's picture of each table, built from what it has been told, names the "
+            "The connector's copy of each table, built from what it has been told, names the "
             "pages that the request uses.",
-            "A connector saves and loads by that picture.",
+            "A connector saves and loads by that copy.",
         ),
         Clause(
             "CONN-4",

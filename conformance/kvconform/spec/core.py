@@ -4,14 +4,14 @@ from kvconform.spec.clause import Chapter, Clause
 
 CALLS = Chapter(
     "Calls",
-    "The suite makes only lawful calls, as the adapter guide describes them. "
+    "The suite makes only valid calls, as the adapter guide describes them. "
     "These clauses are checked in every case.",
     (
         Clause(
             "CALL-1",
             "MUST",
             "core",
-            "A lawful call returns. It does not raise, hang, skip the test or end the process.",
+            "A valid call returns. It does not raise, hang, skip the test or end the process.",
             "A crash in the cache manager takes every request in the engine with it.",
         ),
         Clause(

@@ -22,7 +22,7 @@ LAYERS = Chapter(
             "MUST",
             "hybrid",
             "A hit is the longest prefix at which every group has all that it needs, even where a "
-            "shorter one would not do. Inside a block, this is owed only if no two committed "
+            "shorter one would not do. Inside a block, this is required only if no two committed "
             "blocks part ways there.",
             "Hits are not monotonic in length: 128 tokens can be reusable while their first 96 "
             "are not.",
@@ -59,7 +59,7 @@ SNAPSHOTS = Chapter(
             "A recurrent model commits at each snapshot point, in mid-prefill too, and nowhere "
             "else. The points are the multiples of `periodic_snapshot_interval` (except under "
             "`per_conversation`) and the offsets from the prompt's start and end. Of several in "
-            "one block, only the latest is owed.",
+            "one block, only the latest is required.",
             "A state is large, and cannot be cut back to an earlier position.",
         ),
         Clause(

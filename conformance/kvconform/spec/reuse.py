@@ -11,7 +11,7 @@ PREFIXES = Chapter(
     "first committed the pages, or one that hit them, has held them through every allocation "
     "since. A manager that has found no room may have evicted anything, unless it refused, at "
     "admission, a prompt that its pool could never hold. A queued request that has waited for "
-    "room is owed no hit, as it may keep the one from its first attempt.",
+    "room need have no hit, as it may keep the one from its first attempt.",
     (
         Clause(
             "REUSE-1",
@@ -73,7 +73,7 @@ PARTIAL = Chapter(
             "MUST",
             "reuse",
             "With partial reuse, a hit covers the committed tokens of a partly matched block too, "
-            "in steps of `hit_granularity`. This is not owed once the pool has been short, nor "
+            "in steps of `hit_granularity`. This is not required once the pool has been short, nor "
             "where 32 or more blocks follow the same prefix.",
             "With large blocks, most of a short prompt lies in its last one.",
         ),

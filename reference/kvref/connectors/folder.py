@@ -49,7 +49,7 @@ class Transfer(NamedTuple):
     request_id: RequestId
     name: str
     group: int
-    frame: int
+    physical: int
 
 
 @dataclass
@@ -144,7 +144,7 @@ class FolderScheduler(KvCacheConnectorScheduler):
 
     def _to_save(self, data: RequestData, group: Group) -> list[int]:
         """The blocks whose last position the step writes."""
-        written = data.scheduled[-1:] if group.kind.folds else data.scheduled
+        written = data.scheduled[-1:] if group.kind.is_recurrent else data.scheduled
         stop = min(written.stop // self._block, len(data.block_hashes))
         return list(range(written.start // self._block, stop))
 
@@ -159,18 +159,18 @@ class FolderWorker(KvCacheConnectorWorker):
         self._failed: set[RequestId] = set()
 
     def start_load_kv(self, stream: Any) -> None:
-        for request_id, name, group, frame in self.metadata.loads:
+        for request_id, name, group, physical in self.metadata.loads:
             if content := self._folder.files.read(name, self._folder.page_bytes(group)):
-                self._folder.storage.write_page(group, frame, content)
+                self._folder.storage.write_page(group, physical, content)
             else:
                 self._failed.add(request_id)
 
     def wait_for_save(self, stream: Any) -> None:
-        for request_id, name, group, frame in self.metadata.saves:
+        for request_id, name, group, physical in self.metadata.saves:
             if request_id in self.computed_requests and not self._folder.files.has(
                 name, self._folder.page_bytes(group)
             ):
-                self._folder.files.write(name, self._folder.storage.read_page(group, frame))
+                self._folder.files.write(name, self._folder.storage.read_page(group, physical))
 
     def get_failed_loads(self) -> set[RequestId]:
         failed, self._failed = self._failed, set()

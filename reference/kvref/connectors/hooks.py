@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from kvref.storage import Storage
 
 Tables = list[list[int]]
-"""For each group, the device frame of each block; -1 where the request has no page."""
+"""For each group, the device physical block of each block; -1 where the request has no page."""
 
 
 @dataclass(frozen=True)

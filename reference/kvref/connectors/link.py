@@ -150,8 +150,10 @@ class ConnectorLink:
 
     def _tables(self, request: Request, length: int) -> Tables:
         """A page in a lower tier is none that a connector could reach."""
-        frames = [(request.table.frames(group, length), group.pool.size) for group in self._groups]
-        return [np.where(row < size, row, -1).tolist() for row, size in frames]
+        physical = [
+            (request.table.physical(group, length), group.pool.size) for group in self._groups
+        ]
+        return [np.where(row < size, row, -1).tolist() for row, size in physical]
 
     def _hashes(self, request: Request, length: int) -> list[int]:
         size = self._tokens_per_block

@@ -22,23 +22,23 @@ class Batch(NamedTuple):
 
 
 def batches(copies: Iterable[Copy], groups: Sequence[Group]) -> Iterator[Batch]:
-    """A copy joins the first wave after all that write its frames, or read what it writes."""
+    """A copy joins the first wave after all that write its blocks, or read what it writes."""
     waves: dict[tuple[int, int], list[Copy]] = defaultdict(list)
     readable_from: dict[tuple[int, int], int] = defaultdict(int)
     writable_from: dict[tuple[int, int], int] = defaultdict(int)
     for copy in copies:
-        read = [(copy.group, frame) for frame in copy.sources.tolist()]
-        written = [(copy.group, frame) for frame in copy.targets.tolist()]
+        read = [(copy.group, physical) for physical in copy.sources.tolist()]
+        written = [(copy.group, physical) for physical in copy.targets.tolist()]
         wave = max(*(readable_from[f] for f in read), *(writable_from[f] for f in written))
-        for frame in read + written:
-            writable_from[frame] = max(writable_from[frame], wave + 1)
+        for physical in read + written:
+            writable_from[physical] = max(writable_from[physical], wave + 1)
         readable_from.update(dict.fromkeys(written, wave + 1))
         waves[wave, copy.group].append(copy)
     for (_, group), members in sorted(waves.items()):
-        starts = np.array([tier.frames.start for tier in groups[group].pool.tiers], np.int32)
-        frames_by_side = np.concatenate([(c.sources, c.targets) for c in members], axis=1)
-        tiers = starts.searchsorted(frames_by_side, side="right") - 1
-        rows = frames_by_side - starts[tiers]
+        starts = np.array([tier.physical.start for tier in groups[group].pool.tiers], np.int32)
+        blocks_by_side = np.concatenate([(c.sources, c.targets) for c in members], axis=1)
+        tiers = starts.searchsorted(blocks_by_side, side="right") - 1
+        rows = blocks_by_side - starts[tiers]
         for source, target in sorted(set(zip(*tiers.tolist(), strict=True))):
             chosen = (tiers[0] == source) & (tiers[1] == target)
             yield Batch(group, source, target, rows[0, chosen], rows[1, chosen])

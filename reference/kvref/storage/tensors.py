@@ -30,7 +30,7 @@ STAGING_BYTES = 64 * 2**20
 
 
 class Storage:
-    """A tier's memory is one row of bytes per frame, so one copy moves a page of every layer."""
+    """A tier has one row of bytes per physical block, so one copy moves a page of every layer."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class Storage:
         for group in groups:
             widths = [layers[i].elements_per_slot * group.slots_per_page for i in group.layers]
             tiers = [
-                self._allocate(name, len(tier.frames), sum(widths) * dtype.itemsize, config)
+                self._allocate(name, len(tier.physical), sum(widths) * dtype.itemsize, config)
                 for name, tier in zip(self._tier_names, group.pool.tiers, strict=True)
             ]
             self._memory.append(tiers)
@@ -67,12 +67,12 @@ class Storage:
         """The group's device pages, as a row of bytes for each."""
         return self._memory[group][0]
 
-    def read_page(self, group: int, frame: int) -> bytes:
+    def read_page(self, group: int, physical: int) -> bytes:
         """Blocks until the model's stream has caught up."""
-        return self.rows(group)[frame].cpu().numpy().tobytes()
+        return self.rows(group)[physical].cpu().numpy().tobytes()
 
-    def write_page(self, group: int, frame: int, content: bytearray) -> None:
-        self.rows(group)[frame].copy_(torch.frombuffer(content, dtype=torch.uint8))
+    def write_page(self, group: int, physical: int, content: bytearray) -> None:
+        self.rows(group)[physical].copy_(torch.frombuffer(content, dtype=torch.uint8))
 
     def upload(self, values: NDArray[np.integer]) -> torch.Tensor:
         """A device tensor of these numbers. It passes through pinned memory, so nothing blocks."""
@@ -88,7 +88,7 @@ class Storage:
         self.streams.copies_wait_for_model()
         for batch in batches(copies, self._groups):
             if batch.source_tier and batch.target_tier:
-                # The host itself copies between lower tiers, from frames that a queued copy may
+                # The host itself copies between lower tiers, from blocks that a queued copy may
                 # still be filling.
                 self.streams.host_waits_for_copies()
                 self._copy(batch)

@@ -42,7 +42,7 @@ class Manager:
         """The pools are listed tier by tier, so a group's device pool has the group's index."""
         groups = self.backend.groups
         pools = [
-            protocol.Pool(len(group.pool.tiers[level].frames), group.slots_per_page, tier=name)
+            protocol.Pool(len(group.pool.tiers[level].physical), group.slots_per_page, tier=name)
             for level, name in enumerate(self._tiers)
             for group in groups
         ]
@@ -75,9 +75,9 @@ class Manager:
     def reserve(self, wanted: Mapping[str, int]) -> protocol.Reservation:
         step = self.backend.reserve(wanted)
         copies = [
-            self._listed(group, *frames)
+            self._listed(group, *physical)
             for group, sources, targets in (() if self._owns_tensors else step.copies)
-            for frames in zip(sources.tolist(), targets.tolist(), strict=True)
+            for physical in zip(sources.tolist(), targets.tolist(), strict=True)
         ]
         notices = [
             protocol.Notice(topic, message) for topic, message in self._notices if topic != "config"
@@ -148,11 +148,11 @@ class Manager:
         ]
 
     def write(
-        self, layer: int, plane: int, slots: NDArray[np.int64], words: NDArray[np.uint64]
+        self, layer: int, plane: int, slots: NDArray[np.int64], fingerprints: NDArray[np.uint64]
     ) -> None:
         bits = self._bits[layer]
         pages, offsets = np.divmod(slots, bits.shape[2])
-        signed = words.view(np.int64)
+        signed = fingerprints.view(np.int64)
         bits[pages, plane, offsets] = (
             signed if isinstance(bits, np.ndarray) else bits.new_tensor(signed)
         )
@@ -160,17 +160,19 @@ class Manager:
     def read(self, layer: int, plane: int, slots: NDArray[np.int64]) -> NDArray[np.uint64]:
         bits = self._bits[layer]
         pages, offsets = np.divmod(slots, bits.shape[2])
-        words = bits[pages, plane, offsets]
-        return np.asarray(words if isinstance(words, np.ndarray) else words.cpu()).view(np.uint64)
+        fingerprints = bits[pages, plane, offsets]
+        return np.asarray(
+            fingerprints if isinstance(fingerprints, np.ndarray) else fingerprints.cpu()
+        ).view(np.uint64)
 
-    def _listed(self, group: int, source_frame: int, target_frame: int) -> protocol.Copy:
+    def _listed(self, group: int, source_block: int, target_block: int) -> protocol.Copy:
         groups = self.backend.groups
         width = groups[group].slots_per_page
         (pool, source), (target_pool, target) = (
-            (level * len(groups) + group, (frame - tier.frames.start) * width)
-            for frame in (source_frame, target_frame)
+            (level * len(groups) + group, (physical - tier.physical.start) * width)
+            for physical in (source_block, target_block)
             for level, tier in enumerate(groups[group].pool.tiers)
-            if frame in tier.frames
+            if physical in tier.physical
         )
         return protocol.Copy(source, target, width, pool, target_pool)
 

@@ -19,7 +19,7 @@ def to_layer(layer: protocol.Layer, setup: protocol.Setup) -> kvref.Layer:
         case "compressed":
             kind = kvref.Compressed(layer.ratio)
     # Four float16 values make the eight bytes of a slot.
-    heads = 2 * setup.tokens_per_block if kind.folds and setup.padded_states else 1
+    heads = 2 * setup.tokens_per_block if kind.is_recurrent and setup.padded_states else 1
     return kvref.Layer(kind, heads, head_dim=4, planes=layer.planes)
 
 

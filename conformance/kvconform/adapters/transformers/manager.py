@@ -32,7 +32,7 @@ class CacheDriver:
         self._serial = itertools.count()
         self._batches: deque[dict[str, _Step]] = deque()
         """Reserved and not yet run. There are two under asynchronous batching."""
-        self._words = {
+        self._fingerprints = {
             (layer, plane): rows.numpy().view(np.uint64)[:, 0, 0]
             for allocator in self._allocators
             for layer, planes in allocator._kv_token_views.items()
@@ -134,12 +134,12 @@ class CacheDriver:
         return [protocol.Usage(len(in_use), cached, free)]
 
     def write(
-        self, layer: int, plane: int, slots: NDArray[np.int64], words: NDArray[np.uint64]
+        self, layer: int, plane: int, slots: NDArray[np.int64], fingerprints: NDArray[np.uint64]
     ) -> None:
-        self._words[layer, plane][slots] = words
+        self._fingerprints[layer, plane][slots] = fingerprints
 
     def read(self, layer: int, plane: int, slots: NDArray[np.int64]) -> NDArray[np.uint64]:
-        return np.asarray(self._words[layer, plane][slots])
+        return np.asarray(self._fingerprints[layer, plane][slots])
 
     def reset(self) -> None:
         self._cache.reset()

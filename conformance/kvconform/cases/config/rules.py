@@ -85,9 +85,9 @@ IDLE: dict[str, dict[str, Any]] = {
 }
 
 
-def rule_is_enforced(lawful: Settings, change: Settings, parser: Parser) -> None:
-    parser.expect_values("CONFIG-8", lawful, {})
-    parser.expect_refusal("CONFIG-8", {**lawful, **change})
+def rule_is_enforced(valid: Settings, change: Settings, parser: Parser) -> None:
+    parser.expect_values("CONFIG-8", valid, {})
+    parser.expect_refusal("CONFIG-8", {**valid, **change})
 
 
 def value_is_derived(given: Settings, expected: Settings, parser: Parser) -> None:

@@ -38,8 +38,8 @@ class Hooked(Manager):
         super().__init__(setup)
         self.setup, self.block = setup, setup.tokens_per_block
         self.groups, self.policy = self.backend.groups, self.backend.policy
-        self.states = [group for group in self.groups if group.kind.folds]
-        self.windows = [g for g in self.groups if g.stale(2**30) and not g.kind.folds]
+        self.states = [group for group in self.groups if group.kind.is_recurrent]
+        self.windows = [g for g in self.groups if g.stale(2**30) and not g.kind.is_recurrent]
         self._lifecycle = lifecycle = self.backend._requests
         self.live, self.stats = lifecycle.live, lifecycle.stats
         self.conversations, self._cache = lifecycle.conversations, lifecycle.cache
@@ -51,8 +51,8 @@ class Hooked(Manager):
         self._commit = divert(self._cache.commit, self.commit)
         self._take_over = divert(self._cache._take_over, self.take_over)
         self._commit_end = divert(self.policy.commit_end, self.commit_end)
-        # No request coasts, so that every step passes through the methods below.
-        divert(lifecycle._coasts_to, lambda request: 0)
+        # No request takes the decode fast path, so every step passes through these methods.
+        divert(lifecycle._fast_path_end, lambda request: 0)
 
     def grant(self, request: Request, count: int) -> range | None:
         return self._grant(request, count)

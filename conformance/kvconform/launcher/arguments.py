@@ -20,7 +20,7 @@ class UsageError(Exception):
 
 
 @dataclass(frozen=True)
-class Order:
+class Arguments:
     impl: str
     options: dict[str, str] = field(default_factory=dict)
     device: str | None = None

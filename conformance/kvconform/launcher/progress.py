@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from kvconform.launcher.autopsy import Cause, cause_of
+from kvconform.launcher.arguments import Arguments
+from kvconform.launcher.crash_report import Cause, cause_of
 from kvconform.launcher.gate import Gate
 from kvconform.launcher.journal import Died, Event, Finished, Loaded, LoadFailed, Loading, Started
-from kvconform.launcher.order import Order
 from kvconform.launcher.selection import Selected
 from kvconform.report.baseline import Baseline
 from kvconform.results import CaseResult, Finding
@@ -15,11 +15,13 @@ MOST_TIMEOUTS = 3
 MOST_DEATHS = 25
 
 
-class Tally:
-    def __init__(self, order: Order, selected: Selected, baseline: Baseline | None = None) -> None:
-        self.order = order
+class Progress:
+    def __init__(
+        self, arguments: Arguments, selected: Selected, baseline: Baseline | None = None
+    ) -> None:
+        self.arguments = arguments
         self.selected = selected
-        self.gate = Gate(baseline, order.required)
+        self.gate = Gate(baseline, arguments.required)
         self.loaded: Loaded | None = None
         self.results: dict[str, CaseResult] = {}
         """As the workers gave them, before the gate."""
@@ -71,7 +73,7 @@ class Tally:
         self.outputs[result.id] = output
         if result.outcome == "error":
             self.problem = f"{result.reason}\n  in the case {result.id}"
-        elif self.gate.apply(result).outcome == "failed" and self.order.exit_first:
+        elif self.gate.apply(result).outcome == "failed" and self.arguments.exit_first:
             self._stop("-x stops at the first failure")
 
     def _bury(self, death: Died) -> None:
@@ -100,7 +102,7 @@ class Tally:
 
     def _fatal_result(self, case_id: str, cause: Cause) -> CaseResult:
         if cause.timed_out:
-            message = f"The case timed out after {self.order.timeout:g} s (see --timeout)."
+            message = f"The case timed out after {self.arguments.timeout:g} s (see --timeout)."
         else:
             message = f"The process {cause.ending} in the middle of the case."
         details = {"where": "\n".join(cause.frames)} if cause.frames else {}
@@ -109,10 +111,12 @@ class Tally:
         return CaseResult(case.id, case.clauses, case.profile, "failed", (finding,))
 
     def _fatal_load(self, cause: Cause, output: str) -> str:
-        order = self.order
+        arguments = self.arguments
         if cause.timed_out:
-            seconds = f"{order.load_timeout:g}"
-            headline = f"Loading {order.impl!r} timed out after {seconds} s (see --load-timeout)."
+            seconds = f"{arguments.load_timeout:g}"
+            headline = (
+                f"Loading {arguments.impl!r} timed out after {seconds} s (see --load-timeout)."
+            )
         else:
-            headline = f"The process {cause.ending} while loading {order.impl!r}."
+            headline = f"The process {cause.ending} while loading {arguments.impl!r}."
         return "\n".join([headline, *(f"  at {frame}" for frame in cause.frames), output]).strip()

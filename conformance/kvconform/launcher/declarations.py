@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from numbers import Integral
 
-from kvconform.launcher.order import nearest
+from kvconform.launcher.arguments import nearest
 from kvconform.loading import LoadError, blaming
 from kvconform.protocol import Capability, Declaration, Implementation
 from kvconform.protocol.declaration import PROTOCOL_VERSION
