@@ -6,7 +6,11 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    *ROOT.glob("examples/*/README.md"),
+    *sorted((ROOT / "docs").glob("*.md")),
+]
 
 
 def snippets(page, language):
@@ -22,12 +26,19 @@ def test_reference_tour_runs(tmp_path, monkeypatch):
     assert names["manager"].usage()[0].free == 256
 
 
+def test_tutorial_goes_from_a_pass_to_its_bug_and_back(project):
+    start, planted, mended = map(project.shell, snippets("docs/tutorial.md", "sh"))
+    start.expect(0)
+    planted.expect(1, *snippets("docs/tutorial.md", "text")[0].splitlines())
+    mended.expect(0, "1 passed")
+
+
 def test_scenario_example_passes(project):
     project.write("story.json", snippets("docs/scenarios.md", "json")[0])
     project.command("replay", "story.json", "--impl-option=memory=listed").expect(0)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
