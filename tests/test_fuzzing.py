@@ -10,6 +10,7 @@ import pytest
 
 from kvconform.cases.interleavings import orders
 from kvconform.catalog import load_case
+from kvconform.driver import events
 from kvconform.driver.config import Subject
 from kvconform.faults import FAULTS, VARIANTS
 from kvconform.fuzz import walks
@@ -32,10 +33,10 @@ def situations_of(monkeypatch):
     reached, walk = Counter(), walks.walk
 
     def watched_walk(sim, *arguments):
-        def observe(event):
+        def observe(event: events.Change | events.Admitted | events.Measured | events.Wrote):
             reached.update({name: bool(shown) for name, shown in situations(sim.model, event)})
 
-        sim.driver.observers.append(observe)
+        sim.driver.watch(observe)
         walk(sim, *arguments)
 
     def count(cases):

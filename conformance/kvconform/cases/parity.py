@@ -42,12 +42,12 @@ def _steps(workload: Case, sim: Sim) -> list[object]:
     """For each step, what was granted and how many pages of each pool were in use."""
     steps: list[object] = []
 
-    def observe(event: object) -> None:
-        if isinstance(event, Measured) and event.step is not None:
+    def observe(event: Measured) -> None:
+        if event.step is not None:
             granted = {seq.name: span for seq, span in event.step.items()}
             steps.append((granted, [usage.in_use for usage in event.usages]))
 
-    sim.driver.observers.append(observe)
+    sim.driver.watch(observe)
     workload.script(sim)
     return list(steps)
 

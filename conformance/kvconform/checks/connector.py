@@ -10,7 +10,7 @@ class ConnectorCheck:
     def __init__(self, model: CacheModel) -> None:
         self._state, self._connector = model.state, model.state.connector
 
-    def observe(self, event: object) -> None:
+    def observe(self, event: events.Skipping | events.Addressed) -> None:
         match event:
             case events.Skipping(seq, start) if not seq.is_looked_up_unseen:
                 self._check_question(seq, start)

@@ -20,9 +20,8 @@ class ContentCheck:
         self._planes: dict[int, list[tuple[int, int]]] = {}
         self._bad_read: tuple[str, int, int] | None = None
 
-    def observe(self, event: object) -> None:
-        if isinstance(event, events.Wrote | events.Read):
-            self._history.append(Entry(self._state.step, event))
+    def observe(self, event: events.Wrote | events.Read) -> None:
+        self._history.append(Entry(self._state.step, event))
         if isinstance(event, events.Read):
             self._planes[event.group] = list(event.found)
             for plane, found in event.found.items():

@@ -7,21 +7,18 @@ from kvconform.driver import events
 from kvconform.driver.errors import Violation
 from kvconform.driver.state import Prompt
 
-_CHANGE_NO_HIT = events.Admitted, events.Measured, events.Counted, events.Announced
-
 
 class HitCheck:
     def __init__(self, model: CacheModel) -> None:
         self._model, self._excuse = model, model.allowances.grant
         self._last_probe: events.Probed | None = None
 
-    def observe(self, event: object) -> None:
+    def observe(self, event: events.Probed | events.Change) -> None:
         if isinstance(event, events.Probed):
             self._check_probe(event)
         elif isinstance(event, events.LookedUp):
             self._check_hit(event)
-        if not isinstance(event, _CHANGE_NO_HIT):
-            self._last_probe = event if isinstance(event, events.Probed) else None
+        self._last_probe = event if isinstance(event, events.Probed) else None
 
     def _check_probe(self, probe: events.Probed) -> None:
         prompt, matched, before, after = probe

@@ -28,7 +28,7 @@ class KvEventCheck:
         self._chains: dict[Hashable, list[Block]] = {}
         """For each id, its block after all its ancestors."""
 
-    def observe(self, event: object) -> None:
+    def observe(self, event: events.Announced | events.Probed) -> None:
         match event:
             case events.Announced(kv_events, after_probe):
                 if kv_events and after_probe:

@@ -12,7 +12,7 @@ class PageCheck:
     def __init__(self, model: CacheModel) -> None:
         self._state, self._budget = model.state, model.budget
 
-    def observe(self, event: object) -> None:
+    def observe(self, event: events.Measured | events.Denied) -> None:
         match event:
             case events.Measured(usages, _, pages_read):
                 self._check_counts(usages, pages_read)

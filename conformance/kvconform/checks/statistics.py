@@ -27,13 +27,13 @@ class StatsCheck:
         self._has_run = False
         """Whether any request has run since the last count."""
 
-    def observe(self, event: object) -> None:
+    def observe(self, event: events.Abandoned | events.Counted | events.Computed) -> None:
         match event:
             case events.Abandoned():
                 self._allowance = self._allowance or Allowance.ABANDONED_STEP
             case events.Counted() if self._allowance:
                 self._excuse(self._allowance)
-            case events.Counted(new, totals, after_probe):
+            case events.Counted(new, totals, after_probe) if totals or any(vars(new).values()):
                 clause = None if self._has_run else "PROBE-2" if after_probe else "STAT-2"
                 self._has_run = False
                 self._reported.update(vars(new))

@@ -36,10 +36,10 @@ def guarded(name: str, function: Callable[..., T], *arguments: object) -> T:
 
 def validated(call: str, answer: object) -> Any:
     try:
-        return validation.ANSWERS[call].validate_python(answer)
+        return validation.ANSWERS[call].validator.validate_python(answer)
     except ValidationError as error:
         first = error.errors()[0]
-        place = ".".join(str(key) for key in first["loc"] if "[" not in str(key))
+        place = ".".join(str(key) for key in first["loc"] if not set("[-") & set(str(key)))
         raise malformed(call, f"{place or 'the answer'}: {first['msg']}", first["input"]) from None
 
 

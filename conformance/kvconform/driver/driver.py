@@ -14,10 +14,11 @@ from kvconform.driver.forward import Forward
 from kvconform.driver.state import Access, Grants, Seq, State
 from kvconform.driver.transfers import Transfers
 from kvconform.driver.validation import malformed
-from kvconform.protocol import Admission, Capability, Copy, Reason, Request, Usage
+from kvconform.protocol import Admission, Capability, Copy, Reason, Request, Stats, Usage
 
 PATIENCE = 3
 """How many steps in a row may grant nothing to requests that fit."""
+_NO_COUNTS = Stats()
 
 
 class PendingStep(NamedTuple):
@@ -118,7 +119,8 @@ class Driver(State):
         """Read the statistics, unless a step is pending, whose counts may or may not be in them."""
         counts = Capability.STATS in self.capabilities and not self.config.books_only
         if counts and not any(step.granted for step in self.pending):
-            self.counted.update(vars(new := self.backend.call("take_stats")))
+            if (new := self.backend.call("take_stats")) != _NO_COUNTS:
+                self.counted.update(vars(new))
             totals = {seq: self.backend.call("request_stats", seq.name) for seq in seqs}
             self.emit(events.Counted(new, totals, after_probe))
 

@@ -155,3 +155,9 @@ class ConversationClosed(NamedTuple):
 
 class Emptied(NamedTuple):
     """The cache has been reset."""
+
+
+_OfSteps = Scheduled | Skipping | Granted | Reserved | Computed | Reverted | Accepted | LoadEnded
+_OfRequests = Denied | LookedUp | Suspended | Requeueing | Released
+Change = _OfSteps | _OfRequests | ConversationClosed | Emptied
+"""After one of these the cache may hold something else."""

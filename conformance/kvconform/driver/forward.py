@@ -39,11 +39,11 @@ class Forward:
             self.read(group, [access for plan in plans[group] for access in plan.read_before])
         for group in groups:
             self.write(group, [access for plan in plans[group] for access in plan.written])
-        pages: dict[int, list[Slots]] = defaultdict(list)
+        pages: dict[int, set[int]] = defaultdict(set)
         for group, width in enumerate(self._state.page_widths):
             slots = self.read(group, [a for plan in plans[group] for a in plan.read_after])
-            pages[self._state.layout.groups[group].pool].append(slots // width)
-        return {pool: len(np.unique(np.concatenate(used))) for pool, used in pages.items()}
+            pages[self._state.layout.groups[group].pool].update((slots // width).tolist())
+        return {pool: len(used) for pool, used in pages.items()}
 
     def plan(self, seq: Seq, group: int, step: range) -> Plan:
         def accesses(spans: Iterable[range]) -> list[Access]:

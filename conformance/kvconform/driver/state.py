@@ -1,9 +1,9 @@
 """The suite's own record of a manager and its requests. Checks read it, and never change it."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -134,11 +134,18 @@ class State:
         self.leaving: dict[str, Seq] = {}
         """Released requests whose pages a transfer still holds."""
         self.notices: list[Notice] = []
-        self.observers: list[Callable[[object], None]] = []
+        self._observers: dict[type, list[Callable[[Any], None]]] = defaultdict(list)
 
     def holders(self) -> list[Seq]:
         return [*self.live.values(), *self.leaving.values()]
 
+    def watch(self, *observers: Callable[[Any], None]) -> None:
+        """Each hears of the events that its argument `event` is annotated with."""
+        for observe in observers:
+            heard = observe.__annotations__["event"]
+            for kind in get_args(heard) or [heard]:
+                self._observers[kind].append(observe)
+
     def emit(self, event: object) -> None:
-        for observe in self.observers:
+        for observe in self._observers[type(event)]:
             observe(event)

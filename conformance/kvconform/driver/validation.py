@@ -19,10 +19,17 @@ _repr = reprlib.Repr()
 _repr.maxother = 200
 brief = _repr.repr
 
-_from_numpy = BeforeValidator(lambda n: int(n) if isinstance(n, np.integer) else n)
-_Integer = Annotated[int, Field(strict=True), _from_numpy]
-_Count = Annotated[int, Field(strict=True, ge=0), _from_numpy]
-_Positive = Annotated[int, Field(strict=True, ge=1), _from_numpy]
+
+def _integer(least: int | None = None) -> Any:
+    """NumPy's integers count too. Python's come first, as they need no call back into Python."""
+    plain: Any = Annotated[int, Field(strict=True, ge=least)]
+    converted = BeforeValidator(lambda n: int(n) if isinstance(n, np.integer) else n)
+    return Annotated[plain | Annotated[plain, converted], Field(union_mode="left_to_right")]
+
+
+_Integer: Any = _integer()
+_Count: Any = _integer(0)
+_Positive: Any = _integer(1)
 
 
 def _form(kind: type, **narrower: object) -> Any:
@@ -30,8 +37,13 @@ def _form(kind: type, **narrower: object) -> Any:
     usual: dict[object, object] = {int: _Count, int | None: _Count | None, bool: StrictBool}
     hints = {name: usual.get(hint, hint) for name, hint in get_type_hints(kind).items()}
     fields = TypeAdapter(TypedDict(kind.__name__, hints | narrower))  # type: ignore[operator]
-    rebuilt = AfterValidator(lambda value: kind(**fields.validate_python(vars(value))))
-    return Annotated[InstanceOf[kind], rebuilt]  # type: ignore[misc, valid-type]
+    is_flat = set(get_type_hints(kind).values()) == {int}
+
+    def validate(value: object) -> object:
+        valid = fields.validator.validate_python(vars(value))
+        return value if is_flat else kind(**valid)
+
+    return Annotated[InstanceOf[kind], AfterValidator(validate)]  # type: ignore[misc, valid-type]
 
 
 def _list_of(item: Any) -> Any:

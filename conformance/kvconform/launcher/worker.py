@@ -1,6 +1,7 @@
 """The only process in which an adapter's code runs."""
 
 import faulthandler
+import gc
 import json
 import os
 from collections.abc import Iterator
@@ -46,6 +47,7 @@ class Worker:
         except (LoadError, UsageError) as error:
             self._journal.append(LoadFailed(str(error)))
             raise
+        gc.freeze()  # Collections need not walk the backend's modules and the catalog again.
 
     def run(self, case_id: str) -> None:
         os.ftruncate(self._output, 0)

@@ -67,7 +67,7 @@ class Sim:
         # The models come last, so that each event is judged by what was known before it.
         checks = (check(self.model) for check in CHECKS)
         observers: list[Any] = [self.contents, *checks, self.model, ConversationModel(self.model)]
-        driver.observers += [observer.observe for observer in observers]
+        driver.watch(*(observer.observe for observer in observers))
         self.chunk: int | None = None
         """How many prompt tokens a step asks for. `None` means all."""
         self.advisories: list[Finding] = []

@@ -44,7 +44,7 @@ class Replay:
             raise NoVerdict(f"no manager with these settings: {refusal.finding.message}") from None
         if check:
             contents = ContentCheck(self._driver, remembered=_REMEMBERED_ACCESSES)
-            self._driver.observers.append(contents.observe)
+            self._driver.watch(contents.observe)
 
     def run(self, trace: Trace, turns: Iterable[Turn]) -> Totals:
         totals = Totals()

@@ -39,7 +39,7 @@ class CacheModel:
         self.overlaps: list[Seq] = []
         """The requests that arrived while their conversation had an active turn."""
 
-    def observe(self, event: object) -> None:
+    def observe(self, event: events.Change) -> None:
         size = self.settings.block
         match event:
             case events.LookedUp(seq, hit):

@@ -34,7 +34,7 @@ class ConversationModel:
         self._released: dict[str, list[Record]] = defaultdict(list)
         self._arrived: set[Seq] = set()
 
-    def observe(self, event: object) -> None:
+    def observe(self, event: events.Change) -> None:
         match event:
             # One that begins again after a failed load is the same turn.
             case events.LookedUp(seq) if seq not in self._arrived:

@@ -69,7 +69,9 @@ class Ledger:
         parent = blocks[-1] if blocks else self._roots.setdefault(scope, Block(()))
         for start in range(len(blocks) * self._block, len(keys), self._block):
             piece = tuple(keys[start : start + self._block])
-            parent = parent.children.setdefault(piece, Block(piece, parent))
+            if piece not in parent.children:
+                parent.children[piece] = Block(piece, parent)
+            parent = parent.children[piece]
             blocks.append(parent)
         return blocks
 
