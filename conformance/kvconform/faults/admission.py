@@ -107,6 +107,7 @@ class RefusedDecodeIsNeverRetried(Hooked):
         span = None if request in self._skipped else super().grant(request, count)
         if not span and request.history >= request.prompt_length:
             self._skipped.add(request)
+            request.fast_path_end = 0
         return span
 
 

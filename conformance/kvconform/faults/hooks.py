@@ -1,6 +1,6 @@
 """Every place where a fault reaches into kvref, and every use of one of its private names."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -48,11 +48,10 @@ class Hooked(Manager):
         self._advance = divert(lifecycle.advance, self.advance)
         self._look_up = divert(self._cache.look_up, self.look_up)
         self._allocate = divert(self._cache.allocate, self.allocate)
+        self._add_block = divert(self._cache.add_block, self.add_block)
         self._commit = divert(self._cache.commit, self.commit)
         self._take_over = divert(self._cache._take_over, self.take_over)
         self._commit_end = divert(self.policy.commit_end, self.commit_end)
-        # No request takes the decode fast path, so every step passes through these methods.
-        divert(lifecycle._fast_path_end, lambda request: 0)
 
     def grant(self, request: Request, count: int) -> range | None:
         return self._grant(request, count)
@@ -65,6 +64,10 @@ class Hooked(Manager):
 
     def allocate(self, request: Request, length: int, *, loading: bool = False) -> Growth | None:
         return self._allocate(request, length, loading=loading)
+
+    def add_block(self, requests: Sequence[Request]) -> Sequence[Request]:
+        """A decode step on the fast path passes through this, if any, of these methods."""
+        return self._add_block(requests)
 
     def commit(self, request: Request, end: int, *, copy_tail: bool) -> None:
         self._commit(request, end, copy_tail=copy_tail)
