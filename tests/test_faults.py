@@ -52,7 +52,10 @@ GOLDEN = {
 PUBLIC_REPORTS = 62
 """How many faults restate one. docs/evidence.md lists the reports that none does."""
 
-ADVISORIES = {"evicts-at-random": {"CONV-6"}, "like-upstream": {"CONV-6", "PAGE-5", "SNAP-4"}}
+ADVISORIES = {
+    "evicts-at-random": {"CONV-6", "EVICT-4"},
+    "like-upstream": {"CONV-6", "PAGE-5", "SNAP-4"},
+}
 """The SHOULD clauses that each valid variant misses."""
 
 

@@ -11,8 +11,9 @@ PUBLIC = {
     "kvconform.protocol": """
         Admission Announcing Capability ClosingConversations Connector Copy Counting Declaration
         DeviceError Finished Group Implementation Layer Layout Manager Media Notice OwningTensors
-        Parsed Parsing Pool Probing Reason Removed Request Reservation Resetting Reverting Scope
-        Setup Speculating Stats Stored Suspending TableUpdate Tables Timed Timing Traits Usage
+        Parsed Parsing Pool Probing Quirk Reason Removed Request Reservation Resetting Reverting
+        Scope Setup Speculating Stats Stored Suspending TableUpdate Tables Timed Timing Traits
+        Usage
     """,
     "kvref": """
         CommittedBlockRecord Compressed ConnectorError Copy DuplicateRequestError FullAttention

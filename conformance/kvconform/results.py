@@ -1,5 +1,6 @@
 """What running one case gives."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -14,6 +15,21 @@ class Finding:
     message: str
     details: dict[str, str] = field(default_factory=dict)
     """Labelled lines, in the order to show them: request, position, expected, found and so on."""
+
+
+@dataclass
+class Notes:
+    """What the managers of one case gather besides a violation."""
+
+    advisories: list[Finding] = field(default_factory=list)
+    hits: Counter[str] = field(default_factory=Counter)
+    """The fields of a report's `hits`."""
+    allowances: Counter[str] = field(default_factory=Counter)
+
+    def advise(self, finding: Finding) -> None:
+        """One example of each clause is enough."""
+        if all(finding.clause != earlier.clause for earlier in self.advisories):
+            self.advisories.append(finding)
 
 
 @dataclass(frozen=True)
@@ -57,3 +73,5 @@ class CaseResult:
     scenario: dict[str, Any] | None = None
     """For a failure, the content of a scenario file."""
     timeline: Timeline | None = None
+    hits: dict[str, int] = field(default_factory=dict)
+    allowances: dict[str, int] = field(default_factory=dict)

@@ -8,30 +8,30 @@ from kvconform.cases.config.parser import Parser, ParserCase
 from kvconform.driver.config import Subject
 from kvconform.driver.errors import NoVerdict, Unsupported, Violation
 from kvconform.fuzz.shrinking import shrink
-from kvconform.results import CaseResult, Finding
+from kvconform.results import CaseResult, Notes
 from kvconform.scenario.format import Document, Scenario, scenario_of
 from kvconform.scenario.loading import ScenarioError, as_case, validate
 from kvconform.sim.case import Case
-from kvconform.sim.loop import Failure
+from kvconform.sim.loop import Failure, Loop
 from kvconform.sim.sim import simulating
 
 
 def run_case(case: Case, subject: Subject) -> CaseResult:
     result = CaseResult(case.id, case.clauses, case.profile, "passed")
-    advisories: list[Finding] = []
+    notes = Notes()
     subject = subject if case.seed is None else replace(subject, seed=case.seed)
     try:
         _require_declared(case, subject)
         if isinstance(case, ParserCase):
-            case.script(Parser(subject, advisories))
+            case.script(Parser(subject, notes))
         else:
-            with simulating(subject, case.config) as sim:
-                sim.chunk, sim.advisories = case.chunk, advisories
+            with simulating(Loop(subject, notes), case.config) as sim:
+                sim.chunk = case.chunk
                 result = replace(result, traits=(traits := asdict(sim.driver.settings.traits)))
                 if lacking := [f"{k}={v}" for k, v in case.traits.items() if traits[k] != v]:
                     raise Unsupported(f"needs the trait {lacking[0]}")
                 case.script(sim)
-        result = replace(result, outcome="advisory" if advisories else "passed")
+        result = replace(result, outcome="advisory" if notes.advisories else "passed")
     except Failure as failure:
         result = replace(result, scenario=scenario_of(failure), timeline=failure.timeline)
         result = replace(result, outcome="failed", findings=(failure.violation.finding,))
@@ -44,7 +44,8 @@ def run_case(case: Case, subject: Subject) -> CaseResult:
     except Exception:
         reason = f"a fault of the suite:\n{traceback.format_exc()}"
         result = replace(result, outcome="error", reason=reason)
-    return replace(result, findings=(*result.findings, *advisories))
+    findings = (*result.findings, *notes.advisories)
+    return replace(result, findings=findings, hits=notes.hits, allowances=notes.allowances)
 
 
 def _require_declared(case: Case, subject: Subject) -> None:

@@ -72,7 +72,8 @@ def full_tier_drops_only_its_oldest(sim: Sim) -> None:
     prompts = [sim.serve(f"r{number}", sim.tokens(blocks=2)).tokens for number in range(7)]
     for number in range(7, 16):
         prompts.append(sim.serve(f"r{number}", sim.tokens(blocks=2)).tokens)
-        kept, whole = [sim.probe(prompt) for prompt in prompts[-7:]], [2 * sim.block] * 7
+        with sim.blame("TIER-3", *_LOST_HITS):
+            kept, whole = [sim.probe(prompt) for prompt in prompts[-7:]], [2 * sim.block] * 7
         sim.expect_equal("TIER-3", "what is left of the last seven prompts", kept, whole)
 
 

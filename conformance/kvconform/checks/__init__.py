@@ -1,11 +1,32 @@
 """What must hold. Each check observes a driver's events, and raises a `Violation`."""
 
+from typing import Any
+
 from kvconform.checks.connector import ConnectorCheck
+from kvconform.checks.contents import ContentCheck
 from kvconform.checks.conversations import OverlapCheck
 from kvconform.checks.hits import HitCheck
 from kvconform.checks.kv_events import KvEventCheck
+from kvconform.checks.model.cache import CacheModel
+from kvconform.checks.model.conversations import ConversationModel
+from kvconform.checks.model.eviction import EvictionModel
+from kvconform.checks.model.ledger import Ledger
+from kvconform.checks.model.shortages import ShortageModel
+from kvconform.checks.model.store import StoreModel
 from kvconform.checks.pages import PageCheck
 from kvconform.checks.statistics import StatsCheck
+from kvconform.driver.state import State
+from kvconform.results import Notes
 
 CHECKS = ConnectorCheck, PageCheck, HitCheck, KvEventCheck, StatsCheck, OverlapCheck
-"""Each is made from the model. `ContentCheck` needs none, and so also serves trace replay."""
+
+
+def watch(state: State, contents: ContentCheck, notes: Notes, store: Ledger) -> CacheModel:
+    """A check sees the model as it was before an event, but for the evictions that it shows."""
+    model = CacheModel(state, notes, store)
+    observers: list[Any] = [contents, model.residency, EvictionModel(model, model.residency)]
+    observers += [ShortageModel(model)]
+    observers += [*(check(model) for check in CHECKS), model, ConversationModel(model)]
+    observers += [StoreModel(state, store)] if state.config.store else []
+    state.watch(*(observer.observe for observer in observers))
+    return model

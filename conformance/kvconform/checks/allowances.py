@@ -1,43 +1,69 @@
 """Every way in which the oracle excuses a backend, with the reason. None concerns contents."""
 
-from collections import Counter
 from enum import Enum
+from typing import get_args
+
+from kvconform.protocol import Quirk, Traits
+from kvconform.results import Finding, Notes
 
 
 class Allowance(Enum):
-    # Hits that are not required.
-    SHORTAGE = "Once the pool has been short, an allocation may evict all that no request holds."
-    FULL_LOWER_TIER = "A suspension may push cached pages out of a small lower tier."
-    WAITED = "A request that waited for room may keep the hit of its first attempt."
-    RIVALS = "Others in the same reservation may have evicted pages just before the lookup."
-    EXTERNAL_TOKENS = "A queued request's local hit may be older than the connector's answer."
-    UNSEEN_LOOKUP = "With a store, or after a failed load, nothing tells the local hit."
-    CROWDED_BLOCK = "TensorRT-LLM seeks no partial match among 32 or more sibling blocks."
-    FORKED_BLOCK = "Of the blocks that begin alike, a manager need try only one."
-    TAKEOVER = "A block that is taken over in place leaves the cache."
-    ONE_SNAPSHOT_A_BLOCK = "TensorRT-LLM keeps only the latest snapshot in each block."
-    INEXACT_RECORD = "A shortage, takeover or branch snapshot changes what a turn's record lists."
+    """Its name in a report, and as a quirk, is its own in lower case."""
 
-    # Pages that requests may hold beyond what they read.
-    HELD_BACK_WINDOWS = "TensorRT-LLM frees no window page while a snapshot may lie ahead."
-    DRAFT_WINDOWS = "TensorRT-LLM widens its windows by the number of drafts."
+    # Evictions that the suite cannot follow.
+    UNSEEN_MEMORY = "A pool may have been short, and is too large to read or lies out of reach."
+    UNSEEN_ALLOCATION = "Requests hold pages whose slots are not known yet. Any may be a victim."
+    FAILED_ALLOCATION = "An attempt that found no room, or was reverted, has freed cached pages."
+    NEEDLESS_EVICTION = "Without `eviction=lru`, a loss need only show in `usage`."
+    DUPLICATE = "One of two copies was overwritten, and it may have been the cached one."
+
+    # Hits that are not required for other reasons.
+    NO_ROOM_FOR_COPY = "A full pool has no page for the copy of a partial block or a state."
+    TAKEOVER = "A block that is taken over in place leaves the cache."
+    FORKED_BLOCK = "Of the blocks that begin alike, a manager need try only one."
+    INEXACT_RECORD = "An eviction, takeover or branch snapshot changes what a turn's record lists."
 
     # Reports that are not checked.
-    STATS_WITH_TRANSFERS = "The spec does not say how loaded blocks and drafts are counted."
-    ABANDONED_STEP = "A step whose request ended while it was pending may or may not count."
-    LAST_PROMPT_TOKEN = "TensorRT-LLM counts a last prompt token that comes alone as generation."
+    UNCOUNTED_STEP = "A step that was abandoned, or built on a failed load, may or may not count."
     PARTIAL_BLOCK_EVENTS = "Events need not tell of partial blocks."
 
-    # What the manager has declared.
+    # Traits.
     HIT_GRANULARITY = "The trait `hit_granularity`."
     RETENTION = "The trait `retention`."
     DROPS_PREEMPTED = "The trait `keeps_preempted` is off."
     KEEPS_WINDOWS = "The trait `sheds_windows` is off."
     SPARE_PAGES = "The trait `spare_pages`."
 
+    # Quirks of TensorRT-LLM. Each excuses only a manager whose traits list it, or list nothing.
+    CROWDED_BLOCK = "No partial match is sought among 32 or more sibling blocks."
+    ONE_SNAPSHOT_A_BLOCK = "Only the latest snapshot in each block is kept."
+    HELD_BACK_WINDOWS = "No window page is freed while a snapshot may lie ahead."
+    DRAFT_WINDOWS = "Windows are widened by the number of drafts."
+    LAST_PROMPT_TOKEN = "A last prompt token that is computed alone counts as generation."
 
-class Allowances(Counter[Allowance]):
-    def grant(self, allowance: Allowance, applies: object = True) -> bool:
-        if applies:
-            self[allowance] += 1
-        return bool(applies)
+    def __str__(self) -> str:
+        return self.name.lower()
+
+
+class Allowances:
+    """Those of one manager."""
+
+    def __init__(self, traits: Traits, notes: Notes) -> None:
+        self._quirks, self._notes = traits.quirks, notes
+
+    def has(self, allowance: Allowance) -> bool:
+        is_quirk = str(allowance) in get_args(Quirk)
+        return not is_quirk or self._quirks is None or str(allowance) in self._quirks
+
+    def use(self, allowance: Allowance, excused: Finding | None = None) -> bool:
+        """The manager needs this allowance for what it has just done. False if it lacks it."""
+        if not self.has(allowance):
+            return False
+        self._notes.allowances[str(allowance)] += 1
+        if str(allowance) in get_args(Quirk) and self._quirks is None:
+            message = f"the manager relies on the quirk `{allowance}`: {allowance.value}"
+            self._notes.advise(Finding("TRAIT-1", message, excused.details if excused else {}))
+        if allowance is Allowance.NEEDLESS_EVICTION and excused:
+            message = f"{excused.message}: they were dropped although their pages were not needed"
+            self._notes.advise(Finding("EVICT-4", message, excused.details))
+        return True

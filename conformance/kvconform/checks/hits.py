@@ -1,46 +1,116 @@
 """Each hit and each probe, against the model and against each other."""
 
-from kvconform.checks.allowances import Allowance
-from kvconform.checks.model.cache import CacheModel
-from kvconform.checks.model.lookup import Lookup
+from kvconform.checks.model.cache import CacheModel, Doubt
+from kvconform.checks.model.lookup import PROBE, Lookup
 from kvconform.driver import events
 from kvconform.driver.errors import Violation
-from kvconform.driver.state import Prompt
+from kvconform.driver.state import Prompt, Seq
 
 
 class HitCheck:
     def __init__(self, model: CacheModel) -> None:
-        self._model, self._excuse = model, model.allowances.grant
+        self._model, self._state = model, model.state
         self._last_probe: events.Probed | None = None
+        self._floors: dict[Seq, int] = {}
+        """For a request whose hit is told late: the least that was required at any time at which
+        it may have been looked up."""
+        self._attempts_seen = 0
+        """The allocations whose victims have been seen."""
+        self._attempts_by_step: list[int] = []
+        """Those up to the end of each reservation."""
+        self._steps_seen = 0
 
-    def observe(self, event: events.Probed | events.Change) -> None:
-        if isinstance(event, events.Probed):
-            self._check_probe(event)
-        elif isinstance(event, events.LookedUp):
-            self._check_hit(event)
-        self._last_probe = event if isinstance(event, events.Probed) else None
+    def observe(
+        self, event: events.Probed | events.Admitted | events.Inspected | events.Change
+    ) -> None:
+        match event:
+            case events.Probed():
+                self._check_probe(event)
+            case events.LookedUp(seq, hit, rivals) if not seq.is_looked_up_unseen:
+                self._check_against_probe(event)
+                is_tight = bool(rivals) and not self._model.budget.is_ample_for([seq, *rivals])
+                self._judge(self._lookup(seq), hit, self._floors.pop(seq, None), is_tight)
+            case events.Skipping(seq, start) if seq.is_looked_up_unseen:
+                is_tight = not self._model.budget.is_ample_for(self._state.live.values())
+                lookup, floor = self._lookup(seq), self._floors.pop(seq, None)
+                self._judge(lookup, start, floor, is_tight, restarted=not self._state.config.store)
+            case events.Admitted(seq) if seq.is_looked_up_unseen:
+                self._lower_floor(seq)
+            case events.Requeueing(seq, after_failed_load=True):
+                self._floors[seq] = min(seq.local_hit, self._lookup(seq).least)
+            case events.Reserved():
+                self._attempts_by_step.append(self._model.budget.attempts)
+            case events.Inspected() if self._attempts_by_step:
+                self._settle()
+        if not isinstance(event, events.Admitted):
+            self._last_probe = event if isinstance(event, events.Probed) else None
+
+    def _lookup(self, seq: Seq) -> Lookup:
+        prompt = Prompt(seq.tokens[:-1], seq.scope, seq.media)
+        return Lookup(self._model, seq.name, prompt, loads=self._state.config.store)
+
+    def _lower_floor(self, seq: Seq) -> None:
+        self._floors[seq] = min(self._floors.get(seq, len(seq.tokens)), self._lookup(seq).least)
 
     def _check_probe(self, probe: events.Probed) -> None:
         prompt, matched, before, after = probe
         if after != before:
             raise Violation("PROBE-2", "a probe changed the usage", expected=before, found=after)
-        lookup = Lookup(self._model, "a probe", prompt)
-        lookup.check_may_hit(matched)
-        lookup.check_must_hit(matched)
+        self._judge(Lookup(self._model, PROBE, prompt), matched, None, False)
 
-    def _check_hit(self, event: events.LookedUp) -> None:
-        seq, hit, rivals, has_external_tokens = event
-        if self._excuse(Allowance.UNSEEN_LOOKUP, seq.is_looked_up_unseen):
+    def _check_against_probe(self, event: events.LookedUp) -> None:
+        (seq, hit, rivals), probe = event, self._last_probe
+        if not probe or rivals or seq in self._floors or probe.matched == hit:
             return
-        is_stale = self._excuse(Allowance.EXTERNAL_TOKENS, has_external_tokens)
-        is_stale = is_stale or self._excuse(Allowance.WAITED, seq in self._model.found_no_room)
-        prompt, probe = Prompt(seq.tokens[:-1], seq.scope, seq.media), self._last_probe
-        if probe and probe.prompt == prompt and probe.matched != hit and not (is_stale or rivals):
+        if probe.prompt == Prompt(seq.tokens[:-1], seq.scope, seq.media):
             hits = {"expected": f"a hit of {probe.matched}", "found": f"a hit of {hit}"}
             message = f"{seq}'s hit is not what a probe said just before"
             raise Violation("PROBE-1", message, request=seq, **hits)
-        lookup = Lookup(self._model, seq.name, prompt)
-        lookup.check_may_hit(hit)
-        is_tight = rivals and not self._model.budget.is_ample_for([seq, *rivals])
-        if not (is_stale or self._excuse(Allowance.RIVALS, is_tight)):
-            lookup.check_must_hit(hit)
+
+    def _judge(
+        self,
+        lookup: Lookup,
+        hit: int,
+        floor: int | None,
+        is_tight: bool,
+        *,
+        restarted: bool = False,
+    ) -> None:
+        """With `is_tight`, others may have evicted pages earlier in the same call."""
+        if not restarted:  # One that goes on after a failed load may keep what it has computed.
+            lookup.check_may_hit(hit)
+        if not lookup.matches_anything:
+            return
+        least = lookup.least if floor is None else min(floor, lookup.least)
+        self._count(is_exact=least == hit == lookup.most)
+        if hit >= least:
+            lookup.use_allowance(hit if floor is None else max(hit, lookup.least))
+        elif is_tight or self._may_have_evicted_unseen():
+            pages, upcoming = lookup.pages_for(lookup.least), len(self._attempts_by_step) + 1
+            self._model.doubts.append(Doubt(lookup.miss(hit, lookup.least), pages, upcoming))
+        else:
+            raise lookup.miss(hit, lookup.least)
+
+    def _count(self, *, is_exact: bool) -> None:
+        for suffix in ("", "_after_eviction")[: 1 + self._model.budget.may_have_evicted]:
+            self._model.notes.hits["judged" + suffix] += 1
+            self._model.notes.hits["exact" + suffix] += is_exact
+
+    def _may_have_evicted_unseen(self) -> bool:
+        """A victim shows only when its page is written: by the next step, or by its copies."""
+        model, traits = self._model, self._model.settings.traits
+        has_allocated = model.budget.attempts > self._attempts_seen or traits.spare_pages
+        return model.budget.has_been_short and bool(has_allocated or self._state.pending)
+
+    def _settle(self) -> None:
+        model, connector = self._model, self._state.connector
+        for seq in self._state.live.values():
+            was_tried = seq in model.found_no_room or seq.name in connector.questions
+            if seq.hit is None and (was_tried or seq.is_looked_up_unseen):
+                self._lower_floor(seq)
+        self._attempts_seen = self._attempts_by_step[self._steps_seen]
+        self._steps_seen += 1
+        model.doubts[:] = [d for d in model.doubts if all(map(model.ledger.is_required, d.pages))]
+        for doubt in model.doubts:
+            if doubt.reservations <= self._steps_seen:
+                raise doubt.violation

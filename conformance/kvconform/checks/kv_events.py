@@ -19,10 +19,10 @@ from kvconform.protocol import Removed, Stored
 
 class KvEventCheck:
     def __init__(self, model: CacheModel) -> None:
-        self._state, self._block, self._excuse = (
+        self._state, self._block, self._allowances = (
             model.state,
             model.state.block,
-            model.allowances.grant,
+            model.allowances,
         )
         self._index = Ledger(self._block, model.state.rules)
         self._chains: dict[Hashable, list[Block]] = {}
@@ -39,12 +39,14 @@ class KvEventCheck:
                 self._compare(prompt, matched)
 
     def _compare(self, prompt: Prompt, matched: int) -> None:
-        possible = self._index.reach(prompt.scope, token_keys(prompt.tokens, prompt.media)).possible
+        presence = self._index.presence(prompt.scope, token_keys(prompt.tokens, prompt.media))
+        possible = self._index.resumable(presence[:1])[0]
         longest = int(np.flatnonzero(possible[:: self._block])[-1]) * self._block
         whole = matched - matched % self._block
         ends_in_a_window = whole < matched and not all(r.keeps_all for r in self._state.rules)
         if longest > matched or (
-            longest != whole and not self._excuse(Allowance.PARTIAL_BLOCK_EVENTS, ends_in_a_window)
+            longest != whole
+            and not (ends_in_a_window and self._allowances.use(Allowance.PARTIAL_BLOCK_EVENTS))
         ):
             what = "a removal" if longest > matched else "a stored block"
             raise Violation(

@@ -1,7 +1,8 @@
 """The use of memory: the page counts, and whether requests that get no room could have had it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
+from kvconform.checks.allowances import Allowance
 from kvconform.checks.model.cache import CacheModel
 from kvconform.driver import events
 from kvconform.driver.errors import Violation
@@ -11,19 +12,35 @@ from kvconform.protocol import Usage
 class PageCheck:
     def __init__(self, model: CacheModel) -> None:
         self._state, self._budget = model.state, model.budget
+        self._allowances = model.allowances
 
     def observe(self, event: events.Measured | events.Denied) -> None:
         match event:
             case events.Measured(usages, _, pages_read):
                 self._check_counts(usages, pages_read)
             case events.Denied(what, usages, newcomer) if self._budget.fits(newcomer):
-                needs = list(self._budget.most_in_use(newcomer, once_granted=True).values())
+                needs = list(
+                    self._budget.most_in_use(
+                        self._budget.allowed, newcomer, once_granted=True
+                    ).values()
+                )
                 expected = f"room: the requests need at most {needs} pages by pool"
                 message = f"{what}, although every request fits"
                 raise Violation("PAGE-2", message, expected=expected, found=usages)
 
     def _check_counts(self, usages: Sequence[Usage], pages_read: Mapping[int, int]) -> None:
-        held, layout = self._budget.most_in_use(), self._state.layout
+        if strict := self._violation(usages, pages_read, ()):
+            allowed = self._budget.allowed
+            if violation := self._violation(usages, pages_read, allowed):
+                raise violation
+            enough = [a for a in allowed if not self._violation(usages, pages_read, [a])]
+            for allowance in enough[:1] or allowed:
+                self._allowances.use(allowance, strict.finding)
+
+    def _violation(
+        self, usages: Sequence[Usage], pages_read: Mapping[int, int], allowed: Collection[Allowance]
+    ) -> Violation | None:
+        held, layout = self._budget.most_in_use(allowed), self._state.layout
         for index, (pool, usage) in enumerate(zip(layout.pools, usages, strict=True)):
             counts, least = (usage.in_use, usage.cached, usage.free), pages_read.get(index, 0)
             most = held[index] if pool.tier == "device" else held.total()
@@ -39,6 +56,7 @@ class PageCheck:
             else:
                 continue
             message, found = f"the pages of pool {index} are not accounted for", f"{usage}"
-            raise Violation(
+            return Violation(
                 clause, message, expected=expected, found=f"{found}, {sum(counts)} in all"
             )
+        return None

@@ -16,6 +16,18 @@ from kvconform.driver.validation import brief, malformed
 
 T = TypeVar("T")
 
+_QUERIES = {
+    "layout",
+    "slots",
+    "usage",
+    "read",
+    "write",
+    "probe",
+    "take_stats",
+    "request_stats",
+    "take_events",
+}
+
 
 def guarded(name: str, function: Callable[..., T], *arguments: object) -> T:
     try:
@@ -48,11 +60,14 @@ class Backend:
         validation.require_arguments(subject.implementation.create, protocol.Implementation.create)
         self._manager = guarded("create", subject.implementation.create, setup)
         validation.require_methods(self._manager, subject.declaration.capabilities)
+        self.changes = 0
+        """How many calls may have changed the manager."""
         self.layout: protocol.Layout = self.call("layout")
         validation.check_layout(self.layout, setup)
         self.slot_counts = [(p.pages + p.reserved) * p.slots_per_page for p in self.layout.pools]
 
     def call(self, method: str, *arguments: object) -> Any:
+        self.changes += method not in _QUERIES
         answer = guarded(method, getattr(self._manager, method), *arguments)
         if method not in validation.ANSWERS:
             return answer

@@ -1,9 +1,8 @@
 """The serving engine's part: admission, the steps, and release. Operations are made of these."""
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from kvconform.driver import events
 from kvconform.driver.backend import Backend
@@ -11,19 +10,15 @@ from kvconform.driver.config import Config, Subject
 from kvconform.driver.connector import ScriptedConnector
 from kvconform.driver.errors import Violation
 from kvconform.driver.forward import Forward
-from kvconform.driver.state import Access, Grants, Seq, State
+from kvconform.driver.state import Access, Grants, PendingStep, Seq, State
 from kvconform.driver.transfers import Transfers
 from kvconform.driver.validation import malformed
 from kvconform.protocol import Admission, Capability, Copy, Reason, Request, Stats, Usage
 
 PATIENCE = 3
 """How many steps in a row may grant nothing to requests that fit."""
+_MOST_SLOTS_READ = 2**15
 _NO_COUNTS = Stats()
-
-
-class PendingStep(NamedTuple):
-    granted: Grants
-    copies: list[Copy]
 
 
 class Driver(State):
@@ -34,12 +29,21 @@ class Driver(State):
         super().__init__(config, subject.declaration.capabilities, self.backend.layout, connector)
         self.forward = Forward(self, self.backend)
         self.transfers = Transfers(self, self.forward)
-        self.pending: deque[PendingStep] = deque()
-        """The steps that are reserved and have not run."""
         self.counted: Counter[str] = Counter()
         """The statistics since a `stats` operation last took them."""
         self.is_closed = False
         self._fruitless_steps = 0
+        self._polled_after = 0
+
+    def follow_evictions(self) -> None:
+        """From now on, read what it takes to tell which pages are evicted."""
+        self.polls = self.settings.reuse
+        hides_tiers = (
+            Capability.TENSORS in self.capabilities and len({p.tier for p in self.layout.pools}) > 1
+        )
+        is_small = sum(self.backend.slot_counts) <= _MOST_SLOTS_READ
+        self.sees_memory = self.polls and is_small and not hides_tiers
+        self.forward.inspect()
 
     def admit(self, request: Request) -> None:
         seq = Seq(request, self.config.model)
@@ -81,6 +85,7 @@ class Driver(State):
         self._fruitless_steps = self._fruitless_steps + 1 if waiting and not granted else 0
         if self._fruitless_steps >= PATIENCE:
             self._denied(f"nothing is granted to {', '.join(map(str, waiting))}"[:200])
+        self.poll()
 
     def run(self) -> None:
         """Run the oldest step that is reserved, and report it."""
@@ -98,6 +103,7 @@ class Driver(State):
             self._requeue(seq, after_failed_load=True)
         self.leaving = {n: seq for n, seq in self.leaving.items() if self.connector.is_busy_with(n)}
         self.count(granted)
+        self.poll()
 
     def release(self, seq: Seq, reason: Reason) -> None:
         if self.pending and seq in self.pending[0].granted:
@@ -115,10 +121,15 @@ class Driver(State):
         self.emit(events.Measured(usages := self.backend.usage(), None, {}))
         return usages
 
+    def poll(self) -> None:
+        if self.polls and not self.is_closed and self._polled_after != self.backend.changes:
+            before, self.polled = self.polled, list(self.backend.usage())
+            self._polled_after = self.backend.changes
+            self.emit(events.Polled(before, self.polled))
+
     def count(self, seqs: Collection[Seq] = (), *, after_probe: bool = False) -> None:
         """Read the statistics, unless a step is pending, whose counts may or may not be in them."""
-        counts = Capability.STATS in self.capabilities and not self.config.books_only
-        if counts and not any(step.granted for step in self.pending):
+        if self.keeps_stats and not any(step.granted for step in self.pending):
             if (new := self.backend.call("take_stats")) != _NO_COUNTS:
                 self.counted.update(vars(new))
             totals = {seq: self.backend.call("request_stats", seq.name) for seq in seqs}
@@ -136,7 +147,7 @@ class Driver(State):
 
     def _run_model(self, granted: Grants, copies: Sequence[Copy]) -> list[Seq]:
         """Returns the requests whose step has built on a failed load."""
-        self.forward.memory.apply(copies)
+        self.forward.copy(copies)
         tainted = self.transfers.before_step(granted) if self.config.connector else []
         running = [
             seq
@@ -145,15 +156,16 @@ class Driver(State):
         ]
         pages_read = self.forward.run(running, granted)
         self.emit(events.Measured(self.backend.usage(), granted, pages_read))
+        self.forward.inspect()
         return tainted
 
     def _local_hit(self, seq: Seq, told: int) -> int:
         """The hit that a manager tells may count the connector's tokens."""
         return offered.start if (offered := self.connector.offered(seq.name)) else told
 
-    def _start(self, seq: Seq, hit: int, rivals: Sequence[Seq] = (), external: int = 0) -> None:
+    def _start(self, seq: Seq, hit: int, rivals: Sequence[Seq] = ()) -> None:
         self._require_a_token(seq, hit)
-        self.emit(events.LookedUp(seq, hit, rivals, bool(external)))
+        self.emit(events.LookedUp(seq, hit, rivals))
         seq.start_at(hit)
 
     def _first_grant(self, seq: Seq, granted: Grants) -> None:
@@ -164,10 +176,8 @@ class Driver(State):
             seq.local_hit = start
         elif seq.hit is None:
             others = (other for other in self.live.values() if other is not seq)
-            local = self._local_hit(seq, start)
-            self._start(
-                seq, local, [s for s in others if s.remaining or s in granted], start - local
-            )
+            rivals = [other for other in others if other.remaining or other in granted]
+            self._start(seq, self._local_hit(seq, start), rivals)
         if seq.is_looked_up_unseen or self.config.connector:
             self.emit(events.Skipping(seq, start))
             seq.hit = seq.position = seq.reserved = start
@@ -207,7 +217,7 @@ class Driver(State):
         """Nobody waits for the request's pending step any more, if it has one."""
         if writes:
             step = self.pending[0]
-            self.forward.memory.apply(step.copies)
+            self.forward.copy(step.copies)
             step.copies.clear()
             self.transfers.load_if_due(seq)
             for group, accesses in enumerate(writes):

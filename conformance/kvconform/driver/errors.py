@@ -1,6 +1,6 @@
 """The ways in which a case ends early. They are raised explicitly, so `python -O` keeps them."""
 
-from kvconform.results import Finding
+from kvconform.results import Finding, Notes
 from kvconform.spec import CLAUSES
 
 
@@ -13,11 +13,11 @@ class Violation(Exception):
         self.found_as = clause
         """The clause that the check named. A case may blame a more exact one."""
 
-    def raise_or_note(self, advisories: list[Finding]) -> None:
+    def raise_or_note(self, notes: Notes) -> None:
         """A MUST ends the case. A SHOULD becomes an advisory, and the case goes on."""
         if CLAUSES[self.finding.clause].level == "MUST":
             raise self
-        advisories.append(self.finding)
+        notes.advise(self.finding)
 
 
 class Unsupported(Exception):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from kvconform.driver.fingerprints import Fingerprints
 from kvconform.driver.state import Access, Grants, Prompt, Seq, Slots
-from kvconform.protocol import Reason, Removed, Stats, Stored, Usage
+from kvconform.protocol import Copy, Reason, Removed, Stats, Stored, Usage
 
 
 class Admitted(NamedTuple):
@@ -27,7 +27,6 @@ class LookedUp(NamedTuple):
     hit: int
     rivals: Sequence[Seq] = ()
     """Those that may have been given pages just before, in the same reservation."""
-    has_external_tokens: bool = False
 
 
 class Scheduled(NamedTuple):
@@ -80,6 +79,23 @@ class Read(NamedTuple):
     found: Mapping[tuple[int, int], Fingerprints]
     """By layer and plane, what the slots held in place of `values`, or those themselves."""
     is_save: bool
+
+
+class Copied(NamedTuple):
+    copies: Sequence[Copy]
+
+
+class Inspected(NamedTuple):
+    """After a step, or in its place: by pool, all that each of its tensors holds."""
+
+    memory: Sequence[Fingerprints]
+
+
+class Polled(NamedTuple):
+    """The page counts around one call."""
+
+    before: Sequence[Usage]
+    after: Sequence[Usage]
 
 
 class Measured(NamedTuple):

@@ -7,11 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from kvconform.driver.backend import Backend
-from kvconform.driver.events import Read, Wrote
+from kvconform.driver.errors import Violation
+from kvconform.driver.events import Copied, Inspected, Read, Wrote
 from kvconform.driver.fingerprints import Fingerprints, plane_mask
 from kvconform.driver.memory import BackendMemory, SuiteMemory
 from kvconform.driver.state import Access, Grants, Seq, Slots, State
-from kvconform.protocol import Capability
+from kvconform.protocol import Capability, Copy
 
 
 class Plan(NamedTuple):
@@ -44,6 +45,19 @@ class Forward:
             slots = self.read(group, [a for plan in plans[group] for a in plan.read_after])
             pages[self._state.layout.groups[group].pool].update((slots // width).tolist())
         return {pool: len(used) for pool, used in pages.items()}
+
+    def copy(self, copies: Sequence[Copy]) -> None:
+        if copies:
+            self.memory.apply(copies)
+            self._state.emit(Copied(list(copies)))
+
+    def inspect(self) -> None:
+        memory = []
+        try:
+            memory = self.memory.contents() if self._state.sees_memory else []
+        except Violation:  # A backend need not let a slot be read that no request has.
+            self._state.sees_memory = False
+        self._state.emit(Inspected(memory))
 
     def plan(self, seq: Seq, group: int, step: range) -> Plan:
         def accesses(spans: Iterable[range]) -> list[Access]:

@@ -29,6 +29,9 @@ class SuiteMemory:
     def write(self, plane: Plane, slots: Slots, values: Fingerprints) -> None:
         self._by_layer[plane[0]][slots] = values
 
+    def contents(self) -> list[Fingerprints]:
+        return [pool[None].copy() for pool in self._pools]
+
     def apply(self, copies: Sequence[Copy]) -> None:
         for copy in copies:
             moved = self._pools[copy.pool][copy.source : copy.source + copy.count]
@@ -52,6 +55,15 @@ class BackendMemory:
 
     def write(self, plane: Plane, slots: Slots, values: Fingerprints) -> None:
         self._backend.call("write", *plane, slots, values)
+
+    def contents(self) -> list[Fingerprints]:
+        """By pool, the first plane of each of its groups."""
+        rows: list[list[Fingerprints]] = [[] for _ in self._backend.slot_counts]
+        for group, planes in zip(self._backend.layout.groups, self.planes, strict=True):
+            rows[group.pool].append(
+                self.read(planes[0], np.arange(self._backend.slot_counts[group.pool]))
+            )
+        return [np.array(pool) for pool in rows]
 
     def apply(self, copies: Sequence[Copy]) -> None:
         if copies:

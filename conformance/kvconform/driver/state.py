@@ -1,6 +1,6 @@
 """The suite's own record of a manager and its requests. Checks read it, and never change it."""
 
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, get_args
@@ -12,7 +12,7 @@ from kvconform.driver.config import Config, Settings
 from kvconform.driver.connector import ScriptedConnector
 from kvconform.driver.fingerprints import Fingerprints, fingerprints, token_keys
 from kvconform.driver.rules import Rule
-from kvconform.protocol import Capability, Layout, Media, Notice, Request, Scope
+from kvconform.protocol import Capability, Copy, Layout, Media, Notice, Request, Scope, Usage
 
 Slots = NDArray[np.int64]
 
@@ -98,6 +98,11 @@ class Seq:
 Grants = dict[Seq, range]
 
 
+class PendingStep(NamedTuple):
+    granted: Grants
+    copies: list[Copy]
+
+
 class Access(NamedTuple):
     """Some positions of one request in one group, with their slots and their right contents."""
 
@@ -128,6 +133,16 @@ class State:
         """How many pages each group can have at once."""
         self.pool_blocks = self.room - layout.traits.spare_pages
         """The length, in blocks, of the longest request that surely fits."""
+        owns_tensors = Capability.TENSORS in capabilities
+        pools = [group.pool for group in layout.groups]
+        self.memory_rows = [pools[:i].count(p) * owns_tensors for i, p in enumerate(pools)]
+        """For each group, which of its pool's tensors it has."""
+        self.keeps_stats = Capability.STATS in capabilities and not config.books_only
+        self.polls = self.sees_memory = False
+        """Whether `usage` is read after each call, and all memory after each step."""
+        self.polled = [Usage(0, 0, pool.pages) for pool in layout.pools]
+        self.pending: deque[PendingStep] = deque()
+        """The steps that are reserved and have not run."""
         self.step = 0
         self.admitted: list[Seq] = []
         self.live: dict[str, Seq] = {}
@@ -135,6 +150,10 @@ class State:
         """Released requests whose pages a transfer still holds."""
         self.notices: list[Notice] = []
         self._observers: dict[type, list[Callable[[Any], None]]] = defaultdict(list)
+
+    @property
+    def has_writes_ahead(self) -> bool:
+        return bool(self.pending or self.connector.loads)
 
     def holders(self) -> list[Seq]:
         return [*self.live.values(), *self.leaving.values()]

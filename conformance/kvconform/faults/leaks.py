@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 
+from kvconform.adapters.kvref import Manager
 from kvconform.faults.bases import held, is_waiting_with_a_hit, lose_a_page
 from kvconform.faults.hooks import Hooked
-from kvconform.faults.registry import fault
-from kvconform.protocol import Reason
+from kvconform.faults.registry import Variant, fault
+from kvconform.protocol import Capability, Reason
 from kvref.cache import Growth
 from kvref.request import Request
 
@@ -105,6 +106,7 @@ class WithdrawnPartialHitLeaks(Hooked):
     "revert-keeps-its-pages",
     "REVERT-1",
     "reverted_step_leaves_no_trace[shape=llama,edge=0,connector=on]",
+    base=Variant("without-stats", Manager, frozenset({Capability.STATS})),
 )
 class RevertKeepsItsPages(Hooked):
     """A reverted step's pages stay in the request's table."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import get_args
 
 from kvconform import protocol
 from kvconform.faults.bases import Deduplicating, held
@@ -27,7 +28,10 @@ class LikeUpstream(Deduplicating, Upstreamed):
     """`Upstreamed` has the choices that lie deeper in kvref than these."""
 
     def layout(self) -> protocol.Layout:
-        return replace(super().layout(), traits=protocol.Traits(eviction="lru"))
+        return replace(
+            super().layout(),
+            traits=protocol.Traits(eviction="lru", quirks=get_args(protocol.Quirk)),
+        )
 
     def admit(self, request: protocol.Request) -> int | protocol.Admission:
         answer = super().admit(request)

@@ -14,7 +14,7 @@ from kvconform.fuzz.walks import walk
 from kvconform.ops.stable_random import StableRandom
 from kvconform.ops.walk import MOVES
 from kvconform.sim.case import Case
-from kvconform.sim.loop import Failure
+from kvconform.sim.loop import Failure, Loop
 from kvconform.sim.sim import Sim, simulating
 
 SLICE_SECONDS = 10
@@ -52,7 +52,7 @@ def explore(subject: Subject, seed: int, seconds: float) -> Iterator[Failure]:
         config = random_config(random, about, block, declared.capabilities)
         moves = [move for move in MOVES if move.weight >= 10 or random.chance(0.75)]
         try:
-            with simulating(subject, config) as sim:
+            with simulating(Loop(subject), config) as sim:
                 walk(sim, random, moves, _LENGTH)
         except Failure as failure:
             yield failure

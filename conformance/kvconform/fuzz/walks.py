@@ -15,6 +15,7 @@ from kvconform.ops.steps import Revert, Step
 from kvconform.ops.transfers import Transfer
 from kvconform.ops.walk import Move, Walk
 from kvconform.sim.case import Case
+from kvconform.sim.loop import Loop
 from kvconform.sim.sim import Sim, simulating
 
 CLAUSES = {
@@ -55,7 +56,7 @@ def walks(outer: Sim, profile: str) -> None:
     for number in range(_WALKS_BY_BLOCK[outer.block]):
         random = StableRandom(digest(outer.subject.seed, profile, outer.block, number))
         config = random_config(random, profile, outer.block, outer.driver.capabilities)
-        with simulating(outer.subject, config) as sim:
+        with simulating(Loop(outer.subject, outer.loop.notes), config) as sim:
             walk(sim, random, _MOVES, _LENGTH)
 
 

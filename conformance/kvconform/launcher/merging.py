@@ -49,6 +49,8 @@ def merge(paths: Sequence[Path], gate: Arguments) -> Report:
         declared = shard.capabilities, shard.block_sizes, shard.warnings
         progress.loaded = Loaded("", subject.name, subject.version, *declared)
         progress.earlier_traits += [{k: v} for k, values in shard.traits.items() for v in values]
+        progress.hits.update(shard.hits.model_dump())
+        progress.allowances.update(shard.allowances)
         for case in shard.cases:
             progress.note(Finished("", _before_the_gate(case, file.parent), case.output))
     return finish(progress)

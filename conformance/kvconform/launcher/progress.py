@@ -1,5 +1,6 @@
 """Folds the journal into results, and decides when a run stops early."""
 
+from collections import Counter
 from typing import Any
 
 from kvconform.launcher.arguments import Arguments
@@ -28,6 +29,8 @@ class Progress:
         self.outputs: dict[str, str] = {}
         self.earlier_traits: list[dict[str, Any]] = []
         """Those that merged shards saw. A report does not say in which case."""
+        self.hits: Counter[str] = Counter()
+        self.allowances: Counter[str] = Counter()
         self.problem: str | None = None
         """Why there can be no verdict."""
         self.stopped: str | None = None
@@ -71,6 +74,8 @@ class Progress:
             return
         self.results[result.id] = result
         self.outputs[result.id] = output
+        self.hits.update(result.hits)
+        self.allowances.update(result.allowances)
         if result.outcome == "error":
             self.problem = f"{result.reason}\n  in the case {result.id}"
         elif self.gate.apply(result).outcome == "failed" and self.arguments.exit_first:

@@ -13,6 +13,7 @@ from kvconform.report.model import (
     CaseReport,
     ClauseText,
     FindingReport,
+    Hits,
     Identity,
     Report,
     Selection,
@@ -76,6 +77,8 @@ def _report(progress: Progress) -> Report:
             if clause.id in cited
         },
         cases=[_case_report(result, progress) for result in results],
+        hits=Hits(**progress.hits),
+        allowances=dict(sorted(progress.allowances.items())),
         required=list(arguments.required),
         warnings=list(loaded.warnings) if loaded else [],
         notes=[
@@ -110,6 +113,10 @@ def why_no_verdict(progress: Progress) -> str | None:
             "Nothing was checked: the implementation supports none of the selected cases. "
             f"For {results[0].id}: {results[0].reason}"
         )
+    # In a whole run, a parser that works says nothing of the manager.
+    passed = (r for r in checked if r.outcome in ("passed", "advisory"))
+    if not any(result.profile != "config" or not progress.selected.whole for result in passed):
+        return "No case has passed, so nothing shows that the implementation works at all."
     if progress.selected.whole and (unchecked := _unchecked_core(checked)):
         return (
             f"The core profile is not optional, yet no case could run for {', '.join(unchecked)}. "

@@ -88,7 +88,8 @@ class Revert(Batch):
     def apply(self, driver: Driver) -> None:
         driver.reserve(self.wanted)
         granted, copies = driver.pending.pop()
-        driver.forward.memory.apply(copies)
+        driver.forward.copy(copies)
+        driver.forward.inspect()
         driver.backend.call("revert", {seq.name: span for seq, span in granted.items()})
         for seq, span in granted.items():
             seq.reserved = span.start

@@ -7,6 +7,7 @@ from kvconform.protocol.declaration import (
     Group,
     Layout,
     Pool,
+    Quirk,
     Traits,
 )
 from kvconform.protocol.manager import (
@@ -63,6 +64,7 @@ __all__ = [
     "Parsing",
     "Pool",
     "Probing",
+    "Quirk",
     "Reason",
     "Removed",
     "Request",

@@ -7,6 +7,15 @@ from typing import Literal
 
 PROTOCOL_VERSION = 1
 
+Quirk = Literal[
+    "crowded_block",
+    "one_snapshot_a_block",
+    "held_back_windows",
+    "draft_windows",
+    "last_prompt_token",
+]
+"""Ways in which TensorRT-LLM does less than the spec asks. docs/adapters.md describes each."""
+
 
 class Capability(str, Enum):
     """Something optional that a backend can do. A case that needs an undeclared one is not run."""
@@ -123,6 +132,8 @@ class Traits:
     request may hold any of them until it is released."""
     spare_pages: int = 0
     """How many pages per group a request may hold beyond those that its tokens need."""
+    quirks: Sequence[Quirk] | None = None
+    """Those that the manager has. With `None` it may have any, and each gives an advisory."""
 
 
 @dataclass(frozen=True)

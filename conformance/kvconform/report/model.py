@@ -10,6 +10,8 @@ from kvconform.results import Outcome, Timeline
 
 Verdict = Literal["pass", "fail", "broken"]
 
+_TRAITS_THAT_EXCUSE_HITS = "hit_granularity", "retention", "drops_preempted", "spare_pages"
+
 
 class _Record(BaseModel):
     model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
@@ -92,6 +94,17 @@ class BaselineReport(_Record):
     """Where the file no longer describes the implementation. Each fails the run."""
 
 
+class Hits(_Record):
+    """The hits and probes that were judged, of those that had any committed token in reach."""
+
+    judged: int = 0
+    exact: int = 0
+    """Those whose lower and upper bound were equal."""
+    judged_after_eviction: int = 0
+    """Those that came once the pool may have had to evict."""
+    exact_after_eviction: int = 0
+
+
 class Report(_Record):
     """One run of kvconform."""
 
@@ -119,6 +132,9 @@ class Report(_Record):
     """The clauses that findings name."""
     cases: list[CaseReport]
     """In the suite's fixed order. A case that was not reached is left out."""
+    hits: Hits = Hits()
+    allowances: dict[str, int] = Field(default_factory=dict)
+    """How often each allowance has excused the implementation."""
     required: list[str] = Field(default_factory=list)
     """The profiles in which an unsupported case has failed instead."""
     baseline: BaselineReport | None = None
@@ -130,6 +146,13 @@ class Report(_Record):
     @property
     def covers_suite(self) -> bool:
         return self.complete and self.selection.whole
+
+    @property
+    def requires_little(self) -> bool:
+        """Whether traits have excused much, or left most hits without an exact bound."""
+        excused = sum(self.allowances.get(name, 0) for name in _TRAITS_THAT_EXCUSE_HITS)
+        is_inexact = self.hits.exact * 3 < self.hits.judged
+        return self.selection.whole and (is_inexact or excused * 5 > self.hits.judged)
 
     @property
     def exit_status(self) -> int:

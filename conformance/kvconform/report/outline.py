@@ -63,6 +63,7 @@ def caveats(report: Report) -> list[str]:
     found = {
         "partial run": not report.covers_suite and report.verdict != "broken",
         f"{known} known failure{'s' * (known > 1)}": known,
+        "little was required": report.requires_little,
         "baseline does not match": report.baseline and report.baseline.mismatches,
     }
     return [caveat for caveat, applies in found.items() if applies]

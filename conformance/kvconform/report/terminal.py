@@ -30,6 +30,7 @@ def show(report: Report, console: Console, errors: Console, folder: Path | None 
     """`folder` is where the scenario files are."""
     if report.cases:
         console.print(_by_profile(report), soft_wrap=False)
+        _show_hits(report, console)
         console.print()
     _show_known_failures(report, console)
     for (clause, _), sightings in _to_show_in_full(report).items():
@@ -55,6 +56,15 @@ def _by_profile(report: Report) -> Table:
         cells = (Text(str(counts[o]), STYLES[o] if counts[o] else "dim") for o in outcomes)
         table.add_row(profile, *cells)
     return table
+
+
+def _show_hits(report: Report, console: Console) -> None:
+    if report.selection.whole and (hits := report.hits).judged:
+        after = hits.exact_after_eviction / max(1, hits.judged_after_eviction)
+        shares = (
+            f"{hits.exact / hits.judged:.0%} of {hits.judged:,}, and {after:.0%} after eviction"
+        )
+        console.print(Text(f" Hits judged exactly: {shares}", "dim"))
 
 
 def _to_show_in_full(report: Report) -> dict[tuple[str, bool], list[Sighting]]:
@@ -150,6 +160,8 @@ def _verdict_line(report: Report) -> Text:
     line.append(f" {subject.name} {subject.version}: {outcomes}")
     if report.baseline and report.baseline.mismatches:
         line.append("; the baseline does not match", "red")
+    if report.requires_little:
+        line.append("; its traits are so wide that little was required", "yellow")
     if not report.complete:
         why = f": {report.reason}" if report.verdict == "fail" else ""
         reached = f"{len(report.cases)} of {_cases(report.selection.count)}"

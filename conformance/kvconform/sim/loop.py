@@ -2,18 +2,22 @@
 
 from pathlib import Path
 
+from kvconform.checks.model.ledger import Ledger
 from kvconform.driver.config import Config, Subject
 from kvconform.driver.driver import Driver
 from kvconform.driver.errors import NoVerdict, Violation
 from kvconform.ops.base import Measures, Op
-from kvconform.results import Timeline
+from kvconform.results import Notes, Timeline
 
 
 class Loop:
     """For managers that share a folder, by name. The first has the empty name."""
 
-    def __init__(self, subject: Subject, folder: Path | None = None) -> None:
-        self.subject, self.folder = subject, folder
+    def __init__(self, subject: Subject, notes: Notes | None = None) -> None:
+        self.subject, self.notes = subject, notes or Notes()
+        self.folder: Path | None = None
+        self.stores: dict[str, Ledger] = {}
+        """What the folder holds, by model."""
         self.configs: dict[str, Config] = {}
         self.drivers: dict[str, Driver] = {}
         self.log: list[Op] = []
@@ -34,7 +38,9 @@ class Loop:
         if problem := self.unmet_precondition(op):
             raise NoVerdict(f"step {len(self.log) + 1} ({op.op}): {problem}")
         self.log.append(op)
-        return op.apply(self.drivers[op.manager])
+        measures = op.apply(self.drivers[op.manager])
+        self.drivers[op.manager].poll()
+        return measures
 
     def forget_history(self) -> None:
         """For a run that is too long to be kept."""

@@ -11,11 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from kvconform.checks import CHECKS
+from kvconform.checks import watch
 from kvconform.checks.contents import ContentCheck
-from kvconform.checks.model.cache import CacheModel
-from kvconform.checks.model.conversations import ConversationModel
-from kvconform.driver.config import Config, Subject
+from kvconform.checks.model.ledger import Ledger
+from kvconform.driver.config import Config
 from kvconform.driver.errors import NoRoom, Violation
 from kvconform.driver.fingerprints import digest
 from kvconform.driver.rules import blocks_for
@@ -27,7 +26,6 @@ from kvconform.ops.requests import RELEASES, Admit, Release
 from kvconform.ops.steps import Append, Run, Step, advance
 from kvconform.ops.transfers import Transfer
 from kvconform.protocol import Capability, Reason
-from kvconform.results import Finding
 from kvconform.sim.loop import Failure, Loop
 
 VOCABULARY = 262_147
@@ -37,12 +35,10 @@ _FILLER_TOKENS = 2**29
 
 
 @contextmanager
-def simulating(
-    subject: Subject, config: Config, loop: Loop | None = None, name: str = ""
-) -> Iterator["Sim"]:
+def simulating(loop: Loop, config: Config, name: str = "") -> Iterator["Sim"]:
     """A story that runs to its end is checked for leaks. The manager is closed whatever happens."""
     with ExitStack() as cleanup:
-        loop, sim = loop or Loop(subject), None
+        sim = None
         if config.uses_folder and not loop.folder:
             loop.folder = Path(cleanup.enter_context(TemporaryDirectory(prefix="kvconform-")))
         try:
@@ -63,22 +59,22 @@ class Sim:
         self.loop, self.subject, self.config, self._name = loop, loop.subject, config, name
         self.driver = driver = loop.start(config, name)
         self.block, self.pool_blocks, self.live = driver.block, driver.pool_blocks, driver.live
-        self.contents, self.model = ContentCheck(driver), CacheModel(driver)
-        # The models come last, so that each event is judged by what was known before it.
-        checks = (check(self.model) for check in CHECKS)
-        observers: list[Any] = [self.contents, *checks, self.model, ConversationModel(self.model)]
-        driver.watch(*(observer.observe for observer in observers))
+        self.contents = ContentCheck(driver)
+        store = loop.stores.setdefault(config.model, Ledger(self.block, driver.rules))
+        self.model = watch(driver, self.contents, loop.notes, store)
+        driver.follow_evictions()
         self.chunk: int | None = None
         """How many prompt tokens a step asks for. `None` means all."""
-        self.advisories: list[Finding] = []
         self._drawn = 0
 
     @contextmanager
     def sibling(self, name: str = "", **changes: Any) -> Iterator["Sim"]:
         """Another manager, with these changes to the configuration, on the same folder if any."""
-        is_shared = bool(name or self.loop.folder)
-        where = (self.loop, name or f"manager-{len(self.loop.drivers) + 1}") if is_shared else ()
-        with simulating(self.subject, replace(self.config, **changes), *where) as other:
+        if name or self.loop.folder:
+            loop, name = self.loop, name or f"manager-{len(self.loop.drivers) + 1}"
+        else:
+            loop = Loop(self.subject, self.loop.notes)
+        with simulating(loop, replace(self.config, **changes), name) as other:
             other.chunk = self.chunk
             yield other
 
@@ -216,6 +212,9 @@ class Sim:
         driver = self.driver
         while driver.pending:
             self.do(Run())
+        if self.model.doubts:
+            self.do(Step({}))
+        driver.sees_memory = driver.polls = False  # No hit is left to be judged.
         for seq in self.live.values():
             if seq.drafts:
                 self.do(Accept(seq.name, 0))
@@ -247,7 +246,7 @@ class Sim:
     def expect(self, clause: str, holds: object, message: str, **details: object) -> None:
         """End the case if a MUST does not hold. Note a SHOULD that does not, and go on."""
         if not holds:
-            Violation(clause, message, **details).raise_or_note(self.advisories)
+            Violation(clause, message, **details).raise_or_note(self.loop.notes)
 
     def expect_equal(self, clause: str, what: str, found: object, expected: object) -> None:
         message = f"{what} is not as the clause says"
@@ -269,4 +268,4 @@ class Sim:
             request=f"{seq}, with {seq.prompt_length} tokens in blocks of {self.block}",
             expected=f"a hit of {least}" + (f" to {most}" if most > least else ""),
             found=f"a hit of {seq.hit}",
-        ).raise_or_note(self.advisories)
+        ).raise_or_note(self.loop.notes)

@@ -31,6 +31,13 @@ CALLS = Chapter(
             "each lower tier. Under `pool_ratio` the groups' shares may differ.",
             "Kernels and connectors read the same settings, and address memory by them.",
         ),
+        Clause(
+            "TRAIT-1",
+            "SHOULD",
+            "core",
+            "A manager lists its `quirks`. One that lists any, or none, is excused only by those.",
+            "What one backend needs excused would otherwise hide the same defect in every other.",
+        ),
     ),
 )
 

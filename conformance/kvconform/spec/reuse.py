@@ -6,12 +6,12 @@ PREFIXES = Chapter(
     "Prefix reuse",
     "A *hit* is the number of tokens that a request need not compute. Tokens are *committed* once "
     "they are reusable: as the policy says or, for a backend without policies, as its `publishes` "
-    "trait says. A hit always has an upper bound. It has a lower bound only where nothing need "
-    "have been evicted: all allocations so far would fit the pool together, or the request that "
-    "first committed the pages, or one that hit them, has held them through every allocation "
-    "since. A manager that has found no room may have evicted anything, unless it refused, at "
-    "admission, a prompt that its pool could never hold. A queued request that has waited for "
-    "room need have no hit, as it may keep the one from its first attempt.",
+    "trait says. A committed block, partial block or snapshot must hit until it is *evicted*: its "
+    "page, or one that it depends on, is seen to go to other contents, and no lower tier has a "
+    "copy. A manager without `eviction=lru` may also drop idle pages once the pool has been "
+    "short, if `usage` shows it. A request whose hit is told late is held to the least that was "
+    "required at any time at which it may have been looked up. Where the suite cannot follow an "
+    "eviction it requires less, and the report counts that under `allowances`.",
     (
         Clause(
             "REUSE-1",
@@ -73,8 +73,8 @@ PARTIAL = Chapter(
             "MUST",
             "reuse",
             "With partial reuse, a hit covers the committed tokens of a partly matched block too, "
-            "in steps of `hit_granularity`. This is not required once the pool has been short, nor "
-            "where 32 or more blocks follow the same prefix.",
+            "in steps of `hit_granularity`. This is not required where a full pool had no page "
+            "for a copy.",
             "With large blocks, most of a short prompt lies in its last one.",
         ),
         Clause(
@@ -183,6 +183,13 @@ EVICTION = Chapter(
             "reuse",
             "Pages that hold nothing reusable are used before any cached page is evicted.",
             "Otherwise a stream of short requests flushes the cache.",
+        ),
+        Clause(
+            "EVICT-4",
+            "SHOULD",
+            "reuse",
+            "A manager without `eviction=lru` evicts no more than it needs either.",
+            "Each page that is dropped early is a hit that may be lost for nothing.",
         ),
     ),
 )

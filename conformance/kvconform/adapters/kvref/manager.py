@@ -51,6 +51,7 @@ class Manager:
             eviction="lru",
             recovers_async_loads=True,
             recovers_sync_loads=True,
+            quirks=(),
         )
         members = [protocol.Group(group.layers, pool=group.index) for group in groups]
         return protocol.Layout(groups[0].tokens_per_block, pools, members, traits)

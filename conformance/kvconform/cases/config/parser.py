@@ -10,7 +10,7 @@ from kvconform.driver.backend import guarded, validated
 from kvconform.driver.config import Subject
 from kvconform.driver.errors import NoVerdict, Violation
 from kvconform.protocol import Parsed
-from kvconform.results import Finding
+from kvconform.results import Notes
 from kvconform.sim.case import Case
 
 Settings = Mapping[str, Any]
@@ -36,11 +36,11 @@ def nested(settings: Settings) -> dict[str, Any]:
 
 
 class Parser:
-    def __init__(self, subject: Subject, advisories: list[Finding]) -> None:
+    def __init__(self, subject: Subject, notes: Notes) -> None:
         if not callable(parse := getattr(subject.implementation, "parse", None)):
             raise NoVerdict("the implementation declares config, but has no method parse")
         self._parse = parse
-        self._advisories = advisories
+        self._notes = notes
 
     def expect_values(self, clause: str, given: Settings, expected: Settings) -> None:
         if parsed := self._accepted(clause, given):
@@ -83,4 +83,4 @@ class Parser:
 
     def _fail(self, clause: str, message: str, given: Settings, **details: object) -> None:
         violation = Violation(clause, message, given=json.dumps(nested(given)), **details)
-        violation.raise_or_note(self._advisories)
+        violation.raise_or_note(self._notes)

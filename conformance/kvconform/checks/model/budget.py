@@ -13,8 +13,22 @@ _STATE_PAGES = 3
 
 class Budget:
     def __init__(self, state: State, allowances: Allowances) -> None:
-        self._state, self._settings, self._excuse = state, state.settings, allowances.grant
-        self._allocated = self._sent_below = 0
+        self._state, self._settings = state, state.settings
+        traits = state.settings.traits
+        applies = {
+            Allowance.SPARE_PAGES: traits.spare_pages,
+            Allowance.KEEPS_WINDOWS: not traits.sheds_windows,
+            Allowance.HELD_BACK_WINDOWS: state.config.has_state,
+            Allowance.DRAFT_WINDOWS: state.config.max_drafts,
+        }
+        self.allowed = [a for a in applies if applies[a] and allowances.has(a)]
+        """The allowances under which its requests may hold more pages."""
+        self.spent = 0
+        """How many pages each group may have allocated. None is ever counted as returned."""
+        self.attempts = 0
+        """The same, with each page counted at every call that may allocate it."""
+        self._has_run_out = self._has_overflowed = False
+        self._sent_below = 0
         tiers: Counter[str] = Counter()
         for pool in state.layout.pools:
             tiers[pool.tier] += pool.pages * (pool.tier != "device")
@@ -25,40 +39,43 @@ class Budget:
 
     @property
     def has_been_short(self) -> bool:
-        return self._allocated > self._state.room
+        return self.may_have_evicted or self.spent > self._state.room
 
     @property
     def may_have_evicted(self) -> bool:
-        return self._allocated > self.capacity
+        return self._has_run_out or self._has_overflowed or self.spent > self.capacity
 
-    def spend(self, pages: int) -> None:
-        """Each group may have allocated this many pages. None is ever counted as returned."""
-        self._allocated += pages
+    def run_out(self) -> None:
+        self._has_run_out = True
 
-    def overflows_below(self, pages: int) -> bool:
+    def send_below(self, pages: int) -> None:
         """Each group sends this many pages down, which may push out others though the device has
         room. What was suspended before may still lie there, cached."""
         self._sent_below += pages
-        return 0 < self._room_below < self._sent_below
+        self._has_overflowed |= 0 < self._room_below < self._sent_below
 
     def is_ample_for(self, live: Collection[Seq]) -> bool:
         """Whether nothing need be evicted even if these requests are granted all their tokens."""
         extra = 1 + self._settings.traits.spare_pages
         wanted = sum(blocks_for(seq.remaining, self._settings.block) + extra for seq in live)
-        return self._allocated + wanted <= self.capacity
+        return not self.may_have_evicted and self.spent + wanted <= self.capacity
 
     def most_in_use(
-        self, newcomer: Seq | None = None, *, once_granted: bool = False
+        self,
+        allowed: Collection[Allowance],
+        newcomer: Seq | None = None,
+        *,
+        once_granted: bool = False,
     ) -> Counter[int]:
         """By pool, the most that the requests may hold now, or once all is granted to them."""
         pages: Counter[int] = Counter()
         seqs = [*self._state.holders(), *filter(None, [newcomer])]
         for group, rule in zip(self._state.layout.groups, self._state.rules, strict=True):
-            pages[group.pool] += sum(self._most(seq, rule, once_granted) for seq in seqs)
+            pages[group.pool] += sum(self._most(seq, rule, allowed, once_granted) for seq in seqs)
         return pages
 
     def fits(self, newcomer: Seq | None = None) -> bool:
-        needs = self.most_in_use(newcomer, once_granted=True)
+        needs = self.most_in_use(self.allowed, newcomer, once_granted=True)
         return all(pages <= self._state.layout.pools[pool].pages for pool, pages in needs.items())
 
     def can_never_fit(self, seq: Seq) -> bool:
@@ -69,28 +86,28 @@ class Budget:
             for group, rule in zip(self._state.layout.groups, self._state.rules, strict=True)
         )
 
-    def _most(self, seq: Seq, rule: Rule, once_granted: bool) -> int:
-        block, spare = self._settings.block, self._settings.traits.spare_pages
-        self._excuse(Allowance.SPARE_PAGES, spare)
+    def _most(
+        self, seq: Seq, rule: Rule, allowed: Collection[Allowance], once_granted: bool
+    ) -> int:
+        spare = self._settings.traits.spare_pages * (Allowance.SPARE_PAGES in allowed)
         if rule.is_state:
             return _STATE_PAGES + spare
         # A manager may take the pages of a whole prompt when it admits it.
         length = len(seq.tokens) if once_granted else max(seq.reserved, seq.prompt_length)
-        return blocks_for(length, block) - self._stale(seq, rule) + self._may_copy(seq) + spare
+        needed = blocks_for(length, self._settings.block) - self._stale(seq, rule, allowed)
+        return needed + self._may_copy(seq) + spare
 
-    def _stale(self, seq: Seq, rule: Rule) -> int:
+    def _stale(self, seq: Seq, rule: Rule, allowed: Collection[Allowance]) -> int:
         """How many window pages it must have given back. A manager may do so one step late."""
-        traits, block = self._settings.traits, self._settings.block
-        if rule.keeps_all or self._excuse(Allowance.KEEPS_WINDOWS, not traits.sheds_windows):
+        if rule.keeps_all or Allowance.KEEPS_WINDOWS in allowed:
             return 0
-        settled = seq.last_start
-        in_prefill = seq.last_start < seq.prompt_length
-        if self._excuse(Allowance.HELD_BACK_WINDOWS, in_prefill and self._state.config.has_state):
+        settled, block = seq.last_start, self._settings.block
+        if Allowance.HELD_BACK_WINDOWS in allowed and seq.last_start < seq.prompt_length:
             settled = min(settled, seq.hit or 0)
         if seq.position_when_granted is not None:
             settled = min(settled, seq.position_when_granted)
-        if self._excuse(Allowance.DRAFT_WINDOWS, self._settings.max_drafts):
-            settled -= self._settings.max_drafts
+        # Drafts may yet be rewound.
+        settled -= self._settings.max_drafts if Allowance.DRAFT_WINDOWS in allowed else seq.drafts
         return max(0, (settled - rule.recent) // block - blocks_for(rule.sinks, block))
 
     def _may_copy(self, seq: Seq) -> bool:

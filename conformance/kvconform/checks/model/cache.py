@@ -3,16 +3,20 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from itertools import permutations
+from typing import NamedTuple
 
 from kvconform.checks.allowances import Allowance, Allowances
 from kvconform.checks.model import commits
 from kvconform.checks.model.budget import Budget
 from kvconform.checks.model.commits import Commit
 from kvconform.checks.model.ledger import Block, Ledger, Page
+from kvconform.checks.model.residency import Residency
 from kvconform.driver import events
+from kvconform.driver.errors import Violation
 from kvconform.driver.rules import Rule, blocks_for
 from kvconform.driver.state import Seq, State
 from kvconform.protocol import Reason
+from kvconform.results import Notes
 
 
 @dataclass
@@ -28,16 +32,32 @@ class Holdings:
     must_hit_up_to: int = 0
 
 
+class Doubt(NamedTuple):
+    """A missed hit. The steps that carry the allocations so far tell if a page had been evicted."""
+
+    violation: Violation
+    pages: list[Page]
+    reservations: int
+    """How many reservations have to have run."""
+
+
 class CacheModel:
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, notes: Notes, store: Ledger) -> None:
         self.state, self.settings, self.rules = state, state.settings, state.rules
-        self.allowances = Allowances()
+        self.notes, self.store = notes, store
+        self.allowances = Allowances(state.settings.traits, notes)
         self.budget = Budget(state, self.allowances)
         self.ledger = Ledger(state.block, state.rules)
         self.live: dict[Seq, Holdings] = {}
         self.found_no_room: set[Seq] = set()
         self.overlaps: list[Seq] = []
         """The requests that arrived while their conversation had an active turn."""
+        self.residency = Residency(state)
+        self.just_committed: list[Page] = []
+        """Partial blocks and states, which a commit may copy, since the last call."""
+        self.maybe_copied: dict[Page, Seq] = {}
+        """The same since the last reservation, each with its request."""
+        self.doubts: list[Doubt] = []
 
     def observe(self, event: events.Change) -> None:
         size = self.settings.block
@@ -55,13 +75,15 @@ class CacheModel:
             case events.Granted(seq, span):
                 self._allocated(blocks_for(span.stop, size) - blocks_for(span.start, size))
                 # The copies that were counted at its admission may be made only now.
-                self._allow_eviction(seq.first_step is None and self.budget.may_have_evicted)
+                self._allocated(
+                    0 if seq.first_step else self._copies_for(seq.local_hit), again=True
+                )
                 self._commit(seq, commits.on_reserved(self.settings, seq))
             case events.Reserved(waiting) if waiting and not self.budget.fits():
-                self._allocated(self.budget.capacity + 1)
+                self._ran_out()
                 self.found_no_room.update(waiting)
             case events.Denied(newcomer=seq) if not (seq and self.budget.can_never_fit(seq)):
-                self._allocated(self.budget.capacity + 1)
+                self._ran_out()
             case events.Computed(seq) | events.Accepted(seq) if not seq.drafts:
                 self._commit(seq, commits.on_computed(self.settings, seq))
             case events.LoadEnded(seq, span):
@@ -70,25 +92,36 @@ class CacheModel:
                 for seq in granted:
                     self._reverted(seq)
             case events.Suspended(seq):
-                self._allocated(pages := blocks_for(seq.position, size))
-                self._allow_eviction(self.budget.overflows_below(pages), Allowance.FULL_LOWER_TIER)
+                self.budget.send_below(pages := blocks_for(seq.position, size))
+                self._allocated(pages)
             case events.Requeueing(seq, after_failed_load):
                 self._released(seq, "preempted")
                 # It is looked up again unseen, and so may take over any block of its prompt.
                 if after_failed_load and self.settings.partial and not self.settings.copies:
-                    self.waive(self._pages(seq, len(seq.tokens) - 1), Allowance.TAKEOVER)
+                    self.ledger.excuse(
+                        self._relatives(seq, len(seq.tokens) - 1, 0), Allowance.TAKEOVER
+                    )
             case events.Released(seq, reason):
                 self._released(seq, reason)
             case events.Emptied():
-                self.ledger.may_hit.clear()
-                self.ledger.must_hit.clear()
+                self.ledger.clear()
+                self.maybe_copied.clear()
 
-    def waive(self, pages: Iterable[Page], allowance: Allowance | None = None) -> None:
-        """These pages are no longer required, nor any that a manager may have merged with them."""
-        for block, group in pages:
-            for relative in block.parent.relatives(block.keys[:1]) if block.parent else ():
-                if self.ledger.must_hit.pop(Page(relative, group), None) and allowance:
-                    self.allowances.grant(allowance)
+    def excuse_idle(self, allowance: Allowance) -> None:
+        if required := self.ledger.must_hit.keys() - self.ledger.excused.keys():
+            self.ledger.excuse(required - self.surely_held(), allowance)
+
+    def has_room_for_copies(self) -> bool:
+        usages = (self.state.polled[group.pool] for group in self.state.layout.groups)
+        return all(usage.free + usage.cached >= len(self.just_committed) for usage in usages)
+
+    def sources_of_copies(self, seq: Seq) -> list[Page]:
+        """The cached pages that the request's hit has to copy, or else take over."""
+        if seq.hit is None or seq.is_looked_up_unseen:
+            return self._relatives(seq, len(seq.tokens) - 1, 0) if seq.is_looked_up_unseen else []
+        pages = self._relatives(seq, seq.local_hit, (seq.local_hit - 1) // self.settings.block)
+        is_partial = seq.local_hit % self.settings.block
+        return [page for page in pages if is_partial or self.rules[page.group].is_state]
 
     def surely_held(self) -> set[Page]:
         held: set[Page] = set()
@@ -107,19 +140,25 @@ class CacheModel:
             )
         return held
 
-    def _pages(self, seq: Seq, length: int, first: int = 0) -> list[Page]:
+    def _relatives(self, seq: Seq, length: int, first: int) -> list[Page]:
         blocks = self.ledger.chain(seq.scope, seq.keys[:length])[first:]
-        return [Page(block, group) for block in blocks for group in range(len(self.rules))]
+        return self.ledger.pages(other for block in blocks for other in block.siblings())
+
+    def _copies_for(self, hit: int) -> int:
+        return bool(hit % self.settings.block) + self.state.config.has_state
 
     def _started(self, seq: Seq, local_hit: int) -> None:
-        whole, offset = divmod(local_hit, self.settings.block)
+        size = self.settings.block
+        whole, offset = divmod(local_hit, size)
         blocks = self.ledger.chain(seq.scope, seq.keys[: local_hit - offset])
-        held = {Page(b, g): i for i, b in enumerate(blocks) for g in range(len(self.rules))}
+        held = {page: page.block.index for page in self.ledger.pages(blocks)}
         self.live[seq] = Holdings(blocks, held, local_hit - offset, local_hit - offset)
+        for page in held.keys() & self.ledger.excused.keys():  # The hit shows that it is there.
+            if self.rules[page.group].keeps_all:
+                del self.ledger.excused[page]
         if offset and not self.settings.copies:
-            self.waive(self._pages(seq, local_hit, whole), Allowance.TAKEOVER)
-        copies = bool(offset) + self.state.config.has_state
-        self._allocated(copies + self.settings.traits.spare_pages)
+            self.ledger.excuse(self._relatives(seq, local_hit, whole), Allowance.TAKEOVER)
+        self._allocated(self._copies_for(local_hit) + self.settings.traits.spare_pages)
 
     def _reverted(self, seq: Seq) -> None:
         """What only the reverted reservation had made reusable is so no more."""
@@ -129,7 +168,9 @@ class CacheModel:
             unrun = [page for page, index in holdings.held.items() if index >= whole]
             for page in unrun:
                 del holdings.held[page]
-            self.ledger.may_hit -= {page for page in unrun if page.block not in others}
+            self.ledger.may_hit -= {
+                p for p in unrun if p.block not in others and p not in self.ledger.must_hit
+            }
             holdings.may_hit_up_to = whole * self.settings.block
 
     def _released(self, seq: Seq, reason: Reason) -> None:
@@ -137,25 +178,34 @@ class CacheModel:
         if seq in self.live:
             self._commit(seq, commits.on_released(self.settings, seq, reason))
             del self.live[seq]
-            drops = reason == "preempted" and not self.settings.traits.keeps_preempted
-            if self.allowances.grant(Allowance.DROPS_PREEMPTED, drops):
-                for page in set(self._pages(seq, seq.position)) - self.surely_held():
-                    self.ledger.must_hit.pop(page, None)
+            if reason == "preempted" and not self.settings.traits.keeps_preempted:
+                pages = self.ledger.pages(self.ledger.chain(seq.scope, seq.keys[: seq.position]))
+                self.ledger.excuse(set(pages) - self.surely_held(), Allowance.DROPS_PREEMPTED)
 
     def _allow(self, seq: Seq, span: range) -> None:
         """Allow hits on the whole blocks of a span that a request loads or is about to compute."""
-        first, whole = span.start // self.settings.block, span.stop // self.settings.block
-        if self.settings.reuse:
-            self.ledger.may_hit.update(self._pages(seq, whole * self.settings.block, first))
+        size = self.settings.block
+        blocks = self.ledger.chain(seq.scope, seq.keys[: span.stop // size * size])
+        for page in self.ledger.pages(blocks[span.start // size :] if self.settings.reuse else ()):
+            self._may_hit(seq, page)
 
-    def _allocated(self, pages: int) -> None:
-        self.budget.spend(pages)
-        self._allow_eviction(pages and self.budget.may_have_evicted)
+    def _may_hit(self, seq: Seq, page: Page) -> bool:
+        """Returns whether the page can be followed."""
+        self.ledger.may_hit.add(page)
+        self.ledger.gone.discard(page)
+        return self.residency.follow(seq, page)
 
-    def _allow_eviction(self, applies: object, why: Allowance = Allowance.SHORTAGE) -> None:
-        if self.allowances.grant(why, applies and self.ledger.must_hit):
-            held = self.surely_held()
-            self.ledger.must_hit = {p: by for p, by in self.ledger.must_hit.items() if p in held}
+    def _ran_out(self) -> None:
+        self.budget.run_out()
+        if not self.state.sees_memory:
+            self.excuse_idle(Allowance.UNSEEN_MEMORY)
+
+    def _allocated(self, pages: int, *, again: bool = False) -> None:
+        """With `again`, they have been counted before, and may be taken only now."""
+        self.budget.spent += 0 if again else pages
+        self.budget.attempts += pages
+        if pages and self.budget.may_have_evicted and not self.state.sees_memory:
+            self.excuse_idle(Allowance.UNSEEN_MEMORY)
 
     def _commit(self, seq: Seq, made: Iterable[Commit]) -> None:
         for commit in made if self.settings.reuse else ():
@@ -171,20 +221,43 @@ class CacheModel:
             self._allocated(1)  # A partial block, or a state, may be copied.
         blocks = self.ledger.chain(seq.scope, seq.keys[: commit.length], holdings.blocks[:whole])
         holdings.blocks[:whole] = blocks[:whole]
+        fresh = range(done // size, len(blocks))
+        # What follows a block that the manager may have dropped may not have been kept either.
+        before = self.ledger.pages(blocks[: fresh.start][-1:])
+        doubts = [self.ledger.excused.get(p) for p in before if self.rules[p.group].keeps_all]
         for group, rule in enumerate(self.rules):
-            may, must = self._kept(seq, commit, rule, range(done // size, len(blocks)))
+            may, must = self._kept(seq, commit, rule, fresh)
+            unkept = commit.windows == "none" and not rule.keeps_all
+            excuse = Allowance.RETENTION if unkept else next(filter(None, doubts), None)
             for index in may:
-                page = Page(blocks[index], group)
-                if page not in self.ledger.may_hit and index < whole and index in must:
+                page, is_required = Page(blocks[index], group), index in must and not unkept
+                is_new = page not in self.ledger.may_hit or page in self.ledger.gone
+                if is_new and index < whole and is_required:
                     holdings.held[page] = index
-                self.ledger.may_hit.add(page)
+                is_followed = self._may_hit(seq, page)
                 if commit.required_by and index in must:
-                    self.ledger.must_hit.setdefault(page, commit.required_by)
+                    self._require(page, commit.required_by, excuse)
+                    if rule.is_state or index == whole:
+                        self._may_copy(seq, page, is_followed)
             if rule.is_state and may:
                 self._keep_latest_state(blocks[-1], group)
         holdings.may_hit_up_to = max(holdings.may_hit_up_to, commit.length)
         if commit.required_by:
             holdings.must_hit_up_to = commit.length
+
+    def _require(self, page: Page, clause: str, excuse: Allowance | None) -> None:
+        if excuse is None:
+            self.ledger.excused.pop(page, None)
+        elif page not in self.ledger.must_hit:
+            self.ledger.excused[page] = excuse
+        self.ledger.must_hit.setdefault(page, clause)
+
+    def _may_copy(self, seq: Seq, page: Page, is_followed: bool) -> None:
+        self.just_committed.append(page)
+        if is_followed:
+            self.maybe_copied[page] = seq
+        elif self.budget.may_have_evicted:
+            self.ledger.excuse([page], Allowance.UNSEEN_MEMORY)
 
     def _kept(
         self, seq: Seq, commit: Commit, rule: Rule, blocks: range
@@ -193,13 +266,9 @@ class CacheModel:
         size = self.settings.block
         if rule.keeps_all:
             return blocks, blocks
-        unkept = commit.windows == "none" and self.allowances.grant(Allowance.RETENTION)
         if rule.is_state:
             last = blocks[-1:] if commit.has_state else ()
-            is_short = self.allowances.grant(
-                Allowance.SHORTAGE, last and self.budget.has_been_short
-            )
-            return last, () if is_short else last
+            return last, last
         if commit.windows == "last":
             needed = rule.blocks_read(commit.length, size)
             # An identical prompt resumes one token earlier, and a manager may provide for it.
@@ -208,12 +277,11 @@ class CacheModel:
         is_late = commit.required_by == "REUSE-6" and self.budget.may_have_evicted
         held_from = seq.position if is_late else seq.hit or 0
         skipped = range(blocks_for(rule.sinks, size), (held_from - rule.recent) // size)
-        return blocks, () if unkept else set(blocks).difference(skipped)
+        return blocks, set(blocks).difference(skipped)
 
     def _keep_latest_state(self, block: Block, group: int) -> None:
-        relatives = block.parent.relatives(block.keys[:1]) if block.parent else []
-        snapshots = [other for other in relatives if Page(other, group) in self.ledger.may_hit]
-        for earlier, later in permutations(snapshots, 2):
-            if later.keys[: len(earlier.keys)] == earlier.keys:
-                required = self.ledger.must_hit.pop(Page(earlier, group), None)
-                self.allowances.grant(Allowance.ONE_SNAPSHOT_A_BLOCK, required)
+        snapshots = [b for b in block.siblings() if Page(b, group) in self.ledger.may_hit]
+        if self.allowances.has(Allowance.ONE_SNAPSHOT_A_BLOCK):
+            for earlier, later in permutations(snapshots, 2):
+                if later.keys[: len(earlier.keys)] == earlier.keys:
+                    self.ledger.excused[Page(earlier, group)] = Allowance.ONE_SNAPSHOT_A_BLOCK

@@ -35,7 +35,7 @@ def _optional(settings: Settings, seq: Seq, length: int, *, at_state: bool) -> C
 
 def _by_retention(settings: Settings, length: int, clause: str, *, at_state: bool) -> Commit:
     kept = settings.traits.retention == "every_block"
-    return Commit(length, clause, "all" if kept else "none", kept and at_state)
+    return Commit(length, clause, "all" if kept else "none", at_state)
 
 
 def on_reserved(settings: Settings, seq: Seq) -> Iterator[Commit]:

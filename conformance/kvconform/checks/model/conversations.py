@@ -20,12 +20,6 @@ class Record(NamedTuple):
     """What it may list as well, so that an identical prompt hits."""
 
 
-def _related(one: Page, other: Page) -> bool:
-    """Whether a manager may keep one page for both."""
-    alike = one.block.parent is other.block.parent and one.block.keys[0] == other.block.keys[0]
-    return alike and one.group == other.group
-
-
 class ConversationModel:
     def __init__(self, cache: CacheModel) -> None:
         self._cache, self._settings = cache, cache.settings
@@ -33,8 +27,11 @@ class ConversationModel:
         self._records: dict[str, list[Record]] = defaultdict(list)
         self._released: dict[str, list[Record]] = defaultdict(list)
         self._arrived: set[Seq] = set()
+        branches = (self._settings.snapshots or {}).get("enable_branch_snapshot")
+        self._is_exact = self._settings.copies and not branches
+        """Whether the manager's records are surely the model's."""
 
-    def observe(self, event: events.Change) -> None:
+    def observe(self, event: events.Change | events.Inspected) -> None:
         match event:
             # One that begins again after a failed load is the same turn.
             case events.LookedUp(seq) if seq not in self._arrived:
@@ -54,14 +51,26 @@ class ConversationModel:
             case events.ConversationClosed(name):
                 self._active.pop(name, None)
                 self._release_all_but(name, 0)
+            case events.Inspected():
+                self._forget_evicted()
             case events.Emptied():
-                for kept in self._records, self._released, self._cache.ledger.listed:
-                    kept.clear()
+                self._records.clear()
+                self._released.clear()
 
     def _end_turn(self, seq: Seq) -> str | None:
         """If the request was a conversation's active turn it no longer is. Returns which."""
         name = seq.request.conversation
         return name if name and self._active.get(name) is seq and self._active.pop(name) else None
+
+    def _forget_evicted(self) -> None:
+        """An evicted page drops out of its records, and stays out if it is committed again."""
+        ledger = self._cache.ledger
+        if not all(map(ledger.is_required, ledger.listed)):
+            for record in self._live_records():
+                for page in [page for page in record.listed if not ledger.is_required(page)]:
+                    record.perhaps.add(page)
+                    del record.listed[page]
+            ledger.listed = {page for record in self._live_records() for page in record.listed}
 
     def _live_records(self) -> list[Record]:
         return [record for records in self._records.values() for record in records]
@@ -85,6 +94,15 @@ class ConversationModel:
                 if index >= blocks_for(rule.sinks, size)
             }
 
+        # A manager makes no record of a turn whose pages are not all in the cache.
+        needed = [
+            *pages(length),
+            *(p for p in self._cache.ledger.pages(blocks) if self._cache.rules[p.group].keeps_all),
+        ]
+        is_whole = (
+            all(map(self._cache.ledger.is_required, needed)) and self._cache.has_room_for_copies()
+        )
+        self._is_exact &= is_whole or not self._cache.budget.has_been_short
         return Record(seq, pages(length), set(pages(length - 1)))
 
     def _release_all_but(self, name: str, keep: int) -> None:
@@ -92,28 +110,24 @@ class ConversationModel:
         due, records[:] = records[: -keep or None], records[-keep:] if keep else []
         self._released[name] += due
         self._cache.ledger.listed = {page for live in self._live_records() for page in live.listed}
-        branches = (self._settings.snapshots or {}).get("enable_branch_snapshot")
-        in_doubt = branches or self._cache.budget.has_been_short or not self._settings.copies
-        exact = not self._cache.allowances.grant(Allowance.INEXACT_RECORD, in_doubt)
-        for record in due if exact else self._released[name]:
-            self._release(record, exact)
+        for record in due if self._is_exact else self._released[name]:
+            self._release(record)
 
-    def _release(self, record: Record, exact: bool) -> None:
+    def _release(self, record: Record) -> None:
         ledger, held = self._cache.ledger, self._cache.surely_held()
         for page in record.perhaps.union(record.listed):
-            # A longer page serves a shorter one's tokens, and only its own records keep it.
-            spared = {
-                other: ledger.must_hit[other]
-                for other in (held | ledger.listed if exact else held) & ledger.must_hit.keys()
-                if _related(page, other) and len(other.block.keys) >= len(page.block.keys)
-            }
-            self._cache.waive([page])
-            ledger.must_hit |= spared
+            related = [Page(block, page.group) for block in page.block.siblings()]
+            for other in related:
+                # A longer page serves a shorter one's tokens, and only its own records keep it.
+                is_longer = len(other.block.keys) >= len(page.block.keys)
+                if not (is_longer and (other in held or other in ledger.listed)):
+                    ledger.must_hit.pop(other, None)
+                elif other not in held and not self._is_exact:
+                    ledger.excused.setdefault(other, Allowance.INEXACT_RECORD)
         wanted = ledger.listed.union(*(other.perhaps for other in self._live_records()))
-        for page, index in record.listed.items() if exact else ():
-            if not any(_related(page, other) for other in wanted) and not self._may_hold(
-                record, page, index
-            ):
+        for page, index in record.listed.items() if self._is_exact else ():
+            related = [Page(block, page.group) for block in page.block.siblings()]
+            if wanted.isdisjoint(related) and not self._may_hold(record, page, index):
                 ledger.may_hit.discard(page)
                 ledger.freed.add(page)
 

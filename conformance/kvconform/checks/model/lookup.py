@@ -1,51 +1,103 @@
 """Judges the length of a hit, and names the clause that a wrong one breaks."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
 from kvconform.checks.allowances import Allowance
 from kvconform.checks.model.cache import CacheModel
-from kvconform.checks.model.ledger import Block, Page, Reach, common_length
+from kvconform.checks.model.ledger import Block, Mask, Page, common_length
 from kvconform.driver.errors import Violation
 from kvconform.driver.fingerprints import token_keys
 from kvconform.driver.state import Prompt, Seq
 from kvconform.protocol import Scope
 
 _CROWDED = 32
+PROBE = "a probe"
+
+
+def _lengths(resumable: Mask) -> list[int]:
+    """Longest first. The last is 0."""
+    return list(np.flatnonzero(resumable)[::-1].tolist())
+
+
+def _longest(resumable: Mask) -> int:
+    return int(np.flatnonzero(resumable)[-1])
 
 
 class Lookup:
     """The bounds on a hit for these tokens, as things stand now."""
 
-    def __init__(self, model: CacheModel, who: str, prompt: Prompt) -> None:
-        self._model, self._settings = model, model.settings
+    def __init__(self, model: CacheModel, who: str, prompt: Prompt, *, loads: bool = False) -> None:
+        """With `loads`, the backend's own store serves it too."""
+        self._model, self._settings, ledger = model, model.settings, model.ledger
         self._who, self._prompt = who, prompt
-        self._keys = token_keys(prompt.tokens, prompt.media)
-        self._reach: Reach = model.ledger.reach(prompt.scope, self._keys)
+        self._keys = keys = token_keys(prompt.tokens, prompt.media)
+        self._parents = list(ledger.parents(prompt.scope, keys))
+        presence, self._stored = ledger.presence(prompt.scope, keys), 0
+        if loads:
+            in_store = model.store.presence(prompt.scope, keys)
+            presence[:2] |= in_store[:2]
+            whole = ledger.resumable(in_store[3:])[0, :: self._settings.block]
+            self._stored = _longest(whole) * self._settings.block
+        self._committed, self._possible, self._strict, self._required = ledger.resumable(presence)
+        self._loads = loads
+
+    @property
+    def matches_anything(self) -> bool:
+        return bool(self._committed[1:].any())
+
+    @cached_property
+    def least(self) -> int:
+        ends = (n for n in _lengths(self._required) if self._is_sought(n) and not self._excuse(n))
+        return max(next(ends), self._stored)
+
+    @property
+    def most(self) -> int:
+        return next(length for length in _lengths(self._possible) if self._may_end_at(length))
 
     def check_may_hit(self, hit: int) -> None:
         if not hit:
             return
-        if not self._settings.reuse:
+        if not self._settings.reuse and not self._loads:
             raise self._violation("REUSE-4", "has a hit although reuse is off", 0, hit)
-        if hit > len(self._keys) or not self._reach.possible[hit]:
-            clause, why = self._why_impossible(hit, self._model.state.admitted)
-            valid = int(np.flatnonzero(self._reach.possible[:hit])[-1])
+        if hit > len(self._keys) or not self._possible[hit]:
+            is_gone = hit <= len(self._keys) and self._committed[hit]
+            admitted = self._model.state.admitted
+            clause, why = self._why_impossible(hit, admitted)
+            if is_gone:
+                clause, why = "PROBE-1" if self._who == PROBE else "KV-1", "overwritten tokens"
+            valid = _longest(self._possible[:hit])
             raise self._violation(clause, f"has a hit on {why}", f"{valid} or fewer", hit)
-        offset = hit % self._settings.block
-        if offset and not (self._settings.partial or self._ends_a_tail(hit)):
+        if not (self._loads or self._may_end_at(hit)):
             message = "has a hit that ends inside a block, without partial reuse"
-            raise self._violation("PART-2", message, hit - offset, hit)
+            raise self._violation("PART-2", message, hit - hit % self._settings.block, hit)
 
-    def check_must_hit(self, hit: int) -> None:
-        certain = np.flatnonzero(self._reach.certain)[::-1].tolist()
-        required = next(length for length in certain if length <= hit or self._may_end_at(length))
-        if hit < required:
-            message = "misses tokens that are committed and need not have been evicted"
-            raise self._violation(
-                self._why_required(hit, required), message, f"at least {required}", hit
-            )
+    def miss(self, hit: int, required: int) -> Violation:
+        clause = "STORE-1" if hit < self._stored else self._why_required(hit, required)
+        message = "misses tokens that are committed and need not have been evicted"
+        return self._violation(clause, message, f"at least {required}", hit)
+
+    def use_allowance(self, hit: int) -> None:
+        """Counts the one that excuses this hit, if it needs one."""
+        for length in _lengths(self._strict):
+            if length <= hit:
+                return
+            if self._is_sought(length):
+                excused = map(self._model.ledger.excused.get, self.pages_for(length))
+                if allowance := self._excuse(length) or next(filter(None, excused), None):
+                    self._model.allowances.use(allowance, self.miss(hit, length).finding)
+                return
+
+    def pages_for(self, length: int) -> list[Page]:
+        """The committed pages from which a hit of this length could be served."""
+        size, pages = self._settings.block, []
+        for group, rule in enumerate(self._model.rules if length > self._stored else ()):
+            for index in sorted(rule.blocks_read(length, size)):
+                _, blocks = self._ending_blocks(min(length, (index + 1) * size))
+                pages += [Page(block, group) for block in blocks]
+        return [page for page in pages if page in self._model.ledger.must_hit]
 
     def _violation(self, clause: str, message: str, expected: object, hit: int) -> Violation:
         block = self._settings.block
@@ -60,33 +112,41 @@ class Lookup:
     def _ending_blocks(self, length: int) -> tuple[Block, list[Block]]:
         """The committed blocks in which a hit of this length could end, after their parent."""
         index = (length - 1) // self._settings.block
-        parent = self._reach.parents[index]
+        parent = self._parents[index]
         return parent, parent.relatives(self._keys[index * self._settings.block : length])
 
-    def _ends_a_tail(self, hit: int) -> bool:
-        _, blocks = self._ending_blocks(hit)
-        offset = hit % self._settings.block
-        return hit == len(self._keys) and any(len(block.keys) == offset for block in blocks)
-
     def _may_end_at(self, length: int) -> bool:
-        """Whether a manager that has the pages for this length is bound to find it."""
-        settings, excuse = self._settings, self._model.allowances.grant
+        if self._settings.partial or not (offset := length % self._settings.block):
+            return True
+        if length < len(self._keys) or length // self._settings.block >= len(self._parents):
+            return False
+        return any(len(block.keys) == offset for block in self._ending_blocks(length)[1])
+
+    def _is_sought(self, length: int) -> bool:
+        """Whether the settings have a manager look for a hit of this length."""
+        if length % self._settings.block == 0:
+            return True
+        if self._settings.copies or not self._settings.partial:
+            return self._settings.partial
+        _, blocks = self._ending_blocks(length)
+        return not (any(block.children for block in blocks) or self._is_busy(length))
+
+    def _excuse(self, length: int) -> Allowance | None:
+        """Why a manager that has the pages for this length need not find it."""
+        settings, allowances = self._settings, self._model.allowances
         if length % settings.block == 0:
-            return True
+            return None
         parent, blocks = self._ending_blocks(length)
-        if (
-            not settings.partial
-            or excuse(Allowance.HIT_GRANULARITY, length % settings.traits.hit_granularity)
-            or excuse(Allowance.SHORTAGE, self._model.budget.has_been_short)
-            or excuse(Allowance.CROWDED_BLOCK, len(parent.children) >= _CROWDED)
-        ):
-            return False
+        if length % settings.traits.hit_granularity:
+            return Allowance.HIT_GRANULARITY
+        is_crowded = sum(map(len, parent.children.values())) >= _CROWDED
+        if is_crowded and allowances.has(Allowance.CROWDED_BLOCK):
+            return Allowance.CROWDED_BLOCK
         if settings.copies and all(rule.keeps_all for rule in self._model.rules):
-            return True
+            return None
         longest = max((block.keys for block in blocks), key=len)
-        if excuse(Allowance.FORKED_BLOCK, any(longest[: len(b.keys)] != b.keys for b in blocks)):
-            return False
-        return settings.copies or not (any(b.children for b in blocks) or self._is_busy(length))
+        is_forked = any(longest[: len(block.keys)] != block.keys for block in blocks)
+        return Allowance.FORKED_BLOCK if is_forked else None
 
     def _is_busy(self, length: int) -> bool:
         into_block = self._keys[: length - length % self._settings.block + 1]
@@ -124,6 +184,8 @@ class Lookup:
         computed = [seq for seq in alike if seq.most_granted >= hit]
         same_scope = [seq for seq in computed if seq.scope == scope]
         same = [seq for seq in same_scope if self._shares(seq, hit)]
+        if self._loads and not computed:
+            return ("KV-1", "tokens whose KV no request of this model and scope has left")
         if not computed:
             if sampled := [seq for seq in alike if seq.prompt_length < hit]:
                 return "REUSE-6", f"a token that {sampled[0]} sampled and never computed"
@@ -147,7 +209,7 @@ class Lookup:
             return None
         freed = self._model.ledger.freed
         for group, rule in enumerate(rules):
-            for index in rule.blocks_read(hit, size) & set(range(len(self._reach.parents))):
+            for index in rule.blocks_read(hit, size) & set(range(len(self._parents))):
                 _, blocks = self._ending_blocks(min(hit, (index + 1) * size))
                 if any(Page(block, group) in freed for block in blocks):
                     return (

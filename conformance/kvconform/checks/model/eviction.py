@@ -1,0 +1,116 @@
+"""Sees evictions: a page is required until its contents are overwritten, in whichever tier."""
+
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from kvconform.checks.allowances import Allowance
+from kvconform.checks.model.cache import CacheModel
+from kvconform.checks.model.ledger import Page
+from kvconform.checks.model.residency import Place, Residency, Turnover
+from kvconform.driver import events
+from kvconform.driver.state import Seq
+
+
+@dataclass
+class Interval:
+    """What `usage` has shown since the last step, by pool."""
+
+    least_free: list[int]
+    free_pages_used: Counter[int] = field(default_factory=Counter)
+    newly_idle: Counter[int] = field(default_factory=Counter)
+
+
+class EvictionModel:
+    def __init__(self, cache: CacheModel, residency: Residency) -> None:
+        self._cache, self._residency = cache, residency
+        self._state, self._ledger = cache.state, cache.ledger
+        self._is_lru = cache.settings.traits.eviction == "lru"
+        self._interval = Interval([usage.free for usage in cache.state.polled])
+        self._copies_due: deque[dict[Page, Seq | None]] = deque()
+        """For each pending step, the commits whose copies it may carry, with their request if that
+        was still live."""
+
+    def observe(self, event: events.Scheduled | events.Polled | events.Inspected) -> None:
+        cache, interval = self._cache, self._interval
+        match event:
+            case _ if not self._state.sees_memory:
+                pass
+            case events.Scheduled():
+                due = {
+                    p: seq if seq in cache.live else None for p, seq in cache.maybe_copied.items()
+                }
+                self._copies_due.append(due)
+                cache.maybe_copied.clear()
+            case events.Polled(before, after):
+                for pool, (earlier, now) in enumerate(zip(before, after, strict=True)):
+                    interval.free_pages_used[pool] += max(0, earlier.free - now.free)
+                    interval.newly_idle[pool] += max(0, now.cached - earlier.cached)
+                    interval.least_free[pool] = min(interval.least_free[pool], earlier.free)
+            case events.Inspected(memory):
+                due = self._copies_due.popleft() if self._copies_due else {}
+                # With steps reserved ahead, the counts do not say for which step a page was taken.
+                is_ahead = bool(self._state.pending or cache.maybe_copied)
+                if is_ahead:
+                    self._interval = Interval([-1] * len(memory))
+                if turnover := self._residency.end_step(memory, cache.budget.may_have_evicted):
+                    self._judge(turnover, due)
+                self._interval = Interval([-1 if is_ahead else u.free for u in self._state.polled])
+
+    def _judge(self, turnover: Turnover, copies_due: dict[Page, Seq | None]) -> None:
+        """Of the pages that were taken, those that were not free were evicted.
+
+        Where contents lay in two places, the one that is overwritten may or may not have been in
+        the cache. It was not, if pages that surely were account for every eviction.
+        """
+        ledger, interval = self._ledger, self._interval
+        evictions = Counter(dict(enumerate(turnover.taken)))
+        if -1 not in interval.least_free:
+            evictions.subtract(interval.free_pages_used)
+        doubtful: set[Page] = set()
+        for page in copies_due.keys() - turnover.copied:
+            pool = self._state.layout.groups[page.group].pool
+            evictions[pool] += page in turnover.doubled  # A copy onto equal bits cannot be seen.
+            if self._may_have_lost_copy(pool, copies_due[page], len(copies_due)):
+                doubtful.add(page)
+        surely_evicted: set[Place] = set()
+        for pages, lost, is_gone in turnover.overwritten:
+            if len(lost) == 1 and any(ledger.is_required(p) and p.block.is_longest for p in pages):
+                surely_evicted |= lost
+            if any(evictions[pool] > 0 and self._state.polled[pool].free for pool, _ in lost):
+                # The victim may have been an earlier block, whose own page is still free.
+                doubtful.update(ledger.pages(b for p in pages for b in p.block.ancestors()))
+            if is_gone:  # Of a block that is taken over, the beginning is still there.
+                ledger.gone |= {p for p in pages if ledger.excused.get(p) is not Allowance.TAKEOVER}
+            self._evict(pages, lost, turnover.taken)
+        unexplained = evictions - Counter(pool for pool, _ in surely_evicted)
+        for place, pages in turnover.thinned.items():
+            if unexplained[place[0]] or place in surely_evicted or not self._is_lru:
+                doubtful |= pages
+        # A required page that cannot be seen may go with any eviction.
+        unseen = ledger.must_hit.keys() - turnover.present if +evictions else set()
+        if unseen or doubtful:
+            held = self._cache.surely_held()
+            ledger.evict(unseen - held)
+            ledger.excuse(doubtful - held, Allowance.DUPLICATE)
+
+    def _evict(self, pages: set[Page], lost: Iterable[Place], taken: Sequence[int]) -> None:
+        """A page that was overwritten while others were free is still required."""
+        had_room = all(taken[pool] <= self._interval.least_free[pool] for pool, _ in lost)
+        needless = set(filter(self._ledger.is_required, pages)) if had_room else set()
+        self._ledger.evict(pages - needless)
+        if not self._is_lru:
+            self._ledger.excuse(needless, Allowance.NEEDLESS_EVICTION)
+
+    def _may_have_lost_copy(self, pool: int, live: Seq | None, copies: int) -> bool:
+        """Whether a commit's copy may have been made, and evicted before it could be seen."""
+        state, interval = self._state, self._interval
+        if interval.least_free[pool] > interval.free_pages_used[pool] and self._is_lru:
+            return False
+        if not self._is_lru:
+            return True
+        priorities = {seq.request.priority for seq in state.admitted}
+        is_by_age = len(priorities) == 1 and not state.settings.max_turns
+        has_older = state.polled[pool].cached > interval.newly_idle[pool] + copies
+        # Once its request has ended, the original would be free, and so be taken first.
+        return bool(live or copies > len(state.rules)) and not (is_by_age and has_older)
