@@ -125,7 +125,7 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def golden(session: nox.Session) -> None:
     """Regenerate the schemas and generated docs, or with `-- --check` check them."""
-    session.run(project_environment(session).python, "tools/golden.py", *session.posargs)
+    session.run(project_environment(session, "golden").python, "tools/golden.py", *session.posargs)
 
 
 @nox.session

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import jsonschema
 import pytest
+from kvconform.fuzz.situations import situations
 
 from kvconform.cases.interleavings import orders
 from kvconform.catalog import load_case
@@ -15,7 +16,6 @@ from kvconform.driver.config import Subject
 from kvconform.faults import FAULTS, VARIANTS
 from kvconform.fuzz import walks
 from kvconform.fuzz.exploration import explore
-from kvconform.fuzz.situations import situations
 from kvconform.ops.stable_random import StableRandom
 from kvconform.runner import run_case
 from kvconform.scenario.format import json_schema

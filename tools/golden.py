@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import backend_table
+import covering
 from kvconform.config import golden as config
 from kvconform.config import manifest
 from kvconform.report import baseline, model
@@ -44,6 +45,7 @@ def report_manifest_changes() -> None:
 
 GENERATED: dict[str, Callable[[], str]] = {
     MANIFEST: lambda: config.manifest().text(),
+    "golden/conditions.json": covering.text,
     "docs/config.md": config_page,
     "docs/backends.md": backends_page,
     "schemas/kv_cache_config.schema.json": as_json(config.cache_schema),

@@ -4,7 +4,8 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from kvconform.cases import written_cases
+from kvconform.cases import stories
+from kvconform.cases.conditions import conditioned_cases
 from kvconform.cases.config import config_cases
 from kvconform.cases.parity import parity_cases
 from kvconform.fuzz.walks import walk_cases
@@ -15,12 +16,13 @@ from kvconform.sim.case import Case
 
 @cache
 def catalog() -> list[Case]:
-    """Every case of the default run, in a fixed order."""
-    folder, written = shipped("golden/scenarios"), written_cases()
+    """Every case, those of `--thorough` too, in a fixed order."""
+    folder, written = shipped("golden/scenarios"), [c for s in stories() for c in s.cases()]
     golden = [load_case(path, f"golden[{path.stem}]") for path in sorted(folder.glob("*.json"))]
     if not golden:
         raise ScenarioError(f"the golden scenarios are missing from {folder}")
-    return [*written, *parity_cases(written), *walk_cases(), *config_cases(), *golden]
+    generated = [*parity_cases(written), *conditioned_cases(stories()), *walk_cases()]
+    return [*written, *generated, *config_cases(), *golden]
 
 
 def load_case(path: Path, case_id: str | None = None) -> Case:

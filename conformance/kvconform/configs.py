@@ -50,6 +50,11 @@ _SETTINGS = {
     "policy": "block_reuse_config.policy",
     "turns": "block_reuse_config.max_num_turns",
     "events": "event_buffer_max_size",
+    "rewind": "block_reuse_config.swa_endpoint_rewind_tokens",
+    "pool_ratio": "pool_ratio",
+    "dtype": "dtype",
+    "most_bytes": "max_gpu_total_bytes",
+    "memory_fraction": "free_gpu_memory_fraction",
 }
 
 SNAPSHOTS: dict[str, Callable[[int], dict[str, Any]]] = {
@@ -79,14 +84,14 @@ def take_config(arguments: dict[str, Any], layers: tuple[Layer, ...] = ()) -> Co
     # Upstream refuses to resume requests in a pool that is 95% full, unless it is told otherwise.
     cache: dict[str, Any] = {"max_tokens": tokens, "max_util_for_resume": 1.0}
     for name, path in _SETTINGS.items():
-        if name in arguments:
+        if (value := arguments.pop(name, None)) is not None:
             *sections, key = path.split(".")
             section = cache.setdefault(sections[0], {}) if sections else cache
-            section[key] = arguments.pop(name)
-    layers = layers or SHAPES[arguments.pop("shape", "llama")](cache["tokens_per_block"])
+            section[key] = value
+    shape, snapshots = arguments.pop("shape", "llama"), arguments.pop("snapshots", "usual")
+    layers = layers or SHAPES[shape](cache["tokens_per_block"])
     if any(layer.kind == "recurrent" for layer in layers):
-        snapshots = SNAPSHOTS[arguments.pop("snapshots", "usual")]
-        cache["mamba_state_config"] = snapshots(cache["tokens_per_block"])
+        cache["mamba_state_config"] = SNAPSHOTS[snapshots](cache["tokens_per_block"])
     llm_args = {"max_seq_len": arguments.pop("max_seq_len", 16 * tokens), "kv_cache_config": cache}
     for tier in ("host", "disk"):
         if blocks := arguments.pop(tier, 0):

@@ -26,6 +26,11 @@ class Notes:
     """The fields of a report's `hits`."""
     allowances: Counter[str] = field(default_factory=Counter)
 
+    situations: list[dict[str, bool]] | None = None
+    """If this is a list, each manager adds what its events show."""
+    is_told: bool = False
+    """Whether a story under conditions has had room to reach its end."""
+
     def advise(self, finding: Finding) -> None:
         """One example of each clause is enough."""
         if all(finding.clause != earlier.clause for earlier in self.advisories):

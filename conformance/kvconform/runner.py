@@ -16,16 +16,17 @@ from kvconform.sim.loop import Failure, Loop
 from kvconform.sim.sim import simulating
 
 
-def run_case(case: Case, subject: Subject) -> CaseResult:
+def run_case(case: Case, subject: Subject, notes: Notes | None = None) -> CaseResult:
     result = CaseResult(case.id, case.clauses, case.profile, "passed")
-    notes = Notes()
+    notes = notes or Notes()
     subject = subject if case.seed is None else replace(subject, seed=case.seed)
     try:
+        case = case.fit(subject.declaration) if case.fit else case
         _require_declared(case, subject)
         if isinstance(case, ParserCase):
             case.script(Parser(subject, notes))
         else:
-            with simulating(Loop(subject, notes), case.config) as sim:
+            with simulating(Loop(subject, notes), case.config, make=case.sim) as sim:
                 sim.chunk = case.chunk
                 result = replace(result, traits=(traits := asdict(sim.driver.settings.traits)))
                 if lacking := [f"{k}={v}" for k, v in case.traits.items() if traits[k] != v]:
@@ -34,7 +35,9 @@ def run_case(case: Case, subject: Subject) -> CaseResult:
         result = replace(result, outcome="advisory" if notes.advisories else "passed")
     except Failure as failure:
         result = replace(result, scenario=scenario_of(failure), timeline=failure.timeline)
-        result = replace(result, outcome="failed", findings=(failure.violation.finding,))
+        finding = failure.violation.finding
+        details = finding.details | ({"conditions": case.conditions} if case.conditions else {})
+        result = replace(result, outcome="failed", findings=(replace(finding, details=details),))
     except Violation as violation:
         result = replace(result, outcome="failed", findings=(violation.finding,))
     except Unsupported as why:

@@ -2,8 +2,7 @@
 
 from importlib import import_module
 
-from kvconform.cases.registry import REGISTERED
-from kvconform.sim.case import Case
+from kvconform.cases.registry import STORIES, Story
 
 _CHAPTERS = (
     "paging",
@@ -23,9 +22,12 @@ _CHAPTERS = (
     "tiers",
     "scheduling",
     "interleavings",
+    "keys",
+    "pressure",
+    "scale",
 )
 
 
-def written_cases() -> list[Case]:
+def stories() -> list[Story]:
     modules = [import_module(f"{__name__}.{chapter}").__name__ for chapter in _CHAPTERS]
-    return [case for module in modules for case in REGISTERED[module]]
+    return [story for module in modules for story in STORIES[module]]

@@ -141,7 +141,7 @@ def overlapping_turns(sim: Sim, earlier: bool, order: str) -> None:
         if action.isupper():
             sim.abort(sim.live[action.lower()])
         elif action in sim.live:
-            sim.advance(sim.live[action], count=2 * sim.block)
+            sim.advance(sim.live[action], count=(2 if earlier else 3) * sim.block)
         else:
             turns.append(sim.admit(action, stem + sim.tokens(blocks=4), conversation="chat"))
     sim.finish(*sim.live.values())

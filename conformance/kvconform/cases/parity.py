@@ -29,13 +29,22 @@ def parity_cases(workloads: Iterable[Case]) -> Iterator[Case]:
             and not (config.connector or config.store)
             and crc32(workload.id.encode()) % _ONE_IN == 0
         ):
-            yield replace(
+            yield _with_idle_connector(
                 workload,
-                id=f"idle_connector_changes_nothing[{','.join(filter(None, (name, parameters)))}]",
-                clauses=("CONN-1", "CONN-3"),
-                config=replace(config, connector=True),
-                script=partial(_compare, workload),
+                f"idle_connector_changes_nothing[{','.join(filter(None, (name, parameters)))}]",
             )
+
+
+def _with_idle_connector(workload: Case, name: str) -> Case:
+    fit = workload.fit
+    return replace(
+        workload,
+        fit=(lambda declared: _with_idle_connector(fit(declared), name)) if fit else None,
+        id=name,
+        clauses=("CONN-1", "CONN-3"),
+        config=replace(workload.config, connector=True),
+        script=partial(_compare, workload),
+    )
 
 
 def _steps(workload: Case, sim: Sim) -> list[object]:

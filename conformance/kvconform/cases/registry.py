@@ -1,13 +1,14 @@
-"""The `case` decorator, which turns one script into a case for each combination of parameters."""
+"""The `case` decorator, which turns one story into a case for each combination of parameters."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import product
+from itertools import combinations, product
 from typing import Any, TypeVar
 
 from kvconform.configs import POLICIES, take_config
-from kvconform.protocol import Capability
+from kvconform.protocol import Capability, Declaration, Layer
 from kvconform.sim.case import Case
 
 Script = TypeVar("Script", bound=Callable[..., None])
@@ -28,8 +29,64 @@ _CHUNKS: dict[str, Callable[[int], int | None]] = {
 }
 CHUNKS = list(_CHUNKS)
 
-REGISTERED: dict[str, list[Case]] = defaultdict(list)
+
+@dataclass(frozen=True)
+class Story:
+    """A script, with the parameters of one `case` decorator."""
+
+    script: Callable[..., None]
+    clauses: tuple[str, ...]
+    needs: frozenset[Capability]
+    traits: Mapping[str, object]
+    parameters: Mapping[str, Any]
+
+    @property
+    def axes(self) -> dict[str, list[Any]]:
+        return {
+            name: values for name, values in self.parameters.items() if isinstance(values, list)
+        }
+
+    @property
+    def blocks(self) -> list[int]:
+        return self.axes.get("block") or [self.parameters.get("block", 4)]
+
+    def case(self, name: str, chosen: Mapping[str, Any], layers: tuple[Layer, ...] = ()) -> Case:
+        arguments = {"block": 4, **self.parameters, **chosen}
+        chunk = _CHUNKS[arguments.pop("chunk", "whole")](arguments["block"])
+        patience = arguments.pop("patience", 1)
+        config = take_config(arguments, layers)
+        script = partial(self.script, **arguments)
+        return Case(
+            name, self.clauses, config, script, self.needs, self.traits, chunk, patience=patience
+        )
+
+    def cases(self) -> Iterator[Case]:
+        choices = [dict(zip(self.axes, row, strict=True)) for row in product(*self.axes.values())]
+        cases = [self.case(_name(self.script, chosen), chosen) for chosen in choices]
+        # A backend without policies and partial reuse runs fewer, and gets pairs of its own.
+        optional = {Capability.POLICIES, Capability.PARTIAL_REUSE} - self.needs
+        plain = [i for i, case in enumerate(cases) if optional.isdisjoint(case.needs)]
+        usual = _covering_pairs(choices, [plain, range(len(cases))])
+        for index, (case, chosen) in enumerate(zip(cases, choices, strict=True)):
+            yield replace(
+                case, is_thorough=index not in usual, fit=partial(self._fit, case, chosen)
+            )
+
+    def _fit(self, case: Case, chosen: Mapping[str, Any], declared: Declaration) -> Case:
+        """For a backend that takes none of the story's block sizes, its own stand in for them."""
+        if declared.block_sizes is None or not set(self.blocks).isdisjoint(declared.block_sizes):
+            return case
+        sizes = sorted(size for size in declared.block_sizes if size >= min(4, *self.blocks))
+        if not sizes:
+            return case
+        block = sizes[self.blocks.index(case.config.block) % len(sizes)]
+        return self.case(case.id, {**chosen, "block": block})
+
+
+STORIES: dict[str, list[Story]] = defaultdict(list)
 """By module, so that their order does not depend on the order of imports."""
+REACHES: dict[str, tuple[str, ...]] = {}
+"""By the name of a script."""
 
 
 def case(
@@ -40,28 +97,50 @@ def case(
 ) -> Callable[[Script], Script]:
     """Register a script. A parameter that is a list is an axis, and becomes part of the id.
 
-    These configure the manager and the suite: `pages`, `host` and `disk` (in blocks), `shape`,
-    `snapshots`, `chunk`, `connector`, `store`, `max_drafts`, `max_seq_len` and the settings of
-    `take_config`. Any other parameter is passed to the script.
+    `chunk`, `patience` and the parameters of `take_config` configure the suite and the manager.
+    Any other is passed to the script.
     """
-    axes = {name: values for name, values in parameters.items() if isinstance(values, list)}
 
     def register(script: Script) -> Script:
-        for values in product(*axes.values()):
-            chosen = dict(zip(axes, values, strict=True))
-            label = ",".join(f"{name}={_label(value)}" for name, value in chosen.items())
-            arguments = {"block": 4, **parameters, **chosen}
-            chunk = _CHUNKS[arguments.pop("chunk", "whole")](arguments["block"])
-            config = take_config(arguments)
-            name = script.__name__ + (f"[{label}]" if label else "")
-            bound = partial(script, **arguments)
-            REGISTERED[script.__module__].append(
-                Case(name, clauses, config, bound, frozenset(needs), traits or {}, chunk)
-            )
+        story = Story(script, clauses, frozenset(needs), traits or {}, parameters)
+        STORIES[script.__module__].append(story)
         return script
 
     return register
 
 
-def _label(value: object) -> str:
-    return ("off", "on")[value] if isinstance(value, bool) else str(value)
+def reaches(*situations: str) -> Callable[[Script], Script]:
+    """What a script exists to bring about. A test holds each value of each axis to that."""
+
+    def register(script: Script) -> Script:
+        REACHES[script.__name__] = situations
+        return script
+
+    return register
+
+
+def _name(script: Callable[..., None], chosen: Mapping[str, Any]) -> str:
+    labels = {k: ("off", "on")[v] if isinstance(v, bool) else v for k, v in chosen.items()}
+    label = ",".join(f"{name}={value}" for name, value in labels.items())
+    return script.__name__ + (f"[{label}]" if label else "")
+
+
+def _pairs(choice: Mapping[str, Any]) -> set[object]:
+    """A large block size is worth trying once, and not with every other value."""
+    paired = [item for item in choice.items() if item[0] != "block" or item[1] <= 16]
+    return {*choice.items(), *combinations(paired, 2), None}
+
+
+def _covering_pairs(
+    choices: Sequence[Mapping[str, Any]], subsets: Iterable[Sequence[int]]
+) -> set[int]:
+    """A few of the choices, in which each subset has every pair of values that it has at all."""
+    pairs = list(map(_pairs, choices))
+    picked: set[int] = set()
+    for subset in subsets:
+        missing = set().union(*(pairs[i] for i in subset))
+        missing = missing.difference(*(pairs[i] for i in picked))
+        while missing:
+            picked.add(best := max(subset, key=lambda i: len(pairs[i] & missing)))
+            missing -= pairs[best]
+    return picked

@@ -14,6 +14,7 @@ from kvconform.checks.model.ledger import Ledger
 from kvconform.checks.model.shortages import ShortageModel
 from kvconform.checks.model.store import StoreModel
 from kvconform.checks.pages import PageCheck
+from kvconform.checks.situations import Situations
 from kvconform.checks.statistics import StatsCheck
 from kvconform.driver.state import State
 from kvconform.results import Notes
@@ -28,5 +29,8 @@ def watch(state: State, contents: ContentCheck, notes: Notes, store: Ledger) -> 
     observers += [ShortageModel(model)]
     observers += [*(check(model) for check in CHECKS), model, ConversationModel(model)]
     observers += [StoreModel(state, store)] if state.config.store else []
+    if notes.situations is not None:
+        observers.append(situations := Situations(model))
+        notes.situations.append(situations.shown)
     state.watch(*(observer.observe for observer in observers))
     return model

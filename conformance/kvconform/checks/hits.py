@@ -92,7 +92,7 @@ class HitCheck:
             raise lookup.miss(hit, lookup.least)
 
     def _count(self, *, is_exact: bool) -> None:
-        for suffix in ("", "_after_eviction")[: 1 + self._model.budget.may_have_evicted]:
+        for suffix in ("", "_after_eviction")[: 1 + self._model.budget.has_been_short]:
             self._model.notes.hits["judged" + suffix] += 1
             self._model.notes.hits["exact" + suffix] += is_exact
 

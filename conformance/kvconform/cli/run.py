@@ -36,6 +36,10 @@ UpdateBaseline = Annotated[
     bool,
     Option("--update-baseline", help="Write the baseline from this run, keeping its reasons."),
 ]
+Thorough = Annotated[
+    bool,
+    Option("--thorough", help="Every variant of each case, and not only every pair of values."),
+]
 Shard = Annotated[
     str | None,
     Option("--shard", metavar="I/N", help="Only every Nth case, for `kvconform merge` to join."),
@@ -56,6 +60,7 @@ def run(
     required: Required = None,
     baseline: BaselineFile = None,
     update_baseline: UpdateBaseline = False,
+    thorough: Thorough = False,
     fuzz: Fuzz = None,
     shard: Shard = None,
     seed: options.Seed = 0,
@@ -77,6 +82,7 @@ def run(
         baseline=baseline,
         update_baseline=update_baseline,
         shard=shard,
+        thorough=thorough,
         fuzz=fuzz,
         workers=workers,
         exit_first=exit_first,

@@ -140,6 +140,8 @@ class State:
         self.keeps_stats = Capability.STATS in capabilities and not config.books_only
         self.polls = self.sees_memory = False
         """Whether `usage` is read after each call, and all memory after each step."""
+        self.is_ending = False
+        """Whether the leak check has begun, in which no hit is left to be judged."""
         self.polled = [Usage(0, 0, pool.pages) for pool in layout.pools]
         self.pending: deque[PendingStep] = deque()
         """The steps that are reserved and have not run."""

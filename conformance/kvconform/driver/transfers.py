@@ -5,6 +5,7 @@ import numpy as np
 from kvconform.driver.connector import KnownTables
 from kvconform.driver.events import Addressed
 from kvconform.driver.forward import Forward
+from kvconform.driver.rules import blocks_for
 from kvconform.driver.state import Access, Grants, Seq, State
 
 
@@ -55,7 +56,13 @@ class Transfers:
     def read_for_save(self, seq: Seq) -> None:
         tables = self._connector.saves[seq.name]
         for group, rule in enumerate(self._state.rules):
-            accesses = [self._access(tables, seq, group, span) for span in rule.reads(seq.position)]
+            spans, size = rule.reads(seq.position), self._state.block
+            if not (rule.keeps_all or rule.is_state or self._state.layout.groups[group].ring):
+                # A connector saves whatever its table names, though it has left the window.
+                computed = np.arange(blocks_for(seq.hit or 0, size), seq.position // size)
+                named = computed[tables.pages(group, computed) >= 0].tolist()
+                spans += [range(block * size, (block + 1) * size) for block in named]
+            accesses = [self._access(tables, seq, group, span) for span in spans]
             self._forward.read(group, accesses, is_save=True)
 
     def _write(self, seq: Seq, loaded: range, *, garbage: bool = False) -> list[Access]:

@@ -1,12 +1,12 @@
 """Random configurations, within what an implementation has declared."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from kvconform.configs import POLICIES, SHAPES, SNAPSHOTS, take_config
 from kvconform.driver.config import Config
 from kvconform.ops.stable_random import StableRandom
-from kvconform.protocol import Capability, Layer
+from kvconform.protocol import Capability, Declaration, Layer
 from kvconform.spec import PROFILES
 
 NEEDS: dict[str, list[Capability]] = {
@@ -22,21 +22,38 @@ NEEDS: dict[str, list[Capability]] = {
 """What a walk needs in order to be about each profile. It also uses those of earlier ones."""
 
 _ROOMY = 160
+POOLS = (5, 7, 9, 13, _ROOMY, _ROOMY)
+"""A pool is tight, so that it evicts and refuses, or roomy, so that it never does."""
+_BLOCKS = (1, 2, 3, 4, 4, 4, 8, 16)
 _ATTEMPTS = 64
 
 
+def any_config(random: StableRandom, declared: Declaration, pools: Sequence[int] = POOLS) -> Config:
+    profiles = [name for name, needs in NEEDS.items() if set(needs) <= set(declared.capabilities)]
+    blocks = _BLOCKS if declared.block_sizes is None else sorted(declared.block_sizes)[:3]
+    return random_config(
+        random, random.pick(profiles), random.pick(blocks), declared.capabilities, pools
+    )
+
+
 def random_config(
-    random: StableRandom, profile: str, block: int, declared: Collection[Capability]
+    random: StableRandom,
+    profile: str,
+    block: int,
+    declared: Collection[Capability],
+    pools: Sequence[int] = POOLS,
 ) -> Config:
     """Features are left out more and more often, until the backend can take what is left."""
     for attempt in range(_ATTEMPTS + 1):
-        config = _draw(random, profile, block, 1 - attempt / _ATTEMPTS)
+        config = _draw(random, profile, block, pools, 1 - attempt / _ATTEMPTS)
         if config.needs() <= set(declared):
             break
     return config
 
 
-def _draw(random: StableRandom, profile: str, block: int, eagerness: float) -> Config:
+def _draw(
+    random: StableRandom, profile: str, block: int, pools: Sequence[int], eagerness: float
+) -> Config:
     def uses(feature: str, probability: float) -> bool:
         earlier = PROFILES.index(feature) < PROFILES.index(profile)
         return feature == profile or (earlier and random.chance(probability * eagerness))
@@ -44,10 +61,9 @@ def _draw(random: StableRandom, profile: str, block: int, eagerness: float) -> C
     def perhaps(probability: float) -> bool:
         return random.chance(probability * eagerness)
 
-    # A pool is tight, so that it evicts and refuses, or roomy, so that every hit is required.
     arguments: dict[str, Any] = {
         "block": block,
-        "pages": random.pick([5, 7, 9, 13, _ROOMY, _ROOMY]),
+        "pages": random.pick(pools),
     }
     if uses("reuse", 1) and perhaps(0.4):
         arguments |= random.pick([{"partial": False}, {"partial": False}, {"copy": False}])

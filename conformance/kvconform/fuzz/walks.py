@@ -1,19 +1,21 @@
 """The default run's random walks. They depend on the seed and the declaration, and nothing else."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 
 from kvconform.configs import take_config
 from kvconform.driver.fingerprints import digest
-from kvconform.fuzz.configs import NEEDS, random_config
+from kvconform.fuzz.configs import NEEDS, any_config, random_config
 from kvconform.ops.base import Op
 from kvconform.ops.cache import CloseConversation, Probe
-from kvconform.ops.drafts import Accept
+from kvconform.ops.drafts import Accept, Propose
 from kvconform.ops.requests import Admit, Prefill, Release, Reset, Suspend
 from kvconform.ops.stable_random import StableRandom
 from kvconform.ops.steps import Revert, Step
 from kvconform.ops.transfers import Transfer
 from kvconform.ops.walk import Move, Walk
+from kvconform.protocol import Declaration
 from kvconform.sim.case import Case
 from kvconform.sim.loop import Loop
 from kvconform.sim.sim import Sim, simulating
@@ -37,6 +39,9 @@ _MOVES = (
     *(CloseConversation.draw, Reset.draw),
 )
 """Baselines list these walks, so neither their moves nor their order may change."""
+_WARM_MOVES = (*_MOVES, Propose.draw_and_abort)
+_WARM_CASES, _WARM_WALKS_BY_CASE, _WARM_LENGTH = 32, 4, 60
+_SMALL_POOLS = (4, 5, 6, 8, 11, 16)
 
 
 def walk_cases() -> Iterator[Case]:
@@ -50,6 +55,33 @@ def walk_cases() -> Iterator[Case]:
                 frozenset(NEEDS[profile]),
                 is_random=True,
             )
+    for number in range(_WARM_CASES):
+        case = Case(
+            f"warm_walks[number={number}]",
+            ("KV-1",),
+            take_config({"block": 4, "pages": 2}),
+            partial(_warm_walks, number=number),
+            is_random=True,
+        )
+        yield replace(case, fit=partial(with_declared_block, case))
+
+
+def with_declared_block(case: Case, declared: Declaration) -> Case:
+    """Its own manager only stands by, so any size will do."""
+    return replace(
+        case, config=take_config({"block": min(declared.block_sizes or [4]), "pages": 2})
+    )
+
+
+def _warm_walks(outer: Sim, number: int) -> None:
+    """In pools so small that a few requests turn them over."""
+    declared = outer.subject.declaration
+    for turn in range(_WARM_WALKS_BY_CASE):
+        random = StableRandom(digest(outer.subject.seed, "warm", number, turn))
+        config = any_config(random, declared, _SMALL_POOLS)
+        moves = [move for move in _WARM_MOVES if move.weight >= 10 or random.chance(0.75)]
+        with simulating(Loop(outer.subject, outer.loop.notes), config) as sim:
+            walk(sim, random, moves, _WARM_LENGTH)
 
 
 def walks(outer: Sim, profile: str) -> None:

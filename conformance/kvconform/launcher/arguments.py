@@ -36,6 +36,7 @@ class Arguments:
     update_baseline: bool = False
     shard: str | None = None
     """`I/N`."""
+    thorough: bool = False
     fuzz: float | None = None
     """How many seconds each worker explores, besides the cases."""
     workers: int | None = None

@@ -26,7 +26,8 @@ def launch(arguments: Arguments, on_progress: OnProgress) -> Report:
     try:
         arguments.check()
         arguments = replace(arguments, workers=arguments.workers or _usual_workers(arguments))
-        progress = Progress(arguments, select(arguments), baseline_for(arguments))
+        baseline = baseline_for(arguments)
+        progress = Progress(arguments, select(arguments, baseline), baseline)
     except (UsageError, BaselineError) as error:
         return no_verdict(arguments, str(error))
     try:

@@ -58,7 +58,10 @@ def merge(paths: Sequence[Path], gate: Arguments) -> Report:
 
 def _selected(arguments: Arguments, shards: Collection[Report]) -> Selected:
     """The shards' cases. An earlier release has dealt out fewer than this one would."""
-    selected, ran = select(arguments), [case.id for shard in shards for case in shard.cases]
+    selected, ran = (
+        select(replace(arguments, thorough=True)),
+        [case.id for shard in shards for case in shard.cases],
+    )
     counts = [shard.selection.count for shard in shards]
     cases = {name: case for name in set(ran) if (case := selected.cases.get(name))}
     if not len(cases) == len(ran) == sum(counts) or max(counts) > min(counts) + 1:

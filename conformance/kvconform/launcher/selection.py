@@ -7,6 +7,7 @@ from pathlib import Path
 from kvconform.catalog import catalog, load_case
 from kvconform.fuzz.exploration import exploration_cases
 from kvconform.launcher.arguments import Arguments, UsageError, nearest, parse_shard
+from kvconform.report.baseline import Baseline
 from kvconform.scenario.loading import ScenarioError
 from kvconform.sim.case import Case
 from kvconform.spec import CLAUSES, PROFILES
@@ -19,24 +20,27 @@ class Selected:
     files: dict[str, str] = field(default_factory=dict)
     """The file of each case that was given as one."""
     whole: bool = False
-    """Whether this is all of the catalog."""
+    """Whether this is all of the default run."""
 
 
-def select(arguments: Arguments, block_sizes: Collection[int] | None = None) -> Selected:
+def select(arguments: Arguments, baseline: Baseline | None = None) -> Selected:
     """Values of one option add up, and different options narrow each other."""
     if arguments.files:
         return _from_files(arguments.files)
 
     everything = [
         *catalog(),
-        *exploration_cases(arguments.fuzz or 0, arguments.workers or 1, block_sizes),
+        *exploration_cases(arguments.fuzz or 0, arguments.workers or 1),
     ]
     _require_known("clause", arguments.clauses, CLAUSES)
     _require_known("profile", [*arguments.profiles, *arguments.required], PROFILES)
     _require_known("case", arguments.cases, {name for case in everything for name in _names(case)})
+    # A case that is named, or that the baseline lists, runs even if it is one of `--thorough`.
+    listed = baseline.entries if baseline else {}
+    usual = [c for c in everything if arguments.thorough or not c.is_thorough or c.id in listed]
     cases = {
         case.id: case
-        for case in everything
+        for case in (everything if arguments.cases else usual)
         if _admits(arguments.clauses, case.clauses)
         and _admits(arguments.profiles, [case.profile])
         and _admits(arguments.cases, _names(case))
@@ -56,7 +60,7 @@ def select(arguments: Arguments, block_sizes: Collection[int] | None = None) -> 
                 f"--shard={arguments.shard} makes more shards than the {len(cases)} cases."
             )
         cases = dict(list(cases.items())[index - 1 :: count])
-    return Selected(cases, whole=len(cases) == len(everything))
+    return Selected(cases, whole=cases.keys() >= {case.id for case in usual})
 
 
 def _from_files(files: Iterable[str]) -> Selected:

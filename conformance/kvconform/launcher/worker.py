@@ -43,7 +43,7 @@ class Worker:
             with self._deadline(self._arguments.load_timeout):
                 os.chdir(plan.folder)
                 self._subject = self._load()
-                self._cases = select(self._arguments, self._subject.declaration.block_sizes).cases
+                self._cases = select(replace(self._arguments, thorough=True, shard=None)).cases
         except (LoadError, UsageError) as error:
             self._journal.append(LoadFailed(str(error)))
             raise
@@ -61,7 +61,7 @@ class Worker:
 
     def _run(self, case: Case) -> CaseResult:
         exploring = SLICE_SECONDS if case.is_random and self._arguments.fuzz else 0
-        with self._deadline(self._arguments.timeout + exploring):
+        with self._deadline(self._arguments.timeout * case.patience + exploring):
             return run_case(case, self._subject)
 
     def _load(self) -> Subject:

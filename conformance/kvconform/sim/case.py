@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from kvconform.driver.config import Config
-from kvconform.protocol import Capability
+from kvconform.protocol import Capability, Declaration
+from kvconform.sim.loop import Loop
 from kvconform.sim.sim import Sim
 from kvconform.spec import CLAUSES, PROFILES
 
@@ -39,6 +40,15 @@ class Case:
     """In place of the run's."""
     is_random: bool = False
     """Whether its steps are drawn at random, so that a failure is worth shrinking."""
+    is_thorough: bool = False
+    """Whether the default run leaves it out."""
+    patience: int = 1
+    """Its time-out is this many times the run's."""
+    fit: "Callable[[Declaration], Case] | None" = None
+    """Gives the form of the case that suits a backend's block sizes and capabilities."""
+    sim: Callable[[Loop, Config, str], Sim] = Sim
+    conditions: str = ""
+    """What a finding should say of the form in which the case ran."""
 
     @property
     def needs(self) -> frozenset[Capability]:

@@ -1,7 +1,7 @@
 """One manager under every check, and the vocabulary in which cases are written."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from itertools import count as count_from
@@ -35,14 +35,19 @@ _FILLER_TOKENS = 2**29
 
 
 @contextmanager
-def simulating(loop: Loop, config: Config, name: str = "") -> Iterator["Sim"]:
+def simulating(
+    loop: Loop,
+    config: Config,
+    name: str = "",
+    make: "Callable[[Loop, Config, str], Sim] | None" = None,
+) -> Iterator["Sim"]:
     """A story that runs to its end is checked for leaks. The manager is closed whatever happens."""
     with ExitStack() as cleanup:
         sim = None
         if config.uses_folder and not loop.folder:
             loop.folder = Path(cleanup.enter_context(TemporaryDirectory(prefix="kvconform-")))
         try:
-            yield (sim := Sim(loop, config, name))
+            yield (sim := (make or Sim)(loop, config, name))
             if not sim.driver.is_closed:
                 sim.check_for_leaks()
                 sim.do(Shutdown())
@@ -195,14 +200,18 @@ class Sim:
             fillers.append(seq)
         return fillers
 
-    def overwrite_idle_memory(self) -> None:
-        """A freed page still holds the right fingerprint. This shows who still reads one."""
+    def idle_blocks(self) -> int:
+        """The length, in blocks, of a request that takes about all that nobody holds."""
         layout, rules = self.driver.layout, self.driver.rules
         states = Counter(g.pool for g, r in zip(layout.groups, rules, strict=True) if r.is_state)
         paged = Counter(group.pool for group in layout.groups) - states
         idle = [usage.free + usage.cached for usage in self.driver.usage()]
         blocks = min(((idle[p] - 2 * states[p]) // n for p, n in paged.items()), default=min(idle))
-        blocks, seq = blocks - layout.traits.spare_pages, None
+        return blocks - layout.traits.spare_pages
+
+    def overwrite_idle_memory(self, but: int = 0) -> None:
+        """A freed page still holds the right fingerprint. This shows who still reads one."""
+        blocks, seq = self.idle_blocks() - but, None
         while blocks > 0 and not (seq := self.filler(blocks)):
             blocks -= blocks_for(blocks, 8)
         self.abort(seq)
@@ -214,7 +223,7 @@ class Sim:
             self.do(Run())
         if self.model.doubts:
             self.do(Step({}))
-        driver.sees_memory = driver.polls = False  # No hit is left to be judged.
+        driver.is_ending, driver.sees_memory, driver.polls = True, False, False
         for seq in self.live.values():
             if seq.drafts:
                 self.do(Accept(seq.name, 0))

@@ -128,7 +128,7 @@ SCOPES = Chapter(
             "MUST",
             "reuse",
             "Prompts with equal media share through the media and beyond, and all prompts share "
-            "the text before it.",
+            "the text before it. Items with one digest and two lengths need not count as equal.",
             "Images are the most costly part of a prompt to compute again.",
         ),
     ),

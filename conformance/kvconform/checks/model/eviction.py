@@ -29,7 +29,7 @@ class EvictionModel:
         self._interval = Interval([usage.free for usage in cache.state.polled])
         self._copies_due: deque[dict[Page, Seq | None]] = deque()
         """For each pending step, the commits whose copies it may carry, with their request if that
-        was still live."""
+        still held its pages."""
 
     def observe(self, event: events.Scheduled | events.Polled | events.Inspected) -> None:
         cache, interval = self._cache, self._interval
@@ -37,9 +37,8 @@ class EvictionModel:
             case _ if not self._state.sees_memory:
                 pass
             case events.Scheduled():
-                due = {
-                    p: seq if seq in cache.live else None for p, seq in cache.maybe_copied.items()
-                }
+                holders = set(self._state.holders())
+                due = {p: seq if seq in holders else None for p, seq in cache.maybe_copied.items()}
                 self._copies_due.append(due)
                 cache.maybe_copied.clear()
             case events.Polled(before, after):
@@ -70,7 +69,8 @@ class EvictionModel:
         doubtful: set[Page] = set()
         for page in copies_due.keys() - turnover.copied:
             pool = self._state.layout.groups[page.group].pool
-            evictions[pool] += page in turnover.doubled  # A copy onto equal bits cannot be seen.
+            # A copy cannot be seen if it lands on equal bits, or is overwritten in the same step.
+            evictions[pool] += page in turnover.doubled or page not in turnover.present
             if self._may_have_lost_copy(pool, copies_due[page], len(copies_due)):
                 doubtful.add(page)
         surely_evicted: set[Place] = set()

@@ -36,13 +36,27 @@ class Lookup:
         self._keys = keys = token_keys(prompt.tokens, prompt.media)
         self._parents = list(ledger.parents(prompt.scope, keys))
         presence, self._stored = ledger.presence(prompt.scope, keys), 0
+        presence[2:, :, self._resized_media :] = False
         if loads:
             in_store = model.store.presence(prompt.scope, keys)
+            in_store[2:, :, self._resized_media :] = False
             presence[:2] |= in_store[:2]
             whole = ledger.resumable(in_store[3:])[0, :: self._settings.block]
             self._stored = _longest(whole) * self._settings.block
         self._committed, self._possible, self._strict, self._required = ledger.resumable(presence)
         self._loads = loads
+
+    @cached_property
+    def _resized_media(self) -> int:
+        """Where the first item begins whose digest has come with another length too."""
+        starts = (
+            item.start
+            for item in self._prompt.media
+            for seq in self._model.state.admitted
+            for other in seq.media
+            if (other.digest, other.start) == (item.digest, item.start) and other != item
+        )
+        return min(starts, default=len(self._keys))
 
     @property
     def matches_anything(self) -> bool:

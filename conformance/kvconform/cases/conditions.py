@@ -1,0 +1,203 @@
+"""Stories times conditions, through the covering array in `golden/conditions.json`."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import fields, replace
+from functools import partial
+from typing import Any
+
+from kvconform.cases.disturbed import Conditions, Disturbed
+from kvconform.cases.registry import Story
+from kvconform.configs import FULL, POLICIES, STATE
+from kvconform.driver.errors import NoRoom
+from kvconform.protocol import Capability, Declaration, Layer
+from kvconform.resources import shipped
+from kvconform.sim.case import Case
+
+Row = Mapping[str, Any]
+
+_KINDS: dict[str, Callable[[int], Layer]] = {
+    "full": lambda block: FULL,
+    "window": lambda block: Layer("window", window=block + block // 2 + 1),
+    "sinks": lambda block: Layer("window", window=block + 1, sinks=2),
+    "state": lambda block: STATE,
+    "compressed": lambda block: Layer("compressed", ratio=2 - block % 2, keys_only=True),
+}
+_PREFIXES: dict[str, dict[str, Any]] = {
+    "device": {},
+    "host": {"host": 1024},
+    "disk": {"host": 8, "disk": 1024},
+    "store": {"store": True},
+    "synchronous": {"connector": True},
+    "asynchronous": {"connector": True},
+}
+_DISTURBANCES: dict[str, set[Capability]] = {
+    "none": set(),
+    "preempted": set(),
+    "squeezed": set(),
+    "evicting": set(),
+    "suspended": {Capability.SUSPEND},
+    "reverted": {Capability.REVERT},
+    "ahead": {Capability.RUN_AHEAD},
+    "drafts": set(),
+}
+_PARTIAL: dict[str, dict[str, Any]] = {
+    "default": {},
+    "off": {"partial": False},
+    "takeover": {"partial": True, "copy": False},
+}
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "none": {},
+    "events": {"events": 2**16},
+    "rewind": {"rewind": 1},
+    "pool_ratio": {},
+    "limits": {"dtype": "bfloat16", "most_bytes": 2**40, "memory_fraction": 0.8},
+}
+
+FACTORS: dict[str, list[Any]] = {
+    "model": [
+        "full",
+        "window",
+        "state",
+        "compressed",
+        "full+window",
+        "full+state",
+        "full+compressed",
+        "window+state",
+        "window+compressed",
+        "state+compressed",
+        "window+state+full",
+        "sinks+window",
+    ],
+    "prefix": list(_PREFIXES),
+    "disturbance": list(_DISTURBANCES),
+    "pool": ["fresh", "warm", "short"],
+    "duplicate": [False, True],
+    "saving": [False, True],
+    "policy": POLICIES,
+    "partial": list(_PARTIAL),
+    "snapshots": ["usual", "aligned", "unaligned", "from-end", "branch"],
+    "setting": list(_SETTINGS),
+    "chunk": ["whole", "short", "long"],
+    "block": [4, 1, 2, 16],
+}
+"""The first value of each needs nothing of a backend."""
+_CHAPTERS = [
+    "prefixes",
+    "partial",
+    "scopes",
+    "keys",
+    "probes",
+    "policies",
+    "hybrid",
+    "snapshots",
+    "conversations",
+]
+_LEFT_OUT = {
+    # They are about one size or one order of calls, or too long to be told a dozen times.
+    *("one_prefix_with_many_continuations", "hundreds_share_one_prefix", "overlapping_turns"),
+    *("thue_morse_prompts_do_not_collide", "memory_stays_flat_in_a_long_request"),
+    *("abandoned_conversations_never_cause_a_refusal", "reuse_can_be_turned_off"),
+    # All that they check is their own expectation.
+    *("prompt_that_fills_the_pool_comes_twice", "overriding_the_policy_gives_a_warning"),
+    *("listed_pages_are_evicted_last", "probe_holds_no_page", "probe_does_not_renew_a_prefix"),
+}
+_PAGES = 28
+
+
+def portable(stories: Sequence[Story]) -> dict[str, list[Story]]:
+    """The stories that run under conditions, by the name of their script."""
+    found: dict[str, list[Story]] = {}
+    for story in stories:
+        name, chapter = story.script.__name__, story.script.__module__.rpartition(".")[2]
+        if chapter in _CHAPTERS and name not in _LEFT_OUT and "ahead" not in story.parameters:
+            # Each part of a key is a story of its own, so that each meets every condition.
+            found.setdefault(",".join([name, *story.parameters.get("part", ())]), []).append(story)
+    return found
+
+
+def is_possible(row: Row) -> bool:
+    """The same for a row that is not complete yet."""
+    has_tiers = row.get("prefix") in ("host", "disk") or row.get("disturbance") == "suspended"
+    return not (
+        (row.get("disturbance") == "drafts" and "state" in row.get("model", ""))
+        or (row.get("saving") and row.get("prefix") == "store")
+        or (row.get("setting") == "pool_ratio" and has_tiers)
+        or (row.get("setting") == "rewind" and row.get("policy") in POLICIES[1:])
+    )
+
+
+def rows() -> list[Row]:
+    array = json.loads(shipped("golden/conditions.json").read_bytes())
+    return [dict(zip(array["columns"], row, strict=True)) for row in array["rows"]]
+
+
+def conditioned_cases(stories: Sequence[Story]) -> Iterator[Case]:
+    by_name = portable(stories)
+    for number, row in enumerate(rows()):
+        story = by_name[row["story"]][number % len(by_name[row["story"]])]
+        name = f"under_conditions[{row['story']},row={number}]"
+        plain = {factor: values[0] for factor, values in FACTORS.items()}
+        yield replace(
+            _case(story, name, number, plain),
+            is_thorough=row["thorough"],
+            fit=partial(_fit, story, name, number, row),
+        )
+
+
+def _fit(story: Story, name: str, number: int, row: Row, declared: Declaration) -> Case:
+    """Each condition is kept if the backend can take it together with those before it."""
+    kept = {factor: values[0] for factor, values in FACTORS.items()}
+    usable = [size for size in declared.block_sizes or () if size >= min(4, *story.blocks)]
+    if usable and row["block"] not in usable:
+        row = {**row, "block": sorted(usable)[:3][number % len(usable[:3])]}
+    kinds = [(kind, {"model": kind}) for kind in row["model"].split("+")]
+    attempts = [*kinds, *((factor, {factor: row[factor]}) for factor in FACTORS)]
+    for _, attempt in attempts[:: -1 if number % 2 else 1]:
+        if attempt.get("model", "").count("+") < kept["model"].count("+") and "model" in attempt:
+            continue
+        if _case(story, name, number, kept | attempt).needs <= set(declared.capabilities):
+            kept |= attempt
+    return _case(story, name, number, kept | {"block": row["block"]})
+
+
+def _case(story: Story, name: str, number: int, row: Row) -> Case:
+    """A story keeps the values that it fixes. Its other axes take their values in turn."""
+    chosen: dict[str, Any] = {}
+    for axis, values in story.axes.items():
+        number, index = divmod(number + len(name), len(values))
+        chosen[axis] = values[index]
+    row = {**row, "block": (block := max(row["block"], min(4, *story.blocks)))}
+    given = {factor: row[factor] for factor in ("policy", "chunk")} | _PARTIAL[row["partial"]]
+    layers = tuple(_KINDS[kind](block) for kind in row["model"].split("+"))
+    given |= {"snapshots": row["snapshots"]} if STATE in layers else {}
+    fixed = {k: v for k, v in story.parameters.items() if k in given and k not in story.axes}
+    chosen |= {"partial": None} if "partial" in chosen else {}
+    chosen |= given | fixed | _SETTINGS[row["setting"]] | _PREFIXES[row["prefix"]]
+    if chosen["policy"] != POLICIES[0]:
+        chosen.pop("rewind", None)  # It is valid under no other policy.
+    chosen |= {"block": block, "pages": _PAGES, "connector": row["saving"] or "connector" in chosen}
+    if row["disturbance"] == "suspended":
+        chosen.setdefault("host", 1024)
+    if row["disturbance"] == "drafts":
+        chosen["max_drafts"] = block + 1
+    if row["setting"] == "pool_ratio":
+        chosen["pool_ratio"] = [[1.0], [0.55, 0.45], [0.4, 0.2, 0.4]][len(layers) - 1]
+    case = story.case(name, chosen, layers)
+    conditions = Conditions(**{field.name: row[field.name] for field in fields(Conditions)})
+    return replace(
+        case,
+        script=partial(_tell, case),
+        capabilities=case.capabilities | _DISTURBANCES[row["disturbance"]],
+        sim=partial(Disturbed, conditions),
+        conditions=", ".join(f"{k}={row[k]}" for k in FACTORS if row[k] != FACTORS[k][0]),
+    )
+
+
+def _tell(case: Case, sim: Any) -> None:
+    sim.warm_up()
+    # The conditions may leave too little room for the rest of a story. A test sees that few do.
+    with suppress(NoRoom), sim.telling():
+        case.script(sim)
+        sim.loop.notes.is_told = True

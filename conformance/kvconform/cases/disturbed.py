@@ -1,0 +1,229 @@
+"""A `Sim` that tells a story under conditions. The story is the same, and the checks judge it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from kvconform.checks.model.ledger import common_length
+from kvconform.driver.config import Config
+from kvconform.driver.errors import NoRoom
+from kvconform.driver.fingerprints import token_keys
+from kvconform.driver.rules import blocks_for
+from kvconform.driver.state import Seq
+from kvconform.ops.base import Op
+from kvconform.ops.drafts import Accept, Propose
+from kvconform.ops.requests import Release, Suspend
+from kvconform.ops.steps import Reserve, Revert, Run, Step, advance
+from kvconform.ops.transfers import Transfer
+from kvconform.protocol import Reason, Scope
+from kvconform.sim.loop import Loop
+from kvconform.sim.sim import Sim
+
+_MOST_DISTURBANCES = 8
+"""In one story. More would mostly cost time."""
+
+
+@dataclass(frozen=True)
+class Conditions:
+    pool: str = "fresh"
+    """`warm` has been through evictions. `short` also loses the last page of each request."""
+    prefix: str = "device"
+    """Where a prefix is when the next request comes."""
+    disturbance: str = "none"
+    duplicate: bool = False
+    """Whether another request computes each prompt alongside."""
+    saving: bool = False
+    """Whether each request ends with a save pending."""
+
+
+class Disturbed(Sim):
+    def __init__(self, conditions: Conditions, loop: Loop, config: Config, name: str) -> None:
+        super().__init__(loop, config, name)
+        self._conditions = conditions
+        self._is_story = False
+        """Whether the story itself is calling, and not a helper on its behalf."""
+        self._left = _MOST_DISTURBANCES
+        self._admissions = 0
+        self._duplicates: dict[str, Seq] = {}
+        self._elder: Seq | None = None
+
+    @contextmanager
+    def telling(self, is_story: bool = True) -> Iterator[None]:
+        before, self._is_story = self._is_story, is_story
+        try:
+            yield
+        finally:
+            self._is_story = before
+
+    def warm_up(self) -> None:
+        """Serve prompts of all lengths until the pool has been full, and then as many again."""
+        rounds = 0
+        for turn in range(6 if self._conditions.pool != "fresh" else 0):
+            lengths = range(turn, turn + max(1, self.pool_blocks // 6))
+            prompts = [self.tokens(n % 3, blocks=2 + n % 2) for n in lengths]
+            batch = [self.try_admit(f"warm-{turn}-{n}", prompt) for n, prompt in enumerate(prompts)]
+            self.release(
+                "finished" if self.try_advance(*filter(None, batch)) else "aborted", *batch
+            )
+            if (rounds := rounds + (not self.driver.usage()[0].free)) == 2:
+                break
+
+    def expect(self, clause: str, holds: object, message: str, **details: object) -> None:
+        """A story's own expectations are for the conditions that it was written in."""
+
+    def expect_hit(self, clause: str, seq: Seq, least: int, most: int | None = None) -> None:
+        """As `expect`."""
+
+    def filler(self, blocks: int) -> Seq | None:
+        with self.telling(False):
+            return super().filler(blocks)
+
+    def try_admit(self, name: str, tokens: Sequence[int], **details: Any) -> Seq | None:
+        if not self._is_story:
+            return super().try_admit(name, tokens, **details)
+        with self.telling(False):
+            self._clear_the_way(name, blocks_for(len(tokens), self.block))
+            details |= self._offer(tokens, details)
+            seq = self.try_admit(name, tokens, **details)
+            if seq and self._conditions.duplicate and len(self._duplicates) < 2:
+                unnamed = details | {"conversation": None}
+                if other := self.try_admit(
+                    f"duplicate-{len(self.driver.admitted)}", tokens, **unnamed
+                ):
+                    self._duplicates[name] = other
+            return seq
+
+    def prefill(self, name: str, tokens: Sequence[int], **details: Any) -> Seq:
+        if self._is_story and len(tokens) > 1 and self._disturbs("preempted"):
+            self.advance(first := self.admit(name, tokens, **details), count=len(tokens) // 2)
+            self.preempt(first)
+        return super().prefill(name, tokens, **details)
+
+    def advance(self, *seqs: Seq, count: int | None = None) -> None:
+        if not self._is_story:
+            return super().advance(*seqs, count=count)
+        with self.telling(False):
+            try:
+                self._advance(seqs, count)
+            except NoRoom:  # The helpers give way to the story.
+                self.abort(self._elder, *self._duplicates.values())
+                self._elder, self._duplicates = None, {}
+                raise
+            return self._squeeze()
+
+    def release(self, reason: Reason, *seqs: Seq | None, save: bool = False) -> None:
+        if not self._is_story:
+            return super().release(reason, *seqs, save=save)
+        with self.telling(False):
+            for seq in filter(None, seqs):
+                self._release(reason, self.live[seq.name], save)
+        return None
+
+    def _disturbs(self, disturbance: str) -> bool:
+        is_due = self._conditions.disturbance == disturbance and self._left > 0
+        self._left -= is_due
+        return is_due
+
+    def _try(self, op: Op) -> bool:
+        if is_valid := not self.loop.unmet_precondition(op):
+            self.do(op)
+        return is_valid
+
+    def _clear_the_way(self, name: str, blocks: int) -> None:
+        """Before an admission: end what is left of earlier requests, and move their prefixes."""
+        conditions, saves = self._conditions, self.driver.connector.saves
+        self._end_helpers()
+        self._admissions += 1
+        moves = conditions.prefix != "device" and self._admissions > 1
+        if (saves or moves) and self._admissions <= _MOST_DISTURBANCES:
+            self.overwrite_idle_memory()
+        for saver in list(saves):
+            self.do(Transfer(saver, "save-ends"))
+        if self.driver.leaving:
+            self.idle()
+        if (room := self.idle_blocks() - blocks - 1) > 0 and self._disturbs("squeezed"):
+            self._elder = self.filler(room)
+
+    def _end_helpers(self) -> None:
+        ended = [name for name in self._duplicates if name not in self.live]
+        for seq in filter(None, [self._elder, *map(self._duplicates.pop, ended)]):
+            self.release("aborted" if seq.remaining else "finished", seq)
+        self._elder = None
+
+    def _offer(self, tokens: Sequence[int], details: dict[str, Any]) -> dict[str, Any]:
+        """The scripted connector has every whole block that an earlier request has computed."""
+        if self._conditions.prefix not in ("synchronous", "asynchronous"):
+            return {}
+        keys, scope = token_keys(tokens, details.get("media", ())), details.get("scope", Scope())
+        earlier = (seq for seq in self.driver.admitted if seq.scope == scope)
+        known = max(
+            (common_length(seq.keys[: seq.position], keys[:-1]) for seq in earlier), default=0
+        )
+        return {"external": known - known % self.block, "load": self._conditions.prefix}
+
+    def _advance(self, seqs: Sequence[Seq], count: int | None) -> None:
+        for step in advance(self.driver, seqs, count, self.chunk):
+            alongside = {
+                self._duplicates[n].name: k for n, k in step.wanted.items() if n in self._duplicates
+            }
+            self._step(Step({**step.wanted, **alongside}))
+            for name in list(self.driver.connector.loads):
+                self.do(Transfer(name, "load-ends"))
+
+    def _step(self, step: Step) -> None:
+        running = [seq for name in step.wanted if (seq := self.live[name]).first_step]
+        if running and self._disturbs("evicting"):
+            self.overwrite_idle_memory()
+        if running and self._disturbs("suspended"):
+            for seq in running:
+                self._try(Suspend(seq.name))
+            self.overwrite_idle_memory()
+        if self._disturbs("reverted"):
+            self.do(Revert(step.wanted))
+        if self._disturbs("ahead"):
+            self.do(Reserve({name: -(-count // 2) for name, count in step.wanted.items()}))
+            self.do(Reserve({name: count // 2 for name, count in step.wanted.items() if count > 1}))
+            self.do(Run())
+            self.do(Run())
+            return
+        drafts = self.config.max_drafts
+        guessing = [
+            s for s in running if drafts and self._try(Propose(s.name, self.tokens(drafts)))
+        ]
+        self.do(Step({**step.wanted, **{seq.name: seq.remaining for seq in guessing}}))
+        for seq in guessing:
+            self.do(Accept(seq.name, 0))
+
+    def _squeeze(self) -> None:
+        """An older request grows into a full pool. The victims then go on to where they were."""
+        if not (elder := self._elder):
+            return
+        reached = {seq: seq.reserved for seq in self.live.values() if seq is not elder}
+        with suppress(NoRoom):
+            for _ in range(3 * self.block + 1):
+                if elder.remaining or any(seq.reserved < end for seq, end in reached.items()):
+                    break
+                self.decode(elder)
+        self._end_helpers()
+        for seq, end in reached.items():
+            if seq.reserved < end:
+                self._advance([seq], None if end == len(seq.tokens) else 1)
+
+    def _release(self, reason: Reason, seq: Seq, save: bool) -> None:
+        may_go_on = reason == "finished" and not seq.remaining and not seq.request.prefill_only
+        if may_go_on and len(seq.tokens) > seq.prompt_length and self._disturbs("preempted"):
+            self.preempt(seq)
+            self.idle()
+            seq = self.resume(seq)
+        duplicate = self._duplicates.get(seq.name)
+        if duplicate and len(self.driver.admitted) % 3 == 0:  # Either may end first.
+            self.release(
+                "aborted" if duplicate.remaining else "finished", self._duplicates.pop(seq.name)
+            )
+        saves = save or bool(self._conditions.saving and seq.first_step)
+        ending = Release(seq.name, "finish" if reason == "finished" else "abort", save=True)
+        if not (saves and reason != "preempted" and self._try(ending)):
+            self.release(reason, seq)
+        if self._conditions.pool == "short" and seq.first_step and self._left > 0:
+            self.overwrite_idle_memory(but=blocks_for(seq.position, self.block) - 1)

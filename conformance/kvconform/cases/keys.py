@@ -1,0 +1,92 @@
+"""Every part of a key counts in whole, and a recycled page keeps nothing of its last key."""
+
+from collections.abc import Callable
+from typing import Any
+
+from kvconform.cases.registry import case, reaches
+from kvconform.cases.scopes import LORA, MEDIA, PLACEHOLDER, SALT, image
+from kvconform.protocol import Capability, Media, Scope
+from kvconform.sim.sim import Sim
+
+REUSE = [Capability.REUSE]
+Details = dict[str, Any]
+
+
+def _changed(data: bytes, index: int) -> bytes:
+    return data[:index] + bytes([data[index] ^ 1]) + data[index + 1 :]
+
+
+def _tokens(sim: Sim, prompt: list[int]) -> list[Details]:
+    """One bit in each byte of an id, at the start, the middle and the end of a block."""
+    places = sim.block, sim.block + sim.block // 2, 2 * sim.block - 1, sim.block
+    changes = zip(places, (0, 12, 20, 30), strict=True)
+    changed = [[*prompt[:at], prompt[at] ^ 2**bit, *prompt[at + 1 :]] for at, bit in changes]
+    return [{"tokens": tokens} for tokens in (prompt, *changed)]
+
+
+def _salts(sim: Sim, prompt: list[int]) -> list[Details]:
+    salt = b"0123456789" * 30
+    salts = [salt, *(_changed(salt, index) for index in (0, 150, 299)), salt[:-1]]
+    return [{"scope": Scope(salt=text.decode())} for text in salts]
+
+
+def _lora_ids(sim: Sim, prompt: list[int]) -> list[Details]:
+    lora_id = 2**40 + 2**20 + 2
+    return [{"scope": Scope(lora_id ^ bit)} for bit in (0, 1, 2**12, 2**28, 2**36, 2**60)]
+
+
+def _digests(sim: Sim, prompt: list[int]) -> list[Details]:
+    cat = image(sim.block, sim.block + 1, "cat")
+    digests = [cat.digest, *(_changed(cat.digest, index) for index in (0, 9, 16, 31))]
+    digests += [cat.digest[::-1], cat.digest + b"\0"]  # Equal under a sum or a XOR; padded.
+    return [{"media": [Media(cat.start, cat.stop, digest)]} for digest in digests]
+
+
+def _spans(sim: Sim, prompt: list[int]) -> list[Details]:
+    """The same two items in the same run of placeholders, which they divide in different places."""
+    start, stop = sim.block, 2 * sim.block + 2
+    cuts = dict.fromkeys((start + 1, start + 1 + sim.block // 2, stop - 1))
+    return [
+        {"media": [image(start, cut - start, "cat"), image(cut, stop - cut, "dog")]} for cut in cuts
+    ]
+
+
+def _positions(sim: Sim, prompt: list[int]) -> list[Details]:
+    starts = dict.fromkeys((0, 1, sim.block // 2, sim.block - 1, sim.block))
+    return [{"media": [image(sim.block + start, 2, "cat")]} for start in starts]
+
+
+_PARTS: dict[str, Callable[[Sim, list[int]], list[Details]]] = {
+    "token": _tokens,
+    "salt": _salts,
+    "lora": _lora_ids,
+    "digest": _digests,
+    "span": _spans,
+    "position": _positions,
+}
+
+
+@reaches("hit", "near miss")
+@case("REUSE-1", "KV-1", needs=REUSE, part=["token"], block=[1, 4, 16])
+@case("SCOPE-1", "SCOPE-2", needs=SALT, part=["salt"], block=[1, 4, 16])
+@case("SCOPE-1", "SCOPE-2", needs=LORA, part=["lora"], block=[1, 4, 16])
+@case("MEDIA-1", "MEDIA-2", needs=MEDIA, part=["digest"], block=[1, 4, 16])
+@case("MEDIA-1", "MEDIA-2", needs=MEDIA, part=["span"], block=[1, 4, 16])
+@case("MEDIA-1", "MEDIA-2", needs=MEDIA, part=["position"], block=[1, 4, 16])
+def keys_that_differ_in_one_place(sim: Sim, part: str) -> None:
+    prompt = sim.tokens(blocks=1) + [PLACEHOLDER] * (sim.block + 2) + sim.tokens(1, blocks=1)
+    variants = [{"tokens": prompt} | details for details in _PARTS[part](sim, prompt)]
+    for number, details in enumerate([*variants, variants[0]]):
+        sim.serve(f"r{number}", **details)
+
+
+@reaches("eviction", "hit after eviction")
+@case("KV-1", "REUSE-1", needs=REUSE, block=[1, 4, 16], first=[2, 3], pages=[5, 7])
+def recycled_page_gets_equal_tokens_after_another_prefix(sim: Sim, first: int) -> None:
+    """An entry that outlives its page passes any check that looks only at the block's tokens."""
+    heads, token = sim.tokens(3), sim.tokens(1)
+    longest = min(6, sim.pool_blocks - 1)
+    for turn, (head, blocks) in enumerate(
+        [(0, first), (1, longest), (0, first), (2, longest - 1)] * 2
+    ):
+        sim.serve(f"r{turn}", [heads[head], *token * (blocks * sim.block - 1 + turn // 4)])

@@ -1,0 +1,110 @@
+"""Requests that go on while memory runs out around them."""
+
+from kvconform.cases.registry import EDGES, ON_OFF, case, reaches
+from kvconform.configs import POLICIES
+from kvconform.ops.transfers import Transfer
+from kvconform.protocol import Capability
+from kvconform.sim.sim import Sim
+
+REUSE = [Capability.REUSE]
+LONE_KINDS = ["llama", "window-only", "state-only"]
+
+
+@reaches("no room", "decode into a new block")
+@case("CALL-1", "KV-1", "PAGE-2", block=[1, 4, 16], count=[2, 3], shared=ON_OFF, pages=12)
+@case("CALL-1", "KV-1", shape=["gemma", "mamba-hybrid"], count=[2], shared=ON_OFF, pages=12)
+@case("CALL-1", "CONN-3", count=[3], shared=ON_OFF, connector=[True], pages=12)
+def every_victim_runs_to_its_end(sim: Sim, count: int, shared: bool) -> None:
+    """The requests outgrow the pool together, so a manager that preempts by itself does so."""
+    blocks = sim.driver.room // count - sim.driver.layout.traits.spare_pages
+    stem = sim.tokens(blocks=shared)
+    seqs = [sim.prefill(f"r{n}", stem + sim.tokens(blocks=blocks - shared)) for n in range(count)]
+    for _ in range(2 * sim.block + 1):
+        if not (running := [seq for seq in seqs if not seq.remaining]):
+            break
+        sim.sample(*running)
+        sim.try_advance(*running)
+    for seq in seqs:
+        if sim.try_advance(seq):
+            sim.sample(seq)
+            sim.try_advance(seq)
+        sim.release("aborted" if seq.remaining else "finished", seq)
+
+
+@reaches("eviction", "chunked prefill")
+@case(
+    "CALL-1", "KV-1", shape=[*LONE_KINDS, "mamba-hybrid"], policy=POLICIES[:2], hit=ON_OFF, pages=8
+)
+def pool_turns_over_between_the_steps_of_a_request(sim: Sim, hit: bool) -> None:
+    """Whatever it has committed or hit, and does not hold, is evicted before it commits again."""
+    prompt = sim.tokens(blocks=5)
+    if hit:
+        sim.serve("earlier", prompt[: 2 * sim.block])
+    alice = sim.admit("alice", prompt)
+    sim.advance(alice, count=4 * sim.block - alice.reserved)
+    for _ in range(2):
+        sim.finish(*sim.crowd())
+        sim.overwrite_idle_memory()
+        sim.advance(alice)
+        sim.decode(alice)
+    sim.finish(alice)
+    sim.serve("bob", prompt + sim.tokens(1))
+
+
+@reaches("hit after eviction")
+@case(
+    "REUSE-3",
+    "PART-1",
+    "SNAP-2",
+    needs=REUSE,
+    shape=["llama", "gemma", "mamba-hybrid"],
+    edge=EDGES,
+    policy=POLICIES[:2],
+    pages=16,
+)
+def full_pool_serves_what_it_has_not_evicted(sim: Sim, edge: int) -> None:
+    prompts = [sim.tokens(edge, blocks=2) for _ in range(12)]
+    for number, prompt in enumerate(prompts):
+        sim.serve(f"r{number}", prompt)
+        sim.serve(f"again-{number}", prompts[max(0, number - number % 3)] + sim.tokens(1))
+
+
+@reaches("save", "duplicates")
+@case("CONN-7", "PAGE-3", "KV-2", needs=REUSE, saver=[0, 1], first=[0, 1], connector=True, pages=12)
+def save_of_a_prompt_that_was_computed_twice(sim: Sim, saver: int, first: int) -> None:
+    prompt = sim.tokens(1, blocks=2)
+    pair = [sim.admit(name, prompt) for name in ("alice", "bob")]
+    sim.advance(*pair)
+    for index in (first, 1 - first):
+        sim.release("finished", pair[index], save=index == saver)
+    sim.do(Transfer(pair[saver].name, "save-ends"))
+    sim.idle()
+    sim.abort(*sim.crowd())
+
+
+@reaches("save", "window slides")
+@case(
+    "CONN-7", shape=["gemma", "window-only", "sinks"], policy=POLICIES[:2], connector=True, pages=12
+)
+def save_of_a_request_that_has_left_its_window_behind(sim: Sim) -> None:
+    alice = sim.prefill("alice", sim.tokens(1, blocks=3))
+    sim.decode(alice, steps=2 * sim.block)
+    sim.overwrite_idle_memory()
+    sim.release("finished", alice, save=True)
+    sim.overwrite_idle_memory()
+
+
+@reaches("hit from a lower tier", "eviction")
+@case("TIER-3", "KV-1", needs=REUSE, host=[4, 7], disk=[0, 3], edge=[0, 1], pages=4)
+def full_tiers_serve_what_they_have_not_dropped(sim: Sim, edge: int) -> None:
+    """Each hit on the oldest prompt empties a place below, which the next victim can have."""
+    prompts = [sim.tokens(edge, blocks=1) for _ in range(12)]
+    for number, prompt in enumerate(prompts):
+        sim.serve(f"r{number}", prompt)
+        for back in (number % 3 + 3, 5, 6):
+            if number >= back and Capability.PROBE in sim.driver.capabilities:
+                sim.probe(prompts[number - back])
+        if number % 2 and number > 3:
+            sim.serve(f"again-{number}", prompts[number - 3 - number // 8] + sim.tokens(1))
+    for number, prompt in enumerate(prompts):
+        sim.visit(f"visitor-{number}", prompt + sim.tokens(1))

@@ -1,0 +1,42 @@
+"""Depth, width and length as a server sees them."""
+
+from functools import partial
+
+from kvconform.cases.registry import case, reaches
+from kvconform.protocol import Capability
+from kvconform.sim.sim import Sim
+
+MANY = 1100
+"""More than a recursion limit, and than a table of 1,024."""
+_AT_ONCE = 275
+
+scale_case = partial(case, "CALL-1", "REUSE-3", "PAGE-3", needs=[Capability.REUSE], patience=20)
+
+
+@reaches("hit", "chunked prefill")
+@scale_case(block=[4], chunk="block", pages=2 * MANY + 8)
+def prompt_in_thousands_of_chunks(sim: Sim) -> None:
+    prompt = sim.serve("alice", sim.tokens(1, blocks=2 * MANY)).tokens
+    sim.serve("bob", prompt)
+
+
+@reaches("hit", "batch")
+@scale_case(block=[4], pages=5 * MANY)
+def thousands_of_children_and_sharers_of_one_prefix(sim: Sim) -> None:
+    stem = sim.serve("seed", sim.tokens(blocks=1)).tokens
+    prompts = [stem + sim.tokens(blocks=1) for _ in range(2 * MANY)]
+    for first in range(0, len(prompts), _AT_ONCE):
+        wave = [sim.admit(f"r{n}", prompts[n]) for n in range(first, first + _AT_ONCE)]
+        sim.advance(*wave)
+        sim.finish(*wave)
+    for number in (0, MANY, -1):
+        sim.serve("again", prompts[number] + sim.tokens(1))
+
+
+@reaches("hit")
+@scale_case(block=[4], pages=MANY // 2)
+def conversation_of_a_thousand_turns(sim: Sim) -> None:
+    prompt: list[int] = []
+    for turn in range(MANY):
+        prompt += sim.tokens(1)
+        sim.serve(f"turn-{turn}", prompt, conversation="chat")

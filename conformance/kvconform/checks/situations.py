@@ -1,0 +1,132 @@
+"""Names the situations that events show, to prove that cases reach what they are meant to."""
+
+from collections.abc import Iterator
+
+from kvconform.checks.model.cache import CacheModel
+from kvconform.checks.model.ledger import common_length
+from kvconform.driver import events
+from kvconform.driver.state import Seq
+
+_Heard = events.Change | events.Abandoned | events.Measured | events.Probed | events.Announced
+_Shown = Iterator[tuple[str, object]]
+"""Each situation that an event could show, and whether it does."""
+
+
+class Situations:
+    def __init__(self, model: CacheModel) -> None:
+        self._model, self._state, self._size = model, model.state, model.state.block
+        self.shown: dict[str, bool] = {}
+
+    def observe(self, event: _Heard) -> None:
+        for name, is_shown in self._of(event) if not self._state.is_ending else ():
+            self.shown[name] = self.shown.get(name, False) or bool(is_shown)
+
+    def _of(self, event: _Heard) -> _Shown:
+        state, ledger = self._state, self._model.ledger
+        match event:
+            case events.LookedUp(seq, hit):
+                yield from self._of_hit(seq, hit)
+            case events.Skipping(seq, start):
+                yield "load", state.config.connector and start > seq.position
+                yield "hit through a store", state.config.store and start
+            case events.Scheduled(granted, loads):
+                in_decode = {span.start >= seq.prompt_length for seq, span in granted.items()}
+                yield "batch", len(granted) > 1
+                yield "prefill beside decode", len(in_decode) > 1
+                yield "asynchronous load", loads
+                yield "step reserved ahead", state.pending
+            case events.Computed(seq, span):
+                yield from self._of_step(seq, span)
+            case events.Reserved(waiting):
+                yield "no room", waiting and not self._model.budget.fits()
+                yield "overlapping turns", self._model.overlaps
+            case events.Denied():
+                yield "no room", True
+            case events.Measured(usages):
+                pools = zip(state.layout.pools, usages, strict=True)
+                yield (
+                    "eviction",
+                    ledger.gone or any(u.cached for p, u in pools if p.tier != "device"),
+                )
+                yield "record released", ledger.freed
+            case events.Released(seq, reason):
+                yield (
+                    "abort in prefill",
+                    reason == "aborted" and 0 < seq.most_granted < seq.prompt_length,
+                )
+                yield "preemption", reason == "preempted"
+                yield "save", seq.name in state.connector.saves
+            case events.Requeueing(after_failed_load=after_failed_load):
+                yield "failed load", after_failed_load
+            case events.Announced(kv_events):
+                yield "KV events", kv_events
+        for kind, name in _PLAIN.items():
+            yield name, isinstance(event, kind)
+
+    def _of_hit(self, seq: Seq, hit: int) -> _Shown:
+        state, size = self._state, self._size
+        others = [other for other in state.admitted[-16:] if other is not seq]
+        shared = {
+            other: min(common_length(other.tokens, seq.tokens), other.position) for other in others
+        }
+        owners = [other for other in others if hit and shared[other] >= hit]
+        yield "hit", hit
+        yield (
+            "near miss",
+            any(
+                hit < n < len(seq.tokens) or hit + size <= n or 0 < n < other.position
+                for other, n in shared.items()
+            ),
+        )
+        yield "partial hit", hit % size
+        yield "hit on a live request", any(state.live.get(other.name) is other for other in owners)
+        yield "hit on a reply", owners and all(other.prompt_length < hit for other in owners)
+        yield "hit after eviction", hit and self._model.budget.has_been_short
+        yield "hit on a state", hit and state.config.has_state
+        yield "hit past a window", any(r.recent < hit and not r.is_state for r in state.rules)
+        yield "hit in a scope", hit and (seq.scope.salt or seq.scope.lora_id is not None)
+        yield "hit on media", any(item.start < hit for item in seq.media)
+        below = zip(state.layout.pools, state.polled, strict=True)
+        yield "hit from a lower tier", hit and any(u.cached for p, u in below if p.tier != "device")
+
+    def _of_step(self, seq: Seq, span: range) -> _Shown:
+        state, size = self._state, self._size
+        first_block = span.start // size * size
+        yield "chunked prefill", span.stop < seq.prompt_length
+        yield "decode", span.start >= seq.prompt_length
+        yield (
+            "decode into a new block",
+            seq.prompt_length <= (span.stop - 1) // size * size >= span.start,
+        )
+        yield (
+            "window slides",
+            any(r.recent + size <= span.stop and not r.is_state for r in state.rules),
+        )
+        yield "drafts", seq.drafts
+        yield (
+            "turn ends",
+            seq.request.conversation
+            and state.settings.max_turns
+            and span.stop == seq.prompt_length,
+        )
+        yield (
+            "duplicates",
+            first_block + size <= span.stop
+            and any(
+                other.local_hit <= first_block < first_block + size <= other.position
+                and (other.scope, other.keys[: first_block + size])
+                == (seq.scope, seq.keys[: first_block + size])
+                for other in state.admitted[-16:]
+                if other is not seq and state.live.get(other.name) is other
+            ),
+        )
+
+
+_PLAIN = {
+    events.Probed: "probe",
+    events.Reverted: "revert",
+    events.Suspended: "suspension",
+    events.Abandoned: "abandoned step",
+    events.ConversationClosed: "conversation closed",
+    events.Emptied: "reset",
+}
