@@ -55,8 +55,8 @@ class CacheModel:
         self.residency = Residency(state)
         self.just_committed: list[Page] = []
         """Partial blocks and states, which a commit may copy, since the last call."""
-        self.maybe_copied: dict[Page, Seq] = {}
-        """The same since the last reservation, each with its request."""
+        self.maybe_copied: dict[Page, set[Seq]] = {}
+        """The same since the last reservation, each with the requests that committed it."""
         self.doubts: list[Doubt] = []
 
     def observe(self, event: events.Change) -> None:
@@ -255,7 +255,7 @@ class CacheModel:
     def _may_copy(self, seq: Seq, page: Page, is_followed: bool) -> None:
         self.just_committed.append(page)
         if is_followed:
-            self.maybe_copied[page] = seq
+            self.maybe_copied.setdefault(page, set()).add(seq)
         elif self.budget.may_have_evicted:
             self.ledger.excuse([page], Allowance.UNSEEN_MEMORY)
 

@@ -9,7 +9,6 @@ from kvconform.checks.model.cache import CacheModel
 from kvconform.checks.model.ledger import Page
 from kvconform.checks.model.residency import Place, Residency, Turnover
 from kvconform.driver import events
-from kvconform.driver.state import Seq
 
 
 @dataclass
@@ -27,9 +26,9 @@ class EvictionModel:
         self._state, self._ledger = cache.state, cache.ledger
         self._is_lru = cache.settings.traits.eviction == "lru"
         self._interval = Interval([usage.free for usage in cache.state.polled])
-        self._copies_due: deque[dict[Page, Seq | None]] = deque()
-        """For each pending step, the commits whose copies it may carry, with their request if that
-        still held its pages."""
+        self._copies_due: deque[dict[Page, bool]] = deque()
+        """For each pending step, the commits whose copies it may carry, and whether a request still
+        held the original."""
 
     def observe(self, event: events.Scheduled | events.Polled | events.Inspected) -> None:
         cache, interval = self._cache, self._interval
@@ -38,7 +37,7 @@ class EvictionModel:
                 pass
             case events.Scheduled():
                 holders = set(self._state.holders())
-                due = {p: seq if seq in holders else None for p, seq in cache.maybe_copied.items()}
+                due = {page: bool(seqs & holders) for page, seqs in cache.maybe_copied.items()}
                 self._copies_due.append(due)
                 cache.maybe_copied.clear()
             case events.Polled(before, after):
@@ -56,7 +55,7 @@ class EvictionModel:
                     self._judge(turnover, due)
                 self._interval = Interval([-1 if is_ahead else u.free for u in self._state.polled])
 
-    def _judge(self, turnover: Turnover, copies_due: dict[Page, Seq | None]) -> None:
+    def _judge(self, turnover: Turnover, copies_due: dict[Page, bool]) -> None:
         """Of the pages that were taken, those that were not free were evicted.
 
         Where contents lay in two places, the one that is overwritten may or may not have been in
@@ -102,7 +101,7 @@ class EvictionModel:
         if not self._is_lru:
             self._ledger.excuse(needless, Allowance.NEEDLESS_EVICTION)
 
-    def _may_have_lost_copy(self, pool: int, live: Seq | None, copies: int) -> bool:
+    def _may_have_lost_copy(self, pool: int, is_held: bool, copies: int) -> bool:
         """Whether a commit's copy may have been made, and evicted before it could be seen."""
         state, interval = self._state, self._interval
         if interval.least_free[pool] > interval.free_pages_used[pool] and self._is_lru:
@@ -113,4 +112,4 @@ class EvictionModel:
         is_by_age = len(priorities) == 1 and not state.settings.max_turns
         has_older = state.polled[pool].cached > interval.newly_idle[pool] + copies
         # Once its request has ended, the original would be free, and so be taken first.
-        return bool(live or copies > len(state.rules)) and not (is_by_age and has_older)
+        return (is_held or copies > len(state.rules)) and not (is_by_age and has_older)
