@@ -42,6 +42,15 @@ def hit_renews_a_prefix(sim: Sim, earlier_hits: int = 0) -> None:
     expect_kept(sim, "EVICT-1", "not-renewed", other, 0)
 
 
+@lru_case("EVICT-1", needs=[Capability.REUSE, Capability.POLICIES], shape=["window-only", "gemma"])
+@lru_case("EVICT-1", shape=["llama"])
+def hit_renews_only_the_blocks_that_it_matches(sim: Sim) -> None:
+    older, newer = (sim.serve(name, sim.tokens(blocks=2)).tokens for name in ("older", "newer"))
+    sim.serve("fan", older[: sim.block] + sim.tokens(blocks=1))
+    sim.leave_room_for(4)
+    expect_kept(sim, "EVICT-1", "newer-again", newer, 2)
+
+
 @lru_case("EVICT-2", block=BLOCKS, chunk=["block", "whole"], kept=[1, 4])
 def prefix_shrinks_from_its_tail(sim: Sim, kept: int) -> None:
     prompt = sim.serve("alice", sim.tokens(blocks=5)).tokens

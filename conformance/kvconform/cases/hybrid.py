@@ -12,6 +12,7 @@ WINDOWS_ONLY = ["window-only", "two-windows", "sinks"]
 
 
 @case("KV-1", "HYB-3", shape=MIXES, block=[1, 4, 16], chunk=["short", "whole"], pages=24)
+@case("KV-1", "HYB-3", shape=MIXES, reuse=[False], chunk="short", pages=24)
 def windows_and_states_slide_through_prefill_and_decode(sim: Sim) -> None:
     alice = sim.admit("alice", sim.tokens(-1, blocks=5))
     bob = sim.admit("bob", sim.tokens(1))

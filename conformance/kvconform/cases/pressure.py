@@ -37,18 +37,30 @@ def every_victim_runs_to_its_end(sim: Sim, count: int, shared: bool) -> None:
 )
 def pool_turns_over_between_the_steps_of_a_request(sim: Sim, hit: bool) -> None:
     """Whatever it has committed or hit, and does not hold, is evicted before it commits again."""
-    prompt = sim.tokens(blocks=5)
+    prompt = sim.tokens(blocks=6)
     if hit:
         sim.serve("earlier", prompt[: 2 * sim.block])
     alice = sim.admit("alice", prompt)
     sim.advance(alice, count=4 * sim.block - alice.reserved)
-    for _ in range(2):
+    for _ in range(3):
         sim.finish(*sim.crowd())
         sim.overwrite_idle_memory()
-        sim.advance(alice)
-        sim.decode(alice)
+        if not alice.remaining:
+            sim.sample(alice)
+        sim.advance(alice, count=sim.block)
     sim.finish(alice)
     sim.serve("bob", prompt + sim.tokens(1))
+
+
+@reaches("window slides", "chunked prefill")
+@case("HYB-3", traits={"sheds_windows": True}, shape="window-only", reuse=ON_OFF, pages=8)
+def prompt_longer_than_the_pool_slides_through(sim: Sim) -> None:
+    """A manager need not take such a prompt. One that has begun it must not wait for itself."""
+    chunk = (sim.pool_blocks - 3) * sim.block
+    alice = sim.try_admit("alice", sim.tokens(3 * chunk))
+    if alice and sim.try_advance(alice, count=chunk):
+        sim.chunk = chunk
+        sim.expect("HYB-3", sim.try_advance(alice), "alice waits for pages that she holds herself")
 
 
 @reaches("hit after eviction")

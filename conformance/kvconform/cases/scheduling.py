@@ -63,16 +63,16 @@ def only_accepted_drafts_become_reusable(sim: Sim, accepted: int) -> None:
     needs=[Capability.REUSE],
     shape=REWINDABLE[:2],
     max_drafts=6,
-    computed=ON_OFF,
+    computed=[0, 2, 7],
     reason=["aborted", "finished"],
 )
-def request_ends_with_drafts_pending(sim: Sim, computed: bool, reason: Reason) -> None:
-    alice = sim.prefill("alice", sim.tokens(-2, blocks=2))
+def request_ends_with_drafts_pending(sim: Sim, computed: int, reason: Reason) -> None:
+    alice = sim.prefill("alice", sim.tokens(-1, blocks=2))
     sim.sample(alice)
     sim.do(Propose("alice", sim.tokens(sim.config.max_drafts)))
     proposed = list(alice.tokens)
     if computed:
-        sim.advance(alice)
+        sim.advance(alice, count=computed)
     sim.release(reason, alice)
     with sim.blame("DRAFT-2", "REUSE-1", "REUSE-6", "KV-1"):
         sim.serve("follows-the-drafts", proposed + sim.tokens(1))

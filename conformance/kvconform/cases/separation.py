@@ -6,7 +6,7 @@ from typing import Any
 from kvconform.cases.registry import case
 from kvconform.cases.scopes import image
 from kvconform.ops.steps import Reserve, Revert, Run
-from kvconform.protocol import Capability, Scope
+from kvconform.protocol import Capability, Reason, Scope
 from kvconform.sim.sim import Sim
 
 FIELDS = {"lora": Capability.LORA, "salt": Capability.SALT, "media": Capability.MEDIA}
@@ -113,3 +113,12 @@ def disk_folder_is_shared_with_another_model(sim: Sim) -> None:
             sim.expect_hit("TIER-2", other.serve("other-model", prompt), 0)
         other.overwrite_idle_memory()
         sim.expect_hit("TIER-2", sim.serve("alice-again", prompt), 3 * sim.block)
+
+
+@case("REUSE-6", "KV-1", edge=[-1, 0], reason=["finished", "preempted"], store=True, pages=6)
+def store_gets_no_token_that_was_only_sampled(sim: Sim, edge: int, reason: Reason) -> None:
+    alice = sim.prefill("alice", sim.tokens(edge, blocks=2))
+    sim.sample(alice)
+    sim.release(reason, alice)
+    with sim.sibling() as other:
+        other.serve("bob", alice.tokens + sim.tokens(blocks=1))

@@ -26,7 +26,7 @@ def watch(state: State, contents: ContentCheck, notes: Notes, store: Ledger) -> 
     """A check sees the model as it was before an event, but for the evictions that it shows."""
     model = CacheModel(state, notes, store)
     observers: list[Any] = [contents, model.residency, EvictionModel(model, model.residency)]
-    observers += [ShortageModel(model)]
+    observers += [ShortageModel(model), model.turns]
     observers += [*(check(model) for check in CHECKS), model, ConversationModel(model)]
     observers += [StoreModel(state, store)] if state.config.store else []
     if notes.situations is not None:

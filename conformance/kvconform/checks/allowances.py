@@ -40,6 +40,7 @@ class Allowance(Enum):
     HELD_BACK_WINDOWS = "No window page is freed while a snapshot may lie ahead."
     DRAFT_WINDOWS = "Windows are widened by the number of drafts."
     LAST_PROMPT_TOKEN = "A last prompt token that is computed alone counts as generation."
+    TURN_AT_EACH_ATTEMPT = "Each attempt to schedule a first chunk warns again, or begins the turn."
 
     def __str__(self) -> str:
         return self.name.lower()

@@ -1,5 +1,8 @@
 """The warnings about overlapping turns. What turns keep and free is judged by their hits."""
 
+from collections import Counter
+
+from kvconform.checks.allowances import Allowance
 from kvconform.checks.model.cache import CacheModel
 from kvconform.driver import events
 from kvconform.driver.errors import Violation
@@ -7,12 +10,21 @@ from kvconform.driver.errors import Violation
 
 class OverlapCheck:
     def __init__(self, model: CacheModel) -> None:
-        self._notices, self._overlaps = model.state.notices, model.overlaps
+        self._notices, self._turns = model.state.notices, model.turns
+        self._allowances = model.allowances
 
     def observe(self, event: events.Reserved) -> None:
+        turns = self._turns
         warnings = [notice.message for notice in self._notices if notice.topic == "overlap"]
-        names = [str(seq.request.conversation) for seq in self._overlaps]
-        if len(warnings) != len(names) or not all(map(str.__contains__, warnings, names)):
-            expected = f"one that names the conversation for each of {self._overlaps}"
-            message = "overlapping turns and warnings do not match"
-            raise Violation("CONV-4", message, expected=expected, found=warnings)
+        if not (warnings or turns.overlaps):
+            return
+        owed = Counter(str(seq.request.conversation) for seq in turns.overlaps)
+        is_silent = any(sum(name in text for text in warnings) < n for name, n in owed.items())
+        surplus = len(warnings) - owed.total() - turns.optional_warnings
+        expected = f"one that names the conversation for each of {turns.overlaps}"
+        message = "overlapping turns and warnings do not match"
+        violation = Violation("CONV-4", message, expected=expected, found=warnings)
+        if is_silent or surplus > turns.warnings_by_quirk:
+            raise violation
+        if surplus > 0:
+            self._allowances.use(Allowance.TURN_AT_EACH_ATTEMPT, violation.finding)

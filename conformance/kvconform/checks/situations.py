@@ -39,7 +39,7 @@ class Situations:
                 yield from self._of_step(seq, span)
             case events.Reserved(waiting):
                 yield "no room", waiting and not self._model.budget.fits()
-                yield "overlapping turns", self._model.overlaps
+                yield "overlapping turns", self._model.turns.overlaps
             case events.Denied():
                 yield "no room", True
             case events.Measured(usages):

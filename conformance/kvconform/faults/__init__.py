@@ -31,6 +31,8 @@ _THEMES = (
     "tiers",
     "scheduling",
     "orders",
+    "pressure",
+    "scale",
     "config",
 )
 

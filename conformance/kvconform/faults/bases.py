@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 from kvconform import protocol
@@ -118,3 +119,17 @@ class Deduplicating(Hooked):
                 pool.lock(theirs[duplicates])
                 pool.unlock(ours[duplicates], request.priority)
                 ours[duplicates] = theirs[duplicates]
+
+
+class Evicting(Hooked):
+    """Can override what becomes of the pages that a full pool gives up."""
+
+    def __init__(self, setup: protocol.Setup) -> None:
+        super().__init__(setup)
+        self.has_evicted = False
+        for group in self.groups:
+            group.pool.on_evict = partial(self.evict, group)
+
+    def evict(self, group: Group, pages: Pages) -> None:
+        self.has_evicted = True
+        self.unindex(group, pages)

@@ -1,14 +1,15 @@
 """Every place where a fault reaches into kvref, and every use of one of its private names."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvconform.adapters.kvref import Manager
-from kvconform.protocol import Setup
+from kvconform.protocol import Layout, Setup
 from kvref.cache import Growth
 from kvref.connectors import RequestData
 from kvref.connectors.folder import FolderScheduler
@@ -34,6 +35,9 @@ def divert(method: Method, replacement: Method) -> Method:
 class Hooked(Manager):
     """The adapter's manager, with kvref's inner decisions as methods that a fault can override."""
 
+    declares: ClassVar[dict[str, Any]] = {}
+    """The traits in which it differs from kvref."""
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.setup, self.block = setup, setup.tokens_per_block
@@ -52,6 +56,10 @@ class Hooked(Manager):
         self._commit = divert(self._cache.commit, self.commit)
         self._take_over = divert(self._cache._take_over, self.take_over)
         self._commit_end = divert(self.policy.commit_end, self.commit_end)
+
+    def layout(self) -> Layout:
+        layout = super().layout()
+        return replace(layout, traits=replace(layout.traits, **self.declares))
 
     def grant(self, request: Request, count: int) -> range | None:
         return self._grant(request, count)
@@ -103,9 +111,19 @@ class Hooked(Manager):
         """By group, what the index has for the tokens that the request has committed."""
         return self._cache._stored(request).table
 
+    def has_lost_its_commits(self, request: Request) -> bool:
+        return self._cache._stored(request).length < request.committed
+
     def unindex(self, group: Group, pages: Pages) -> None:
         if len(cached := pages[group.pool.cached[pages]]):
             self._cache._tree.remove(group, cached)
+
+    def drop_idle_pages(self) -> None:
+        for group in self.groups:
+            self.unindex(group, np.flatnonzero(group.pool.locks == 0))
+
+    def stop_matching_inside_blocks(self) -> None:
+        self._cache._matcher = self._cache._matcher._replace(partial=False)
 
     def start_from(self, request: Request, length: int, table: Pages) -> None:
         """Replace the request's hit by one of this length, on these pages."""

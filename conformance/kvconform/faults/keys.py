@@ -220,3 +220,16 @@ class KeyIsAPolynomial(WeakKeys):
 
     def key(self, parent: int, block: list[int]) -> int:
         return reduce(lambda key, token: (key * 1_000_003 + token) % 2**64, block, parent)
+
+
+@fault(
+    "digest-is-cut-to-its-end",
+    "MEDIA-1",
+    "keys_that_differ_in_one_place[part=digest,block=4]",
+    "LMCache#4783",
+)
+class DigestIsCutToItsEnd(Rekeyed):
+    """Only the last two bytes of a media digest reach the key."""
+
+    def as_keyed(self, request: protocol.Request) -> protocol.Request:
+        return replace(request, media=[replace(m, digest=m.digest[-2:]) for m in request.media])

@@ -9,8 +9,10 @@ import numpy as np
 from kvconform import protocol
 from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import fault
+from kvconform.faults.variants import DECLARES_LITTLE, DeclaresLittle
 from kvconform.protocol import Admission, Reason, Setup
 from kvref.pages import NO_PAGE
+from kvref.request import Request
 
 Events = list[protocol.Stored | protocol.Removed]
 
@@ -187,3 +189,17 @@ class EventIdsOmitTheSalt(Hooked):
                 unsalted = hash((parent, event.scope.lora_id, *event.media, *tokens))
                 parent = self._ids.setdefault(name, unsalted)
         return replace(event, blocks=[self._ids[name] for name in event.blocks])
+
+
+@fault(
+    "quirk-is-not-declared",
+    "TRAIT-1",
+    "windows_and_states_slide_through_prefill_and_decode[shape=gemma,block=1,chunk=short]",
+    base=DECLARES_LITTLE,
+)
+class QuirkIsNotDeclared(DeclaresLittle):
+    """A last prompt token that is computed alone counts as generation, and no trait says so."""
+
+    def look_up(self, request: Request) -> int:
+        request.expected_prompt_length = len(request.tokens) - 1
+        return super().look_up(request)

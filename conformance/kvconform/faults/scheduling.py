@@ -67,7 +67,7 @@ class DraftsAreCommitted(Hooked):
 @fault(
     "pending-drafts-are-committed-at-release",
     "DRAFT-2",
-    "request_ends_with_drafts_pending[shape=llama,computed=on,reason=aborted]",
+    "request_ends_with_drafts_pending[shape=llama,computed=7,reason=aborted]",
 )
 class PendingDraftsAreCommittedAtRelease(Hooked):
     """A request that ends commits all that it has computed, its unverified drafts too."""

@@ -96,3 +96,23 @@ class RevertedStepIsSaved(Hooked):
             self.link.worker.computed_requests = set(granted)
             self.link.worker.wait_for_save(self.link.stream)
         super().revert(granted)
+
+
+@fault(
+    "sampled-token-is-saved",
+    "KV-1",
+    "store_gets_no_token_that_was_only_sampled[edge=-1,reason=finished]",
+    "vllm#54288",
+    WITH_TENSORS,
+)
+class SampledTokenIsSaved(Hooked):
+    """At a request's end the store saves a block that ends with a token which never ran."""
+
+    def release(self, request: str, reason: protocol.Reason) -> None:
+        ending = self.live[request]
+        step = range(ending.history, len(ending.tokens))
+        completes_a_block = len(step) == 1 and not step.stop % self.block and self.block > 1
+        if self.link and self.setup.store and completes_a_block and ending.totals:
+            self.link.begin_step({ending: step})
+            self.link.end_step({request})
+        super().release(request, reason)

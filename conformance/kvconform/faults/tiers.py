@@ -180,3 +180,25 @@ class ResetClearsOnlyTheDevice(Hooked):
     def _clear_device(self) -> None:
         for group in self.groups:
             self.unindex(group, np.flatnonzero(group.pool.physical < group.pool.size))
+
+
+@fault(
+    "emptied-host-page-queues-last",
+    "REUSE-3",
+    "full_tiers_serve_what_they_have_not_dropped[host=4,disk=0,edge=0]",
+    "TensorRT-LLM#18868",
+)
+class EmptiedHostPageQueuesLast(Tiered):
+    """A host page that an onboard has emptied is used only after those that hold blocks."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._has_been_full: set[Tier] = set()
+
+    def make_room(self, pool: PagePool, tier: Tier, count: int) -> None:
+        if count > len(tier.free):
+            self._has_been_full.add(tier)
+            host = tier.below if tier is pool.device else None
+            if host and host in self._has_been_full and host.free and host.idle.length:
+                super().make_room(pool, host, len(host.free) + 1)
+        super().make_room(pool, tier, count)

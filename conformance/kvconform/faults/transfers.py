@@ -1,6 +1,6 @@
 """Managers that mishandle a load or a save that is under way, or one that fails."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from kvconform import protocol
@@ -10,7 +10,7 @@ from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import fault
 from kvconform.faults.variants import SHARES_LOADS, SharesLoads
 from kvconform.protocol import Finished, Reason, Setup
-from kvref.pages import Pages
+from kvref.pages import Pages, present
 from kvref.request import Request
 
 
@@ -178,3 +178,65 @@ class RecoveryAssumesOneGroup(Hooked):
         if request.id in self.live:
             (_only_table,) = request.table.pages
         return super().look_up(request)
+
+
+@fault(
+    "pinned-page-is-queued-twice",
+    "PAGE-3",
+    "save_of_a_prompt_that_was_computed_twice[saver=1,first=0]",
+    "TensorRT-LLM#12667",
+)
+class PinnedPageIsQueuedTwice(Hooked):
+    """A save pins the cached copy of each block. An idle one stays in the queue, and the end of
+    the save queues it again."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._duplicates: set[str] = set()
+        self._pinned: dict[str, Pages] = {}
+
+    def commit(self, request: Request, end: int, *, copy_tail: bool) -> None:
+        if self.indexed(request, end).shape[1] > request.committed // self.block:
+            self._duplicates.add(str(request.id))
+        super().commit(request, end, copy_tail=copy_tail)
+
+    def release(self, request: str, reason: Reason) -> None:
+        ending, pool = self.live[request], self.groups[0].pool
+        cached = present(self.indexed(ending, ending.committed)[0])
+        idle = cached[pool.locks[cached] == 1]
+        super().release(request, reason)
+        if self.is_saving(request) and request in self._duplicates:
+            self._pinned[request] = idle
+
+    def computed(self, granted: Mapping[str, range]) -> None:
+        super().computed(granted)
+        for name in self._pinned.keys() - self.leaving.keys():
+            free_again(self.groups[0], self._pinned.pop(name))
+
+
+@fault(
+    "save-names-freed-window-pages",
+    "CONN-7",
+    "save_of_a_request_that_has_left_its_window_behind[shape=gemma,policy=all_reusable]",
+    "vllm#42959",
+)
+class SaveNamesFreedWindowPages(Relaying):
+    """The connector's table keeps the window pages that the request has given back."""
+
+    class relay(Relay):
+        def __init__(self, connector: protocol.Connector) -> None:
+            super().__init__(connector)
+            self._pages: dict[tuple[str, int, int], int] = {}
+
+        def build_connector_meta(self, updates: Sequence[protocol.TableUpdate]) -> None:
+            for update in updates:
+                for block, page in enumerate(update.pages, update.first_block):
+                    self._pages.setdefault((update.request, update.group, block), page)
+            self.connector.build_connector_meta(updates)
+
+        def request_finished(self, request: str, tables: Sequence[Sequence[int]]) -> bool:
+            stale = [
+                [self._pages.get((request, g, b), p) if p < 0 else p for b, p in enumerate(row)]
+                for g, row in enumerate(tables)
+            ]
+            return self.connector.request_finished(request, stale)

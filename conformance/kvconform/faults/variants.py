@@ -1,9 +1,10 @@
 """Valid managers that differ from kvref. Each must pass, and some are the bases of faults."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from random import Random
+from typing import ClassVar
 
 from kvconform import protocol
 from kvconform.faults.bases import Deduplicating, Publishing, held
@@ -20,9 +21,7 @@ from kvref.request import Request
 class PublishesOnReserve(Publishing):
     """Indexes a chunk's whole blocks as soon as they have pages, for those who share its step."""
 
-    def layout(self) -> Layout:
-        layout = super().layout()
-        return replace(layout, traits=replace(layout.traits, publishes="reserved"))
+    declares: ClassVar = {"publishes": "reserved"}
 
     def grant(self, request: Request, count: int) -> range | None:
         span = super().grant(request, count)
@@ -79,12 +78,48 @@ class LooksUpWhenScheduled(Hooked):
             super().release(request, reason)
 
 
+class Preempts(LooksUpWhenScheduled):
+    """When a request finds no room to decode, the youngest gives its pages back and is queued."""
+
+    declares: ClassVar = {"retention": "unspecified"}
+
+    def __init__(self, setup: protocol.Setup) -> None:
+        super().__init__(setup)
+        self._admitted: dict[str, protocol.Request] = {}
+
+    def admit(self, request: protocol.Request) -> int | protocol.Admission:
+        self._admitted[request.id] = request
+        return super().admit(request)
+
+    def reserve(self, wanted: Mapping[str, int]) -> protocol.Reservation:
+        decoding = [r for r in map(self.live.get, wanted) if r and r.history >= r.prompt_length]
+        victims = []
+        while len(self.live) > 1 and not self._fit([r for r in decoding if r.id in self.live]):
+            victims.append(self.preempt(list(self.live.values())[-1]))
+        staying = {name: count for name, count in wanted.items() if name not in victims}
+        return replace(super().reserve(staying), preempted=victims)
+
+    def preempt(self, victim: Request) -> str:
+        name = str(victim.id)
+        self.release(name, "preempted")
+        self._queued[name] = replace(self._admitted[name], tokens=victim.tokens.tolist())
+        return name
+
+    def _fit(self, decoding: Sequence[Request]) -> bool:
+        pages = [self.pages_wanted(r, len(r.tokens), loading=False) for r in decoding]
+        return all(sum(n[g.index] for n in pages) <= g.pool.available for g in self.groups)
+
+
 class WithoutPolicies(Hooked):
     """Promises nothing about where windows and states stay reusable."""
 
-    def layout(self) -> Layout:
-        layout = super().layout()
-        return replace(layout, traits=replace(layout.traits, retention="unspecified"))
+    declares: ClassVar = {"retention": "unspecified"}
+
+
+class DeclaresLittle(Hooked):
+    """Names no order of eviction and no list of quirks, as an adapter does by default."""
+
+    declares: ClassVar = {"eviction": "unspecified", "quirks": None}
 
 
 class SharesLoads(Hooked):
@@ -150,15 +185,13 @@ class SharesLoads(Hooked):
 class EvictsAtRandom(Hooked):
     """Takes any idle page, in every tier, and declares no order of eviction."""
 
+    declares: ClassVar = {"eviction": "unspecified"}
+
     def __init__(self, setup: protocol.Setup) -> None:
         super().__init__(setup)
         self._random = Random(0)
         for tier in (tier for group in self.groups for tier in group.pool.tiers):
             divert(tier.idle.peek, partial(self._any_pages, tier.idle))
-
-    def layout(self) -> Layout:
-        layout = super().layout()
-        return replace(layout, traits=replace(layout.traits, eviction="unspecified"))
 
     def _any_pages(self, queue: EvictionQueue, count: int) -> Pages:
         pages = queued(queue)
@@ -171,20 +204,17 @@ _ALL_BUT_LAYER_KINDS = frozenset(Capability) - {
     Capability.RECURRENT,
     Capability.COMPRESSED,
 }
+_NOT_QUEUED = frozenset({Capability.CONNECTOR, Capability.CONNECTOR_MIXES, Capability.SUSPEND})
 _OF_POLICIES = {Capability.POLICIES, Capability.CONVERSATIONS, Capability.BRANCH_SNAPSHOTS}
 
 PUBLISHES_ON_RESERVE = Variant("publishes-on-reserve", PublishesOnReserve)
-LOOKS_UP_WHEN_SCHEDULED = Variant(
-    "looks-up-when-scheduled",
-    LooksUpWhenScheduled,
-    frozenset(
-        {
-            Capability.CONNECTOR,
-            Capability.CONNECTOR_MIXES,
-            Capability.SUSPEND,
-        }
-    ),
+LOOKS_UP_WHEN_SCHEDULED = Variant("looks-up-when-scheduled", LooksUpWhenScheduled, _NOT_QUEUED)
+PREEMPTS = Variant(
+    "preempts",
+    Preempts,
+    _NOT_QUEUED.union(_OF_POLICIES, [Capability.DRAFTS, Capability.RUN_AHEAD, Capability.STATS]),
 )
+DECLARES_LITTLE = Variant("declares-little", DeclaresLittle, frozenset({Capability.PRIORITIES}))
 WITHOUT_POLICIES = Variant("without-policies", WithoutPolicies, frozenset(_OF_POLICIES))
 SHARES_LOADS = Variant(
     "shares-loads",
@@ -198,6 +228,8 @@ VARIANTS = {
         PLAIN,
         PUBLISHES_ON_RESERVE,
         LOOKS_UP_WHEN_SCHEDULED,
+        PREEMPTS,
+        DECLARES_LITTLE,
         WITHOUT_POLICIES,
         SHARES_LOADS,
         Variant("without-reuse", WithoutReuse, _ALL_BUT_LAYER_KINDS),

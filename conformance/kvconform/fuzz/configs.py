@@ -1,6 +1,6 @@
 """Random configurations, within what an implementation has declared."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from kvconform.configs import POLICIES, SHAPES, SNAPSHOTS, take_config
@@ -26,14 +26,24 @@ POOLS = (5, 7, 9, 13, _ROOMY, _ROOMY)
 """A pool is tight, so that it evicts and refuses, or roomy, so that it never does."""
 _BLOCKS = (1, 2, 3, 4, 4, 4, 8, 16)
 _ATTEMPTS = 64
+_EXTRAS: list[dict[str, Any]] = [
+    {"reuse": False},
+    {"store": True, "connector": False},
+    {"connector": True},
+    {"rewind": 1, "policy": POLICIES[0]},
+    {"max_drafts": 3},
+    {"events": 2**16},
+    {"host": 3},
+]
+"""One of them is added to half of all configurations, whatever their profile."""
 
 
 def any_config(random: StableRandom, declared: Declaration, pools: Sequence[int] = POOLS) -> Config:
     profiles = [name for name, needs in NEEDS.items() if set(needs) <= set(declared.capabilities)]
     blocks = _BLOCKS if declared.block_sizes is None else sorted(declared.block_sizes)[:3]
-    return random_config(
-        random, random.pick(profiles), random.pick(blocks), declared.capabilities, pools
-    )
+    profile, block = random.pick(profiles), random.pick(blocks)
+    extra = random.pick(_EXTRAS) if random.chance(0.5) else {}
+    return random_config(random, profile, block, declared.capabilities, pools, extra)
 
 
 def random_config(
@@ -42,10 +52,14 @@ def random_config(
     block: int,
     declared: Collection[Capability],
     pools: Sequence[int] = POOLS,
+    extra: Mapping[str, Any] | None = None,
 ) -> Config:
     """Features are left out more and more often, until the backend can take what is left."""
     for attempt in range(_ATTEMPTS + 1):
-        config = _draw(random, profile, block, pools, 1 - attempt / _ATTEMPTS)
+        arguments, layers = _draw(random, profile, block, pools, 1 - attempt / _ATTEMPTS)
+        if extra and attempt < 4 and not ("max_drafts" in extra and "snapshots" in arguments):
+            arguments |= extra
+        config = take_config(arguments, layers)
         if config.needs() <= set(declared):
             break
     return config
@@ -53,7 +67,7 @@ def random_config(
 
 def _draw(
     random: StableRandom, profile: str, block: int, pools: Sequence[int], eagerness: float
-) -> Config:
+) -> tuple[dict[str, Any], tuple[Layer, ...]]:
     def uses(feature: str, probability: float) -> bool:
         earlier = PROFILES.index(feature) < PROFILES.index(profile)
         return feature == profile or (earlier and random.chance(probability * eagerness))
@@ -88,7 +102,7 @@ def _draw(
         arguments["snapshots"] = random.pick(list(SNAPSHOTS))
     elif profile in ("connector", "tiers") and perhaps(0.3):
         arguments["max_drafts"] = random.pick([1, 3, 2 * block + 1])
-    return take_config(arguments, layers)
+    return arguments, layers
 
 
 def _layers(random: StableRandom, block: int, eagerness: float) -> tuple[Layer, ...]:

@@ -39,7 +39,7 @@ _MOVES = (
     *(CloseConversation.draw, Reset.draw),
 )
 """Baselines list these walks, so neither their moves nor their order may change."""
-_WARM_MOVES = (*_MOVES, Propose.draw_and_abort)
+_WARM_MOVES = (*_MOVES, Propose.draw_with_any_budget)
 _WARM_CASES, _WARM_WALKS_BY_CASE, _WARM_LENGTH = 32, 4, 60
 _SMALL_POOLS = (4, 5, 6, 8, 11, 16)
 

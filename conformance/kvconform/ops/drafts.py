@@ -33,13 +33,15 @@ class Propose(RequestOp):
         seq.extend(drafts)
         seq.drafts = len(drafts)
 
-    @move(2, suits=lambda driver: driver.config.max_drafts)
+    @move(4, suits=lambda driver: driver.config.max_drafts)
     @staticmethod
-    def draw_and_abort(walk: Walk) -> None:
+    def draw_with_any_budget(walk: Walk) -> None:
+        """The step may have room for only some of the drafts, and the request may end after it."""
         if seq := _propose(walk):
-            if walk.random.chance(0.7):
-                walk.do(Step({seq.name: seq.remaining}))
-            walk.do(Release(seq.name, "abort"))
+            if count := walk.random.below(1 + seq.remaining):
+                walk.do(Step({seq.name: count}))
+            if walk.random.chance(0.5) or not walk.do(Accept(seq.name, walk.random.below(2))):
+                walk.do(Release(seq.name, walk.random.pick(["abort", "finish", "preempt"])))
 
 
 def _propose(walk: Walk) -> Seq | None:

@@ -13,6 +13,7 @@ Quirk = Literal[
     "held_back_windows",
     "draft_windows",
     "last_prompt_token",
+    "turn_at_each_attempt",
 ]
 """Ways in which TensorRT-LLM does less than the spec asks. docs/adapters.md describes each."""
 

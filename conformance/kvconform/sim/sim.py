@@ -84,7 +84,10 @@ class Sim:
             yield other
 
     def do(self, op: Op) -> Measures:
-        return self.loop.do(replace(op, manager=self._name) if self._name else op)
+        measures = self.loop.do(replace(op, manager=self._name) if self._name else op)
+        if self.model.doubts and isinstance(op, Admit | Probe) and not self.driver.pending:
+            self.do(Step({}))  # Or else the request's own victims might pass for the cause.
+        return measures
 
     def tokens(self, count: int = 0, *, blocks: int = 0) -> list[int]:
         """New tokens. No id comes twice until the whole vocabulary has been used."""
@@ -230,6 +233,8 @@ class Sim:
         if driver.holders():
             self.overwrite_idle_memory()
         self.abort(*self.live.values())
+        if driver.leaving:  # A transfer may outlast every request.
+            self.idle()
         for name in driver.leaving:
             if name in driver.connector.loads:
                 self.do(Transfer(name, "load-ends"))
@@ -237,6 +242,10 @@ class Sim:
                 self.do(Transfer(name, "save-ends"))
         if driver.leaving:
             self.idle()
+        message = (
+            f"the connector is not asked whether the transfers of {[*driver.leaving]} have ended"
+        )
+        self.expect("CONN-7", not driver.leaving, message)
         driver.usage()
         with self.blame("PAGE-3", "PAGE-2"):
             self.leave_room_for(0)

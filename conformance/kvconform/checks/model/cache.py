@@ -11,6 +11,7 @@ from kvconform.checks.model.budget import Budget
 from kvconform.checks.model.commits import Commit
 from kvconform.checks.model.ledger import Block, Ledger, Page
 from kvconform.checks.model.residency import Residency
+from kvconform.checks.model.turns import Turns
 from kvconform.driver import events
 from kvconform.driver.errors import Violation
 from kvconform.driver.rules import Rule, blocks_for
@@ -50,8 +51,7 @@ class CacheModel:
         self.ledger = Ledger(state.block, state.rules)
         self.live: dict[Seq, Holdings] = {}
         self.found_no_room: set[Seq] = set()
-        self.overlaps: list[Seq] = []
-        """The requests that arrived while their conversation had an active turn."""
+        self.turns = Turns(state, self.allowances)
         self.residency = Residency(state)
         self.just_committed: list[Page] = []
         """Partial blocks and states, which a commit may copy, since the last call."""

@@ -1,4 +1,4 @@
-"""Turns and their records, and which pages must be gone once a record is released."""
+"""The records of turns, and which pages must be gone once a record is released."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -10,6 +10,8 @@ from kvconform.checks.model.ledger import Page
 from kvconform.driver import events
 from kvconform.driver.rules import blocks_for
 from kvconform.driver.state import Seq
+
+_Heard = events.Computed | events.ConversationClosed | events.Inspected | events.Emptied
 
 
 class Record(NamedTuple):
@@ -23,44 +25,26 @@ class Record(NamedTuple):
 class ConversationModel:
     def __init__(self, cache: CacheModel) -> None:
         self._cache, self._settings = cache, cache.settings
-        self._active: dict[str, Seq] = {}
         self._records: dict[str, list[Record]] = defaultdict(list)
         self._released: dict[str, list[Record]] = defaultdict(list)
-        self._arrived: set[Seq] = set()
         branches = (self._settings.snapshots or {}).get("enable_branch_snapshot")
         self._is_exact = self._settings.copies and not branches
         """Whether the manager's records are surely the model's."""
 
-    def observe(self, event: events.Change | events.Inspected) -> None:
+    def observe(self, event: _Heard) -> None:
         match event:
-            # One that begins again after a failed load is the same turn.
-            case events.LookedUp(seq) if seq not in self._arrived:
-                self._arrived.add(seq)
-                name, overlaps = seq.request.conversation, self._cache.overlaps
-                tracked = self._settings.max_turns and self._settings.reuse and seq not in overlaps
-                if name and tracked and self._active.setdefault(name, seq) is not seq:
-                    overlaps.append(seq)
             case events.Computed(seq) if seq.position >= seq.prompt_length:
-                if name := self._end_turn(seq):
+                if (name := seq.request.conversation) and self._cache.turns.end_prefill(seq):
                     if length := self._committed(seq):
                         self._records[name].append(self._record(seq, length))
                     self._release_all_but(name, self._settings.max_turns or 0)
-            case events.Released(seq) | events.Requeueing(seq, after_failed_load=False):
-                self._end_turn(seq)
-                self._arrived.discard(seq)
             case events.ConversationClosed(name):
-                self._active.pop(name, None)
                 self._release_all_but(name, 0)
             case events.Inspected():
                 self._forget_evicted()
             case events.Emptied():
                 self._records.clear()
                 self._released.clear()
-
-    def _end_turn(self, seq: Seq) -> str | None:
-        """If the request was a conversation's active turn it no longer is. Returns which."""
-        name = seq.request.conversation
-        return name if name and self._active.get(name) is seq and self._active.pop(name) else None
 
     def _forget_evicted(self) -> None:
         """An evicted page drops out of its records, and stays out if it is committed again."""
@@ -106,6 +90,7 @@ class ConversationModel:
         return Record(seq, pages(length), set(pages(length - 1)))
 
     def _release_all_but(self, name: str, keep: int) -> None:
+        self._is_exact &= self._cache.turns.is_certain
         records = self._records[name]
         due, records[:] = records[: -keep or None], records[-keep:] if keep else []
         self._released[name] += due

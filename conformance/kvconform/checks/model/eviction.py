@@ -29,6 +29,8 @@ class EvictionModel:
         self._copies_due: deque[dict[Page, bool]] = deque()
         """For each pending step, the commits whose copies it may carry, and whether a request still
         held the original."""
+        self._needlessly_lost: set[Page] = set()
+        """They stay required, whatever is evicted later."""
 
     def observe(self, event: events.Scheduled | events.Polled | events.Inspected) -> None:
         cache, interval = self._cache, self._interval
@@ -86,11 +88,12 @@ class EvictionModel:
         for place, pages in turnover.thinned.items():
             if unexplained[place[0]] or place in surely_evicted or not self._is_lru:
                 doubtful |= pages
+        self._needlessly_lost -= turnover.present
         # A required page that cannot be seen may go with any eviction.
         unseen = ledger.must_hit.keys() - turnover.present if +evictions else set()
         if unseen or doubtful:
             held = self._cache.surely_held()
-            ledger.evict(unseen - held)
+            ledger.evict(unseen - held - self._needlessly_lost)
             ledger.excuse(doubtful - held, Allowance.DUPLICATE)
 
     def _evict(self, pages: set[Page], lost: Iterable[Place], taken: Sequence[int]) -> None:
@@ -98,6 +101,7 @@ class EvictionModel:
         had_room = all(taken[pool] <= self._interval.least_free[pool] for pool, _ in lost)
         needless = set(filter(self._ledger.is_required, pages)) if had_room else set()
         self._ledger.evict(pages - needless)
+        self._needlessly_lost |= needless
         if not self._is_lru:
             self._ledger.excuse(needless, Allowance.NEEDLESS_EVICTION)
 

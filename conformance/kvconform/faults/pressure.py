@@ -1,0 +1,150 @@
+"""Managers that are right until memory has been short."""
+
+import numpy as np
+
+from kvconform import protocol
+from kvconform.faults.bases import Evicting
+from kvconform.faults.hooks import Hooked
+from kvconform.faults.registry import fault
+from kvconform.faults.variants import DECLARES_LITTLE, PREEMPTS, DeclaresLittle, Preempts
+from kvconform.protocol import Setup
+from kvref.cache import Growth
+from kvref.group import Group
+from kvref.pages import Pages
+from kvref.request import Request
+
+
+@fault(
+    "partial-hits-end-with-the-first-eviction",
+    "PART-1",
+    "full_pool_serves_what_it_has_not_evicted[shape=llama,edge=-1,policy=all_reusable]",
+)
+class PartialHitsEndWithTheFirstEviction(Evicting):
+    """Once it has evicted a page, it makes no hit that ends inside a block."""
+
+    def evict(self, group: Group, pages: Pages) -> None:
+        self.stop_matching_inside_blocks()
+        super().evict(group, pages)
+
+
+@fault(
+    "snapshots-end-with-the-first-eviction",
+    "SNAP-2",
+    "full_pool_serves_what_it_has_not_evicted[shape=mamba-hybrid,edge=-1,policy=all_reusable]",
+)
+class SnapshotsEndWithTheFirstEviction(Evicting):
+    """Once it has evicted a page, it takes no snapshot of a state."""
+
+    def commit_end(self, request: Request, *, closing: bool) -> int:
+        is_off = self.has_evicted and self.states
+        return 0 if is_off else super().commit_end(request, closing=closing)
+
+
+@fault(
+    "every-allocation-empties-the-cache",
+    "REUSE-3",
+    "full_pool_serves_what_it_has_not_evicted[shape=llama,edge=-1,policy=all_reusable]",
+)
+class EveryAllocationEmptiesTheCache(Evicting):
+    """Once it has evicted a page, it drops all idle pages whenever it allocates one."""
+
+    def allocate(self, request: Request, length: int, *, loading: bool = False) -> Growth | None:
+        if self.has_evicted and any(self.pages_wanted(request, length, loading=loading)):
+            self.drop_idle_pages()
+        return super().allocate(request, length, loading=loading)
+
+
+@fault(
+    "cache-is-emptied-without-an-order",
+    "EVICT-4",
+    "full_pool_serves_what_it_has_not_evicted[shape=llama,edge=-1,policy=all_reusable]",
+    base=DECLARES_LITTLE,
+)
+class CacheIsEmptiedWithoutAnOrder(EveryAllocationEmptiesTheCache, DeclaresLittle):
+    """The same, in a manager that does not declare `lru`."""
+
+
+@fault(
+    "index-entry-outlives-its-page",
+    "KV-1",
+    "recycled_page_gets_equal_tokens_after_another_prefix[block=4,first=3,pages=7]",
+    "nano-vllm@44a51af",
+)
+class IndexEntryOutlivesItsPage(Hooked):
+    """A recycled page keeps its old entry, and a lookup checks only that page's own tokens."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._entries: dict[tuple[object, bytes], Pages] = {}
+        self._tokens: dict[int, list[int]] = {}
+
+    def commit(self, request: Request, end: int, *, copy_tail: bool) -> None:
+        first = request.committed // self.block
+        super().commit(request, end, copy_tail=copy_tail)
+        for block, pages in enumerate(self.indexed(request, end).T[first:], first):
+            self._entries[self._key(request, block)] = pages
+            self._tokens[int(pages[0])] = self._tokens_of(request, block)
+
+    def look_up(self, request: Request) -> int:
+        branch = super().look_up(request)
+        block = request.history // self.block
+        if len(self.groups) > 1 or (block + 1) * self.block >= len(request.tokens):
+            return branch
+        pages = self._entries.get(self._key(request, block))
+        if (
+            pages is not None
+            and self.groups[0].pool.cached[pages[0]]
+            and self._tokens[int(pages[0])] == self._tokens_of(request, block)
+        ):
+            table = np.column_stack((request.table.up_to(block * self.block), pages))
+            self.start_from(request, (block + 1) * self.block, table)
+        return branch
+
+    def _key(self, request: Request, block: int) -> tuple[object, bytes]:
+        return request.scope, bytes(request.key((block + 1) * self.block))
+
+    def _tokens_of(self, request: Request, block: int) -> list[int]:
+        return list(request.tokens[block * self.block : (block + 1) * self.block])
+
+
+@fault(
+    "victim-resumes-with-its-prompt-alone",
+    "CALL-1",
+    "every_victim_runs_to_its_end[block=1,count=2,shared=on]",
+    "nano-vllm@0f605a5",
+    PREEMPTS,
+)
+class VictimResumesWithItsPromptAlone(Preempts):
+    """A request that the manager has preempted gets a table for its prompt, without its reply."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._prompts: dict[str, int] = {}
+
+    def admit(self, request: protocol.Request) -> int | protocol.Admission:
+        self._prompts.pop(request.id, None)
+        return super().admit(request)
+
+    def preempt(self, victim: Request) -> str:
+        self._prompts.setdefault(str(victim.id), victim.prompt_length)
+        return super().preempt(victim)
+
+    def advance(self, request: Request, history: int) -> None:
+        if history > self._prompts.pop(str(request.id), history):
+            raise IndexError("the table is shorter than the request")
+        super().advance(request, history)
+
+
+@fault(
+    "evicted-snapshot-prunes-a-live-path",
+    "CALL-1",
+    "pool_turns_over_between_the_steps_of_a_request[shape=state-only,policy=all_reusable,hit=off]",
+    "TensorRT-LLM#18095",
+)
+class EvictedSnapshotPrunesALivePath(Hooked):
+    """Evicting a live request's latest snapshot prunes the node that it will commit onto."""
+
+    def commit(self, request: Request, end: int, *, copy_tail: bool) -> None:
+        if self.states == list(self.groups) and self.has_lost_its_commits(request):
+            raise ReferenceError("the parent block has left the tree")
+        super().commit(request, end, copy_tail=copy_tail)
