@@ -1,5 +1,6 @@
 """Configurations from a few named parameters, which cases and walks share."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -37,6 +38,8 @@ SHAPES: dict[str, Callable[[int], tuple[Layer, ...]]] = {
     "two-windows": lambda block: (_window(block + 1), _window(3 * block - 1)),
     "window-only": lambda block: (_window(block + block // 2 + 1),),
     "sinks": lambda block: (_window(block + 2, sinks=block + 1),),
+    "window-of-one": lambda block: (FULL, Layer("window", window=1)),
+    "near-sinks": lambda block: (_window(2 * block, sinks=1), _window(2 * block, sinks=block)),
     "state-only": lambda block: (STATE,),
     "three-kinds": lambda block: (FULL, _window(block + 2), STATE),
 }
@@ -51,7 +54,6 @@ _SETTINGS = {
     "turns": "block_reuse_config.max_num_turns",
     "events": "event_buffer_max_size",
     "rewind": "block_reuse_config.swa_endpoint_rewind_tokens",
-    "pool_ratio": "pool_ratio",
     "dtype": "dtype",
     "most_bytes": "max_gpu_total_bytes",
     "memory_fraction": "free_gpu_memory_fraction",
@@ -78,6 +80,15 @@ SNAPSHOTS: dict[str, Callable[[int], dict[str, Any]]] = {
 }
 
 
+def _uneven_shares(layers: tuple[Layer, ...], block: int) -> list[float]:
+    """By kind, the shares of memory that give windows fewer pages, and states far fewer."""
+    sizes: Counter[Layer] = Counter()
+    for layer in layers:
+        slots = 1 if layer.kind == "recurrent" else block // layer.ratio
+        sizes[layer] += layer.planes * slots * {"window": 3, "recurrent": 1}.get(layer.kind, 4)
+    return [size / sizes.total() for size in sizes.values()]
+
+
 def take_config(arguments: dict[str, Any], layers: tuple[Layer, ...] = ()) -> Config:
     """Removes the arguments that it uses. Without `layers`, they name a shape."""
     tokens = arguments.pop("pages", 48) * arguments["block"]
@@ -92,6 +103,8 @@ def take_config(arguments: dict[str, Any], layers: tuple[Layer, ...] = ()) -> Co
     layers = layers or SHAPES[shape](cache["tokens_per_block"])
     if any(layer.kind == "recurrent" for layer in layers):
         cache["mamba_state_config"] = SNAPSHOTS[snapshots](cache["tokens_per_block"])
+    if arguments.pop("uneven", False):
+        cache["pool_ratio"] = _uneven_shares(layers, cache["tokens_per_block"])
     llm_args = {"max_seq_len": arguments.pop("max_seq_len", 16 * tokens), "kv_cache_config": cache}
     for tier in ("host", "disk"):
         if blocks := arguments.pop(tier, 0):

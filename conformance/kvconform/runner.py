@@ -29,7 +29,7 @@ def run_case(case: Case, subject: Subject, notes: Notes | None = None) -> CaseRe
             with simulating(Loop(subject, notes), case.config, make=case.sim) as sim:
                 sim.chunk = case.chunk
                 result = replace(result, traits=(traits := asdict(sim.driver.settings.traits)))
-                if lacking := [f"{k}={v}" for k, v in case.traits.items() if traits[k] != v]:
+                if lacking := case.lacking_traits(traits):
                     raise Unsupported(f"needs the trait {lacking[0]}")
                 case.script(sim)
         result = replace(result, outcome="advisory" if notes.advisories else "passed")

@@ -57,8 +57,8 @@ class SlidingWindow(Kind):
     sinks: int = 0
 
     def __post_init__(self) -> None:
-        if self.window < 2 or self.sinks < 0:
-            raise InvalidSetupError(f"a window needs 2 tokens or more, and sinks >= 0: {self}")
+        if self.window < 1 or self.sinks < 0:
+            raise InvalidSetupError(f"a window needs 1 token or more, and sinks >= 0: {self}")
 
     def unread(self, position: int) -> range:
         return range(min(self.sinks, position), position + 1 - self.window)

@@ -51,7 +51,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "none": {},
     "events": {"events": 2**16},
     "rewind": {"rewind": 1},
-    "pool_ratio": {},
+    "pool_ratio": {"uneven": True},
     "limits": {"dtype": "bfloat16", "most_bytes": 2**40, "memory_fraction": 0.8},
 }
 
@@ -182,8 +182,6 @@ def _case(story: Story, name: str, number: int, row: Row) -> Case:
         chosen.setdefault("host", 1024)
     if row["disturbance"] == "drafts":
         chosen["max_drafts"] = block + 1
-    if row["setting"] == "pool_ratio":
-        chosen["pool_ratio"] = [[1.0], [0.55, 0.45], [0.4, 0.2, 0.4]][len(layers) - 1]
     case = story.case(name, chosen, layers)
     conditions = Conditions(**{field.name: row[field.name] for field in fields(Conditions)})
     return replace(

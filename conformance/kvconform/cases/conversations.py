@@ -148,6 +148,15 @@ def overlapping_turns(sim: Sim, earlier: bool, order: str) -> None:
     look_at(sim, *turns, take_turn(sim, "later", None))
 
 
+@turn_case("CONV-4", "CALL-1", shape=SHAPES, snapshots=["none", "usual"], first=["a", "b"])
+def first_turns_of_a_conversation_share_a_step(sim: Sim, first: str) -> None:
+    """Without a snapshot, the one that is the turn leaves no record."""
+    turns = [sim.admit(name, sim.tokens(1, blocks=2), conversation="chat") for name in "ab"]
+    sim.advance(*turns[:: 1 if first == "a" else -1])
+    sim.finish(*turns)
+    look_at(sim, *turns, take_turn(sim, "later", None))
+
+
 @turn_case("CONV-5", "PAGE-3", shape=[*SHAPES, "window-only"], turns=[1, 4], pages=12)
 @turn_case("CONV-5", "CALL-1", shape=["window-only"], waiting=[1100], pages=12)
 def abandoned_conversations_never_cause_a_refusal(sim: Sim, waiting: int = 0) -> None:

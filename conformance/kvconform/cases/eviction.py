@@ -7,7 +7,9 @@ from kvconform.configs import POLICIES
 from kvconform.protocol import Capability
 from kvconform.sim.sim import Sim
 
-lru_case = partial(case, needs=[Capability.REUSE], traits={"eviction": "lru"}, pages=16)
+BY_AGE = {"eviction": ("lru", "leaf_lru")}
+lru_case = partial(case, needs=[Capability.REUSE], traits=BY_AGE, pages=16)
+tail_case = partial(lru_case, traits={"eviction": "lru"})
 
 
 def expect_kept(sim: Sim, clause: str, name: str, prompt: list[int], blocks: int) -> None:
@@ -51,14 +53,14 @@ def hit_renews_only_the_blocks_that_it_matches(sim: Sim) -> None:
     expect_kept(sim, "EVICT-1", "newer-again", newer, 2)
 
 
-@lru_case("EVICT-2", block=BLOCKS, chunk=["block", "whole"], kept=[1, 4])
+@tail_case("EVICT-2", block=BLOCKS, chunk=["block", "whole"], kept=[1, 4])
 def prefix_shrinks_from_its_tail(sim: Sim, kept: int) -> None:
     prompt = sim.serve("alice", sim.tokens(blocks=5)).tokens
     sim.leave_room_for(kept)
     expect_kept(sim, "EVICT-2", "alice-again", prompt, kept)
 
 
-@lru_case("EVICT-2", block=BLOCKS)
+@tail_case("EVICT-2", block=BLOCKS)
 def shared_stem_outlasts_its_branches(sim: Sim) -> None:
     stem = sim.tokens(blocks=2)
     for name in ("alice", "bob", "carol"):

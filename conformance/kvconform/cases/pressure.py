@@ -2,6 +2,7 @@
 
 from kvconform.cases.registry import EDGES, ON_OFF, case, reaches
 from kvconform.configs import POLICIES
+from kvconform.ops.steps import Step
 from kvconform.ops.transfers import Transfer
 from kvconform.protocol import Capability
 from kvconform.sim.sim import Sim
@@ -32,14 +33,12 @@ def every_victim_runs_to_its_end(sim: Sim, count: int, shared: bool) -> None:
 
 
 @reaches("eviction", "chunked prefill")
-@case(
-    "CALL-1", "KV-1", shape=[*LONE_KINDS, "mamba-hybrid"], policy=POLICIES[:2], hit=ON_OFF, pages=8
-)
-def pool_turns_over_between_the_steps_of_a_request(sim: Sim, hit: bool) -> None:
+@case("CALL-1", "KV-1", shape=LONE_KINDS, policy=POLICIES[:2], pages=8)
+@case("CALL-1", "KV-1", shape=["mamba-hybrid", "three-kinds"], uneven=ON_OFF, pages=12)
+def pool_turns_over_between_the_steps_of_a_request(sim: Sim) -> None:
     """Whatever it has committed or hit, and does not hold, is evicted before it commits again."""
     prompt = sim.tokens(blocks=6)
-    if hit:
-        sim.serve("earlier", prompt[: 2 * sim.block])
+    sim.serve("earlier", prompt[: 2 * sim.block])
     alice = sim.admit("alice", prompt)
     sim.advance(alice, count=4 * sim.block - alice.reserved)
     for _ in range(3):
@@ -120,3 +119,48 @@ def full_tiers_serve_what_they_have_not_dropped(sim: Sim, edge: int) -> None:
             sim.serve(f"again-{number}", prompts[number - 3 - number // 8] + sim.tokens(1))
     for number, prompt in enumerate(prompts):
         sim.visit(f"visitor-{number}", prompt + sim.tokens(1))
+
+
+@reaches("hit after eviction", "hit on a live request")
+@case(
+    "KV-1",
+    "PAGE-4",
+    needs=REUSE,
+    shape=["llama", "gemma", "mamba-hybrid", "three-kinds"],
+    snapshots="aligned",
+    order=["deeper", "shallower"],
+    uneven=True,
+    pages=24,
+)
+def live_sharers_at_every_depth_in_a_full_pool(sim: Sim, order: str) -> None:
+    """Each holds window pages that the others have passed."""
+    stem = sim.tokens(blocks=6)
+    for depth in (2, 4, 6)[:: 1 if order == "deeper" else -1]:
+        for _ in range(sim.config.setting("max_tokens") // sim.block // 2):
+            sim.finish(sim.filler(2))
+        sim.serve("seed", stem)
+        sim.prefill(f"at-{depth}", stem[: depth * sim.block] + sim.tokens(1))
+    sim.decode(*sim.live.values())
+
+
+@reaches("partial hit", "no room")
+@case(
+    "CALL-1",
+    "STAT-1",
+    needs=[Capability.REUSE, Capability.PARTIAL_REUSE],
+    source=["extended", "evicted"],
+    runs=ON_OFF,
+    pages=4,
+)
+def source_of_a_partial_hit_leaves_while_it_waits(sim: Sim, source: str, runs: bool) -> None:
+    tail = sim.serve("alice", sim.tokens(-1, blocks=1)).tokens
+    hog = sim.filler(sim.pool_blocks - 1)
+    bob = sim.try_admit("bob", tail + sim.tokens(blocks=1))
+    sim.do(Step({"bob": 2 * sim.block}))
+    sim.finish(hog)
+    sim.finish(sim.try_prefill("carol", tail + sim.tokens(1)))
+    if source == "evicted":
+        sim.overwrite_idle_memory()
+    if bob and runs:
+        sim.advance(bob)
+    sim.abort(bob)

@@ -180,3 +180,15 @@ def reset_empties_every_tier(sim: Sim, tails: bool = False) -> None:
             sim.visit(f"after-{number}", prompt + sim.tokens(1))
     for name in ("cached-again", "hits-again"):
         sim.serve(name, prompts[0] + sim.tokens(name == "hits-again"), conversation="chat")
+
+
+@case("CALL-3", host=[64], pages=4)
+@case("CALL-3", disk=[64], pages=4)
+def lower_tier_stays_within_its_quota(sim: Sim) -> None:
+    """A manager may round up to a whole block."""
+    layout = sim.driver.layout
+    pages = sum(pool.pages for pool in layout.pools if pool.tier != "device")
+    most = (64 + 1) * len(layout.groups)
+    sim.expect(
+        "CALL-3", pages <= most, "a tier is larger than its quota", expected=most, found=pages
+    )

@@ -41,6 +41,9 @@ class Allowance(Enum):
     DRAFT_WINDOWS = "Windows are widened by the number of drafts."
     LAST_PROMPT_TOKEN = "A last prompt token that is computed alone counts as generation."
     TURN_AT_EACH_ATTEMPT = "Each attempt to schedule a first chunk warns again, or begins the turn."
+    CUT_INSIDE_A_BLOCK = "A match of whole blocks is cut back to a partial block's window or state."
+    COPY_COUNTS_AT_ONCE = "A copy counts in `copied_blocks` even if its step never runs."
+    LATE_COPY_IS_A_MISS = "A copy counts as a miss if its source has left the cache meanwhile."
 
     def __str__(self) -> str:
         return self.name.lower()
@@ -50,7 +53,7 @@ class Allowances:
     """Those of one manager."""
 
     def __init__(self, traits: Traits, notes: Notes) -> None:
-        self._quirks, self._notes = traits.quirks, notes
+        self._quirks, self._eviction, self._notes = traits.quirks, traits.eviction, notes
 
     def has(self, allowance: Allowance) -> bool:
         is_quirk = str(allowance) in get_args(Quirk)
@@ -64,7 +67,7 @@ class Allowances:
         if str(allowance) in get_args(Quirk) and self._quirks is None:
             message = f"the manager relies on the quirk `{allowance}`: {allowance.value}"
             self._notes.advise(Finding("TRAIT-1", message, excused.details if excused else {}))
-        if allowance is Allowance.NEEDLESS_EVICTION and excused:
+        if allowance is Allowance.NEEDLESS_EVICTION and excused and self._eviction != "leaf_lru":
             message = f"{excused.message}: they were dropped although their pages were not needed"
             self._notes.advise(Finding("EVICT-4", message, excused.details))
         return True

@@ -9,14 +9,27 @@ from kvconform.driver.state import Access, Seq
 class ConnectorCheck:
     def __init__(self, model: CacheModel) -> None:
         self._state, self._connector = model.state, model.state.connector
+        self._ended: list[Seq] = []
 
-    def observe(self, event: events.Skipping | events.Addressed) -> None:
+    def observe(
+        self, event: events.Skipping | events.Addressed | events.Released | events.Reserved
+    ) -> None:
         match event:
             case events.Skipping(seq, start) if not seq.is_looked_up_unseen:
                 self._check_question(seq, start)
                 self._check_start(seq, start)
             case events.Addressed(group, access):
                 self._check_table(group, access)
+            case events.Released(seq, reason) if reason != "preempted":
+                self._ended.append(seq)
+            case events.Reserved():
+                while self._ended:
+                    self._check_end(self._ended.pop())
+
+    def _check_end(self, seq: Seq) -> None:
+        if seq.name in self._connector.unfinished and seq.name not in self._state.live:
+            message = f"the connector was asked about {seq}, and has not heard of its end"
+            raise Violation("CONN-7", message, request=seq)
 
     def _check_question(self, seq: Seq, start: int) -> None:
         if seq.name not in self._connector.questions:

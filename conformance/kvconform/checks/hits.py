@@ -60,7 +60,8 @@ class HitCheck:
 
     def _check_against_probe(self, event: events.LookedUp) -> None:
         (seq, hit, rivals), probe = event, self._last_probe
-        if not probe or rivals or seq in self._floors or probe.matched == hit:
+        is_in_place = self._state.settings.traits.recomputes_in_place and hit == len(seq.tokens) - 1
+        if is_in_place or not probe or rivals or seq in self._floors or probe.matched == hit:
             return
         if probe.prompt == Prompt(seq.tokens[:-1], seq.scope, seq.media):
             hits = {"expected": f"a hit of {probe.matched}", "found": f"a hit of {hit}"}

@@ -11,6 +11,8 @@ from kvconform.driver.rules import blocks_for
 from kvconform.driver.state import Seq
 
 _PER_REQUEST = ("reused_blocks", "missed_blocks", "alloc_blocks")
+_QUIRKS = Allowance.LAST_PROMPT_TOKEN, Allowance.COPY_COUNTS_AT_ONCE, Allowance.LATE_COPY_IS_A_MISS
+_Heard = events.Change | events.Abandoned | events.Counted
 _Counts = dict[Seq | None, Counter[str]]
 """By request, and under `None` for all together."""
 
@@ -21,31 +23,32 @@ class StatsCheck:
         self._attention = [rule for rule in model.state.rules if not rule.is_state]
         self._certain: _Counts = defaultdict(Counter)
         self._possible: _Counts = defaultdict(Counter)
-        self._last_tokens: _Counts = defaultdict(Counter)
-        """How the counts may shift if a last prompt token counts as generation."""
+        self._shifts: dict[Allowance, _Counts] = {quirk: defaultdict(Counter) for quirk in _QUIRKS}
+        """How far each quirk may move the counts."""
+        self._commits = 0
+        self._commits_at_lookup: dict[Seq, int] = {}
         self._reported: Counter[str] = Counter()
         self._has_run = False
         """Whether any request has run since the last count."""
         self._has_lost_count = False
 
-    def observe(
-        self,
-        event: events.Abandoned
-        | events.Requeueing
-        | events.Scheduled
-        | events.Counted
-        | events.Computed,
-    ) -> None:
+    def observe(self, event: _Heard) -> None:
         match event:
             case _ if self._has_lost_count or not self._model.state.keeps_stats:
                 pass
             case events.Abandoned() | events.Requeueing(after_failed_load=True):
                 self._has_lost_count = self._model.allowances.use(Allowance.UNCOUNTED_STEP)
             case events.Scheduled(loads=loads):
-                for (
-                    span
-                ) in loads:  # Its pages may count before its request runs, or if it never does.
+                for span in loads:  # Its pages may count even if its request never runs.
                     self._count_load(None, span.stop)
+            case events.LookedUp(seq, hit) if hit % self._settings.block:
+                self._commits_at_lookup[seq] = self._commits
+                self._shift(Allowance.COPY_COUNTS_AT_ONCE, None, copied_blocks=len(self._attention))
+            case events.Reserved(waiting):
+                copies = len(self._attention) * sum(seq.hit is None for seq in waiting)
+                self._shift(Allowance.COPY_COUNTS_AT_ONCE, None, copied_blocks=copies)
+            case events.Released():
+                self._commits += 1
             case events.Counted(new, totals, after_probe) if totals or any(vars(new).values()):
                 clause = None if self._has_run else "PROBE-2" if after_probe else "STAT-2"
                 self._has_run = False
@@ -56,20 +59,22 @@ class StatsCheck:
             case events.Computed(seq, span, is_first):
                 self._has_run = True
                 self._count_step(seq, span)
-                if (
-                    is_first
-                    and span.start
-                    and (seq.is_looked_up_unseen or span.start > seq.local_hit)
-                ):
+                has_loaded = span.start and (seq.is_looked_up_unseen or span.start > seq.local_hit)
+                if is_first and has_loaded:
                     self._count_load(seq, span.start)
                 elif is_first:
                     self._count_hit(seq, span.start)
+                self._commits += 1
 
     @staticmethod
     def _add(counts: _Counts, seq: Seq | None, **more: int) -> None:
         for whose in {None, seq}:
             for name, count in more.items():
                 counts[whose][name] += count
+
+    def _shift(self, quirk: Allowance, seq: Seq | None, **more: int) -> None:
+        if self._model.allowances.has(quirk):
+            self._add(self._shifts[quirk], seq, **more)
 
     def _new_blocks(self, start: int, stop: int) -> int:
         size = self._settings.block
@@ -80,7 +85,9 @@ class StatsCheck:
             kind = "missed_blocks" if span.start < seq.prompt_length else "gen_alloc_blocks"
             self._add(self._certain, seq, **{"alloc_blocks": new, kind: new})
             if span.start == seq.prompt_length - 1:
-                self._add(self._last_tokens, seq, missed_blocks=-new, gen_alloc_blocks=new)
+                self._shift(
+                    Allowance.LAST_PROMPT_TOKEN, seq, missed_blocks=-new, gen_alloc_blocks=new
+                )
         if for_drafts := self._new_blocks(span.start, span.stop) - new:
             self._add(self._possible, seq, alloc_blocks=for_drafts, gen_alloc_blocks=for_drafts)
         if self._settings.min_snapshot and span.stop % self._settings.block:
@@ -90,14 +97,19 @@ class StatsCheck:
     def _count_hit(self, seq: Seq, hit: int) -> None:
         size = self._settings.block
         partial = len(self._attention) * (hit % size > 0)
-        reused = sum(len(rule.blocks_read(hit, size)) for rule in self._attention)
-        whole = reused - partial
-        self._add(self._certain, seq, reused_blocks=reused, full_reused_blocks=whole)
+        whole = sum(len(rule.blocks_read(hit, size) - {hit // size}) for rule in self._attention)
+        self._add(self._certain, seq, reused_blocks=whole + partial, full_reused_blocks=whole)
         self._add(self._certain, seq, partial_reused_blocks=partial)
         # A manager that is short of pages, or told not to copy, may take the block over.
         may_take_over = self._model.budget.has_been_short or not self._settings.copies
+        may_take_over |= self._settings.traits.recomputes_in_place
         copies = self._possible if may_take_over else self._certain
         self._add(copies, seq, copied_blocks=partial, alloc_blocks=partial)
+        if (
+            self._commits_at_lookup.pop(seq, self._commits) < self._commits
+            or seq in self._model.found_no_room
+        ):
+            self._shift(Allowance.LATE_COPY_IS_A_MISS, seq, missed_blocks=partial)
         if self._model.state.config.has_state:
             lookups = self._certain if self._settings.reuse else self._possible
             self._add(lookups, seq, **{"snapshot_hits" if hit else "snapshot_misses": 1})
@@ -129,10 +141,9 @@ class StatsCheck:
                 expected=least if least == most else f"{least} to {most}",
                 found=count,
             )
-            shift = self._last_tokens[seq][name]
-            is_shifted = least + min(0, shift) <= count <= most + max(0, shift)
-            if not (
-                is_shifted
-                and self._model.allowances.use(Allowance.LAST_PROMPT_TOKEN, violation.finding)
-            ):
+            shifts = {quirk: counts[seq][name] for quirk, counts in self._shifts.items()}
+            helpful = {quirk: n for quirk, n in shifts.items() if n * (count - least) > 0}
+            if abs(sum(helpful.values())) < max(least - count, count - most):
                 raise violation
+            for quirk in helpful:
+                self._model.allowances.use(quirk, violation.finding)

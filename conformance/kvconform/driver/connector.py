@@ -53,6 +53,8 @@ class ScriptedConnector:
         self.tokens_per_block: int | None = None
         self.questions: dict[str, tuple[Request, int]] = {}
         """The last question about each request, with its local hit."""
+        self.unfinished: set[str] = set()
+        """The requests that it has asked about, and of whose end it has not told."""
         self.tables: dict[str, KnownTables] = defaultdict(KnownTables)
         self.loads: dict[str, range] = {}
         """The asynchronous loads that are under way."""
@@ -80,6 +82,7 @@ class ScriptedConnector:
 
     def get_num_new_matched_tokens(self, request: Request, num_computed: int) -> tuple[int, bool]:
         self.questions[request.id] = request, num_computed
+        self.unfinished.add(request.id)
         count = len(self.offered(request.id))
         return count, count > 0 and self.next_load.get(request.id) == "asynchronous"
 
@@ -95,6 +98,7 @@ class ScriptedConnector:
             self.tables[update.request].update(update.group, update.first_block, update.pages)
 
     def request_finished(self, request: str, tables: Tables) -> bool:
+        self.unfinished.discard(request)
         if request in self.saving:
             self.saving.remove(request)
             self.saves[request] = KnownTables(tables)

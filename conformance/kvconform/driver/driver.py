@@ -196,7 +196,7 @@ class Driver(State):
             )
 
     def _take_grant(self, seq: Seq, span: range) -> None:
-        if span.start != seq.reserved or span.stop > len(seq.tokens):
+        if not span or span.start != seq.reserved or span.stop > len(seq.tokens):
             raise Violation(
                 "CALL-2",
                 f"{seq} is granted positions that are not its next",

@@ -1,6 +1,7 @@
 """Which positions each kind of layer reads and writes, as the spec has it."""
 
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from kvconform.protocol import Layer
@@ -32,6 +33,11 @@ class Rule:
                 return cls(recent=1, is_state=True)
             case "compressed":
                 return cls(stride=layer.ratio)
+
+    @classmethod
+    def of_group(cls, layers: Iterable[Layer]) -> "Rule":
+        """Its layers may differ in their sinks."""
+        return max(map(cls.of, layers), key=lambda rule: rule.sinks)
 
     @property
     def keeps_all(self) -> bool:

@@ -126,7 +126,7 @@ class State:
         self.config, self.capabilities = config, capabilities
         self.layout, self.connector, self.block = layout, connector, config.block
         self.settings = Settings.of(config, capabilities, layout.traits)
-        self.rules = [Rule.of(config.layers[group.layers[0]]) for group in layout.groups]
+        self.rules = [Rule.of_group(config.layers[i] for i in g.layers) for g in layout.groups]
         self.page_widths = [layout.pools[group.pool].slots_per_page for group in layout.groups]
         groups_in = Counter(group.pool for group in layout.groups)
         self.room = min(layout.pools[pool].pages // count for pool, count in groups_in.items())

@@ -3,6 +3,7 @@
 import inspect
 import reprlib
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Annotated, Any, get_type_hints
 
@@ -12,7 +13,7 @@ from typing_extensions import TypedDict
 
 from kvconform import protocol
 from kvconform.driver.errors import NoVerdict, Violation
-from kvconform.driver.rules import Rule
+from kvconform.driver.rules import Rule, blocks_for
 from kvconform.protocol.manager import INTERFACES
 
 _repr = reprlib.Repr()
@@ -51,8 +52,8 @@ def _list_of(item: Any) -> Any:
 
 
 def _is_a_step(span: range) -> range:
-    if span.step != 1 or not 0 <= span.start < span.stop:
-        raise ValueError("a grant is a range that is not empty")
+    if span.step != 1 or not 0 <= span.start <= span.stop:
+        raise ValueError("a grant is a range of consecutive positions")
     return span
 
 
@@ -142,6 +143,8 @@ def check_layout(layout: protocol.Layout, setup: protocol.Setup) -> None:
     require(layers == everything, "the groups do not hold each layer once", everything, layers)
     for group in layout.groups:
         rules = {Rule.of(setup.layers[index]) for index in group.layers}
+        if not group.ring:  # Sinks that lie in the same blocks need the same pages.
+            rules = {replace(rule, sinks=blocks_for(rule.sinks, size)) for rule in rules}
         require(len(rules) == 1, "a group mixes layers of different kinds", "one kind", group)
     settings = setup.llm_args["kv_cache_config"]
     # Under `pool_ratio` a group may have less than its even share.

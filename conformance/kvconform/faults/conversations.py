@@ -272,3 +272,43 @@ class CancelledTurnStaysActive(Hooked):
     def release(self, request: str, reason: Reason) -> None:
         self.live[request].conversation = None
         super().release(request, reason)
+
+
+@fault(
+    "overlap-outlives-its-conversation",
+    "CALL-1",
+    "overlapping_turns[shape=gemma,earlier=off,order=aabAbb]",
+)
+class OverlapOutlivesItsConversation(Hooked):
+    """A conversation with no record is forgotten when its turn ends. A request that overlapped
+    that turn still looks for it, once its own prefill ends."""
+
+    def __init__(self, setup: protocol.Setup) -> None:
+        super().__init__(setup)
+        self._overlapping: dict[Request, str] = {}
+
+    def admit(self, request: protocol.Request) -> int | protocol.Admission:
+        answer, admitted = super().admit(request), self.live.get(request.id)
+        is_tracking = self.policy.min_snapshot and self.policy.name == "per_conversation"
+        if admitted and is_tracking and request.conversation and not admitted.conversation:
+            self._overlapping[admitted] = request.conversation
+        return answer
+
+    def advance(self, request: Request, history: int) -> None:
+        name = self._overlapping.pop(request, None) if history >= request.prompt_length else None
+        if name and not self.knows_conversation(name):
+            raise KeyError(name)
+        super().advance(request, history)
+
+
+@fault(
+    "overlap-outlives-a-turn-without-a-record",
+    "CALL-1",
+    "first_turns_of_a_conversation_share_a_step[shape=mamba-hybrid,snapshots=none,first=a]",
+)
+class OverlapOutlivesATurnWithoutARecord(OverlapOutlivesItsConversation):
+    """The same, but only where no request has been cancelled."""
+
+    def release(self, request: str, reason: protocol.Reason) -> None:
+        self._overlapping.clear()
+        super().release(request, reason)

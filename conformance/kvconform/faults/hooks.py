@@ -18,7 +18,7 @@ from kvref.group import Group
 from kvref.keys import TOKEN_BYTES
 from kvref.matching import Match, Matcher
 from kvref.node import Key, Node
-from kvref.pages import NO_PAGE, PagePool, Pages, Tier
+from kvref.pages import NO_PAGE, PagePool, Pages, Tier, present
 from kvref.request import Request, RequestId
 from kvref.table import BlockTable
 
@@ -91,6 +91,9 @@ class Hooked(Manager):
         vacancies = request.table.vacancies(length, loading=loading)
         return [sum(len(cells) for g, cells in vacancies if g is group) for group in self.groups]
 
+    def knows_conversation(self, name: str) -> bool:
+        return name in self.conversations._open
+
     def is_loading(self, request: RequestId) -> bool:
         return self.link is not None and request in self.link.loading
 
@@ -117,6 +120,11 @@ class Hooked(Manager):
     def unindex(self, group: Group, pages: Pages) -> None:
         if len(cached := pages[group.pool.cached[pages]]):
             self._cache._tree.remove(group, cached)
+
+    def leaf_of(self, group: Group, page: int) -> Pages:
+        """The pages of the node in which this one hangs."""
+        (node,) = self._cache._tree._placement.first_blocks(group, np.array([page]))
+        return present(node.pages[group.index])
 
     def drop_idle_pages(self) -> None:
         for group in self.groups:
@@ -169,6 +177,11 @@ class _UpstreamMatcher(Matcher):
         if matched == node.blocks and len(children) >= 32:
             return Matcher(self.groups, partial=False)._partial_blocks(node, matched, key)
         wanted = key[(node.start + matched) * size :][:size]
+        whole = len(wanted) == size and matched == node.blocks and node.child_starting_with(wanted)
+        if whole and not self.partial and any(group.frees_blocks for group in self.groups):
+            # A match of whole blocks is cut back to what a window or a state covers.
+            tails = [c for c in children if len(c.key) < size and wanted.startswith(c.key)]
+            return ((len(c.key) // TOKEN_BYTES, c.pages[:, 0]) for c in reversed(tails))
         if self.partial and (best := next(node.children_like(wanted), None)):
             # Upstream's block has inherited the pages of the siblings that are its prefixes.
             node.children = [c for c in children if best[1].first_block.startswith(c.first_block)]

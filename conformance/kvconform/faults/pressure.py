@@ -138,13 +138,56 @@ class VictimResumesWithItsPromptAlone(Preempts):
 @fault(
     "evicted-snapshot-prunes-a-live-path",
     "CALL-1",
-    "pool_turns_over_between_the_steps_of_a_request[shape=state-only,policy=all_reusable,hit=off]",
+    "pool_turns_over_between_the_steps_of_a_request[shape=state-only,policy=all_reusable]",
     "TensorRT-LLM#18095",
 )
 class EvictedSnapshotPrunesALivePath(Hooked):
     """Evicting a live request's latest snapshot prunes the node that it will commit onto."""
 
     def commit(self, request: Request, end: int, *, copy_tail: bool) -> None:
-        if self.states == list(self.groups) and self.has_lost_its_commits(request):
+        if self.is_pruning() and self.has_lost_its_commits(request):
             raise ReferenceError("the parent block has left the tree")
         super().commit(request, end, copy_tail=copy_tail)
+
+    def is_pruning(self) -> bool:
+        return len(self.states) == len(self.groups)
+
+
+@fault(
+    "evicted-snapshot-prunes-a-hybrid-path",
+    "CALL-1",
+    "pool_turns_over_between_the_steps_of_a_request[shape=mamba-hybrid,uneven=on]",
+)
+class EvictedSnapshotPrunesAHybridPath(EvictedSnapshotPrunesALivePath):
+    """The same beside full attention, whose pages the request still holds."""
+
+    def is_pruning(self) -> bool:
+        return 0 < len(self.states) < len(self.groups)
+
+
+@fault(
+    "evicted-window-prunes-a-live-path",
+    "CALL-1",
+    "pool_turns_over_between_the_steps_of_a_request[shape=window-only,policy=per_request]",
+)
+class EvictedWindowPrunesALivePath(EvictedSnapshotPrunesALivePath):
+    """The same for the window pages that a request has hit, and then left behind."""
+
+    def is_pruning(self) -> bool:
+        return len(self.windows) == len(self.groups) and self.policy.min_snapshot
+
+
+@fault(
+    "waiting-request-commits-its-source",
+    "CALL-1",
+    "source_of_a_partial_hit_leaves_while_it_waits[source=evicted,runs=off]",
+)
+class WaitingRequestCommitsItsSource(Hooked):
+    """A request that ends before it runs commits the partial page that it has only borrowed, if
+    the tree has let go of that."""
+
+    def release(self, request: str, reason: protocol.Reason) -> None:
+        ending = self.live[request]
+        if ending.borrowed is not None and self.has_lost_its_commits(ending):
+            raise AssertionError("the page has been committed already")
+        super().release(request, reason)

@@ -6,9 +6,10 @@ from typing import get_args
 
 from kvconform import protocol
 from kvconform.faults.bases import Deduplicating, held
-from kvconform.faults.hooks import Upstreamed
+from kvconform.faults.hooks import Upstreamed, divert
 from kvconform.protocol import Capability
 from kvref.cache import Growth
+from kvref.group import blocks_for
 from kvref.request import Request
 
 NOT_UPSTREAM = frozenset(
@@ -27,6 +28,17 @@ NOT_UPSTREAM = frozenset(
 class LikeUpstream(Deduplicating, Upstreamed):
     """`Upstreamed` has the choices that lie deeper in kvref than these."""
 
+    def __init__(self, setup: protocol.Setup) -> None:
+        """Layers are grouped by their sink blocks."""
+        size = setup.tokens_per_block
+        layers = [replace(x, sinks=blocks_for(x.sinks, size) * size) for x in setup.layers]
+        super().__init__(replace(setup, layers=layers))
+        self._attention = len(self.groups) - len(self.states)
+        self._copied_blocks = 0
+        self._has_lost_source = False
+        self._conversations: dict[Request, str] = {}
+        self._count_copy = divert(self.stats.copied, self.count_copy)
+
     def layout(self) -> protocol.Layout:
         return replace(
             super().layout(),
@@ -35,9 +47,39 @@ class LikeUpstream(Deduplicating, Upstreamed):
 
     def admit(self, request: protocol.Request) -> int | protocol.Admission:
         answer = super().admit(request)
-        if request.id in self.live:
-            self.live[request.id].expected_prompt_length = len(request.tokens) - 1
+        if admitted := self.live.get(request.id):
+            admitted.expected_prompt_length = len(request.tokens) - 1
+            if request.conversation and self.policy.min_snapshot:
+                self._conversations[admitted] = request.conversation
         return answer
+
+    def look_up(self, request: Request) -> int:
+        """The copy of a partial block is counted at once, and never pending."""
+        branch = super().look_up(request)
+        self._copied_blocks += self._attention * (request.borrowed is not None)
+        return branch
+
+    def take_stats(self) -> protocol.Stats:
+        copied, self._copied_blocks = self._copied_blocks, 0
+        return replace(super().take_stats(), copied_blocks=copied)
+
+    def count_copy(self, request: Request) -> None:
+        if self._has_lost_source:
+            request.pending.append((request.history, {"missed_blocks": self._attention}))
+        else:
+            self._count_copy(request)
+
+    def grant(self, request: Request, count: int) -> range | None:
+        self.begin_turn_again(request)
+        if span := super().grant(request, count):
+            self._conversations.pop(request, None)
+        return span
+
+    def begin_turn_again(self, request: Request) -> None:
+        """Each attempt to schedule a first chunk begins the turn, or warns."""
+        name = self._conversations.get(request)
+        if name and not request.conversation and self.policy.name == "per_conversation":
+            self.conversations.begin_turn(name, request)
 
     def reserve(self, wanted: Mapping[str, int]) -> protocol.Reservation:
         """The override of `all_reusable` is silent."""
@@ -54,6 +96,9 @@ class LikeUpstream(Deduplicating, Upstreamed):
         shared = [g for g in self.states if resumes and g.pool.cached[held(request, g)[0]]]
         if any(g.pool.available < 2 + len(g.pool.off_device(held(request, g))) for g in shared):
             return None
+        if (block := request.borrowed) is not None:
+            source = request.table.pages[0, block]
+            self._has_lost_source = not self.groups[0].pool.cached[source]
         growth = super().allocate(request, length, loading=loading)
         for group in shared if growth else ():
             snapshot, block = held(request, group)[:1], (request.history - 1) // self.block

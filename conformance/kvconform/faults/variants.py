@@ -7,13 +7,14 @@ from random import Random
 from typing import ClassVar
 
 from kvconform import protocol
-from kvconform.faults.bases import Deduplicating, Publishing, held
+from kvconform.faults.bases import Deduplicating, Evicting, Publishing, held
 from kvconform.faults.hooks import Hooked, divert, queued
 from kvconform.faults.private import WithoutReuse, WithRings
 from kvconform.faults.registry import PLAIN, Variant
 from kvconform.faults.upstream import NOT_UPSTREAM, LikeUpstream
 from kvconform.protocol import Capability, Layout
 from kvref.eviction import EvictionQueue
+from kvref.group import Group
 from kvref.pages import Pages
 from kvref.request import Request
 
@@ -108,6 +109,51 @@ class Preempts(LooksUpWhenScheduled):
     def _fit(self, decoding: Sequence[Request]) -> bool:
         pages = [self.pages_wanted(r, len(r.tokens), loading=False) for r in decoding]
         return all(sum(n[g.index] for n in pages) <= g.pool.available for g in self.groups)
+
+
+class LikeUpstreamQueued(LooksUpWhenScheduled, LikeUpstream):
+    """Looks up in `reserve`, as upstream's scheduler does."""
+
+    def begin_turn_again(self, request: Request) -> None:
+        """Each attempt admits it anew."""
+
+
+class PublishesAfterPrefill(Hooked):
+    """Commits nothing until a prompt's last chunk has run."""
+
+    declares: ClassVar = {"publishes": "prefilled", "retention": "unspecified"}
+
+    def commit_end(self, request: Request, *, closing: bool) -> int:
+        is_early = request.history < request.prompt_length
+        return 0 if is_early else super().commit_end(request, closing=closing)
+
+
+class RecomputesInPlace(Hooked):
+    """Has no partial reuse. A prompt that is wholly cached writes its last token where it lies."""
+
+    declares: ClassVar = {"recomputes_in_place": True}
+
+    def __init__(self, setup: protocol.Setup) -> None:
+        super().__init__(setup)
+        self.stop_matching_inside_blocks()
+
+    def look_up(self, request: Request) -> int:
+        branch, length = super().look_up(request), len(request.tokens)
+        table = self.indexed(request, length)
+        if table.shape[1] * self.block == length and self.block > 1:
+            self.start_from(request, length - 1, table)
+            request.committed = length
+        return branch
+
+
+class EvictsLeaves(Evicting):
+    """Gives up the whole leaf in which its oldest idle page lies."""
+
+    declares: ClassVar = {"eviction": "leaf_lru"}
+
+    def evict(self, group: Group, pages: Pages) -> None:
+        leaf = self.leaf_of(group, int(pages[0]))
+        super().evict(group, leaf[group.pool.locks[leaf] == 0])
 
 
 class WithoutPolicies(Hooked):
@@ -205,6 +251,14 @@ _ALL_BUT_LAYER_KINDS = frozenset(Capability) - {
     Capability.COMPRESSED,
 }
 _NOT_QUEUED = frozenset({Capability.CONNECTOR, Capability.CONNECTOR_MIXES, Capability.SUSPEND})
+_ALL_BUT_PLAIN_REUSE = frozenset(Capability) - {
+    Capability.REUSE,
+    Capability.ENABLE_BLOCK_REUSE,
+    Capability.LORA,
+    Capability.SALT,
+    Capability.MEDIA,
+}
+_OF_PARTIAL_REUSE = {Capability.PARTIAL_REUSE, Capability.ENABLE_PARTIAL_REUSE}
 _OF_POLICIES = {Capability.POLICIES, Capability.CONVERSATIONS, Capability.BRANCH_SNAPSHOTS}
 
 PUBLISHES_ON_RESERVE = Variant("publishes-on-reserve", PublishesOnReserve)
@@ -236,6 +290,10 @@ VARIANTS = {
         Variant("with-rings", WithRings, _ALL_BUT_LAYER_KINDS),
         Variant("deduplicates", Deduplicating),
         Variant("evicts-at-random", EvictsAtRandom, frozenset({Capability.PRIORITIES})),
+        Variant("publishes-after-prefill", PublishesAfterPrefill, frozenset(_OF_POLICIES)),
+        Variant("recomputes-in-place", RecomputesInPlace, _ALL_BUT_PLAIN_REUSE),
+        Variant("evicts-leaves", EvictsLeaves, _ALL_BUT_PLAIN_REUSE - _OF_PARTIAL_REUSE),
         Variant("like-upstream", LikeUpstream, NOT_UPSTREAM),
+        Variant("like-upstream-queued", LikeUpstreamQueued, NOT_UPSTREAM | _NOT_QUEUED),
     )
 }

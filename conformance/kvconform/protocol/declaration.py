@@ -14,6 +14,9 @@ Quirk = Literal[
     "draft_windows",
     "last_prompt_token",
     "turn_at_each_attempt",
+    "cut_inside_a_block",
+    "copy_counts_at_once",
+    "late_copy_is_a_miss",
 ]
 """Ways in which TensorRT-LLM does less than the spec asks. docs/adapters.md describes each."""
 
@@ -109,9 +112,9 @@ class Declaration:
 class Traits:
     """The valid choices that one manager makes. None of them weakens the content check."""
 
-    publishes: Literal["reserved", "computed", "finished"] = "computed"
-    """When prompt blocks become reusable: once their step is reserved, once it has run, or once
-    their request has finished."""
+    publishes: Literal["reserved", "computed", "prefilled", "finished"] = "computed"
+    """When prompt blocks become reusable: once their step is reserved, once it has run, once
+    their prompt's last chunk has run, or once their request has finished."""
     reuses_generated: bool = False
     """Whether generated tokens are reusable too, at the latest when their request has finished."""
     hit_granularity: int = 1
@@ -120,8 +123,9 @@ class Traits:
     """For a backend without policies: where windows and states stay reusable. `every_block` keeps
     each window page, and the state wherever a prefill step ends on a block boundary. `prompt_end`
     keeps those that the last boundary before a prompt's end needs."""
-    eviction: Literal["lru", "unspecified"] = "unspecified"
-    """`lru`: the prefix that was released longest ago loses its blocks first, from the tail."""
+    eviction: Literal["lru", "leaf_lru", "unspecified"] = "unspecified"
+    """`lru`: the prefix that was released longest ago loses its blocks first, from the tail.
+    `leaf_lru`: the same order, but a leaf of the tree goes whole."""
     keeps_preempted: bool = True
     """Whether the pages that only a preempted request holds stay reusable."""
     recovers_async_loads: bool = False
@@ -135,6 +139,9 @@ class Traits:
     """How many pages per group a request may hold beyond those that its tokens need."""
     quirks: Sequence[Quirk] | None = None
     """Those that the manager has. With `None` it may have any, and each gives an advisory."""
+    recomputes_in_place: bool = False
+    """Whether a prompt of whole blocks that are all cached computes its last token in the cached
+    page. Its hit then ends inside a block, even without partial reuse."""
 
 
 @dataclass(frozen=True)

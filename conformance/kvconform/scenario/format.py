@@ -24,8 +24,12 @@ AnyOp: Any = Annotated[Union[tuple(_operations(Op))], Field(discriminator="op")]
 
 
 def _check_layer(layer: Layer) -> Layer:
-    if (layer.window < 2) == (layer.kind == "window") or layer.sinks < 0 or layer.ratio < 1:
-        raise ValueError("only a window layer has a `window`, of 2 or more. Sizes are not negative")
+    if (
+        (layer.window > 0) != (layer.kind == "window")
+        or min(layer.window, layer.sinks) < 0
+        or layer.ratio < 1
+    ):
+        raise ValueError("only a window layer has a `window`, of 1 or more. Sizes are not negative")
     if (layer.sinks and not layer.window) or (layer.ratio > 1 and layer.kind != "compressed"):
         raise ValueError("`sinks` is for window layers, and `ratio` for compressed ones")
     return layer

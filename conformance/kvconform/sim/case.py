@@ -34,7 +34,7 @@ class Case:
     capabilities: frozenset[Capability] = frozenset()
     """What it needs beyond what its configuration does."""
     traits: Mapping[str, object] = field(default_factory=dict)
-    """The traits that its manager must have."""
+    """The traits that its manager must have. A tuple gives a choice."""
     chunk: int | None = None
     seed: int | None = None
     """In place of the run's."""
@@ -54,6 +54,10 @@ class Case:
     def needs(self) -> frozenset[Capability]:
         """All that a backend must declare before it can run this case."""
         return self.capabilities | self.config.needs()
+
+    def lacking_traits(self, traits: Mapping[str, object]) -> list[str]:
+        choices = {k: v if isinstance(v, tuple) else (v,) for k, v in self.traits.items()}
+        return [f"{k}={values[0]}" for k, values in choices.items() if traits[k] not in values]
 
     @property
     def profile(self) -> str:

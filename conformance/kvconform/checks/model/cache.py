@@ -1,7 +1,7 @@
 """Follows the requests, and keeps the ledger of what may and must be cached."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import permutations
 from typing import NamedTuple
 
@@ -44,11 +44,13 @@ class Doubt(NamedTuple):
 
 class CacheModel:
     def __init__(self, state: State, notes: Notes, store: Ledger) -> None:
-        self.state, self.settings, self.rules = state, state.settings, state.rules
+        self.state, self.settings = state, state.settings
+        self.rules = [replace(rule, recent=rule.recent or 1) for rule in state.rules]
+        """A manager may know a prefix by its pages, so a window of 1 is owed what one of 2 is."""
         self.notes, self.store = notes, store
         self.allowances = Allowances(state.settings.traits, notes)
         self.budget = Budget(state, self.allowances)
-        self.ledger = Ledger(state.block, state.rules)
+        self.ledger = Ledger(state.block, self.rules)
         self.live: dict[Seq, Holdings] = {}
         self.found_no_room: set[Seq] = set()
         self.turns = Turns(state, self.allowances)

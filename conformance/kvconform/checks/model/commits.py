@@ -66,7 +66,9 @@ def on_computed(settings: Settings, seq: Seq) -> Iterator[Commit]:
 def _without_policy(settings: Settings, seq: Seq) -> Iterator[Commit]:
     end, prompt, block = seq.position, seq.prompt_length, settings.block
     yield _optional(settings, seq, end, at_state=True)
-    if seq.last_start >= prompt or settings.traits.publishes == "finished":
+    publishes = settings.traits.publishes
+    is_early = publishes == "finished" or (publishes == "prefilled" and end < prompt)
+    if seq.last_start >= prompt or is_early:
         return
     whole = min(end, prompt) // block * block
     last_boundary = (prompt - 1) // block * block

@@ -68,11 +68,12 @@ class EvictionModel:
         if -1 not in interval.least_free:
             evictions.subtract(interval.free_pages_used)
         doubtful: set[Page] = set()
+        pools = {page: self._state.layout.groups[page.group].pool for page in copies_due}
         for page in copies_due.keys() - turnover.copied:
-            pool = self._state.layout.groups[page.group].pool
+            pool = pools[page]
             # A copy cannot be seen if it lands on equal bits, or is overwritten in the same step.
             evictions[pool] += page in turnover.doubled or page not in turnover.present
-            if self._may_have_lost_copy(pool, copies_due[page], len(copies_due)):
+            if self._may_have_lost_copy(pool, copies_due[page], list(pools.values())):
                 doubtful.add(page)
         surely_evicted: set[Place] = set()
         for pages, lost, is_gone in turnover.overwritten:
@@ -105,13 +106,16 @@ class EvictionModel:
         if not self._is_lru:
             self._ledger.excuse(needless, Allowance.NEEDLESS_EVICTION)
 
-    def _may_have_lost_copy(self, pool: int, is_held: bool, copies: int) -> bool:
-        """Whether a commit's copy may have been made, and evicted before it could be seen."""
-        state, interval = self._state, self._interval
-        if interval.least_free[pool] > interval.free_pages_used[pool] and self._is_lru:
-            return False
+    def _may_have_lost_copy(self, pool: int, is_held: bool, pools: list[int]) -> bool:
+        """Whether a commit's copy may have been made, and evicted before it could be seen.
+
+        `pools` has the pool of each copy that is due.
+        """
+        state, interval, copies = self._state, self._interval, len(pools)
         if not self._is_lru:
             return True
+        if interval.least_free[pool] - interval.free_pages_used[pool] >= pools.count(pool):
+            return False
         priorities = {seq.request.priority for seq in state.admitted}
         is_by_age = len(priorities) == 1 and not state.settings.max_turns
         has_older = state.polled[pool].cached > interval.newly_idle[pool] + copies

@@ -37,6 +37,9 @@ class Lookup:
         self._parents = list(ledger.parents(prompt.scope, keys))
         presence, self._stored = ledger.presence(prompt.scope, keys), 0
         presence[2:, :, self._resized_media :] = False
+        for group, rule in enumerate(model.state.rules):
+            if not (rule.recent or rule.sinks):  # A window of 1 needs no page to resume from.
+                presence[:2, group] = True
         if loads:
             in_store = model.store.presence(prompt.scope, keys)
             in_store[2:, :, self._resized_media :] = False
@@ -86,7 +89,10 @@ class Lookup:
             raise self._violation(clause, f"has a hit on {why}", f"{valid} or fewer", hit)
         if not (self._loads or self._may_end_at(hit)):
             message = "has a hit that ends inside a block, without partial reuse"
-            raise self._violation("PART-2", message, hit - hit % self._settings.block, hit)
+            violation = self._violation("PART-2", message, hit - hit % self._settings.block, hit)
+            allowances, quirk = self._model.allowances, Allowance.CUT_INSIDE_A_BLOCK
+            if not (self._is_cut_back(hit) and allowances.use(quirk, violation.finding)):
+                raise violation
 
     def miss(self, hit: int, required: int) -> Violation:
         clause = "STORE-1" if hit < self._stored else self._why_required(hit, required)
@@ -134,7 +140,19 @@ class Lookup:
             return True
         if length < len(self._keys) or length // self._settings.block >= len(self._parents):
             return False
-        return any(len(block.keys) == offset for block in self._ending_blocks(length)[1])
+        size = self._settings.block
+        in_place = self._settings.traits.recomputes_in_place and offset == size - 1
+        sizes = {len(block.keys) for block in self._ending_blocks(length)[1]}
+        return offset in sizes or (in_place and size in sizes)
+
+    def _is_cut_back(self, length: int) -> bool:
+        """Whether a partial block ends there, inside a block that the lookup matches to its end."""
+        index, offset = divmod(length, size := self._settings.block)
+        if all(rule.keeps_all for rule in self._model.rules) or index >= len(self._parents):
+            return False
+        known = {block.keys for block in self._ending_blocks(length)[1]}
+        piece = tuple(self._keys[index * size : (index + 1) * size])
+        return {piece, piece[:offset]} <= known
 
     def _is_sought(self, length: int) -> bool:
         """Whether the settings have a manager look for a hit of this length."""

@@ -40,9 +40,9 @@ class Turns:
                 self._is_reserving = True
             case events.Granted(seq) if seq in self._undecided:
                 self._decide(seq)
-            case events.Reserved(waiting):
+            case events.Reserved():
                 self._is_reserving = False
-                for seq in filter(self._undecided.__contains__, waiting):
+                for seq in self._undecided:
                     self._attempt(seq)
             case events.Released(seq):
                 self._end(seq)
