@@ -18,7 +18,10 @@ from kvconform.sim.case import Case
 def catalog() -> list[Case]:
     """Every case, those of `--thorough` too, in a fixed order."""
     folder, written = shipped("golden/scenarios"), [c for s in stories() for c in s.cases()]
-    golden = [load_case(path, f"golden[{path.stem}]") for path in sorted(folder.glob("*.json"))]
+    golden = [
+        replace(load_case(path, f"golden[{path.stem}]"), has_fixed_pool=False)
+        for path in sorted(folder.glob("*.json"))
+    ]
     if not golden:
         raise ScenarioError(f"the golden scenarios are missing from {folder}")
     generated = [*parity_cases(written), *conditioned_cases(stories()), *walk_cases()]

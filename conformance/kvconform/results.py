@@ -25,6 +25,8 @@ class Notes:
     hits: Counter[str] = field(default_factory=Counter)
     """The fields of a report's `hits`."""
     allowances: Counter[str] = field(default_factory=Counter)
+    traits: dict[str, Any] | None = None
+    """Those of its first manager."""
 
     situations: list[dict[str, bool]] | None = None
     """If this is a list, each manager adds what its events show."""

@@ -1,19 +1,20 @@
 """Runs one case in this process, and gives a failure a scenario that is seen to reproduce it."""
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 
 from kvconform.cases.config.parser import Parser, ParserCase
-from kvconform.driver.config import Subject
-from kvconform.driver.errors import NoVerdict, Unsupported, Violation
+from kvconform.driver.config import Config, Subject
+from kvconform.driver.errors import NoRoom, NoVerdict, Unsupported, Violation
 from kvconform.fuzz.shrinking import shrink
 from kvconform.results import CaseResult, Notes
 from kvconform.scenario.format import Document, Scenario, scenario_of
 from kvconform.scenario.loading import ScenarioError, as_case, validate
 from kvconform.sim.case import Case
 from kvconform.sim.loop import Failure, Loop
-from kvconform.sim.sim import simulating
+from kvconform.sim.sim import Sim, simulating
 
 
 def run_case(case: Case, subject: Subject, notes: Notes | None = None) -> CaseResult:
@@ -26,12 +27,7 @@ def run_case(case: Case, subject: Subject, notes: Notes | None = None) -> CaseRe
         if isinstance(case, ParserCase):
             case.script(Parser(subject, notes))
         else:
-            with simulating(Loop(subject, notes), case.config, make=case.sim) as sim:
-                sim.chunk = case.chunk
-                result = replace(result, traits=(traits := asdict(sim.driver.settings.traits)))
-                if lacking := case.lacking_traits(traits):
-                    raise Unsupported(f"needs the trait {lacking[0]}")
-                case.script(sim)
+            _tell(case, subject, notes)
         result = replace(result, outcome="advisory" if notes.advisories else "passed")
     except Failure as failure:
         result = replace(result, scenario=scenario_of(failure), timeline=failure.timeline)
@@ -48,7 +44,30 @@ def run_case(case: Case, subject: Subject, notes: Notes | None = None) -> CaseRe
         reason = f"a fault of the suite:\n{traceback.format_exc()}"
         result = replace(result, outcome="error", reason=reason)
     findings = (*result.findings, *notes.advisories)
-    return replace(result, findings=findings, hits=notes.hits, allowances=notes.allowances)
+    result = replace(result, hits=notes.hits, allowances=notes.allowances, traits=notes.traits)
+    return replace(result, findings=findings)
+
+
+def _tell(case: Case, subject: Subject, notes: Notes) -> None:
+    """A manager with `spare_pages` gets those of one request more, or of as many as it takes."""
+    with _begin(case, case.config, subject, notes) as sim:
+        if case.has_fixed_pool or not sim.spare_pages:
+            return case.script(sim)
+    configs = [case.config.with_more_pages(n * sim.spare_pages) for n in (1, 3, 16, 512)]
+    for config in configs[:-1]:
+        with suppress(NoRoom), _begin(case, config, subject, notes) as sim:
+            return case.script(sim)
+    with _begin(case, configs[-1], subject, notes) as sim:
+        return case.script(sim)
+
+
+@contextmanager
+def _begin(case: Case, config: Config, subject: Subject, notes: Notes) -> Iterator[Sim]:
+    with simulating(Loop(subject, notes), config, make=case.sim) as sim:
+        sim.chunk, notes.traits = case.chunk, asdict(sim.driver.settings.traits)
+        if lacking := case.lacking_traits(notes.traits):
+            raise Unsupported(f"needs the trait {lacking[0]}")
+        yield sim
 
 
 def _require_declared(case: Case, subject: Subject) -> None:

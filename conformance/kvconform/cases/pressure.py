@@ -17,7 +17,7 @@ LONE_KINDS = ["llama", "window-only", "state-only"]
 @case("CALL-1", "CONN-3", count=[3], shared=ON_OFF, connector=[True], pages=12)
 def every_victim_runs_to_its_end(sim: Sim, count: int, shared: bool) -> None:
     """The requests outgrow the pool together, so a manager that preempts by itself does so."""
-    blocks = sim.driver.room // count - sim.driver.layout.traits.spare_pages
+    blocks = max(2, sim.driver.room // count - sim.spare_pages)
     stem = sim.tokens(blocks=shared)
     seqs = [sim.prefill(f"r{n}", stem + sim.tokens(blocks=blocks - shared)) for n in range(count)]
     for _ in range(2 * sim.block + 1):

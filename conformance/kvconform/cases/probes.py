@@ -70,6 +70,6 @@ def probe_holds_no_page(sim: Sim) -> None:
 def probe_does_not_renew_a_prefix(sim: Sim) -> None:
     older, newer = (sim.serve(name, sim.tokens(blocks=3)).tokens for name in ("older", "newer"))
     sim.probe(older)
-    sim.filler(sim.pool_blocks - 3)
+    sim.take_all_but(3)
     kept = sim.probe(older), sim.probe(newer)
     sim.expect_equal("PROBE-2", "what is left of the older and the newer", kept, (0, len(newer)))

@@ -2,6 +2,7 @@
 
 import traceback
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -62,7 +63,8 @@ class Backend:
         validation.require_methods(self._manager, subject.declaration.capabilities)
         self.changes = 0
         """How many calls may have changed the manager."""
-        self.layout: protocol.Layout = self.call("layout")
+        layout: protocol.Layout = self.call("layout")
+        self.layout = replace(layout, traits=replace(layout.traits, **subject.traits))
         validation.check_layout(self.layout, setup)
         self.slot_counts = [(p.pages + p.reserved) * p.slots_per_page for p in self.layout.pools]
 

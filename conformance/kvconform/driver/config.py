@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,8 @@ class Subject:
     options: Mapping[str, str] = field(default_factory=dict)
     device: str | None = None
     seed: int = 0
+    traits: Mapping[str, Any] = field(default_factory=dict)
+    """These stand in for what its managers declare."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,14 @@ class Config:
     @property
     def uses_folder(self) -> bool:
         return bool(self.store or self.setting("disk_cache_size"))
+
+    def with_more_pages(self, pages: int) -> "Config":
+        """For every group, so the shares of a `pool_ratio` are dropped."""
+        if not pages:
+            return self
+        cache = {k: v for k, v in self.llm_args["kv_cache_config"].items() if k != "pool_ratio"}
+        cache["max_tokens"] += pages * self.block
+        return replace(self, llm_args={**self.llm_args, "kv_cache_config": cache})
 
     def setup(self, subject: Subject, connector: Connector, folder: Path | None) -> Setup:
         llm_args = deepcopy(self.llm_args)

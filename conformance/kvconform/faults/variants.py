@@ -13,6 +13,7 @@ from kvconform.faults.private import WithoutReuse, WithRings
 from kvconform.faults.registry import PLAIN, Variant
 from kvconform.faults.upstream import NOT_UPSTREAM, LikeUpstream
 from kvconform.protocol import Capability, Layout
+from kvref.cache import Growth
 from kvref.eviction import EvictionQueue
 from kvref.group import Group
 from kvref.pages import Pages
@@ -156,6 +157,35 @@ class EvictsLeaves(Evicting):
         super().evict(group, leaf[group.pool.locks[leaf] == 0])
 
 
+class HoldsSparePages(Hooked):
+    """Each request that has run holds pages for lookahead, which it never writes."""
+
+    spare_pages = 2
+
+    def __init__(self, setup: protocol.Setup) -> None:
+        super().__init__(setup)
+        self._spares: dict[Request, list[Pages]] = {}
+
+    def layout(self) -> Layout:
+        layout = super().layout()
+        return replace(layout, traits=replace(layout.traits, spare_pages=self.spare_pages))
+
+    def allocate(self, request: Request, length: int, *, loading: bool = False) -> Growth | None:
+        if request not in self._spares:
+            wanted = self.pages_wanted(request, length, loading=loading)
+            if any(g.pool.available < self.spare_pages + wanted[g.index] for g in self.groups):
+                return None
+            self._spares[request] = [g.pool.allocate(self.spare_pages) for g in self.groups]
+        return super().allocate(request, length, loading=loading)
+
+    def release(self, request: str, reason: protocol.Reason) -> None:
+        for group, pages in zip(
+            self.groups, self._spares.pop(self.live[request], []), strict=False
+        ):
+            group.pool.unlock(pages)
+        super().release(request, reason)
+
+
 class WithoutPolicies(Hooked):
     """Promises nothing about where windows and states stay reusable."""
 
@@ -293,6 +323,7 @@ VARIANTS = {
         Variant("publishes-after-prefill", PublishesAfterPrefill, frozenset(_OF_POLICIES)),
         Variant("recomputes-in-place", RecomputesInPlace, _ALL_BUT_PLAIN_REUSE),
         Variant("evicts-leaves", EvictsLeaves, _ALL_BUT_PLAIN_REUSE - _OF_PARTIAL_REUSE),
+        Variant("holds-spare-pages", HoldsSparePages, frozenset({Capability.SUSPEND})),
         Variant("like-upstream", LikeUpstream, NOT_UPSTREAM),
         Variant("like-upstream-queued", LikeUpstreamQueued, NOT_UPSTREAM | _NOT_QUEUED),
     )

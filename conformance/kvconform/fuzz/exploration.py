@@ -35,17 +35,18 @@ def exploration_cases(seconds: float, workers: int) -> Iterator[Case]:
 
 
 def _explore_case(outer: Sim, number: int, seconds: float) -> None:
-    if found := list(explore(outer.subject, digest(outer.subject.seed, number), seconds)):
+    seed = digest(outer.subject.seed, number)
+    if found := list(explore(outer.subject, seed, seconds, outer.spare_pages)):
         # One bug that is easy to reach must not hide the others.
         frequency = Counter(failure.violation.finding.clause for failure in found)
         raise min(found, key=lambda failure: frequency[failure.violation.finding.clause])
 
 
-def explore(subject: Subject, seed: int, seconds: float) -> Iterator[Failure]:
+def explore(subject: Subject, seed: int, seconds: float, spare_pages: int = 0) -> Iterator[Failure]:
     """Each walk leaves some moves out, so that the others are made more densely."""
     deadline, random = time.monotonic() + seconds, StableRandom(seed)
     while time.monotonic() < deadline:
-        config = any_config(random, subject.declaration)
+        config = any_config(random, subject.declaration).with_more_pages(spare_pages)
         moves = [move for move in MOVES if move.weight >= 10 or random.chance(0.75)]
         try:
             with simulating(Loop(subject), config) as sim:

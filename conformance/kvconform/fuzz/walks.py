@@ -46,15 +46,16 @@ _SMALL_POOLS = (4, 5, 6, 8, 11, 16)
 
 def walk_cases() -> Iterator[Case]:
     for profile, clause in CLAUSES.items():
-        for block in _WALKS_BY_BLOCK:
-            yield Case(
+        for block, count in _WALKS_BY_BLOCK.items():
+            case = Case(
                 f"random_walks[about={profile},block={block}]",
                 (clause,),
                 take_config({"block": block, "pages": 2}),
-                partial(walks, profile=profile),
+                partial(_walks, profile=profile, count=count),
                 frozenset(NEEDS[profile]),
                 is_random=True,
             )
+            yield replace(case, fit=partial(_with_other_block, case))
     for number in range(_WARM_CASES):
         case = Case(
             f"warm_walks[number={number}]",
@@ -73,21 +74,28 @@ def with_declared_block(case: Case, declared: Declaration) -> Case:
     )
 
 
+def _with_other_block(case: Case, declared: Declaration) -> Case:
+    """For a backend that takes none of the usual sizes, its smallest stands in for 4."""
+    is_odd = not _WALKS_BY_BLOCK.keys() & set(declared.block_sizes or [4])
+    return with_declared_block(case, declared) if is_odd and case.config.block == 4 else case
+
+
 def _warm_walks(outer: Sim, number: int) -> None:
     """In pools so small that a few requests turn them over."""
     declared = outer.subject.declaration
     for turn in range(_WARM_WALKS_BY_CASE):
         random = StableRandom(digest(outer.subject.seed, "warm", number, turn))
-        config = any_config(random, declared, _SMALL_POOLS)
+        config = any_config(random, declared, _SMALL_POOLS).with_more_pages(outer.spare_pages)
         moves = [move for move in _WARM_MOVES if move.weight >= 10 or random.chance(0.75)]
         with simulating(Loop(outer.subject, outer.loop.notes), config) as sim:
             walk(sim, random, moves, _WARM_LENGTH)
 
 
-def walks(outer: Sim, profile: str) -> None:
-    for number in range(_WALKS_BY_BLOCK[outer.block]):
+def _walks(outer: Sim, profile: str, count: int) -> None:
+    for number in range(count):
         random = StableRandom(digest(outer.subject.seed, profile, outer.block, number))
         config = random_config(random, profile, outer.block, outer.driver.capabilities)
+        config = config.with_more_pages(outer.spare_pages)
         with simulating(Loop(outer.subject, outer.loop.notes), config) as sim:
             walk(sim, random, _MOVES, _LENGTH)
 

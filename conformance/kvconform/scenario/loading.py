@@ -31,7 +31,8 @@ def as_case(scenario: Scenario, case_id: str) -> Case:
     llm_args, layers = scenario.llm_args.value(), tuple(scenario.layers)
     config = Config(llm_args, layers, *attached, max_drafts=scenario.max_drafts)
     clauses = tuple(scenario.clauses) or ("KV-1",)
-    return Case(case_id, clauses, config, partial(play, scenario), *_requirements(scenario))
+    script = partial(play, scenario)
+    return Case(case_id, clauses, config, script, *_requirements(scenario), has_fixed_pool=True)
 
 
 def validate(document: object) -> Scenario:

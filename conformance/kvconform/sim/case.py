@@ -42,6 +42,8 @@ class Case:
     """Whether its steps are drawn at random, so that a failure is worth shrinking."""
     is_thorough: bool = False
     """Whether the default run leaves it out."""
+    has_fixed_pool: bool = False
+    """Whether its pool stays as it is for a manager with `spare_pages`."""
     patience: int = 1
     """Its time-out is this many times the run's."""
     fit: "Callable[[Declaration], Case] | None" = None

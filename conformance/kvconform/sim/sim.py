@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import cached_property
 from itertools import count as count_from
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -64,6 +65,7 @@ class Sim:
         self.loop, self.subject, self.config, self._name = loop, loop.subject, config, name
         self.driver = driver = loop.start(config, name)
         self.block, self.pool_blocks, self.live = driver.block, driver.pool_blocks, driver.live
+        self.spare_pages = driver.layout.traits.spare_pages
         self.contents = ContentCheck(driver)
         store = loop.stores.setdefault(config.model, Ledger(self.block, driver.rules))
         self.model = watch(driver, self.contents, loop.notes, store)
@@ -182,6 +184,8 @@ class Sim:
 
     def filler(self, blocks: int) -> Seq | None:
         """Prefill a request that shares nothing, in one chunk, if there is room."""
+        if blocks < 1:
+            return None
         admitted, taken = self.driver.admitted, self.live | self.driver.leaving
         first = _FILLER_TOKENS + sum(seq.prompt_length for seq in admitted)
         longest = self.config.llm_args["max_seq_len"] - 1  # Its first output counts too.
@@ -191,9 +195,13 @@ class Sim:
         self.chunk = chunk
         return seq
 
+    def take_all_but(self, blocks: int) -> Seq | None:
+        unused = self.spare_pages - self._spare_pages_held if blocks else 0
+        return self.filler(self.pool_blocks - blocks + unused)
+
     def leave_room_for(self, blocks: int) -> None:
         """Take all of the pool but this many blocks, then give it back."""
-        self.abort(self.filler(self.pool_blocks - blocks))
+        self.abort(self.take_all_but(blocks))
 
     def crowd(self) -> list[Seq]:
         """Admit requests of one block until there is no room for another."""
@@ -210,7 +218,17 @@ class Sim:
         paged = Counter(group.pool for group in layout.groups) - states
         idle = [usage.free + usage.cached for usage in self.driver.usage()]
         blocks = min(((idle[p] - 2 * states[p]) // n for p, n in paged.items()), default=min(idle))
-        return blocks - layout.traits.spare_pages
+        return blocks - self._spare_pages_held
+
+    @cached_property
+    def _spare_pages_held(self) -> int:
+        """Of those that are declared, by a request of whole blocks."""
+        if not self.spare_pages:
+            return 0
+        with simulating(Loop(self.subject), replace(self.config, store=False)) as other:
+            other._spare_pages_held = self.spare_pages
+            other.filler(1)
+            return max(0, other.in_use() // len(other.driver.rules) - 1)
 
     def overwrite_idle_memory(self, but: int = 0) -> None:
         """A freed page still holds the right fingerprint. This shows who still reads one."""
