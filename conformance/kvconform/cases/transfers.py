@@ -3,6 +3,7 @@
 from functools import partial
 
 from kvconform.cases.registry import DELAYED_POLICIES, EDGES, ON_OFF, case
+from kvconform.configs import POLICIES
 from kvconform.driver.state import Seq
 from kvconform.ops.steps import Step
 from kvconform.ops.transfers import Transfer
@@ -87,6 +88,32 @@ def request_ends_during_its_load(sim: Sim, reason: Reason, point: str) -> None:
         sim.abort(*fillers)
         sim.driver.usage()
     sim.serve("alice", prompt, external=3 * sim.block)
+
+
+@connector_case("CONN-7", "CONN-8", "PAGE-3", first=["load", "save"], pages=12)
+def request_ends_with_a_load_and_a_save(sim: Sim, first: str) -> None:
+    """Its pages are kept until both have ended, and are given back once."""
+    sim.release("aborted", start_load(sim, "alice", sim.tokens(2, blocks=4), 3), save=True)
+    ends = [Transfer("alice", "load-ends"), Transfer("alice", "save-ends")]
+    for end in ends[:: 1 if first == "load" else -1]:
+        fillers = occupy_all_idle_memory(sim)
+        sim.do(end)
+        sim.idle()
+        sim.abort(*fillers)
+
+
+@connector_case(
+    "CONN-2",
+    "PAGE-3",
+    needs=[Capability.REUSE],
+    shape=["gemma", "mamba-hybrid", "deepseek-v4"],
+    policy=POLICIES[:2],
+    offered=[1, 3],
+)
+def load_ends_inside_what_one_group_has_cached(sim: Sim, offered: int) -> None:
+    """Full attention has four blocks of the prompt. Windows and states may have none."""
+    stem = sim.serve("alice", sim.tokens(blocks=7)).tokens[: 4 * sim.block]
+    sim.decode(sim.prefill("bob", stem + sim.tokens(2), external=offered * sim.block))
 
 
 @connector_case("CONN-8", "PAGE-3", offered=[0, 2], delayed=ON_OFF)

@@ -140,8 +140,10 @@ class Release(RequestOp):
     def precondition(self, driver: Driver) -> str | None:
         seq = driver.live[self.request]
         is_elsewhere = seq.suspended or (not seq.first_step and seq.position)
-        is_loading = driver.connector.is_busy_with(seq.name)
-        if self.save and (is_elsewhere or is_loading or driver.pending or seq.drafts):
+        is_landing = (
+            driver.connector.is_busy_with(seq.name) and seq.name not in driver.connector.loads
+        )
+        if self.save and (is_elsewhere or is_landing or driver.pending or seq.drafts):
             return f"{seq} has nothing settled on the device to save"
         if len(driver.pending) > 1 or (seq.was_granted and not seq.first_step):
             return super().precondition(driver)
