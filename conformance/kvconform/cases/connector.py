@@ -1,6 +1,6 @@
 """Synchronous loads, and the growth of tables with a connector attached."""
 
-from kvconform.cases.registry import BLOCKS, EDGES, ON_OFF, case
+from kvconform.cases.registry import BLOCKS, EDGES, ON_OFF, case, reaches
 from kvconform.cases.separation import variants
 from kvconform.configs import POLICIES
 from kvconform.driver.rules import blocks_for
@@ -20,6 +20,7 @@ def _decode_trace(sim: Sim, seq: Seq, steps: int) -> list[tuple[int, int]]:
     return trace
 
 
+@reaches("decode into a new block")
 @case("CONN-1", "CONN-3", "CONN-4", block=BLOCKS, matched=[0, 1], policy=POLICIES, connector=True)
 def table_grows_in_decode_as_without_a_connector(sim: Sim, matched: int) -> None:
     prompt, steps = sim.tokens(max(2, 2 * sim.block - 2)), min(sim.block, 16) * 2 + 2
@@ -33,6 +34,7 @@ def table_grows_in_decode_as_without_a_connector(sim: Sim, matched: int) -> None
     sim.expect_equal("CONN-1", "(blocks, pages in use) by step", trace, baseline)
 
 
+@reaches("load", "hit")
 @case(
     "CONN-2",
     "CONN-3",
@@ -52,6 +54,7 @@ def external_tokens_follow_the_local_hit(sim: Sim, edge: int) -> None:
     sim.serve("carol", bob.tokens)
 
 
+@reaches("load", "hit")
 @case(
     "CONN-2",
     "CONN-3",
@@ -70,6 +73,7 @@ def external_tokens_fill_every_group(sim: Sim, local: int) -> None:
     sim.serve("carol", prompt[: 5 * sim.block] + sim.tokens(1))
 
 
+@reaches("load", "no room")
 @case(
     "CONN-2",
     "PAGE-2",
@@ -88,6 +92,7 @@ def load_waits_for_room(sim: Sim, offered: int) -> None:
     sim.decode(alice or sim.prefill("alice", prompt, external=external))
 
 
+@reaches("preemption", "eviction")
 @case(
     "CONN-3",
     "KV-1",
@@ -111,6 +116,7 @@ def picture_survives_preemption(sim: Sim, offered: int) -> None:
     sim.decode(sim.resume(seqs[0], external=offered * sim.block), seqs[1], steps=2)
 
 
+@reaches("load")
 @case("CONN-5", needs=[Capability.LORA], field=["lora"], connector=True)
 @case("CONN-5", needs=[Capability.SALT], field=["salt"], connector=True)
 @case("CONN-5", needs=[Capability.MEDIA], field=["media"], connector=True)

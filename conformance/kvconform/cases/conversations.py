@@ -6,7 +6,7 @@ The model judges every hit, so most scripts only have to look at each turn.
 from functools import partial
 from itertools import combinations
 
-from kvconform.cases.registry import EDGES, ON_OFF, case
+from kvconform.cases.registry import EDGES, ON_OFF, case, reaches
 from kvconform.driver.state import Seq
 from kvconform.ops.cache import CloseConversation
 from kvconform.protocol import Capability, Reason
@@ -28,6 +28,7 @@ def take_turn(sim: Sim, name: str, before: Seq | None, edge: int = 0, chat: str 
     return sim.serve(name, prompt, conversation=chat)
 
 
+@reaches("record released")
 @turn_case(
     "CONV-2",
     "CONV-3",
@@ -46,6 +47,7 @@ def only_the_last_turns_are_kept(sim: Sim, edge: int, count: int = 4) -> None:
     look_at(sim, *turns)
 
 
+@reaches("record released")
 @turn_case("CONV-2", "CONV-3", shape=SHAPES, turns=[1, 2], start=["elsewhere", "first-turn"])
 def divergent_turn_releases_the_oldest_record(sim: Sim, start: str) -> None:
     first = take_turn(sim, "first", None)
@@ -54,6 +56,7 @@ def divergent_turn_releases_the_oldest_record(sim: Sim, start: str) -> None:
     look_at(sim, first, second, edited)
 
 
+@reaches("turn ends", "hit")
 @turn_case("CONV-2", "CONV-4", shape=SHAPES, ran=[0, 1], reason=["aborted", "preempted"])
 def cancelled_turn_leaves_the_records_alone(sim: Sim, ran: int, reason: Reason) -> None:
     first = take_turn(sim, "first", None)
@@ -65,6 +68,7 @@ def cancelled_turn_leaves_the_records_alone(sim: Sim, ran: int, reason: Reason) 
     look_at(sim, first, take_turn(sim, "retry", first))
 
 
+@reaches("turn ends", "no room")
 @turn_case("CONV-4", "CONV-2", "PAGE-3", shape=SHAPES, pages=24)
 def turn_that_cannot_fit_leaves_the_records_alone(sim: Sim) -> None:
     """A manager that admits it may evict for it. One that refuses it must still give every hit."""
@@ -74,6 +78,7 @@ def turn_that_cannot_fit_leaves_the_records_alone(sim: Sim) -> None:
     look_at(sim, first, take_turn(sim, "second", first))
 
 
+@reaches("record released")
 @turn_case("CONV-2", "CONV-3", "CONV-4", shape=SHAPES, edge=[0, 1], ending=["finished", "aborted"])
 def turn_counts_once_its_prefill_has_ended(sim: Sim, edge: int, ending: Reason) -> None:
     first = take_turn(sim, "first", None, edge)
@@ -86,6 +91,7 @@ def turn_counts_once_its_prefill_has_ended(sim: Sim, edge: int, ending: Reason) 
     look_at(sim, second, third)
 
 
+@reaches("turn ends", "hit")
 @turn_case("CONV-1", "CONV-2", "CONV-3", shape=SHAPES, edge=[0, 1])
 def page_that_two_conversations_list(sim: Sim, edge: int) -> None:
     ours = take_turn(sim, "ours", None, edge)
@@ -97,6 +103,7 @@ def page_that_two_conversations_list(sim: Sim, edge: int) -> None:
         look_at(sim, ours)
 
 
+@reaches("turn ends", "hit on a live request")
 @turn_case("CONV-3", "KV-2", shape=SHAPES, started=ON_OFF)
 def page_that_a_request_holds_is_not_freed(sim: Sim, started: bool) -> None:
     first = take_turn(sim, "first", None)
@@ -108,6 +115,7 @@ def page_that_a_request_holds_is_not_freed(sim: Sim, started: bool) -> None:
     sim.advance(reader)
 
 
+@reaches("turn ends", "hit")
 @turn_case("CONV-1", shape=SHAPES, edge=[0, 1])
 def requests_without_a_conversation_free_nothing(sim: Sim, edge: int) -> None:
     first = sim.serve("first", sim.tokens(edge, blocks=4))
@@ -131,6 +139,7 @@ def _interleavings() -> list[str]:
     return sorted(scripts)
 
 
+@reaches("turn ends", "hit")
 @turn_case(
     "CONV-4", "CONV-2", "CONV-3", shape=["gemma"], earlier=ON_OFF, order=_interleavings(), pages=40
 )
@@ -148,6 +157,7 @@ def overlapping_turns(sim: Sim, earlier: bool, order: str) -> None:
     look_at(sim, *turns, take_turn(sim, "later", None))
 
 
+@reaches("overlapping turns", "batch")
 @turn_case("CONV-4", "CALL-1", shape=SHAPES, snapshots=["none", "usual"], first=["a", "b"])
 def first_turns_of_a_conversation_share_a_step(sim: Sim, first: str) -> None:
     """Without a snapshot, the one that is the turn leaves no record."""
@@ -157,6 +167,7 @@ def first_turns_of_a_conversation_share_a_step(sim: Sim, first: str) -> None:
     look_at(sim, *turns, take_turn(sim, "later", None))
 
 
+@reaches("turn ends", "eviction")
 @turn_case("CONV-5", "PAGE-3", shape=[*SHAPES, "window-only"], turns=[1, 4], pages=12)
 @turn_case("CONV-5", "CALL-1", shape=["window-only"], waiting=[1100], pages=12)
 def abandoned_conversations_never_cause_a_refusal(sim: Sim, waiting: int = 0) -> None:
@@ -169,6 +180,7 @@ def abandoned_conversations_never_cause_a_refusal(sim: Sim, waiting: int = 0) ->
             sim.serve(f"turn-{number}", sim.tokens(1, blocks=2), conversation=f"c{number}")
 
 
+@reaches("turn ends", "eviction")
 @turn_case("CONV-6", shape=["window-only", "state-only"], pages=16)
 @turn_case(
     "CONV-6", needs=[*NEEDS, Capability.PRIORITIES], shape="window-only", rank=[0, 100], pages=16
@@ -184,6 +196,7 @@ def listed_pages_are_evicted_last(sim: Sim, rank: int | None = None) -> None:
     )
 
 
+@reaches("conversation closed", "record released")
 @turn_case(
     "CONV-7",
     needs=[*NEEDS, Capability.CLOSE_CONVERSATION],

@@ -160,7 +160,17 @@ class Disturbed(Sim):
         known = max(
             (common_length(seq.keys[: seq.position], keys[:-1]) for seq in earlier), default=0
         )
-        return {"external": known - known % self.block, "load": self._conditions.prefix}
+        load = "failing" if self._next_load_fails() else self._conditions.prefix
+        return {"external": known - known % self.block, "load": load}
+
+    def _next_load_fails(self) -> bool:
+        """What a step that is reserved on top of a failed load should do, the spec leaves open."""
+        return (
+            self._conditions.prefix == "synchronous"
+            and self._conditions.disturbance not in ("ahead", "reverted")
+            and self.driver.settings.traits.recovers_sync_loads
+            and self._admissions % 3 == 0
+        )
 
     def _advance(self, seqs: Sequence[Seq], count: int | None) -> None:
         for step in advance(self.driver, seqs, count, self.chunk):

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from kvconform.cases.registry import BLOCKS, WIDE_BLOCKS, case
+from kvconform.cases.registry import BLOCKS, WIDE_BLOCKS, case, reaches
 from kvconform.configs import POLICIES
 from kvconform.protocol import Capability
 from kvconform.sim.sim import Sim
@@ -23,6 +23,7 @@ def expect_kept(sim: Sim, clause: str, name: str, prompt: list[int], blocks: int
     )
 
 
+@reaches("hit after eviction")
 @lru_case("EVICT-1", block=BLOCKS, policy=POLICIES)
 def oldest_release_goes_first(sim: Sim) -> None:
     first, second = (sim.prefill(name, sim.tokens(blocks=3)) for name in ("first", "second"))
@@ -31,6 +32,7 @@ def oldest_release_goes_first(sim: Sim) -> None:
     expect_kept(sim, "EVICT-1", "released-last", first.tokens, 3)
 
 
+@reaches("hit after eviction")
 @lru_case("EVICT-1", block=BLOCKS)
 @lru_case("EVICT-1", block=[4], earlier_hits=[100])
 def hit_renews_a_prefix(sim: Sim, earlier_hits: int = 0) -> None:
@@ -44,6 +46,7 @@ def hit_renews_a_prefix(sim: Sim, earlier_hits: int = 0) -> None:
     expect_kept(sim, "EVICT-1", "not-renewed", other, 0)
 
 
+@reaches("hit after eviction")
 @lru_case("EVICT-1", needs=[Capability.REUSE, Capability.POLICIES], shape=["window-only", "gemma"])
 @lru_case("EVICT-1", shape=["llama"])
 def hit_renews_only_the_blocks_that_it_matches(sim: Sim) -> None:
@@ -53,6 +56,7 @@ def hit_renews_only_the_blocks_that_it_matches(sim: Sim) -> None:
     expect_kept(sim, "EVICT-1", "newer-again", newer, 2)
 
 
+@reaches("hit after eviction")
 @tail_case("EVICT-2", block=BLOCKS, chunk=["block", "whole"], kept=[1, 4])
 def prefix_shrinks_from_its_tail(sim: Sim, kept: int) -> None:
     prompt = sim.serve("alice", sim.tokens(blocks=5)).tokens
@@ -60,6 +64,7 @@ def prefix_shrinks_from_its_tail(sim: Sim, kept: int) -> None:
     expect_kept(sim, "EVICT-2", "alice-again", prompt, kept)
 
 
+@reaches("hit after eviction")
 @tail_case("EVICT-2", block=BLOCKS)
 def shared_stem_outlasts_its_branches(sim: Sim) -> None:
     stem = sim.tokens(blocks=2)
@@ -69,6 +74,7 @@ def shared_stem_outlasts_its_branches(sim: Sim) -> None:
     expect_kept(sim, "EVICT-2", "stem", stem, 2)
 
 
+@reaches("hit after eviction")
 @lru_case("EVICT-1", "REUSE-3", block=[1, 16])
 def branches_fork_again_after_their_uncle_is_evicted(sim: Sim) -> None:
     """A compressed tree joins the nodes around the gap, and must keep what hangs below them."""
@@ -82,6 +88,7 @@ def branches_fork_again_after_their_uncle_is_evicted(sim: Sim) -> None:
     sim.serve("fork-again", fork.tokens + sim.tokens(1))
 
 
+@reaches("hit after eviction")
 @lru_case("EVICT-3", block=WIDE_BLOCKS, partial=False)
 def pages_with_nothing_reusable_go_first(sim: Sim) -> None:
     """Each request computes the same partial block, of which at most one copy is worth keeping."""
@@ -91,6 +98,7 @@ def pages_with_nothing_reusable_go_first(sim: Sim) -> None:
     expect_kept(sim, "EVICT-3", "alice-again", prompt, 3)
 
 
+@reaches("hit past a window", "hit after eviction")
 @lru_case(
     "EVICT-1",
     needs=[Capability.REUSE, Capability.POLICIES],

@@ -1,6 +1,6 @@
 """Windows, sinks, recurrent state and compressed caches, in every mix."""
 
-from kvconform.cases.registry import EDGES, ON_OFF, case
+from kvconform.cases.registry import EDGES, ON_OFF, case, reaches
 from kvconform.configs import POLICIES, SHAPES
 from kvconform.protocol import Capability
 from kvconform.sim.sim import Sim
@@ -11,6 +11,7 @@ MIXES = [shape for shape in SHAPES if shape != "llama"]
 WINDOWS_ONLY = ["window-only", "two-windows", "sinks"]
 
 
+@reaches("decode into a new block")
 @case("KV-1", "HYB-3", shape=MIXES, block=[1, 4, 16], chunk=["short", "whole"], pages=24)
 @case("KV-1", "HYB-3", shape=MIXES, reuse=[False], chunk="short", pages=24)
 def windows_and_states_slide_through_prefill_and_decode(sim: Sim) -> None:
@@ -20,6 +21,7 @@ def windows_and_states_slide_through_prefill_and_decode(sim: Sim) -> None:
     sim.decode(alice, bob, steps=min(3 * sim.block, sim.block + 2) + 1)
 
 
+@reaches("decode into a new block")
 @case("HYB-3", shape=["state-only"], policy=POLICIES[:2], chunk="block", pages=8)
 @case(
     "HYB-3",
@@ -35,6 +37,7 @@ def memory_stays_flat_in_a_long_request(sim: Sim) -> None:
         sim.decode(alice)
 
 
+@reaches("hit", "near miss")
 @case(
     "HYB-1",
     "HYB-2",
@@ -66,6 +69,7 @@ def chat_with_repeats_and_forks(sim: Sim) -> None:
     sim.decode(second, sim.prefill("sibling", prompt + sim.tokens(2)))
 
 
+@reaches("hit")
 @case("HYB-2", needs=REUSE, shape=["gemma", "mamba-hybrid", "three-kinds"])
 def prompt_that_forked_early_is_repeated(sim: Sim) -> None:
     prompt = sim.tokens(2, blocks=8)
@@ -75,6 +79,7 @@ def prompt_that_forked_early_is_repeated(sim: Sim) -> None:
     sim.serve("repeat", fork)
 
 
+@reaches("partial hit")
 @case("HYB-1", "HYB-2", needs=REUSE, shape=MIXES, edge=EDGES, policy=POLICIES[:2])
 def hit_at_every_length(sim: Sim, edge: int) -> None:
     alice = sim.admit("alice", sim.tokens(edge, blocks=4))
@@ -88,6 +93,7 @@ def hit_at_every_length(sim: Sim, edge: int) -> None:
         sim.serve(f"fork-at-{length}", alice.tokens[:length] + sim.tokens(1))
 
 
+@reaches("hit after eviction")
 @case(
     "HYB-1", "KV-1", "PAGE-3", needs=REUSE, shape=MIXES, policy=POLICIES[:2], taken=[4, 8], pages=14
 )
@@ -101,6 +107,7 @@ def groups_lose_different_pages_to_eviction(sim: Sim, taken: int) -> None:
         sim.serve(f"fork-{blocks}", prompt[: blocks * sim.block] + sim.tokens(1))
 
 
+@reaches("hit on a live request", "decode")
 @case("KV-1", "KV-2", needs=REUSE, shape=MIXES, edge=[0, 1], policy=POLICIES[:2])
 def sharers_decode_past_a_common_window_or_state(sim: Sim, edge: int) -> None:
     """What one sharer drops from its window or adds to its state, the others still need."""
@@ -112,6 +119,7 @@ def sharers_decode_past_a_common_window_or_state(sim: Sim, edge: int) -> None:
     sim.decode(carol)
 
 
+@reaches("duplicates", "hit")
 @case(
     "KV-1",
     "HYB-1",
@@ -129,6 +137,7 @@ def twins_start_in_one_batch(sim: Sim) -> None:
     sim.serve("carol", stem + sim.tokens(2))
 
 
+@reaches("abort", "preemption")
 @case("KV-1", "PAGE-3", shape=MIXES, policy=POLICIES[:2], chunk="long", pages=32)
 def abort_and_preempt_with_mixed_layers(sim: Sim) -> None:
     prompt = sim.tokens(1, blocks=5)
@@ -141,6 +150,7 @@ def abort_and_preempt_with_mixed_layers(sim: Sim) -> None:
     sim.decode(sim.resume(sim.preempt(alice)))
 
 
+@reaches("no room", "decode")
 @case("KV-2", "PAGE-2", "PAGE-3", shape=MIXES, policy=POLICIES[:2], pages=10)
 def refusal_by_any_one_group(sim: Sim) -> None:
     """A request takes pages in several groups, and gives them all back if one has no room."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from kvconform.cases.registry import case
+from kvconform.cases.registry import case, reaches
 from kvconform.configs import POLICIES
 from kvconform.ops.steps import Append, Step
 from kvconform.sim.sim import Sim
@@ -46,6 +46,7 @@ def _play_all(sim: Sim, prompts: Sequence[list[int]], program: Sequence[str]) ->
             fresh.try_prefill("last", [*prompts[0], 0, 0])
 
 
+@reaches("duplicates", "hit on a live request")
 @case("KV-1", "KV-2", "PAGE-3", first=["long", "short"], pages=[5, 24])
 @case(
     "KV-1",
@@ -63,6 +64,7 @@ def every_order_of_two_requests(sim: Sim, first: str) -> None:
     _play_all(sim, prompts if first == "long" else prompts[::-1], PAIR)
 
 
+@reaches("duplicates", "hit on a live request")
 @case("KV-1", "KV-2", "PAGE-3", pages=5)
 def every_order_of_three_requests(sim: Sim) -> None:
     """A prompt, a fork of it and another, in a pool that holds any two of them but not all."""

@@ -1,6 +1,6 @@
 """Hits that end inside a block."""
 
-from kvconform.cases.registry import ON_OFF, WIDE_BLOCKS, case
+from kvconform.cases.registry import ON_OFF, WIDE_BLOCKS, case, reaches
 from kvconform.configs import POLICIES
 from kvconform.protocol import Capability
 from kvconform.sim.sim import Sim
@@ -13,6 +13,7 @@ def _offset(sim: Sim, name: str) -> int:
     return {"first": 1, "middle": sim.block // 2, "last": sim.block - 1}[name]
 
 
+@reaches("partial hit")
 @case("PART-1", "KV-2", needs=PARTIAL, block=WIDE_BLOCKS, at=OFFSETS, live=ON_OFF, policy=POLICIES)
 def fork_inside_a_whole_block(sim: Sim, at: str, live: bool) -> None:
     alice = sim.prefill("alice", sim.tokens(1, blocks=3))
@@ -24,6 +25,7 @@ def fork_inside_a_whole_block(sim: Sim, at: str, live: bool) -> None:
     sim.serve("bob-again", bob.tokens)
 
 
+@reaches("partial hit")
 @case("PART-1", "KV-2", needs=PARTIAL, block=WIDE_BLOCKS, blocks=[0, 2], policy=POLICIES)
 def owner_decodes_on_in_a_shared_tail(sim: Sim, blocks: int) -> None:
     prompt = sim.tokens(sim.block - 2, blocks=blocks)
@@ -38,6 +40,7 @@ def owner_decodes_on_in_a_shared_tail(sim: Sim, blocks: int) -> None:
         sim.serve(f"{seq}-again", seq.tokens)
 
 
+@reaches("duplicates", "hit")
 @case("KV-2", "PART-1", needs=PARTIAL, block=WIDE_BLOCKS, policy=POLICIES)
 def tail_that_is_a_prefix_of_a_cached_block(sim: Sim) -> None:
     """The tail's owner must not be switched to the whole block, and then decode into it."""
@@ -49,6 +52,7 @@ def tail_that_is_a_prefix_of_a_cached_block(sim: Sim) -> None:
     sim.serve("again", prompt)
 
 
+@reaches("partial hit")
 @case("PART-1", needs=PARTIAL, block=[16, 128], order=["012", "210", "120"], policy=POLICIES)
 def longest_of_several_partial_matches_wins(sim: Sim, order: str) -> None:
     stem, inner = sim.tokens(blocks=1), sim.tokens(blocks=1)
@@ -58,6 +62,7 @@ def longest_of_several_partial_matches_wins(sim: Sim, order: str) -> None:
         sim.visit(f"shares-{shared}", stem + inner[:shared] + sim.tokens(2))
 
 
+@reaches("partial hit")
 @case("PART-1", "KV-1", "PAGE-3", needs=PARTIAL, block=WIDE_BLOCKS, policy=POLICIES)
 def tail_grows_turn_by_turn(sim: Sim) -> None:
     prompt = sim.tokens(max(1, 2 * sim.block - 4))
@@ -67,6 +72,7 @@ def tail_grows_turn_by_turn(sim: Sim) -> None:
     sim.serve("shorter", prompt[: 2 * sim.block - 1])
 
 
+@reaches("partial hit", "eviction")
 @case("KV-1", "PAGE-3", needs=PARTIAL, block=WIDE_BLOCKS, policy=POLICIES, pages=10)
 def source_of_a_copy_survives_until_it_is_copied(sim: Sim) -> None:
     alice = sim.serve("alice", sim.tokens(2, blocks=1))
@@ -76,6 +82,7 @@ def source_of_a_copy_survives_until_it_is_copied(sim: Sim) -> None:
     sim.try_advance(sim.admit("eve", sim.tokens(blocks=3)), bob)
 
 
+@reaches("partial hit", "abort")
 @case("PAGE-3", "PART-1", needs=PARTIAL, block=WIDE_BLOCKS)
 def partial_hit_is_withdrawn_before_it_runs(sim: Sim) -> None:
     prompt = sim.serve("alice", sim.tokens(2, blocks=1)).tokens
@@ -84,6 +91,7 @@ def partial_hit_is_withdrawn_before_it_runs(sim: Sim) -> None:
     sim.serve("carol", prompt)
 
 
+@reaches("hit after eviction")
 @case("PAGE-5", needs=PARTIAL, block=WIDE_BLOCKS, pages=6)
 def prompt_that_fills_the_pool_comes_twice(sim: Sim) -> None:
     prompt = sim.tokens(blocks=sim.pool_blocks)
@@ -95,6 +103,7 @@ def prompt_that_fills_the_pool_comes_twice(sim: Sim) -> None:
     sim.expect("PAGE-5", sim.try_prefill("bob", prompt), message)
 
 
+@reaches("hit", "near miss")
 @case(
     "PART-2",
     needs=[Capability.REUSE],
@@ -110,6 +119,7 @@ def hits_end_on_boundaries_without_partial_reuse(sim: Sim, at: str) -> None:
     sim.decode(sim.prefill("exactly-the-tail", alice.tokens + sim.tokens(1)))
 
 
+@reaches("hit on a live request", "decode")
 @case("PART-3", "KV-2", needs=PARTIAL, block=WIDE_BLOCKS, copy=False)
 def busy_block_is_not_copied(sim: Sim) -> None:
     alice = sim.prefill("alice", sim.tokens(blocks=2))
@@ -118,6 +128,7 @@ def busy_block_is_not_copied(sim: Sim) -> None:
     sim.decode(alice, bob)
 
 
+@reaches("partial hit")
 @case("PART-3", "KV-1", needs=PARTIAL, block=WIDE_BLOCKS, extra=[0, -1], copy=False)
 def idle_block_is_taken_over(sim: Sim, extra: int) -> None:
     alice = sim.prefill("alice", sim.tokens(extra, blocks=2))
@@ -129,6 +140,7 @@ def idle_block_is_taken_over(sim: Sim, extra: int) -> None:
     sim.serve("alice-again", alice.tokens + sim.tokens(1))
 
 
+@reaches("partial hit")
 @case("KV-1", "KV-2", "PAGE-3", needs=PARTIAL, block=WIDE_BLOCKS, policy=POLICIES, copy=False)
 def takeover_leaves_no_stale_continuation(sim: Sim) -> None:
     prompt = sim.serve("alice", sim.tokens(2, blocks=3)).tokens

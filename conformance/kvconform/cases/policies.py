@@ -1,6 +1,6 @@
 """When each policy commits."""
 
-from kvconform.cases.registry import BLOCKS, DELAYED_POLICIES, EDGES, ON_OFF, case
+from kvconform.cases.registry import BLOCKS, DELAYED_POLICIES, EDGES, ON_OFF, case, reaches
 from kvconform.configs import POLICIES
 from kvconform.protocol import Capability, Reason
 from kvconform.sim.sim import Sim
@@ -9,6 +9,7 @@ NEEDS = [Capability.REUSE, Capability.POLICIES]
 STEPPED = ["short", "block", "long"]
 
 
+@reaches("chunked prefill", "hit")
 @case("POLICY-1", "POLICY-2", needs=NEEDS, block=BLOCKS, chunk=STEPPED, partial=ON_OFF)
 def all_reusable_commits_each_chunk(sim: Sim) -> None:
     alice = sim.admit("alice", sim.tokens(1, blocks=3))
@@ -17,6 +18,7 @@ def all_reusable_commits_each_chunk(sim: Sim) -> None:
         sim.visit("visitor", alice.tokens[: alice.position] + sim.tokens(2))
 
 
+@reaches("chunked prefill", "hit")
 @case("POLICY-2", "POLICY-3", needs=NEEDS, block=BLOCKS, chunk=STEPPED, policy=DELAYED_POLICIES)
 def nothing_is_committed_before_the_final_chunk(sim: Sim) -> None:
     alice = sim.admit("alice", sim.tokens(1, blocks=3))
@@ -26,6 +28,7 @@ def nothing_is_committed_before_the_final_chunk(sim: Sim) -> None:
     sim.serve("bob", alice.tokens + sim.tokens(1))
 
 
+@reaches("hit on a live request", "decode")
 @case(
     "POLICY-3",
     "KV-2",
@@ -44,6 +47,7 @@ def whole_prompt_is_reusable_while_its_request_decodes(sim: Sim, edge: int) -> N
     sim.serve("carol", prompt + sim.tokens(2))
 
 
+@reaches("chunked prefill", "near miss")
 @case(
     "POLICY-1",
     "POLICY-2",
@@ -60,6 +64,7 @@ def cancel_in_mid_prefill(sim: Sim, reason: Reason) -> None:
     sim.serve("bob", alice.tokens)
 
 
+@reaches("chunked prefill", "hit")
 @case("POLICY-2", "POLICY-3", needs=NEEDS, block=BLOCKS, policy=DELAYED_POLICIES, partial=ON_OFF)
 def delayed_commit_builds_on_a_hit(sim: Sim) -> None:
     stem = sim.serve("alice", sim.tokens(1, blocks=2)).tokens
@@ -70,6 +75,7 @@ def delayed_commit_builds_on_a_hit(sim: Sim) -> None:
     sim.serve("late", bob.tokens + sim.tokens(2))
 
 
+@reaches("hit after eviction")
 @case("PAGE-3", "KV-2", needs=NEEDS, block=[4, 32], policy=DELAYED_POLICIES, pages=6)
 def commit_with_no_room_for_a_copy_of_the_tail(sim: Sim) -> None:
     alice = sim.prefill("alice", sim.tokens(-2, blocks=sim.pool_blocks))

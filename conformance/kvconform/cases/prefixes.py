@@ -1,6 +1,6 @@
 """Whole-block reuse: what must hit, what must not, and who keeps shared pages alive."""
 
-from kvconform.cases.registry import BLOCKS, CHUNKS, EDGES, ON_OFF, case
+from kvconform.cases.registry import BLOCKS, CHUNKS, EDGES, ON_OFF, case, reaches
 from kvconform.configs import POLICIES
 from kvconform.ops.steps import Revert
 from kvconform.protocol import Capability
@@ -9,6 +9,7 @@ from kvconform.sim.sim import VOCABULARY, Sim
 REUSE = [Capability.REUSE]
 
 
+@reaches("hit")
 @case("REUSE-3", "KV-1", needs=REUSE, block=BLOCKS, chunk=CHUNKS, edge=EDGES, partial=ON_OFF)
 def repeated_prompt_hits(sim: Sim, edge: int) -> None:
     prompt = sim.tokens(edge, blocks=3)
@@ -18,6 +19,7 @@ def repeated_prompt_hits(sim: Sim, edge: int) -> None:
     sim.decode(bob, steps=2)
 
 
+@reaches("hit", "near miss")
 @case("REUSE-3", "REUSE-1", needs=REUSE, block=BLOCKS, edge=EDGES, policy=POLICIES, partial=ON_OFF)
 def fork_hits_up_to_the_fork(sim: Sim, edge: int) -> None:
     stem = sim.tokens(edge, blocks=2)
@@ -29,6 +31,7 @@ def fork_hits_up_to_the_fork(sim: Sim, edge: int) -> None:
         sim.prefill(f"child-of-{parent}", parent.tokens + sim.tokens(2))
 
 
+@reaches("hit", "near miss")
 @case("REUSE-3", needs=REUSE, block=BLOCKS, partial=ON_OFF)
 def branches_at_every_depth_all_stay_reusable(sim: Sim) -> None:
     trunk = sim.serve("trunk", sim.tokens(1, blocks=6)).tokens
@@ -38,6 +41,7 @@ def branches_at_every_depth_all_stay_reusable(sim: Sim) -> None:
         sim.serve(f"r{index}", prompt)
 
 
+@reaches("hit", "near miss")
 @case("REUSE-3", needs=REUSE, block=[1, 16], pages=400)
 def one_prefix_with_many_continuations(sim: Sim) -> None:
     stem = sim.tokens(1, blocks=1)
@@ -48,6 +52,7 @@ def one_prefix_with_many_continuations(sim: Sim) -> None:
         sim.serve(f"again-{index}", prompt + sim.tokens(1))
 
 
+@reaches("hit", "near miss")
 @case("REUSE-1", "KV-1", needs=REUSE, block=BLOCKS, partial=ON_OFF)
 def equal_block_after_another_prefix_is_no_hit(sim: Sim) -> None:
     first, second, third, other = (sim.tokens(blocks=1) for _ in range(4))
@@ -61,6 +66,7 @@ def equal_block_after_another_prefix_is_no_hit(sim: Sim) -> None:
     sim.serve("repeated-again", first + first + first + first + end)
 
 
+@reaches("hit", "near miss")
 @case("REUSE-1", "KV-1", needs=REUSE, block=BLOCKS, partial=ON_OFF, pages=128)
 def one_changed_token_ends_the_hit(sim: Sim) -> None:
     prompt = sim.serve("alice", sim.tokens(1, blocks=3)).tokens
@@ -70,6 +76,7 @@ def one_changed_token_ends_the_hit(sim: Sim) -> None:
         sim.serve(f"changed-at-{position}", changed)
 
 
+@reaches("hit", "near miss")
 @case("REUSE-1", "KV-1", needs=REUSE, block=[4, 16, 128], pages=128)
 def blocks_that_weak_keys_confuse(sim: Sim) -> None:
     """Equal under a sum, a XOR, a truncated id, joined digits, or a small polynomial."""
@@ -81,6 +88,7 @@ def blocks_that_weak_keys_confuse(sim: Sim) -> None:
     sim.serve("largest-again", [*stem, *pairs[-2], *rest])
 
 
+@reaches("miss")
 @case("REUSE-1", "KV-1", needs=REUSE, block=[16, 128], pages=300)
 def thue_morse_prompts_do_not_collide(sim: Sim) -> None:
     """They collide under every polynomial hash modulo 2**64."""
@@ -90,6 +98,7 @@ def thue_morse_prompts_do_not_collide(sim: Sim) -> None:
     sim.serve("bob", [letters[1 - bit] for bit in bits] + tail)
 
 
+@reaches("hit")
 @case("REUSE-1", "KV-1", needs=REUSE, block=[4, 32], partial=ON_OFF)
 def padding_is_not_a_token(sim: Sim) -> None:
     stem = sim.tokens(1, blocks=1)
@@ -98,6 +107,7 @@ def padding_is_not_a_token(sim: Sim) -> None:
     sim.serve("zeros", [0] * (2 * sim.block + 1))
 
 
+@reaches("hit on a live request", "eviction")
 @case("KV-2", "REUSE-5", needs=REUSE, block=BLOCKS, leaver=["alice", "bob"], policy=POLICIES)
 def shared_prefix_outlives_either_owner(sim: Sim, leaver: str) -> None:
     stem = sim.tokens(blocks=2)
@@ -111,6 +121,7 @@ def shared_prefix_outlives_either_owner(sim: Sim, leaver: str) -> None:
     sim.decode(*sim.live.values())
 
 
+@reaches("hit on a live request", "batch")
 @case("KV-2", "PAGE-3", "REUSE-5", needs=REUSE, block=[1, 16], pages=1300)
 def hundreds_share_one_prefix(sim: Sim) -> None:
     """More sharers than an 8-bit reference count holds."""
@@ -126,6 +137,7 @@ def hundreds_share_one_prefix(sim: Sim) -> None:
     sim.finish(*seqs[4:-1])
 
 
+@reaches("duplicates", "hit after eviction")
 @case(
     "KV-2",
     "PAGE-3",
@@ -149,6 +161,7 @@ def same_prefix_computed_twice_at_once(sim: Sim, leaver: int) -> None:
     sim.serve("dave", pair[0].tokens)
 
 
+@reaches("duplicates", "hit after eviction")
 @case("KV-1", "KV-2", "PAGE-3", needs=REUSE, block=BLOCKS, partial=ON_OFF)
 def twins_overtake_each_other(sim: Sim) -> None:
     prompt = sim.tokens(2, blocks=4)
@@ -161,6 +174,7 @@ def twins_overtake_each_other(sim: Sim) -> None:
     sim.serve("carol", prompt)
 
 
+@reaches("chunked prefill", "hit")
 @case("REUSE-1", "KV-1", needs=REUSE, block=BLOCKS, edge=[0, 1])
 def admitted_prompt_is_not_yet_reusable(sim: Sim, edge: int) -> None:
     prompt = sim.tokens(edge, blocks=4)
@@ -170,6 +184,7 @@ def admitted_prompt_is_not_yet_reusable(sim: Sim, edge: int) -> None:
     sim.advance(alice)
 
 
+@reaches("revert", "hit")
 @case(
     "REVERT-1",
     "KV-1",
@@ -189,6 +204,7 @@ def reverted_chunk_is_not_reusable(sim: Sim, live: bool) -> None:
         sim.serve("bob", alice.tokens)
 
 
+@reaches("hit")
 @case("KV-2", "PAGE-2", needs=REUSE, block=BLOCKS, partial=ON_OFF, pages=12)
 def hit_is_held_until_its_request_runs(sim: Sim) -> None:
     prompt = sim.serve("alice", sim.tokens(2, blocks=2)).tokens
@@ -197,6 +213,7 @@ def hit_is_held_until_its_request_runs(sim: Sim) -> None:
     sim.advance(bob)
 
 
+@reaches("no room", "hit")
 @case("CALL-1", "KV-2", "PAGE-3", needs=REUSE, block=BLOCKS, partial=ON_OFF, pages=8)
 def hit_whose_remainder_does_not_fit(sim: Sim) -> None:
     """The hit's own idle pages are all that is left, and must not count as room as well."""
@@ -209,6 +226,7 @@ def hit_whose_remainder_does_not_fit(sim: Sim) -> None:
     sim.serve("bob", longer)
 
 
+@reaches("eviction", "hit after eviction")
 @case("KV-1", "REUSE-3", needs=REUSE, block=BLOCKS, lost=["tail", "all"], policy=POLICIES, pages=16)
 def evicted_prefix_is_computed_and_cached_again(sim: Sim, lost: str) -> None:
     prompt = sim.serve("alice", sim.tokens(1, blocks=4)).tokens
@@ -217,6 +235,7 @@ def evicted_prefix_is_computed_and_cached_again(sim: Sim, lost: str) -> None:
     sim.serve("carol", prompt)
 
 
+@reaches("decode", "hit")
 @case("REUSE-6", "KV-1", needs=REUSE, block=BLOCKS, edge=EDGES, policy=POLICIES, partial=ON_OFF)
 def next_turn_begins_with_the_reply(sim: Sim, edge: int) -> None:
     alice = sim.prefill("alice", sim.tokens(max(1, 2 * sim.block - 3)))
@@ -226,6 +245,7 @@ def next_turn_begins_with_the_reply(sim: Sim, edge: int) -> None:
     sim.decode(sim.prefill("next-turn", alice.tokens + sim.tokens(2)))
 
 
+@reaches("preemption")
 @case("REUSE-6", "KV-1", needs=REUSE, block=[4, 16], partial=ON_OFF)
 def sampled_token_is_dropped_and_replaced(sim: Sim) -> None:
     """The token that would have completed a block is sampled, and the next turn has another."""
@@ -236,6 +256,7 @@ def sampled_token_is_dropped_and_replaced(sim: Sim) -> None:
     sim.serve("bob", alice.tokens + sim.tokens(2))
 
 
+@reaches("miss")
 @case(
     "REUSE-4",
     needs=[*REUSE, Capability.ENABLE_BLOCK_REUSE],
@@ -251,6 +272,7 @@ def reuse_can_be_turned_off(sim: Sim) -> None:
     sim.expect_equal("REUSE-4", "carol's hit", sim.visit("carol", alice.tokens), 0)
 
 
+@reaches("no room", "hit")
 @case("REUSE-3", needs=[Capability.REUSE], block=[4, 32], shares=[True, False], pages=12)
 def prompt_that_can_never_fit_evicts_nothing(sim: Sim, shares: bool) -> None:
     prompt = sim.serve("alice", sim.tokens(1, blocks=2)).tokens

@@ -1,6 +1,6 @@
 """The probe. The engine holds each one to the bounds of a hit, and to the admission after it."""
 
-from kvconform.cases.registry import BLOCKS, ON_OFF, WIDE_BLOCKS, case
+from kvconform.cases.registry import BLOCKS, ON_OFF, WIDE_BLOCKS, case, reaches
 from kvconform.cases.scopes import image
 from kvconform.configs import POLICIES
 from kvconform.protocol import Capability, Scope
@@ -9,6 +9,7 @@ from kvconform.sim.sim import Sim
 PROBE = [Capability.REUSE, Capability.PROBE]
 
 
+@reaches("probe", "hit")
 @case("PROBE-1", needs=PROBE, block=BLOCKS, policy=POLICIES, partial=ON_OFF)
 def probe_predicts_admission(sim: Sim) -> None:
     prompt = sim.serve("alice", sim.tokens(2, blocks=3)).tokens
@@ -17,6 +18,7 @@ def probe_predicts_admission(sim: Sim) -> None:
         sim.visit(f"fork-at-{length}", prompt[:length] + sim.tokens(2))
 
 
+@reaches("probe")
 @case("PROBE-1", "REUSE-3", needs=PROBE, block=BLOCKS)
 def probe_counts_every_token_it_is_given(sim: Sim) -> None:
     prompt = sim.serve("alice", sim.tokens(blocks=2)).tokens
@@ -24,6 +26,7 @@ def probe_counts_every_token_it_is_given(sim: Sim) -> None:
     sim.expect_equal("REUSE-1", "a probe of no tokens", sim.probe([]), 0)
 
 
+@reaches("probe", "hit after eviction")
 @case("PROBE-1", needs=PROBE, block=BLOCKS, partial=ON_OFF, pages=10)
 def probe_predicts_admission_after_eviction(sim: Sim) -> None:
     prompt = sim.serve("alice", sim.tokens(2, blocks=3)).tokens
@@ -32,6 +35,7 @@ def probe_predicts_admission_after_eviction(sim: Sim) -> None:
         sim.visit(f"visitor-{kept}", prompt)
 
 
+@reaches("probe", "hit in a scope", "hit on media")
 @case(
     "PROBE-1",
     "SCOPE-1",
@@ -50,6 +54,7 @@ def probe_sees_scope_and_media(sim: Sim) -> None:
             sim.visit("visitor", prompt, scope=scope, media=media)
 
 
+@reaches("probe", "partial hit")
 @case("PROBE-1", needs=[*PROBE, Capability.PARTIAL_REUSE], block=WIDE_BLOCKS, copy=False)
 def probe_knows_which_blocks_can_be_taken_over(sim: Sim) -> None:
     alice = sim.prefill("alice", sim.tokens(blocks=2))
@@ -59,6 +64,7 @@ def probe_knows_which_blocks_can_be_taken_over(sim: Sim) -> None:
     sim.visit("once-idle", fork)
 
 
+@reaches("probe")
 @case("PROBE-2", "PAGE-3", needs=PROBE, block=BLOCKS, pages=8)
 def probe_holds_no_page(sim: Sim) -> None:
     prompt = sim.serve("alice", sim.tokens(2, blocks=3)).tokens
@@ -66,6 +72,7 @@ def probe_holds_no_page(sim: Sim) -> None:
     sim.expect("PROBE-2", len(answers) == 1, "equal probes give different answers", found=answers)
 
 
+@reaches("probe")
 @case("PROBE-2", needs=PROBE, traits={"eviction": "lru"}, block=BLOCKS, pages=12)
 def probe_does_not_renew_a_prefix(sim: Sim) -> None:
     older, newer = (sim.serve(name, sim.tokens(blocks=3)).tokens for name in ("older", "newer"))

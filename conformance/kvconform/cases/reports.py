@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from kvconform.cases.registry import BLOCKS, EDGES, ON_OFF, case
+from kvconform.cases.registry import BLOCKS, EDGES, ON_OFF, case, reaches
 from kvconform.cases.scopes import image
 from kvconform.configs import POLICIES
 from kvconform.ops.steps import Revert
@@ -14,6 +14,7 @@ EVENTS = [Capability.REUSE, Capability.PROBE]
 event_case = partial(case, needs=EVENTS, events=65536)
 
 
+@reaches("hit on a live request", "decode")
 @case("STAT-1", needs=STATS, block=[1, 4, 32], edge=EDGES, partial=ON_OFF)
 @case("STAT-1", "STAT-3", needs=STATS, shape=["gemma", "sinks", "three-kinds"], edge=EDGES)
 def blocks_are_counted_as_they_are_used(sim: Sim, edge: int) -> None:
@@ -23,6 +24,7 @@ def blocks_are_counted_as_they_are_used(sim: Sim, edge: int) -> None:
     sim.decode(*seqs, steps=2)
 
 
+@reaches("no room", "hit")
 @case("STAT-2", needs=STATS, shape=["llama", "mamba-hybrid"], pages=10)
 def refused_and_withdrawn_requests_count_nothing(sim: Sim) -> None:
     prompt = sim.serve("alice", sim.tokens(blocks=2)).tokens + sim.tokens(blocks=3)
@@ -34,6 +36,7 @@ def refused_and_withdrawn_requests_count_nothing(sim: Sim) -> None:
     sim.serve("bob", prompt)
 
 
+@reaches("revert", "hit")
 @case(
     "STAT-2",
     "PAGE-4",
@@ -59,6 +62,7 @@ def probe_all(sim: Sim) -> None:
         sim.probe(seq.tokens[: 2 * sim.block], scope=seq.scope, media=seq.media)
 
 
+@reaches("KV events", "eviction")
 @event_case(
     "EVENT-1", "EVENT-2", "PROBE-2", block=BLOCKS, policy=POLICIES[:2], chunk="long", pages=12
 )
@@ -80,6 +84,7 @@ def mirror_follows_stores_and_evictions(sim: Sim) -> None:
         probe_all(sim)
 
 
+@reaches("KV events", "duplicates")
 @event_case("EVENT-1", block=[1, 16], pages=12)
 def mirror_follows_duplicates(sim: Sim) -> None:
     """Either request may hold the copy that the index keeps, so each leaves first once."""
@@ -94,6 +99,7 @@ def mirror_follows_duplicates(sim: Sim) -> None:
             probe_all(sim)
 
 
+@reaches("KV events", "eviction")
 @event_case(
     "EVENT-1",
     "EVENT-2",

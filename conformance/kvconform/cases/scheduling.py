@@ -1,6 +1,6 @@
 """Draft tokens, reserving ahead, and reverting."""
 
-from kvconform.cases.registry import EDGES, ON_OFF, case
+from kvconform.cases.registry import EDGES, ON_OFF, case, reaches
 from kvconform.configs import POLICIES
 from kvconform.driver.state import Seq
 from kvconform.ops.drafts import Accept, Propose
@@ -24,6 +24,7 @@ def speculate(sim: Sim, accepted: dict[Seq, int]) -> list[int]:
     return proposed
 
 
+@reaches("drafts")
 @case("DRAFT-1", "KV-1", shape=REWINDABLE, max_drafts=[1, 3, 9], policy=POLICIES[:2])
 @case("DRAFT-1", "KV-1", block=[1, 16], max_drafts=[5], pages=96)
 @case("DRAFT-1", "CONN-3", shape=REWINDABLE[:2], max_drafts=[5], connector=[True])
@@ -38,6 +39,7 @@ def rejected_drafts_are_rewound_across_every_edge(sim: Sim) -> None:
         sim.decode(alice, bob)
 
 
+@reaches("drafts", "hit on a reply")
 @case(
     "DRAFT-2",
     "REUSE-6",
@@ -57,6 +59,7 @@ def only_accepted_drafts_become_reusable(sim: Sim, accepted: int) -> None:
     sim.serve("follows-the-reply", alice.tokens + sim.tokens(1))
 
 
+@reaches("hit")
 @case(
     "DRAFT-2",
     "PAGE-3",
@@ -78,17 +81,20 @@ def request_ends_with_drafts_pending(sim: Sim, computed: int, reason: Reason) ->
         sim.serve("follows-the-drafts", proposed + sim.tokens(1))
 
 
+@reaches("drafts")
 @case("PAGE-2", "DRAFT-1", block=[4, 16], max_drafts=3, pages=4)
 def drafts_reach_the_end_of_the_pool(sim: Sim) -> None:
     speculate(sim, {sim.prefill("alice", sim.tokens(-4, blocks=sim.pool_blocks)): 1})
 
 
+@reaches("drafts")
 @case("PAGE-1", "DRAFT-1", shape=REWINDABLE[:2], max_drafts=3, max_seq_len=[16, 17, 19])
 def drafts_reach_the_longest_length(sim: Sim) -> None:
     prompt = sim.tokens(sim.config.llm_args["max_seq_len"] - sim.config.max_drafts - 1)
     speculate(sim, {sim.prefill("alice", prompt): 1})
 
 
+@reaches("step reserved ahead", "prefill beside decode")
 @case(
     "AHEAD-1",
     "KV-1",
@@ -114,6 +120,7 @@ def next_step_is_reserved_before_this_one_has_run(sim: Sim) -> None:
     sim.serve("bob", alice.tokens + sim.tokens(1))
 
 
+@reaches("abandoned step")
 @case(
     "AHEAD-1",
     "PAGE-3",
@@ -135,6 +142,7 @@ def request_ends_with_its_next_step_reserved(sim: Sim, edge: int, reason: Reason
     sim.serve("carol", alice.tokens + sim.tokens(1))
 
 
+@reaches("revert", "hit")
 @case(
     "REVERT-1",
     "KV-1",

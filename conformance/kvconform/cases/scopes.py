@@ -2,7 +2,7 @@
 
 from hashlib import sha256
 
-from kvconform.cases.registry import BLOCKS, EDGES, ON_OFF, case
+from kvconform.cases.registry import BLOCKS, EDGES, ON_OFF, case, reaches
 from kvconform.configs import POLICIES
 from kvconform.ops.steps import Append
 from kvconform.protocol import Capability, Media, Scope
@@ -70,6 +70,7 @@ def _fresh(scope: Scope) -> Scope:
     return Scope(lora_id, scope.salt and scope.salt.encode().decode())
 
 
+@reaches("hit in a scope", "near miss")
 @case("SCOPE-1", "SCOPE-2", needs=LORA, scopes=["lora"], block=BLOCKS, partial=ON_OFF, pages=128)
 @case(
     "SCOPE-1",
@@ -97,6 +98,7 @@ def near_scopes_share_only_when_equal(sim: Sim, scopes: str) -> None:
         sim.serve(f"again-{index}", prompt, scope=_fresh(scope))
 
 
+@reaches("hit in a scope", "batch", "preemption")
 @case("SCOPE-1", "KV-2", needs=LORA, scopes=["lora"], block=[1, 16], chunk=["short", "whole"])
 @case("SCOPE-1", "KV-2", needs=SALT, scopes=["salt"], block=[1, 16], chunk=["short", "whole"])
 def scopes_stay_apart_when_they_compute_together(sim: Sim, scopes: str) -> None:
@@ -113,6 +115,7 @@ def scopes_stay_apart_when_they_compute_together(sim: Sim, scopes: str) -> None:
         sim.serve(f"{seq}-again", seq.tokens + sim.tokens(1), scope=seq.scope)
 
 
+@reaches("hit on media", "near miss")
 @case("MEDIA-1", "MEDIA-2", needs=MEDIA, block=BLOCKS, edge=EDGES, blocks=[0, 2], partial=ON_OFF)
 def images_behind_equal_placeholders(sim: Sim, edge: int, blocks: int) -> None:
     start, length = 2 * sim.block + edge, 1 + blocks * sim.block
@@ -123,6 +126,7 @@ def images_behind_equal_placeholders(sim: Sim, edge: int, blocks: int) -> None:
         sim.serve(name, prompt, media=media)
 
 
+@reaches("hit on media", "near miss")
 @case("MEDIA-1", "MEDIA-2", needs=MEDIA, block=[4, 16, 128], gap=[0, 1], policy=POLICIES, pages=128)
 def several_images_in_one_prompt(sim: Sim, gap: int) -> None:
     first, second = 1, 2 + gap * (sim.block + 1)
@@ -138,6 +142,7 @@ def several_images_in_one_prompt(sim: Sim, gap: int) -> None:
         sim.serve(name, prompt, media=[image(start, 1, what) for start, what in layouts[name]])
 
 
+@reaches("hit on media", "decode into a new block")
 @case("MEDIA-1", "KV-1", needs=MEDIA, block=[4, 16])
 def image_in_the_block_that_decode_completes(sim: Sim) -> None:
     prompt = sim.tokens(sim.block - 1, blocks=1)
@@ -152,6 +157,7 @@ def image_in_the_block_that_decode_completes(sim: Sim) -> None:
         sim.serve(name, alice.tokens + sim.tokens(1), media=media)
 
 
+@reaches("hit on media", "eviction")
 @case("MEDIA-2", needs=MEDIA, block=[4, 16], pages=8)
 def stream_of_images_turns_the_cache_over(sim: Sim) -> None:
     """More images pass than the pool has slots, and the newest are shared as the first were."""

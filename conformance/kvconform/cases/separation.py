@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from kvconform.cases.registry import case
+from kvconform.cases.registry import case, reaches
 from kvconform.cases.scopes import image
 from kvconform.ops.steps import Reserve, Revert, Run
 from kvconform.protocol import Capability, Reason, Scope
@@ -22,6 +22,7 @@ def variants(sim: Sim, field: str) -> list[dict[str, Any]]:
     return [{}, *values[field]]
 
 
+@reaches("hit from a lower tier")
 def lower_tier_keeps_caches_apart(sim: Sim, field: str) -> None:
     prompt = sim.tokens(1, blocks=3)
     for turn in ("first", "again"):
@@ -32,6 +33,7 @@ def lower_tier_keeps_caches_apart(sim: Sim, field: str) -> None:
             sim.overwrite_idle_memory()
 
 
+@reaches("hit through a store")
 def store_keeps_caches_apart(sim: Sim, field: str) -> None:
     """Each request gets a new manager, so only the store can give it a hit."""
     prompt = sim.tokens(1, blocks=3)
@@ -50,6 +52,7 @@ for _field, _capability in FIELDS.items():
     _case("STORE-1", "STORE-2", store=True)(store_keeps_caches_apart)
 
 
+@reaches("hit through a store")
 @case(
     "STORE-1",
     "STORE-2",
@@ -84,6 +87,7 @@ def store_serves_only_its_own_model(sim: Sim, ahead: bool = False, local: int = 
         same.decode(bob, steps=2)
 
 
+@reaches("hit through a store")
 @case("KV-1", shape=["gemma", "three-kinds"], chunk=["short", "long"], store=True, pages=12)
 def store_is_read_at_every_boundary(sim: Sim) -> None:
     """Chunks end inside blocks and jump boundaries. Whatever was saved for one must be right."""
@@ -93,6 +97,7 @@ def store_is_read_at_every_boundary(sim: Sim) -> None:
             other.serve(f"fork-{blocks}", prompt[: blocks * sim.block] + sim.tokens(1))
 
 
+@reaches("hit through a store", "revert")
 @case("REVERT-1", "KV-1", needs=[Capability.REVERT], shape=["llama", "gemma"], store=True, pages=12)
 def store_gets_nothing_from_a_reverted_step(sim: Sim) -> None:
     alice = sim.admit("alice", sim.tokens(1, blocks=4))
@@ -104,6 +109,7 @@ def store_gets_nothing_from_a_reverted_step(sim: Sim) -> None:
         other.serve("bob", alice.tokens)
 
 
+@reaches("hit from a lower tier")
 @case("TIER-2", "KV-1", needs=[Capability.REUSE], disk=48, pages=6)
 def disk_folder_is_shared_with_another_model(sim: Sim) -> None:
     prompt = sim.serve("alice", sim.tokens(1, blocks=3)).tokens
@@ -115,6 +121,7 @@ def disk_folder_is_shared_with_another_model(sim: Sim) -> None:
         sim.expect_hit("TIER-2", sim.serve("alice-again", prompt), 3 * sim.block)
 
 
+@reaches("hit through a store")
 @case("REUSE-6", "KV-1", edge=[-1, 0], reason=["finished", "preempted"], store=True, pages=6)
 def store_gets_no_token_that_was_only_sampled(sim: Sim, edge: int, reason: Reason) -> None:
     alice = sim.prefill("alice", sim.tokens(edge, blocks=2))

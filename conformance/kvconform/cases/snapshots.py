@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from kvconform.cases.registry import DELAYED_POLICIES, EDGES, ON_OFF, case
+from kvconform.cases.registry import DELAYED_POLICIES, EDGES, ON_OFF, case, reaches
 from kvconform.configs import POLICIES
 from kvconform.ops.steps import Reserve, Run
 from kvconform.protocol import Capability
@@ -13,6 +13,7 @@ POINTS = ["none", "aligned", "unaligned", "from-start", "from-end"]
 state_case = partial(case, needs=NEEDS, shape="mamba-hybrid")
 
 
+@reaches("hit past a window", "near miss")
 @case(
     "SNAP-1",
     "HYB-2",
@@ -32,6 +33,7 @@ def shorter_prefix_has_no_window(sim: Sim, edge: int) -> None:
     sim.decode(sim.prefill("longer", prompt + sim.tokens(2)))
 
 
+@reaches("probe")
 @state_case(
     "SNAP-2", "KV-1", snapshots=POINTS, block=[4, 32], policy=POLICIES, partial=ON_OFF, pages=32
 )
@@ -42,6 +44,7 @@ def hits_end_on_snapshot_points(sim: Sim) -> None:
     sim.decode(sim.prefill("bob", prompt[: 4 * sim.block] + sim.tokens(1)))
 
 
+@reaches("hit on a state", "abort in prefill")
 @state_case("SNAP-2", snapshots=["aligned", "unaligned"], block=[4, 32], chunk=["short", "long"])
 @state_case(
     "SNAP-2", "AHEAD-1", needs=[*NEEDS, Capability.RUN_AHEAD], snapshots="unaligned", ahead=[True]
@@ -65,6 +68,7 @@ def snapshots_are_committed_in_mid_prefill(sim: Sim, ahead: bool = False) -> Non
     sim.serve("carol", alice.tokens)
 
 
+@reaches("hit on a state")
 @case(
     "KV-1",
     "KV-2",
@@ -86,6 +90,7 @@ def snapshot_survives_everyone_who_decodes_from_it(sim: Sim, edge: int, forks: i
             sim.visit(f"fork-{further}", seq.tokens[: len(prompt) + further] + sim.tokens(2))
 
 
+@reaches("hit on a state")
 @state_case("SNAP-3", snapshots="branch", block=[4, 32], edge=[0, 1], policy=DELAYED_POLICIES)
 def third_prompt_hits_where_two_have_forked(sim: Sim, edge: int) -> None:
     stem = sim.tokens(edge, blocks=3)
@@ -95,6 +100,7 @@ def third_prompt_hits_where_two_have_forked(sim: Sim, edge: int) -> None:
     sim.expect_hit("SNAP-3", carol, 3 * sim.block, len(stem))
 
 
+@reaches("warning")
 @state_case("SNAP-4", policy="all_reusable")
 def overriding_the_policy_gives_a_warning(sim: Sim) -> None:
     sim.serve("alice", sim.tokens(blocks=1))
@@ -102,6 +108,7 @@ def overriding_the_policy_gives_a_warning(sim: Sim) -> None:
     sim.expect("SNAP-4", warned, "all_reusable acts as per_request, with no warning")
 
 
+@reaches("partial hit")
 @case(
     "SNAP-5",
     needs=[*NEEDS, Capability.PREFILL_ONLY],

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from kvconform.cases.registry import EDGES, ON_OFF, case
+from kvconform.cases.registry import EDGES, ON_OFF, case, reaches
 from kvconform.configs import POLICIES
 from kvconform.ops.requests import Reset, Suspend
 from kvconform.protocol import Capability
@@ -15,6 +15,7 @@ _LOST_HITS = ("REUSE-3", "HYB-2", "SNAP-2", "POLICY-3", "PART-1")
 tier_case = partial(case, needs=REUSE, pages=8)
 
 
+@reaches("hit from a lower tier")
 @tier_case(
     "TIER-1", "KV-1", host=[64], shape=SHAPES, block=[4, 32], policy=POLICIES[:2], edge=[0, 1]
 )
@@ -30,6 +31,7 @@ def evicted_prefix_comes_back_from_a_lower_tier(sim: Sim, edge: int) -> None:
                 sim.finish(seq)
 
 
+@reaches("hit from a lower tier")
 @tier_case("KV-1", "KV-2", "PAGE-3", host=[2, 5], disk=[0, 3], partial=ON_OFF, pages=6)
 def frames_change_hands_within_one_step(sim: Sim) -> None:
     """With every tier full, each page that comes up takes the place of one that goes down."""
@@ -40,6 +42,7 @@ def frames_change_hands_within_one_step(sim: Sim) -> None:
         sim.finish(*seqs)
 
 
+@reaches("hit from a lower tier")
 @tier_case("TIER-1", "KV-1", host=[64], pages=10)
 def two_requests_bring_up_one_prefix(sim: Sim) -> None:
     prompt = sim.serve("alice", sim.tokens(2, blocks=3)).tokens
@@ -51,6 +54,7 @@ def two_requests_bring_up_one_prefix(sim: Sim) -> None:
     sim.decode(*seqs)
 
 
+@reaches("hit from a lower tier")
 @tier_case("TIER-1", "KV-1", host=[64], pages=10)
 def prefix_is_recomputed_while_its_copy_lies_below(sim: Sim) -> None:
     prompt = sim.tokens(blocks=3)
@@ -65,6 +69,7 @@ def prefix_is_recomputed_while_its_copy_lies_below(sim: Sim) -> None:
         sim.serve("again", prompt + sim.tokens(1))
 
 
+@reaches("lower tier", "eviction")
 @tier_case("TIER-3", needs=[*REUSE, Capability.PROBE], traits=LRU, host=[16], pages=4)
 @tier_case("TIER-3", needs=[*REUSE, Capability.PROBE], traits=LRU, disk=[16], pages=4)
 def full_tier_drops_only_its_oldest(sim: Sim) -> None:
@@ -77,6 +82,7 @@ def full_tier_drops_only_its_oldest(sim: Sim) -> None:
         sim.expect_equal("TIER-3", "what is left of the last seven prompts", kept, whole)
 
 
+@reaches("suspension", "eviction")
 @tier_case(
     "TIER-4",
     "KV-1",
@@ -98,6 +104,7 @@ def suspended_request_makes_room_and_resumes(sim: Sim, edge: int) -> None:
         sim.decode(alice)
 
 
+@reaches("suspension", "hit on a live request")
 @tier_case(
     "KV-1",
     "KV-2",
@@ -128,6 +135,7 @@ def suspended_request_shares_its_prefix(sim: Sim, then: str) -> None:
     (sim.decode if then == "resume" else sim.abort)(alice)
 
 
+@reaches("hit after eviction")
 @tier_case(
     "TIER-5",
     needs=[*REUSE, Capability.PRIORITIES],
@@ -149,6 +157,7 @@ def low_priority_goes_first_whatever_its_age(sim: Sim, order: str) -> None:
     )
 
 
+@reaches("reset", "hit")
 @tier_case(
     "TIER-6",
     "PAGE-3",
@@ -182,10 +191,12 @@ def reset_empties_every_tier(sim: Sim, tails: bool = False) -> None:
         sim.serve(name, prompts[0] + sim.tokens(name == "hits-again"), conversation="chat")
 
 
+@reaches("lower tier")
 @case("CALL-3", host=[64], pages=4)
 @case("CALL-3", disk=[64], pages=4)
 def lower_tier_stays_within_its_quota(sim: Sim) -> None:
     """A manager may round up to a whole block."""
+    sim.serve("alice", sim.tokens(1))
     layout = sim.driver.layout
     pages = sum(pool.pages for pool in layout.pools if pool.tier != "device")
     most = (64 + 1) * len(layout.groups)

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from kvconform.cases.registry import DELAYED_POLICIES, EDGES, ON_OFF, case
+from kvconform.cases.registry import DELAYED_POLICIES, EDGES, ON_OFF, case, reaches
 from kvconform.configs import POLICIES
 from kvconform.driver.state import Seq
 from kvconform.ops.steps import Step
@@ -31,6 +31,7 @@ def occupy_all_idle_memory(sim: Sim) -> list[Seq]:
     return sim.crowd()
 
 
+@reaches("asynchronous load")
 @connector_case("CONN-6", "KV-1", shape=SHAPES, block=[4, 32], local=[0, 2], evicting=ON_OFF)
 @connector_case(
     "CONN-6", "KV-1", policy=DELAYED_POLICIES, local=[0, 2], evicting=[True], partial=True
@@ -52,6 +53,7 @@ def request_waits_for_its_load(sim: Sim, local: int, evicting: bool) -> None:
     sim.serve("bob", prompt)
 
 
+@reaches("asynchronous load")
 @connector_case("CONN-6", "KV-1", shape=SHAPES)
 def pages_that_are_still_loading_are_no_hit(sim: Sim) -> None:
     prompt = sim.tokens(2, blocks=4)
@@ -63,6 +65,7 @@ def pages_that_are_still_loading_are_no_hit(sim: Sim) -> None:
     sim.decode(alice, bob)
 
 
+@reaches("asynchronous load")
 @connector_case(
     "CONN-8",
     "KV-2",
@@ -90,6 +93,7 @@ def request_ends_during_its_load(sim: Sim, reason: Reason, point: str) -> None:
     sim.serve("alice", prompt, external=3 * sim.block)
 
 
+@reaches("asynchronous load", "save")
 @connector_case("CONN-7", "CONN-8", "PAGE-3", first=["load", "save"], pages=12)
 def request_ends_with_a_load_and_a_save(sim: Sim, first: str) -> None:
     """Its pages are kept until both have ended, and are given back once."""
@@ -102,6 +106,7 @@ def request_ends_with_a_load_and_a_save(sim: Sim, first: str) -> None:
         sim.abort(*fillers)
 
 
+@reaches("hit", "near miss")
 @connector_case(
     "CONN-2",
     "PAGE-3",
@@ -116,6 +121,7 @@ def load_ends_inside_what_one_group_has_cached(sim: Sim, offered: int) -> None:
     sim.decode(sim.prefill("bob", stem + sim.tokens(2), external=offered * sim.block))
 
 
+@reaches("abort")
 @connector_case("CONN-8", "PAGE-3", offered=[0, 2], delayed=ON_OFF)
 @connector_case("CONN-7", "PAGE-3", offered=0, delayed=False, saved=[True])
 def request_ends_before_it_has_any_page(
@@ -130,6 +136,7 @@ def request_ends_before_it_has_any_page(
     sim.serve("bob", prompt)
 
 
+@reaches("asynchronous load")
 @connector_case(
     "CONN-9",
     "KV-1",
@@ -155,6 +162,7 @@ def asynchronous_load_fails(sim: Sim, local: int, then: str) -> None:
         sim.serve("bob", prompt)
 
 
+@reaches("failed load")
 @connector_case(
     "CONN-9",
     "KV-1",
@@ -176,6 +184,7 @@ def synchronous_load_fails(sim: Sim, sharer: bool, then: str) -> None:
         sim.serve("bob", prompt)
 
 
+@reaches("save", "no room")
 @connector_case(
     "CONN-7", "PAGE-3", shape=SHAPES, edge=EDGES, reason=["finished", "aborted"], pages=10
 )
@@ -200,6 +209,7 @@ def save_keeps_the_pages_of_an_ended_request(sim: Sim, edge: int, reason: Reason
     sim.idle()
 
 
+@reaches("asynchronous load", "save")
 @connector_case("CONN-7", "CONN-6", "PAGE-3", order=["01", "10"], shape=SHAPES[:2])
 def transfers_end_in_any_order(sim: Sim, order: str) -> None:
     stem = sim.tokens(blocks=2)

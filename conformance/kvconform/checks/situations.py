@@ -29,6 +29,7 @@ class Situations:
             case events.Skipping(seq, start):
                 yield "load", state.config.connector and start > seq.position
                 yield "hit through a store", state.config.store and start
+                yield from self._of_hit(seq, start)
             case events.Scheduled(granted, loads):
                 in_decode = {span.start >= seq.prompt_length for seq, span in granted.items()}
                 yield "batch", len(granted) > 1
@@ -39,6 +40,7 @@ class Situations:
                 yield from self._of_step(seq, span)
             case events.Reserved(waiting):
                 yield "no room", waiting and not self._model.budget.fits()
+                yield "warning", state.notices
                 yield "overlapping turns", self._model.turns.overlaps
             case events.Denied():
                 yield "no room", True
@@ -48,18 +50,20 @@ class Situations:
                     "eviction",
                     ledger.gone or any(u.cached for p, u in pools if p.tier != "device"),
                 )
-                yield "record released", ledger.freed
+                yield "lower tier", any(pool.tier != "device" for pool in state.layout.pools)
             case events.Released(seq, reason):
                 yield (
                     "abort in prefill",
                     reason == "aborted" and 0 < seq.most_granted < seq.prompt_length,
                 )
+                yield "abort", reason == "aborted"
                 yield "preemption", reason == "preempted"
                 yield "save", seq.name in state.connector.saves
             case events.Requeueing(after_failed_load=after_failed_load):
                 yield "failed load", after_failed_load
             case events.Announced(kv_events):
                 yield "KV events", kv_events
+        yield "record released", ledger.freed
         for kind, name in _PLAIN.items():
             yield name, isinstance(event, kind)
 
@@ -71,6 +75,7 @@ class Situations:
         }
         owners = [other for other in others if hit and shared[other] >= hit]
         yield "hit", hit
+        yield "miss", others and not hit
         yield (
             "near miss",
             any(

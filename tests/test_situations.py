@@ -1,0 +1,74 @@
+"""The default run's cases reach what they exist for, as the events on the reference show."""
+
+from collections import defaultdict
+from itertools import combinations
+
+import pytest
+
+from covering import pairs_of, wanted_pairs
+from kvconform.cases import stories
+from kvconform.cases.conditions import rows
+from kvconform.cases.registry import REACHES
+from kvconform.catalog import catalog
+from kvconform.launcher.subjects import load_subject
+from kvconform.results import Notes
+from kvconform.runner import run_case
+from kvref.settings import _CACHE_FIELDS
+
+CASES = [case for case in catalog() if not case.is_thorough and case.profile != "config"]
+
+NEVER_TOGETHER = {}
+
+
+@pytest.fixture(scope="module")
+def notes():
+    subject, found = load_subject("kvref"), {case.id: Notes(situations=[]) for case in CASES}
+    outcomes = {case.id: run_case(case, subject, found[case.id]).outcome for case in CASES}
+    assert {name: outcome for name, outcome in outcomes.items() if outcome != "passed"} == {}
+    return found
+
+
+def reached(shown):
+    return {name for name, is_shown in shown.items() if is_shown}
+
+
+def test_every_story_names_what_it_reaches():
+    assert {story.script.__name__ for story in stories()} == {*filter(REACHES.get, REACHES)}
+
+
+def test_situations_are_reached(notes):
+    """One test, so that the cases run once however the tests are dealt out."""
+    assert stories_that_fall_short(notes) == {}
+    assert pairs_not_reached(notes) == NEVER_TOGETHER.keys()
+    told = [notes[name].is_told for name in notes if name.startswith("under_conditions")]
+    assert sum(told) >= 0.95 * len(told)
+
+
+def stories_that_fall_short(notes):
+    """By script and by one value of one axis."""
+    by_value = defaultdict(set)
+    for name in notes:
+        script, _, values = name.removesuffix("]").partition("[")
+        for value in values.split(",") if script in REACHES else ():
+            by_value[script, value].update(*map(reached, notes[name].situations))
+    missing = {key: {*REACHES[key[0]]} - found for key, found in by_value.items()}
+    return {key: names for key, names in missing.items() if names}
+
+
+def pairs_not_reached(notes):
+    """In one manager."""
+    managers = [shown for note in notes.values() for shown in note.situations]
+    together = {pair for shown in managers for pair in combinations(sorted(reached(shown)), 2)}
+    return {*combinations(sorted(set().union(*managers)), 2)} - together
+
+
+def test_the_array_has_every_possible_pair_of_conditions():
+    assert wanted_pairs().difference(*map(pairs_of, rows())) == set()
+
+
+def test_every_field_that_the_reference_acts_on_is_set_by_a_case():
+    declared = load_subject("kvref").declaration
+    configs = [(case.fit(declared) if case.fit else case).config for case in CASES]
+    unset = {path for path in _CACHE_FIELDS if all(c.setting(path) is None for c in configs)}
+    # The runner gives each disk tier a folder. The other is a former name, which the parser maps.
+    assert unset == {"disk_cache_path", "mamba_state_cache_interval"}
