@@ -26,9 +26,10 @@ CALLS = Chapter(
             "CALL-3",
             "MUST",
             "core",
-            "A manager uses the block size that it was given, puts each layer in one group of its "
-            "own kind, and gives every group room for `max_tokens` tokens, and for its share of "
-            "each lower tier. Under `pool_ratio` the groups' shares may differ.",
+            "A manager uses the block size that it was given, puts each layer in one group of "
+            "its own kind, and gives every group room for `max_tokens` tokens, and for its share "
+            "of each lower tier. No tier exceeds its quota. Under `pool_ratio` the groups' shares "
+            "may differ.",
             "Kernels and connectors read the same settings, and address memory by them.",
         ),
         Clause(

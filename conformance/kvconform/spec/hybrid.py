@@ -58,8 +58,8 @@ SNAPSHOTS = Chapter(
             "hybrid",
             "A recurrent model commits at each snapshot point, in mid-prefill too, and nowhere "
             "else. The points are the multiples of `periodic_snapshot_interval` (except under "
-            "`per_conversation`) and the offsets from the prompt's start and end. Of several in "
-            "one block, only the latest is required.",
+            "`per_conversation`) and the offsets from the prompt's start and end. The quirk "
+            "`one_snapshot_a_block` requires only the latest in each block.",
             "A state is large, and cannot be cut back to an earlier position.",
         ),
         Clause(
@@ -125,7 +125,8 @@ CONVERSATIONS = Chapter(
             "conversations",
             "A request that arrives during the prefill of its conversation's active turn runs "
             "correctly, gives one warning, and is not tracked. One that arrives during decode, "
-            "or after a cancel, is no overlap.",
+            "or after a cancel, is no overlap. A manager that tells a hit late may decide, and "
+            "warn, at each attempt to schedule the request.",
             "Clients retry and fan out, and neither turn should lose its pages for it.",
         ),
         Clause(

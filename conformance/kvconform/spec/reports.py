@@ -5,8 +5,8 @@ from kvconform.spec.clause import Chapter, Clause
 STATISTICS = Chapter(
     "Statistics",
     "Blocks are counted in each attention group, and summed. For a backend that declares `stats`, "
-    "the counts are checked after every step of every case without a connector, a store or "
-    "drafts, until a request ends with a step pending.",
+    "the counts are checked after every step of every case, until a load fails or a request "
+    "ends with a step pending. A loaded block may count as reused, as missed or as neither.",
     (
         Clause(
             "STAT-1",
@@ -14,8 +14,8 @@ STATISTICS = Chapter(
             "stats",
             "Per iteration and per request: the blocks that a hit reads are reused, whole or "
             "partial; a private copy of a partial one is copied and allocated; and each new block "
-            "is allocated, as a miss in prefill and as generation afterwards. The block of a last "
-            "prompt token that is computed alone may count as either.",
+            "is allocated, as a miss in prefill and as generation afterwards. "
+            "Three quirks excuse other counts.",
             "Operators size their caches by the hit rate.",
         ),
         Clause(

@@ -82,7 +82,8 @@ PARTIAL = Chapter(
             "MUST",
             "reuse",
             "Without partial reuse a hit ends at a block boundary, unless the lookup ends with "
-            "exactly the tokens of a committed partial block.",
+            "exactly the tokens of a committed partial block, or the trait `recomputes_in_place` "
+            "or the quirk `cut_inside_a_block` applies.",
             "Some kernels and connectors cannot begin inside a block.",
         ),
         Clause(
@@ -160,7 +161,7 @@ PROBES = Chapter(
 EVICTION = Chapter(
     "Eviction order",
     "The order of eviction is a backend's own choice. These clauses bind only a manager that "
-    "declares the trait `eviction=lru`.",
+    "declares the trait `eviction=lru`, or, for EVICT-1 and EVICT-3, `leaf_lru`.",
     (
         Clause(
             "EVICT-1",
