@@ -1,22 +1,20 @@
 """The random walks are well aimed and repeatable, and each failure becomes a short scenario."""
 
 import json
-from collections import Counter
 from math import comb, factorial
 from pathlib import Path
 
 import jsonschema
 import pytest
-from kvconform.fuzz.situations import situations
 
 from kvconform.cases.interleavings import orders
 from kvconform.catalog import load_case
-from kvconform.driver import events
 from kvconform.driver.config import Subject
 from kvconform.faults import FAULTS, VARIANTS
 from kvconform.fuzz import walks
 from kvconform.fuzz.exploration import explore
 from kvconform.ops.stable_random import StableRandom
+from kvconform.results import Notes
 from kvconform.runner import run_case
 from kvconform.scenario.format import json_schema
 
@@ -27,37 +25,13 @@ def subject_of(implementation):
     return Subject(implementation, implementation.declare({}))
 
 
-@pytest.fixture
-def situations_of(monkeypatch):
-    """Counts how often the walks of some cases show each situation."""
-    reached, walk = Counter(), walks.walk
-
-    def watched_walk(sim, *arguments):
-        def observe(event: events.Change | events.Admitted | events.Measured | events.Wrote):
-            reached.update({name: bool(shown) for name, shown in situations(sim.model, event)})
-
-        sim.driver.watch(observe)
-        walk(sim, *arguments)
-
-    def count(cases):
-        reached.clear()
-        for case in cases:
-            assert run_case(case, subject_of(VARIANTS["unbroken"])).outcome == "passed"
-        return dict(reached)
-
-    monkeypatch.setattr(walks, "walk", watched_walk)
-    return count
-
-
-def test_default_walks_reach_every_named_situation(situations_of):
-    reached = situations_of(walks.walk_cases())
-    assert len(reached) == 20
-    assert [name for name, count in reached.items() if not count] == []
-
-
-def test_walks_are_the_same_every_time(situations_of):
-    cases = list(walks.walk_cases())[-4:]
-    assert situations_of(cases) == situations_of(cases)
+def test_walks_are_the_same_every_time():
+    first, second = Notes(situations=[]), Notes(situations=[])
+    for notes in first, second:
+        for case in list(walks.walk_cases())[28:36]:
+            assert run_case(case, subject_of(VARIANTS["unbroken"]), notes).outcome == "passed"
+    assert first.hits["judged"]
+    assert first == second
 
 
 def test_choices_follow_pythons_guaranteed_sequence():

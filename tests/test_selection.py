@@ -5,6 +5,7 @@ import pytest
 from kvconform.catalog import catalog
 from kvconform.launcher.arguments import Arguments
 from kvconform.launcher.selection import select
+from kvconform.report.baseline import Baseline
 
 
 def selected(**filters):
@@ -24,7 +25,8 @@ def test_cases_run_once_and_in_the_order_of_the_catalog():
 
 def test_different_options_narrow_each_other():
     clause = catalog()[0].clauses[0]
-    expected = [c.id for c in catalog() if clause in c.clauses and c.profile in ("core", "reuse")]
+    usual = (case for case in catalog() if not case.is_thorough)
+    expected = [c.id for c in usual if clause in c.clauses and c.profile in ("core", "reuse")]
     assert selected(clauses=[clause], profiles=["core", "reuse"]) == expected
 
 
@@ -52,3 +54,12 @@ def test_an_unknown_case_gets_the_nearest_name(project):
 )
 def test_a_bad_argument(project, argument, message):
     project.command("run", argument).expect(2, message)
+
+
+def test_thorough_cases_run_only_if_they_are_asked_for_or_in_the_baseline():
+    rare = next(case.id for case in catalog() if case.is_thorough)
+    assert rare not in selected()
+    assert selected(thorough=True) == [case.id for case in catalog()]
+    assert selected(cases=[rare]) == [rare]
+    baseline = Baseline(version=1, known_failures=[{"case": rare, "clause": "KV-1"}])
+    assert rare in select(Arguments("kvref"), baseline).cases

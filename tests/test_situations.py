@@ -17,7 +17,24 @@ from kvref.settings import _CACHE_FIELDS
 
 CASES = [case for case in catalog() if not case.is_thorough and case.profile != "config"]
 
-NEVER_TOGETHER = {}
+
+def each(situation, others, reason):
+    return {tuple(sorted((situation, other))): reason for other in others}
+
+
+NEVER_TOGETHER = {
+    **each(
+        "hit through a store",
+        ["load", "asynchronous load", "failed load", "save"],
+        "A manager has one connector: its own store, or the scripted one.",
+    ),
+    **each(
+        "hit on a reply",
+        ["turn ends", "overlapping turns", "record released", "conversation closed"],
+        "Under `per_conversation` the reference commits no reply.",
+    ),
+    **each("drafts", ["hit on a state"], "Recurrent models take no drafts."),
+}
 
 
 @pytest.fixture(scope="module")

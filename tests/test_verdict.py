@@ -50,3 +50,18 @@ def test_a_death_between_cases_is_no_pass():
     report = conclude(progress)
     assert report.verdict == "broken"
     assert "killed by signal 11" in report.reason
+
+
+def test_a_run_in_which_only_the_parser_passed_has_no_verdict():
+    progress = full_run(lambda case: "passed" if case.profile == "config" else "known_failure")
+    report = conclude(progress)
+    assert report.verdict == "broken"
+    assert "No case has passed" in report.reason
+
+
+@pytest.mark.parametrize(("excused", "is_little"), [(1, False), (30, True)])
+def test_the_verdict_says_when_wide_traits_have_required_little(excused, is_little):
+    progress = full_run(lambda case: "passed")
+    progress.hits.update(judged=100, exact=90)
+    progress.allowances.update(retention=excused)
+    assert conclude(progress).requires_little is is_little

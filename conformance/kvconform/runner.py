@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 
+from kvconform.alternatives import Change, alternatives
 from kvconform.cases.config.parser import Parser, ParserCase
 from kvconform.driver.config import Config, Subject
 from kvconform.driver.errors import NoRoom, NoVerdict, Unsupported, Violation
@@ -16,11 +17,14 @@ from kvconform.sim.case import Case
 from kvconform.sim.loop import Failure, Loop
 from kvconform.sim.sim import Sim, simulating
 
+Run = Callable[[Case], CaseResult]
+
 
 def run_case(case: Case, subject: Subject, notes: Notes | None = None) -> CaseResult:
     result = CaseResult(case.id, case.clauses, case.profile, "passed")
     notes = notes or Notes()
     subject = subject if case.seed is None else replace(subject, seed=case.seed)
+    subject = case.redeclare(subject) if case.redeclare else subject
     try:
         case = case.fit(subject.declaration) if case.fit else case
         _require_declared(case, subject)
@@ -79,9 +83,27 @@ def _require_declared(case: Case, subject: Subject) -> None:
         raise Unsupported(f"needs blocks of {case.config.block}")
 
 
-def run_and_reproduce(case: Case, run: Callable[[Case], CaseResult], seed: int) -> CaseResult:
+def run_and_reproduce(case: Case, run: Run, seed: int) -> CaseResult:
+    """A failure gets a scenario, and names another declaration that would avoid it, if any."""
     if (result := run(case)).outcome != "failed":
         return result
+    result, smallest = _reproduce(case, result, run, seed)
+    finding, *others = result.findings
+    for change in alternatives(finding.clause, result.traits) if result.traits else ():
+        if case.patience == 1 and _is_avoided(run(replace(smallest, redeclare=change)), change):
+            hint = f"{change} avoids this failure, if that is what the backend is meant to do"
+            finding = replace(finding, details=finding.details | {"declaring": hint})
+            return replace(result, findings=(finding, *others))
+    return result
+
+
+def _is_avoided(result: CaseResult, change: Change) -> bool:
+    is_not_asked = result.outcome == "unsupported" and change.name in result.reason
+    return is_not_asked or result.outcome in ("passed", "advisory")
+
+
+def _reproduce(case: Case, result: CaseResult, run: Run, seed: int) -> tuple[CaseResult, Case]:
+    """Also returns the case that fails with the fewest steps."""
     clause = result.findings[0].clause
 
     def replay(scenario: Scenario) -> CaseResult | None:
@@ -93,13 +115,14 @@ def run_and_reproduce(case: Case, run: Callable[[Case], CaseResult], seed: int) 
     except ScenarioError:  # There is no log, or it passes the format's limits.
         scenario = None
     if scenario and case.is_random:
-        shrunk = replay(shrink(scenario, lambda smaller: replay(smaller) is not None))
-        return replace(shrunk or result, clauses=case.clauses, profile=case.profile)
+        scenario = shrink(scenario, lambda smaller: replay(smaller) is not None)
+        shrunk = replace(replay(scenario) or result, clauses=case.clauses, profile=case.profile)
+        return shrunk, as_case(scenario, case.id)
     if scenario and replay(scenario):
-        return result
+        return result, case
     # What failed is the case's own expectation, which the steps alone do not carry.
     named = by_reference(case.id, seed) | {"clauses": [clause]}
-    return replace(result, scenario=named | ((scenario and result.scenario) or {}))
+    return replace(result, scenario=named | ((scenario and result.scenario) or {})), case
 
 
 def by_reference(case_id: str, seed: int) -> Document:

@@ -5,15 +5,18 @@ The model judges every hit, so most scripts only have to look at each turn.
 
 from functools import partial
 from itertools import combinations
+from typing import Any
 
 from kvconform.cases.registry import EDGES, ON_OFF, case, reaches
 from kvconform.driver.state import Seq
 from kvconform.ops.cache import CloseConversation
-from kvconform.protocol import Capability, Reason
+from kvconform.ops.steps import Reserve, Run
+from kvconform.protocol import Capability, Reason, Scope
 from kvconform.sim.sim import Sim
 
 NEEDS = [Capability.REUSE, Capability.POLICIES, Capability.CONVERSATIONS]
 SHAPES = ["gemma", "mamba-hybrid"]
+_CROSSED = [Capability.SALT, Capability.RUN_AHEAD]
 turn_case = partial(case, needs=NEEDS, policy="per_conversation", pages=64)
 
 
@@ -215,3 +218,30 @@ def closing_releases_every_record(sim: Sim, active: bool) -> None:
             sim.expect_equal("CONV-7", "a probe of the last turn", sim.probe(second.tokens), 0)
     sim.advance(*pending)
     look_at(sim, first, second, bystander, take_turn(sim, "afresh", None), *pending)
+
+
+@reaches("record released", "overlapping turns", "hit in a scope", "abandoned step")
+@turn_case("CONV-2", "CONV-3", needs=[*NEEDS, *_CROSSED], shape=SHAPES, store=[True])
+@turn_case(
+    "CONV-2",
+    "CONV-3",
+    needs=[*NEEDS, *_CROSSED],
+    traits={"recovers_sync_loads": True},
+    shape=SHAPES,
+    connector=[True],
+)
+def turns_that_are_loaded_from_outside(sim: Sim) -> None:
+    """The second turn's load fails, and a retry that overlaps it ends with a step reserved."""
+    prompt: list[int] = []
+    chat: dict[str, Any] = {"conversation": "chat", "scope": Scope(salt="tenant")}
+    for number, load in enumerate(["synchronous", "failing", "synchronous"]):
+        prompt = prompt + sim.tokens(blocks=4)
+        offer = {"external": len(prompt) - 2 * sim.block, "load": load}
+        turn = sim.admit(f"turn-{number}", prompt, **chat, **offer if sim.config.connector else {})
+        retry = sim.admit(f"retry-{number}", prompt + sim.tokens(2), **chat)
+        sim.advance(turn)
+        sim.advance(retry, count=1)
+        sim.do(Reserve({retry.name: 1}))
+        sim.abort(retry)
+        sim.do(Run())
+        sim.finish(turn)

@@ -31,6 +31,16 @@ class ContentCheck:
     def timeline(self) -> Timeline | None:
         return timeline(self._state, self._history, self._bad_read)
 
+    def last_holders(self) -> dict[tuple[int, int], str]:
+        """By pool and page, the request that last read or wrote there, and the step."""
+        groups, widths = self._state.layout.groups, self._state.page_widths
+        return {
+            (groups[event.group].pool, page): f"{access.seq} in step {step}"
+            for step, event in self._history
+            for access in event.accesses
+            for page in np.unique(access.slots // widths[event.group]).tolist()
+        }
+
     def _explain(self, read: events.Read, plane: tuple[int, int], index: int) -> Violation:
         seq = [access.seq for access in read.accesses for _ in access.slots][index]
         position = np.concatenate([access.positions for access in read.accesses])[index]

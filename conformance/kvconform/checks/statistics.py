@@ -102,7 +102,8 @@ class StatsCheck:
         self._add(self._certain, seq, partial_reused_blocks=partial)
         # A manager that is short of pages, or told not to copy, may take the block over.
         may_take_over = self._model.budget.has_been_short or not self._settings.copies
-        may_take_over |= self._settings.traits.recomputes_in_place
+        if self._settings.traits.recomputes_in_place and not (hit + 1) % size:
+            may_take_over |= hit == seq.prompt_length - 1
         copies = self._possible if may_take_over else self._certain
         self._add(copies, seq, copied_blocks=partial, alloc_blocks=partial)
         if (

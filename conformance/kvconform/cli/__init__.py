@@ -13,6 +13,7 @@ from kvconform.cli.merge import merge
 from kvconform.cli.replay import replay
 from kvconform.cli.run import run
 from kvconform.cli.simulate import simulate, sweep
+from kvconform.cli.traits import traits
 
 __all__ = ["main"]
 
@@ -21,6 +22,7 @@ app.command()(run)
 app.command()(replay)
 app.command()(merge)
 app.command()(init)
+app.command()(traits)
 app.command()(bench)
 app.command()(simulate)
 app.command()(sweep)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from kvconform.driver.config import Config
+from kvconform.driver.config import Config, Subject
 from kvconform.protocol import Capability, Declaration
 from kvconform.sim.loop import Loop
 from kvconform.sim.sim import Sim
@@ -49,6 +49,8 @@ class Case:
     fit: "Callable[[Declaration], Case] | None" = None
     """Gives the form of the case that suits a backend's block sizes and capabilities."""
     sim: Callable[[Loop, Config, str], Sim] = Sim
+    redeclare: Callable[[Subject], Subject] | None = None
+    """Makes it run as if the adapter had declared something else."""
     conditions: str = ""
     """What a finding should say of the form in which the case ran."""
 

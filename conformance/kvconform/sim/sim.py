@@ -27,6 +27,7 @@ from kvconform.ops.requests import RELEASES, Admit, Release
 from kvconform.ops.steps import Append, Run, Step, advance
 from kvconform.ops.transfers import Transfer
 from kvconform.protocol import Capability, Reason
+from kvconform.sim.leaks import name_lost_pages
 from kvconform.sim.loop import Failure, Loop
 
 VOCABULARY = 262_147
@@ -53,6 +54,8 @@ def simulating(
                 sim.check_for_leaks()
                 sim.do(Shutdown())
         except Violation as violation:
+            if sim:
+                name_lost_pages(violation, sim.driver, sim.contents)
             raise Failure(violation, loop, sim.contents.timeline() if sim else None) from violation
         finally:
             if sim and not sim.driver.is_closed:

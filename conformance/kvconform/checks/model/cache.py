@@ -239,6 +239,7 @@ class CacheModel:
                 is_followed = self._may_hit(seq, page)
                 if commit.required_by and index in must:
                     self._require(page, commit.required_by, excuse)
+                    self.ledger.committed_by[page.block] = seq.name, self.state.step
                     if rule.is_state or index == whole:
                         self._may_copy(seq, page, is_followed)
             if rule.is_state and may:

@@ -69,6 +69,8 @@ class Ledger:
         """Those of them whose every copy has been seen to be overwritten."""
         self.must_hit: dict[Page, str] = {}
         """The pages that a manager must have, each with the clause that says so."""
+        self.committed_by: dict[Block, tuple[str, int]] = {}
+        """The request that last made each block required, and the step."""
         self.excused: dict[Page, Allowance] = {}
         """The pages that it need not have after all."""
         self.freed: set[Page] = set()

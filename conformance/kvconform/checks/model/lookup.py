@@ -97,7 +97,11 @@ class Lookup:
     def miss(self, hit: int, required: int) -> Violation:
         clause = "STORE-1" if hit < self._stored else self._why_required(hit, required)
         message = "misses tokens that are committed and need not have been evicted"
-        return self._violation(clause, message, f"at least {required}", hit)
+        violation = self._violation(clause, message, f"at least {required}", hit)
+        for page in self.pages_for(required)[-1:]:
+            who, step = self._model.ledger.committed_by[page.block]
+            violation.finding.details["committed"] = f"by {who}, after step {step}"
+        return violation
 
     def use_allowance(self, hit: int) -> None:
         """Counts the one that excuses this hit, if it needs one."""

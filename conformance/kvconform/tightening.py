@@ -1,0 +1,126 @@
+"""Finds the tightest traits and capabilities under which a manager passes the default run."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from kvconform.alternatives import QUIRKS, TRAITS, Change, alternatives
+from kvconform.driver.config import Subject
+from kvconform.driver.errors import NoVerdict
+from kvconform.protocol import Capability, Traits
+from kvconform.results import CaseResult
+from kvconform.runner import run_case
+from kvconform.sim.case import Case
+
+_NEVER_TRIED = {Capability.TENSORS, Capability.CONFIG, Capability.STORE}
+"""They change how the suite reaches the backend, which only the adapter's author knows."""
+
+Progress = Callable[[str, Sequence[Case]], Iterable[Case]]
+
+
+class Search:
+    """Loosens what fails, tightens what passes, and then tries what is not declared."""
+
+    def __init__(self, subject: Subject, cases: Iterable[Case], progress: Progress) -> None:
+        self.subject, self._cases, self._progress = subject, list(cases), progress
+        self.traits: dict[str, Any] = {}
+        """Those of its first manager, with the changes so far."""
+        self.failures: list[CaseResult] = []
+        """Those that no declaration avoids."""
+        self._quirks_used: set[str] = set()
+        self._loosened: set[tuple[str | Capability, str]] = set()
+
+    def run(self) -> None:
+        self.subject = Change("quirks", QUIRKS)(self.subject)
+        self._loosen()
+        for name, (values, _) in TRAITS.items():
+            current = self.traits[name]
+            tighter = values[: values.index(current) if current in values else -1]
+            self._accept_first(Change(name, value) for value in tighter)
+        for capability in Capability:
+            if capability not in {*self.subject.declaration.capabilities, *_NEVER_TRIED}:
+                self._accept_first([Change(capability, True)])
+        self._accept(Change("quirks", tuple(q for q in QUIRKS if q in self._quirks_used)))
+
+    def declaration(self) -> str:
+        """As Python, for an adapter."""
+        defaults = asdict(Traits())
+        changed = [Change(*item) for item in self.traits.items() if item[1] != defaults[item[0]]]
+        names = [c.name for c in Capability if c in self.subject.declaration.capabilities]
+        return "\n".join(
+            [
+                "capabilities = [",
+                *(f"    Capability.{name}," for name in names),
+                "]",
+                "traits = Traits(",
+                *(f"    {change}," for change in changed),
+                ")",
+            ]
+        )
+
+    def _loosen(self) -> None:
+        """One change may fail a case that has passed, so the cases run until none is needed."""
+        while True:
+            changes = len(self._loosened)
+            for case in self._progress("as declared", list(self._cases)):
+                while _fails(result := self._run(case)):
+                    if not self._avoid(case, result):
+                        self.failures.append(result)
+                        self._cases.remove(case)
+                        break
+            if not self.traits:
+                raise NoVerdict(
+                    self.failures[0].reason or str(self.failures[0].findings[0].message)
+                )
+            if len(self._loosened) == changes:
+                return
+
+    def _avoid(self, case: Case, failed: CaseResult) -> bool:
+        if failed.outcome == "error" or not failed.traits:
+            return False
+        for change in alternatives(failed.findings[0].clause, failed.traits):
+            key = change.name, repr(change.value)
+            if key not in self._loosened and not _fails(run_case(case, change(self.subject))):
+                self._loosened.add(key)
+                self._accept(change)
+                return True
+        return False
+
+    def _accept_first(self, changes: Iterable[Change]) -> None:
+        for change in changes:
+            if self._passes_with(change):
+                return self._accept(change)
+        return None
+
+    def _passes_with(self, change: Change) -> bool:
+        """The cases that it adds come first, as they are the likeliest to fail."""
+        subject = change(self.subject)
+
+        def is_about(case: Case) -> bool:
+            return change.name in case.needs or change.name in case.traits
+
+        has_shown = not (isinstance(change.name, Capability) or any(map(is_about, self._cases)))
+        for case in self._progress(str(change), sorted(self._cases, key=is_about, reverse=True)):
+            if not (has_shown or is_about(case)):
+                return False
+            if _fails(result := run_case(case, subject)):
+                self._cases.insert(0, self._cases.pop(self._cases.index(case)))
+                return False
+            has_shown |= result.outcome != "unsupported"
+            self._quirks_used.update(result.allowances)
+        return has_shown
+
+    def _run(self, case: Case) -> CaseResult:
+        result = run_case(case, self.subject)
+        self.traits = self.traits or dict(result.traits or {})
+        self._quirks_used.update(result.allowances)
+        return result
+
+    def _accept(self, change: Change) -> None:
+        self.subject = change(self.subject)
+        if not isinstance(change.name, Capability):
+            self.traits[change.name] = change.value
+
+
+def _fails(result: CaseResult) -> bool:
+    return result.outcome in ("failed", "error")
