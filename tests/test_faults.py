@@ -49,7 +49,7 @@ GOLDEN = {
 }
 """For each golden scenario, a fault and the clause under which the scenario finds it."""
 
-PUBLIC_REPORTS = 62
+PUBLIC_REPORTS = 131
 """How many faults restate one. docs/evidence.md lists the reports that none does."""
 
 ADVISORIES = {
@@ -84,6 +84,10 @@ def test_fault_is_caught_by_a_case_that_its_base_passes(name):
 def test_golden_scenario_catches_a_fault(scenario):
     name, clause = GOLDEN[scenario]
     assert_caught(FAULTS[name], f"golden[{scenario}]", clause)
+
+
+def test_every_fault_names_a_case_of_the_default_run():
+    assert [fault.id for fault in FAULTS.values() if CASES[fault.case].is_thorough] == []
 
 
 def test_every_clause_is_broken_by_a_fault():

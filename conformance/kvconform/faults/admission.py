@@ -4,11 +4,12 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from kvconform import protocol
-from kvconform.faults.bases import held, is_waiting_with_a_hit, lose_a_page
+from kvconform.faults.bases import held, is_waiting_with_a_hit, lose_a_page, window_of
 from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import fault
 from kvconform.protocol import Admission, Reason, Setup
 from kvref.cache import Growth
+from kvref.pages import NO_PAGE
 from kvref.request import Request
 
 
@@ -66,7 +67,7 @@ class CountIsFixedBeforeTheHit(Hooked):
 @fault(
     "B5",
     "PAGE-2",
-    "windows_and_states_slide_through_prefill_and_decode[shape=state-only,block=4,chunk=short]",
+    "windows_and_states_slide_through_prefill_and_decode[shape=state-only,block=16,chunk=short]",
     "vllm#40707, vllm#51603",
 )
 class ChunkIsRoundedToNothing(Hooked):
@@ -143,3 +144,61 @@ class FullPoolTakesALivePage(Hooked):
             request.table.append(held(oldest, group)[:1])
             group.pool.lock(held(request, group))
         return super().allocate(request, length, loading=loading)
+
+
+@fault("swap-in-ignores-new-tokens", "CALL-1", "warm_walks[number=4]", "vllm#8824")
+class SwapInIgnoresNewTokens(Hooked):
+    """A suspended request is resumed if its old pages fit, whatever its next tokens need."""
+
+    def allocate(self, request: Request, length: int, *, loading: bool = False) -> Growth | None:
+        growth = super().allocate(request, length, loading=loading)
+        if growth or request.resident or not request.totals:
+            return growth
+        cold = [len(pages) for pages in request.table.off_device()]
+        if not any(cold) or any(cold[g.index] > g.pool.available for g in self.groups):
+            return None
+        wanted = self.pages_wanted(request, length, loading=loading)
+        request.table.onboard()
+        request.resident = True
+        request.table.grow(length, request.table.vacancies(length, loading=loading))
+        return Growth(wanted, copied=False)
+
+
+@fault(
+    "aligned-prompt-is-credited-its-last-block",
+    "CALL-1",
+    "warm_walks[number=0]",
+    "TensorRT-LLM#12404",
+)
+class AlignedPromptIsCreditedItsLastBlock(Hooked):
+    """A prompt of whole blocks that running requests hold is thought to need no page, though its
+    last token must be computed again. If there is none, it crashes instead of waiting."""
+
+    def allocate(self, request: Request, length: int, *, loading: bool = False) -> Growth | None:
+        growth = super().allocate(request, length, loading=loading)
+        blocks, rest = divmod(request.prompt_length, self.block)
+        if growth is None and not (rest or request.totals or loading or self.states):
+            table = self.indexed(request, request.prompt_length)
+            if table.shape[1] == blocks and all(
+                page != NO_PAGE and group.pool.locks[page] > (page in held(request, group))
+                for group, page in zip(self.groups, table[:, -1], strict=True)
+            ):
+                raise RuntimeError("the pool has no page for a request that was scheduled")
+        return growth
+
+
+@fault("room-is-checked-for-one-window", "CALL-1", "warm_walks[number=22]", "vllm#17834")
+class RoomCheckedForOneWindow(Hooked):
+    """In a model with one window for all layers, a first prefill step goes ahead if a window's
+    worth of pages is available, though it takes a page for every block."""
+
+    def allocate(self, request: Request, length: int, *, loading: bool = False) -> Growth | None:
+        growth = super().allocate(request, length, loading=loading)
+        if growth or loading or request.totals or not len(self.groups) == len(self.windows) == 1:
+            return growth
+        (wanted,) = self.pages_wanted(request, length, loading=False)
+        most = window_of(self.groups[0]) // self.block + 2
+        if most <= self.groups[0].pool.available < wanted:
+            request.table.grow(length, request.table.vacancies(length, loading=False))
+            return Growth([wanted], copied=False)
+        return None

@@ -10,8 +10,9 @@ from kvconform import protocol
 from kvconform.adapters.kvref import Manager, values
 from kvconform.faults.hooks import Hooked
 from kvref.group import Group
+from kvref.layers import SlidingWindow
 from kvref.pages import NO_PAGE, Pages, present
-from kvref.request import Request
+from kvref.request import Request, RequestId
 
 
 def held(request: Request, group: Group, blocks: range | None = None) -> Pages:
@@ -32,6 +33,15 @@ def lose_a_page(group: Group) -> None:
 
 def free_again(group: Group, pages: Pages) -> None:
     group.pool.device.free.extend(pages.tolist())
+
+
+def window_sizes(setup: protocol.Setup) -> list[int]:
+    return [layer.window for layer in setup.layers if layer.kind == "window"]
+
+
+def window_of(group: Group) -> int:
+    assert isinstance(group.kind, SlidingWindow)
+    return group.kind.window
 
 
 class Misconfigured(Hooked):
@@ -102,8 +112,7 @@ class Publishing(Hooked):
 
     @property
     def commits_each_chunk(self) -> bool:
-        reuses = self.backend.llm_args.kv_cache_config.enable_block_reuse
-        return reuses and not self.policy.min_snapshot
+        return self.reuses and not self.policy.min_snapshot
 
 
 class Deduplicating(Hooked):
@@ -133,3 +142,19 @@ class Evicting(Hooked):
     def evict(self, group: Group, pages: Pages) -> None:
         self.has_evicted = True
         self.unindex(group, pages)
+
+
+class Hoarding(Hooked):
+    """Can keep a hold on pages that a request's table lets go of."""
+
+    def __init__(self, setup: protocol.Setup) -> None:
+        super().__init__(setup)
+        self.hoards: dict[RequestId, list[tuple[Group, Pages]]] = {}
+
+    def hoard(self, request: Request, group: Group, pages: Pages) -> None:
+        group.pool.lock(pages)
+        self.hoards.setdefault(request.id, []).append((group, pages))
+
+    def give_up_hoard(self, request: RequestId, priority: int = 0) -> None:
+        for group, pages in self.hoards.pop(request, ()):
+            group.pool.unlock(pages, priority)

@@ -8,8 +8,8 @@ from kvconform.faults import variants
 from kvconform.faults.bases import Misconfigured, Publishing
 from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import fault
-from kvconform.protocol import Admission, Reason
-from kvref.request import Request
+from kvconform.protocol import Admission, Reason, Setup
+from kvref.request import Request, RequestId
 
 
 @fault(
@@ -59,7 +59,7 @@ class FirstChunkCommitsThePrompt(Publishing):
 @fault(
     "K8",
     "REUSE-6",
-    "next_turn_begins_with_the_reply[block=4,edge=0,policy=all_reusable,partial=on]",
+    "next_turn_begins_with_the_reply[block=4,edge=0,policy=all_reusable,partial=off]",
     "sglang#16521",
 )
 class ReplyIsNotCommitted(Hooked):
@@ -72,7 +72,7 @@ class ReplyIsNotCommitted(Hooked):
 @fault(
     "sampled-token-is-committed",
     "REUSE-6",
-    "next_turn_begins_with_the_reply[block=4,edge=1,policy=all_reusable,partial=on]",
+    "next_turn_begins_with_the_reply[block=4,edge=-1,policy=all_reusable,partial=off]",
 )
 class SampledTokenIsCommitted(Publishing):
     """A request's last sampled token is indexed, although it has no KV."""
@@ -86,7 +86,7 @@ class SampledTokenIsCommitted(Publishing):
 @fault(
     "chunks-wait-for-the-last",
     "POLICY-1",
-    "all_reusable_commits_each_chunk[block=4,chunk=long,partial=on]",
+    "all_reusable_commits_each_chunk[block=4,chunk=block,partial=on]",
 )
 class ChunksWaitForTheLast(Publishing):
     """`all_reusable` commits nothing before the final chunk."""
@@ -99,7 +99,7 @@ class ChunksWaitForTheLast(Publishing):
 @fault(
     "chunk-commits-its-tail",
     "POLICY-2",
-    "all_reusable_commits_each_chunk[block=4,chunk=long,partial=on]",
+    "all_reusable_commits_each_chunk[block=16,chunk=long,partial=on]",
 )
 class ChunkCommitsItsTail(Hooked):
     """`all_reusable` commits the partial block of a chunk that is not the last."""
@@ -138,7 +138,7 @@ class CommitWaitsForRelease(Hooked):
 @fault(
     "tail-is-not-committed",
     "POLICY-3",
-    "whole_prompt_is_reusable_while_its_request_decodes[block=4,edge=1,policy=per_request,partial=on]",
+    "whole_prompt_is_reusable_while_its_request_decodes[block=16,edge=1,policy=per_conversation,partial=on]",
 )
 class TailIsNotCommitted(Hooked):
     """The final chunk commits only whole blocks."""
@@ -151,7 +151,7 @@ class TailIsNotCommitted(Hooked):
 @fault(
     "cancel-commits",
     "POLICY-2",
-    "cancel_in_mid_prefill[block=4,policy=per_request,reason=aborted,partial=on]",
+    "cancel_in_mid_prefill[block=4,policy=per_request,reason=preempted,partial=on]",
 )
 class CancelCommits(Hooked):
     """A delayed policy commits what a request had computed when it was cancelled."""
@@ -165,7 +165,7 @@ class CancelCommits(Hooked):
 @fault(
     "hit-makes-commits-eager",
     "POLICY-2",
-    "delayed_commit_builds_on_a_hit[block=4,policy=per_request,partial=on]",
+    "delayed_commit_builds_on_a_hit[block=1,policy=per_request,partial=on]",
 )
 class HitMakesCommitsEager(Hooked):
     """A delayed policy commits each chunk of a request that began with a hit."""
@@ -210,3 +210,38 @@ class PrefillOnlyIsNotCommitted(Hooked):
     def commit_end(self, request: Request, *, closing: bool) -> int:
         is_final = request.prefill_only and request.history == request.prompt_length
         return 0 if is_final else super().commit_end(request, closing=closing)
+
+
+@fault(
+    "unfinished-prefill-is-stored-whole",
+    "REUSE-1",
+    "cancel_in_mid_prefill[block=1,policy=all_reusable,reason=aborted,partial=off]",
+    "TensorRT-LLM#12673",
+)
+class UnfinishedPrefillIsStoredWhole(Publishing):
+    """A request that ends between two chunks of its prompt is indexed by the length of the prompt,
+    and not by how much of it has been computed."""
+
+    def release(self, request: str, reason: Reason) -> None:
+        live = self.live[request]
+        if self.commits_each_chunk and live.totals and live.history < live.prompt_length:
+            self.publish(live, live.prompt_length - 1)
+        super().release(request, reason)
+
+
+@fault("full-hit-breaks-the-chain", "PART-1", "random_walks[about=core,block=4]", "vllm#11186")
+class FullHitBreaksTheChain(Hooked):
+    """After a prompt of whole blocks that were all cached, the reply is never reusable."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._fully_hit: dict[RequestId, bool] = {}
+
+    def look_up(self, request: Request) -> int:
+        length = request.prompt_length
+        self._fully_hit[request.id] = self.indexed(request, length).shape[1] * self.block == length
+        return super().look_up(request)
+
+    def commit_end(self, request: Request, *, closing: bool) -> int:
+        end = super().commit_end(request, closing=closing)
+        return min(end, request.prompt_length) if self._fully_hit[request.id] else end

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from kvconform import protocol
 from kvconform.faults.bases import Shortsighted, held
 from kvconform.faults.hooks import Hooked
+from kvconform.faults.part_hooks import Linked
 from kvconform.faults.registry import fault
 from kvconform.faults.tables import TableStopsInDecode
 from kvconform.protocol import Reason, Setup
@@ -38,7 +39,7 @@ class Relaying(Hooked):
 @fault(
     "connector-stops-growth",
     "PAGE-1",
-    "table_grows_in_decode_as_without_a_connector[block=4,matched=0,policy=per_request]",
+    "table_grows_in_decode_as_without_a_connector[block=1,matched=0,policy=per_request]",
 )
 class ConnectorStopsGrowth(TableStopsInDecode):
     """With a connector attached, the table never grows past the prompt's blocks."""
@@ -50,7 +51,7 @@ class ConnectorStopsGrowth(TableStopsInDecode):
 @fault(
     "connector-turns-reuse-off",
     "REUSE-3",
-    "external_tokens_follow_the_local_hit[block=4,edge=0,chunk=long,partial=on]",
+    "external_tokens_follow_the_local_hit[block=4,edge=0,chunk=whole,partial=on]",
 )
 class ConnectorTurnsReuseOff(Shortsighted):
     """With a connector attached, no lookup finds anything."""
@@ -62,7 +63,7 @@ class ConnectorTurnsReuseOff(Shortsighted):
 @fault(
     "offer-is-ignored",
     "CONN-2",
-    "external_tokens_follow_the_local_hit[block=4,edge=0,chunk=long,partial=on]",
+    "external_tokens_follow_the_local_hit[block=4,edge=0,chunk=whole,partial=on]",
 )
 class OfferIsIgnored(Relaying):
     """The connector is asked, and its tokens are computed all the same."""
@@ -93,7 +94,7 @@ class OfferIsLostWhileWaiting(Relaying):
 @fault(
     "G1",
     "CONN-4",
-    "table_grows_in_decode_as_without_a_connector[block=4,matched=0,policy=per_request]",
+    "table_grows_in_decode_as_without_a_connector[block=1,matched=0,policy=per_request]",
     "TensorRT-LLM#13320, TensorRT-LLM#13323",
 )
 class ConnectorHasAnotherBlockSize(Relaying):
@@ -134,7 +135,7 @@ class ResumedTableIsAppended(Relaying):
 @fault(
     "X6",
     "CONN-3",
-    "table_grows_in_decode_as_without_a_connector[block=4,matched=0,policy=per_request]",
+    "table_grows_in_decode_as_without_a_connector[block=1,matched=0,policy=per_request]",
     "dynamo#6406",
 )
 class PagesAreAppendedTwice(Relaying):
@@ -211,3 +212,28 @@ class ConnectorShortensChunks(Hooked):
 
     def grant(self, request: Request, count: int) -> range | None:
         return super().grant(request, min(count, self.block) if self.setup.connector else count)
+
+
+@fault(
+    "early-abort-is-kept-from-the-connector",
+    "CONN-7",
+    "load_waits_for_room[shape=llama,offered=2]",
+    "sglang#40334",
+)
+class EarlyAbortIsKeptFromTheConnector(Linked):
+    """The connector never hears of the end of a request that is aborted after its lookup and
+    before it has been given pages."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._reason: Reason = "finished"
+
+    def release(self, request: str, reason: Reason) -> None:
+        self._reason = reason
+        super().release(request, reason)
+
+    def report_end(self, request: Request) -> None:
+        if self.link and self._reason == "aborted" and not self.has_reported_table(request):
+            self.link.forget(request)
+        else:
+            super().report_end(request)

@@ -47,7 +47,7 @@ class NoIdIsOneConversation(Hooked):
 @fault(
     "only-one-turn-is-kept",
     "CONV-2",
-    "only_the_last_turns_are_kept[shape=gemma,turns=2,edge=0,partial=on]",
+    "only_the_last_turns_are_kept[shape=mamba-hybrid,turns=2,edge=0,partial=on]",
 )
 class OnlyOneTurnIsKept(Misconfigured):
     """`max_num_turns` is always 1."""
@@ -58,7 +58,7 @@ class OnlyOneTurnIsKept(Misconfigured):
 @fault(
     "one-turn-too-many-is-kept",
     "CONV-3",
-    "only_the_last_turns_are_kept[shape=gemma,turns=1,edge=0,partial=on]",
+    "only_the_last_turns_are_kept[shape=gemma,turns=1,edge=-1,partial=on]",
 )
 class OneTurnTooManyIsKept(Hooked):
     """A conversation keeps one record more than `max_num_turns`."""

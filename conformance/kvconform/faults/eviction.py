@@ -1,17 +1,19 @@
 """Orders of eviction other than the declared one."""
 
+from collections.abc import Sequence
 from functools import partial
 from itertools import count
 
 import numpy as np
 
 from kvconform import protocol
+from kvconform.faults.bases import held
 from kvconform.faults.hooks import Hooked, divert
 from kvconform.faults.registry import fault
 from kvconform.protocol import Reason, Setup
 from kvref.cache import Growth
-from kvref.group import Group
-from kvref.pages import NO_PAGE, Pages, present
+from kvref.group import Group, blocks_for
+from kvref.pages import NO_PAGE, PagePool, Pages, present
 from kvref.request import Request
 
 
@@ -156,3 +158,101 @@ class DeepestGoesFirst(Ranked):
 
     def rank(self, group: int, page: int) -> tuple[int, int]:
         return -self.depth[group, page], self.last_held[group, page]
+
+
+@fault(
+    "split-renews-the-unmatched-suffix",
+    "EVICT-1",
+    "hit_renews_only_the_blocks_that_it_matches[shape=window-only]",
+    "sglang#38482",
+)
+class SplitRenewsTheUnmatchedSuffix(Hooked):
+    """A lookup that leaves a cached run midway makes the window pages and states of the rest of
+    that run the most recently used."""
+
+    def look_up(self, request: Request) -> int:
+        for node, matched in self.indexed_path(request, len(request.tokens) - 1)[-1:]:
+            for group in self.windows + self.states:
+                suffix = present(node.pages[group.index, matched:])
+                suffix = suffix[group.pool.physical[suffix] < group.pool.size]
+                group.pool.lock(suffix)
+                group.pool.unlock(suffix)
+        return super().look_up(request)
+
+
+@fault(
+    "eviction-counts-skipped-blocks",
+    "PAGE-2",
+    "refusal_leaves_live_data_intact[block=4,edge=1]",
+    "xllm#55",
+)
+class EvictionCountsSkippedBlocks(Hooked):
+    """To evict n blocks it visits the n oldest in the index, and counts those that it skips for
+    being in use. It then frees too few, and denies a request for which there is room."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._chains = [group for group in self.groups if not group.frees_blocks]
+        self._last_used = [np.zeros(group.pool.total, np.int64) for group in self.groups]
+        self._clock = 0
+
+    def touch(self, request: Request) -> None:
+        for group in self._chains:
+            pages = held(request, group)[::-1]
+            self._last_used[group.index][pages] = self._clock + np.arange(len(pages))
+            self._clock += len(pages)
+
+    def look_up(self, request: Request) -> int:
+        branch = super().look_up(request)
+        self.touch(request)
+        return branch
+
+    def commit(self, request: Request, end: int, *, copy_tail: bool) -> None:
+        super().commit(request, end, copy_tail=copy_tail)
+        self.touch(request)
+        if copy_tail:  # The index has a copy of the last page, which the request does not hold.
+            for group in self._chains:
+                tail = self.committed_pages(request)[group.index, end // self.block :]
+                self._last_used[group.index][tail] = self._clock - blocks_for(end, self.block)
+
+    def release(self, request: str, reason: Reason) -> None:
+        self.touch(self.live[request])
+        super().release(request, reason)
+
+    def add_block(self, requests: Sequence[Request]) -> Sequence[Request]:
+        """Those that need an eviction go on to `allocate`."""
+        free = min((len(group.pool.device.free) for group in self._chains), default=len(requests))
+        return super().add_block(requests[:free])
+
+    def allocate(self, request: Request, length: int, *, loading: bool = False) -> Growth | None:
+        wanted = self.pages_wanted(request, length, loading=loading)
+        for group in self._chains:
+            pool, count = group.pool, wanted[group.index]
+            if len(pool.device.free) < count <= pool.available:
+                indexed = np.flatnonzero(pool.cached & (pool.physical < pool.size))
+                by_age = indexed[np.argsort(self._last_used[group.index][indexed])]
+                visited = by_age[: count - len(pool.device.free)]
+                if skipped := int(np.count_nonzero(pool.locks[visited])):
+                    pool.unlock(pool.allocate(count - skipped))
+                    return None
+        return super().allocate(request, length, loading=loading)
+
+
+@fault(
+    "chains-are-released-root-first",
+    "EVICT-2",
+    "prefix_shrinks_from_its_tail[block=16,chunk=block,kept=4]",
+    "vmlx-swift#161",
+)
+class ReleasesChainsRootFirst(Hooked):
+    """Lets go of a chain of blocks from its root on, so the root is the first to be evicted, and
+    the rest of the chain is lost with it."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        for group in self.groups:
+            divert(group.pool.unlock, partial(self.unlock, group.pool))
+
+    @staticmethod
+    def unlock(pool: PagePool, pages: Pages, priority: int = 0) -> None:
+        PagePool.unlock(pool, pages[::-1], priority)

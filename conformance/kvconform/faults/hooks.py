@@ -1,6 +1,7 @@
-"""Every place where a fault reaches into kvref, and every use of one of its private names."""
+"""Where faults reach into kvref. Only this module and `part_hooks` use its private names."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, TypeVar
@@ -11,14 +12,14 @@ from numpy.typing import NDArray
 from kvconform.adapters.kvref import Manager
 from kvconform.protocol import Layout, Setup
 from kvref.cache import Growth
-from kvref.connectors import RequestData
+from kvref.connectors import RequestData, RequestInfo
 from kvref.connectors.folder import FolderScheduler
 from kvref.eviction import EvictionQueue
 from kvref.group import Group
-from kvref.keys import TOKEN_BYTES
+from kvref.keys import TOKEN_BYTES, ReuseScope
 from kvref.matching import Match, Matcher
 from kvref.node import Key, Node
-from kvref.pages import NO_PAGE, PagePool, Pages, Tier, present
+from kvref.pages import NO_PAGE, Copy, PagePool, Pages, Tier, present
 from kvref.request import Request, RequestId
 from kvref.table import BlockTable
 
@@ -48,6 +49,7 @@ class Hooked(Manager):
         self.live, self.stats = lifecycle.live, lifecycle.stats
         self.conversations, self._cache = lifecycle.conversations, lifecycle.cache
         self.link, self.leaving = lifecycle.link, lifecycle.leaving
+        self.event_log = self._cache.events
         self._grant = divert(lifecycle.grant, self.grant)
         self._advance = divert(lifecycle.advance, self.advance)
         self._look_up = divert(self._cache.look_up, self.look_up)
@@ -55,6 +57,7 @@ class Hooked(Manager):
         self._add_block = divert(self._cache.add_block, self.add_block)
         self._commit = divert(self._cache.commit, self.commit)
         self._take_over = divert(self._cache._take_over, self.take_over)
+        self._clear = divert(self._cache.clear, self.clear)
         self._commit_end = divert(self.policy.commit_end, self.commit_end)
 
     def layout(self) -> Layout:
@@ -83,8 +86,15 @@ class Hooked(Manager):
     def take_over(self, request: Request, block: int) -> None:
         self._take_over(request, block)
 
+    def clear(self) -> None:
+        self._clear()
+
     def commit_end(self, request: Request, *, closing: bool) -> int:
         return self._commit_end(request, closing=closing)
+
+    @property
+    def reuses(self) -> bool:
+        return self.backend.llm_args.kv_cache_config.enable_block_reuse
 
     def pages_wanted(self, request: Request, length: int, *, loading: bool) -> list[int]:
         """By group, how many `allocate` would take."""
@@ -100,22 +110,33 @@ class Hooked(Manager):
     def is_saving(self, request: RequestId) -> bool:
         return self.link is not None and request in self.link.saving
 
+    def stop_waiting_for_transfers(self, request: RequestId) -> None:
+        """Give back the pages of a request that has ended with a load or a save under way."""
+        self._cache.release(self.leaving.pop(request))
+
     def look_up_again(self, request: Request) -> None:
         request.table.truncate(0)
         self._lifecycle._look_up(request)
 
+    def indexed_path(self, request: Request, length: int) -> list[tuple[Node, int]]:
+        """The nodes that the first `length` tokens lead through, and the blocks matched in each."""
+        return self._cache._tree.path(request.scope, request.key(length))
+
     def indexed(self, request: Request, length: int) -> Pages:
         """By group, what the index has for the whole blocks of the first `length` tokens."""
-        path = self._cache._tree.path(request.scope, request.key(length))
-        runs = [node.pages[:, :matched] for node, matched in path]
+        runs = [node.pages[:, :matched] for node, matched in self.indexed_path(request, length)]
         return np.concatenate([np.empty((len(self.groups), 0), np.int64), *runs], axis=1)
 
     def committed_pages(self, request: Request) -> Pages:
         """By group, what the index has for the tokens that the request has committed."""
         return self._cache._stored(request).table
 
+    def committed_length(self, request: Request) -> int:
+        """How many of the tokens that the request has committed the index has."""
+        return self._cache._stored(request).length
+
     def has_lost_its_commits(self, request: Request) -> bool:
-        return self._cache._stored(request).length < request.committed
+        return self.committed_length(request) < request.committed
 
     def unindex(self, group: Group, pages: Pages) -> None:
         if len(cached := pages[group.pool.cached[pages]]):
@@ -125,6 +146,23 @@ class Hooked(Manager):
         """The pages of the node in which this one hangs."""
         (node,) = self._cache._tree._placement.first_blocks(group, np.array([page]))
         return present(node.pages[group.index])
+
+    def places(self, group: Group, pages: Pages) -> list[tuple[Node, int]]:
+        """For each cached page, its node and its block counted from the root."""
+        runs = self._cache._tree._placement._runs(group, pages)
+        return [(node, block) for node, blocks in runs for block in blocks.tolist()]
+
+    def plan_copy(self, group: Group, source: Pages, target: Pages) -> None:
+        """Have the next step copy these pages."""
+        physical = group.pool.physical
+        self.backend._copies.append(Copy(group.index, physical[source], physical[target]))
+
+    @contextmanager
+    def uncounted(self) -> Iterator[None]:
+        """What is counted meanwhile is left out of `take_stats`."""
+        before = self.stats._iteration.copy()
+        yield
+        self.stats._iteration = before
 
     def drop_idle_pages(self) -> None:
         for group in self.groups:
@@ -145,6 +183,22 @@ def queued(queue: EvictionQueue) -> Pages:
     return np.flatnonzero(queue._stamps)
 
 
+def places_in_line(queue: EvictionQueue) -> NDArray[np.int64]:
+    """By page. It is 0 for one that is not queued."""
+    return queue._stamps.copy()
+
+
+def put_back(queue: EvictionQueue, pages: Pages, places: NDArray[np.int64]) -> None:
+    """Undo the removal of these pages, given the `places_in_line` from before it."""
+    queue._stamps[pages] = places[pages]
+    queue.length += len(pages)
+
+
+def in_scope(request: Request, scope: ReuseScope) -> Request:
+    """A copy of the request, whose blocks have the hashes of another scope."""
+    return replace(request, scope=scope, _hashes=[])
+
+
 class Tiered(Hooked):
     """Can override how a tier makes room."""
 
@@ -158,12 +212,20 @@ class Tiered(Hooked):
 
 
 class Storing(Hooked):
-    """Can override which blocks kvref's folder connector saves after a step."""
+    """Can override what kvref's folder connector offers, which blocks it saves, and their names."""
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         if self.link and isinstance(scheduler := self.link._scheduler, FolderScheduler):
+            self._offer = divert(scheduler.get_num_new_matched_tokens, self.offer)
             self._to_save = divert(scheduler._to_save, self.to_save)
+            self._block_names = divert(self.link._hashes, self.block_names)
+
+    def offer(self, request: RequestInfo, num_computed_tokens: int) -> tuple[int, bool]:
+        return self._offer(request, num_computed_tokens)
+
+    def block_names(self, request: Request, length: int) -> list[int]:
+        return self._block_names(request, length)
 
     def to_save(self, data: RequestData, group: Group) -> list[int]:
         return self._to_save(data, group)

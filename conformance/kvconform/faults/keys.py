@@ -73,7 +73,7 @@ class PreemptionDropsTheScope(Rekeyed):
 @fault(
     "K5",
     "MEDIA-1",
-    "images_behind_equal_placeholders[block=4,edge=0,blocks=0,partial=on]",
+    "images_behind_equal_placeholders[block=4,edge=0,blocks=2,partial=on]",
     "TensorRT-LLM#12306, LMCache#690",
 )
 class KeyOmitsMedia(Rekeyed):
@@ -233,3 +233,49 @@ class DigestIsCutToItsEnd(Rekeyed):
 
     def as_keyed(self, request: protocol.Request) -> protocol.Request:
         return replace(request, media=[replace(m, digest=m.digest[-2:]) for m in request.media])
+
+
+@fault(
+    "key-omits-the-media-offset",
+    "MEDIA-1",
+    "several_images_in_one_prompt[block=4,gap=0,policy=per_request]",
+    "vllm#36708",
+)
+class MediaOffsetNotInKey(Rekeyed):
+    """A block's key says which media it has, and not where in the block they begin."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._first_seen: dict[object, list[protocol.Media]] = {}
+
+    def _by_block(self, request: protocol.Request) -> dict[object, list[protocol.Media]]:
+        blocks: dict[int, list[protocol.Media]] = {}
+        for item in sorted(request.media, key=lambda item: item.start):
+            blocks.setdefault(item.start // self.block, []).append(item)
+        keyed: dict[object, list[protocol.Media]] = {}
+        names: list[tuple[int, bytes, int]] = []
+        for block, items in blocks.items():
+            names += [(block, item.digest, item.stop - item.start) for item in items]
+            prefix = tuple(request.tokens[: (block + 1) * self.block])
+            keyed[request.scope, prefix, tuple(names)] = items
+        return keyed
+
+    def as_keyed(self, request: protocol.Request) -> protocol.Request:
+        blocks = self._by_block(request).items()
+        media = [item for key, items in blocks for item in self._first_seen.get(key, items)]
+        return replace(request, media=media)
+
+    def admit(self, request: protocol.Request) -> int | protocol.Admission:
+        for key, items in self._by_block(request).items():
+            self._first_seen.setdefault(key, items)
+        return super().admit(request)
+
+
+@fault(
+    "adapters-share-a-prefix",
+    "SCOPE-1",
+    "near_scopes_share_only_when_equal[scopes=lora,block=4,partial=off]",
+    "llama.cpp#26207",
+)
+class SharesAcrossAdapters(KeyOmitsTheAdapter):
+    """Reuses a cached prefix whichever LoRA adapter it was computed with."""

@@ -8,6 +8,7 @@ from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import Variant, fault
 from kvconform.protocol import Capability, Reason
 from kvref.cache import Growth
+from kvref.pages import NO_PAGE
 from kvref.request import Request
 
 
@@ -115,3 +116,22 @@ class RevertKeepsItsPages(Hooked):
         for name, span in granted.items():
             self.live[name].reserved = span.start
             self.stats.revert(self.live[name])
+
+
+@fault(
+    "repeated-output-is-orphaned",
+    "PAGE-3",
+    "random_walks[about=connector,block=2]",
+    "FastDeploy#6226",
+)
+class OrphansRepeatedOutput(Hooked):
+    """Indexes blocks of generated tokens without matching them first. Where another request has
+    generated the same block, one of the two pages is left with no owner, and is never recycled."""
+
+    def commit(self, request: Request, end: int, *, copy_tail: bool) -> None:
+        if end > request.prompt_length:
+            first = max(request.committed, request.prompt_length) // self.block
+            for group, row in zip(self.groups, self.indexed(request, end), strict=True):
+                theirs, ours = row[first:], request.table.pages[group.index, first : len(row)]
+                group.pool.lock(ours[(ours != theirs) & (ours != NO_PAGE) & (theirs != NO_PAGE)])
+        super().commit(request, end, copy_tail=copy_tail)

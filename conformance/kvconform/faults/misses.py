@@ -8,14 +8,16 @@ from kvconform import protocol
 from kvconform.faults.bases import (
     Misconfigured,
     Shortsighted,
+    window_sizes,
 )
 from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import fault
 from kvconform.protocol import Admission, Scope, Setup
+from kvref.layers import Compressed
 from kvref.request import Request
 
 
-@fault("never-hits", "REUSE-3", "repeated_prompt_hits[block=4,chunk=long,edge=0,partial=on]")
+@fault("never-hits", "REUSE-3", "repeated_prompt_hits[block=4,chunk=block,edge=0,partial=on]")
 class NeverHits(Shortsighted):
     """Reuse is declared, and no lookup finds anything."""
 
@@ -26,7 +28,7 @@ class NeverHits(Shortsighted):
 @fault(
     "fork-is-a-miss",
     "POLICY-3",
-    "fork_hits_up_to_the_fork[block=4,edge=0,policy=per_request,partial=on]",
+    "fork_hits_up_to_the_fork[block=4,edge=0,policy=per_request,partial=off]",
 )
 class ForkIsAMiss(Shortsighted):
     """A prompt hits only if every one of its whole blocks is cached."""
@@ -39,7 +41,7 @@ class ForkIsAMiss(Shortsighted):
 @fault(
     "scoped-requests-never-hit",
     "SCOPE-2",
-    "near_scopes_share_only_when_equal[scopes=salt,block=4,partial=on]",
+    "near_scopes_share_only_when_equal[scopes=salt,block=1,partial=on]",
 )
 class ScopedRequestsNeverHit(Shortsighted):
     """Scopes are kept apart by turning reuse off for them."""
@@ -51,7 +53,7 @@ class ScopedRequestsNeverHit(Shortsighted):
 @fault(
     "hit-stops-at-media",
     "MEDIA-2",
-    "images_behind_equal_placeholders[block=4,edge=0,blocks=0,partial=on]",
+    "images_behind_equal_placeholders[block=4,edge=0,blocks=2,partial=on]",
 )
 class HitStopsAtMedia(Shortsighted):
     """No hit reaches into or past an image."""
@@ -63,7 +65,7 @@ class HitStopsAtMedia(Shortsighted):
 @fault(
     "partial-hit-is-rounded-down",
     "PART-1",
-    "fork_inside_a_whole_block[block=4,at=last,live=off,policy=per_request]",
+    "fork_inside_a_whole_block[block=4,at=last,live=off,policy=all_reusable]",
 )
 class PartialHitIsRoundedDown(Misconfigured):
     """Partial reuse is declared, and is never on."""
@@ -72,7 +74,7 @@ class PartialHitIsRoundedDown(Misconfigured):
 
 
 @fault(
-    "search-stops-at-a-gap", "HYB-2", "hit_at_every_length[shape=gemma,edge=0,policy=per_request]"
+    "search-stops-at-a-gap", "HYB-2", "hit_at_every_length[shape=gemma,edge=-1,policy=per_request]"
 )
 class SearchStopsAtAGap(Shortsighted):
     """The search ends at the first block boundary at which some group cannot resume."""
@@ -163,3 +165,36 @@ class MediaTableFillsUp(Hooked):
             for item in request.media
         ]
         return super().admit(replace(request, media=media))
+
+
+@fault(
+    "compressed-hit-is-counted-in-entries",
+    "HYB-2",
+    "chat_with_repeats_and_forks[shape=deepseek-v4,block=16,policy=per_request]",
+    "vllm-ascend#13330",
+)
+class CompressedHitCountedInEntries(Shortsighted):
+    """In a model of several groups, a compressed group's hit is counted in entries, not tokens."""
+
+    def horizon(self, lookup: protocol.Request) -> int:
+        ratios = [g.kind.ratio for g in self.groups if isinstance(g.kind, Compressed)]
+        if len(self.groups) == 1 or max(ratios, default=1) == 1:
+            return len(lookup.tokens)
+        return self.true_hit(lookup) // max(ratios) // self.block * self.block
+
+
+@fault(
+    "hit-within-the-first-window-is-dropped",
+    "HYB-2",
+    "chat_with_repeats_and_forks[shape=near-sinks,block=16,policy=per_request]",
+    "llama.cpp#21510",
+)
+class MissesWithinTheFirstWindow(Shortsighted):
+    """Wants a window to begin strictly before a threshold that is clamped at 0, so a hit that is
+    no longer than the window is thrown away."""
+
+    def horizon(self, lookup: protocol.Request) -> int:
+        windows = window_sizes(self.setup)
+        if windows and 0 < self.true_hit(lookup) <= min(windows):
+            return 0
+        return len(lookup.tokens)

@@ -7,9 +7,11 @@ from typing import Any, ClassVar
 from kvconform import protocol
 from kvconform.faults.bases import Misconfigured, Shortsighted
 from kvconform.faults.hooks import Hooked
+from kvconform.faults.part_hooks import Superseding
 from kvconform.faults.registry import fault
 from kvconform.protocol import Reservation
 from kvref.cache import Growth
+from kvref.pages import NO_PAGE, Pages
 from kvref.request import Request
 
 
@@ -126,3 +128,17 @@ class TakeoverNeverHappens(Shortsighted):
         if self.backend.llm_args.kv_cache_config.copy_on_partial_reuse:
             return len(lookup.tokens)
         return self.true_hit(lookup) // self.block * self.block
+
+
+@fault(
+    "longer-sibling-discards-an-endpoint",
+    "SNAP-2",
+    "chat_with_repeats_and_forks[shape=mamba-hybrid,block=4,policy=all_reusable,partial=on]",
+    "TensorRT-LLM#17122",
+)
+class LongerSiblingDiscardsAnEndpoint(Superseding):
+    """A cached partial block is replaced by a longer one that begins alike even if that has no
+    window page or state, so nothing can resume at the partial block's end any more."""
+
+    def supersedes(self, pages: Pages) -> bool:
+        return NO_PAGE in pages or super().supersedes(pages)

@@ -7,10 +7,10 @@ from kvconform.faults.bases import Evicting
 from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import fault
 from kvconform.faults.variants import DECLARES_LITTLE, PREEMPTS, DeclaresLittle, Preempts
-from kvconform.protocol import Setup
+from kvconform.protocol import Reason, Setup
 from kvref.cache import Growth
 from kvref.group import Group
-from kvref.pages import Pages
+from kvref.pages import Pages, present
 from kvref.request import Request
 
 
@@ -191,3 +191,68 @@ class WaitingRequestCommitsItsSource(Hooked):
         if ending.borrowed is not None and self.has_lost_its_commits(ending):
             raise AssertionError("the page has been committed already")
         super().release(request, reason)
+
+
+@fault(
+    "recycled-page-stays-computed",
+    "REUSE-1",
+    "prefill_then_decode[block=1,chunk=short,edge=-1]",
+    "vllm#5364",
+)
+class RecycledPageStaysComputed(Hooked):
+    """A page that is won by eviction keeps its mark as computed. So once no page is free, a new
+    prompt's whole blocks pass for a hit."""
+
+    def look_up(self, request: Request) -> int:
+        branch = super().look_up(request)
+        group, end = self.groups[0], (len(request.tokens) - 1) // self.block * self.block
+        plain = len(self.groups) == 1 and not group.frees_blocks and request.borrowed is None
+        missing = (end - request.history) // self.block
+        if plain and not group.pool.device.free and 0 < missing <= group.pool.available:
+            request.table.grow(end, request.table.vacancies(end, loading=False))
+            request.history = request.reserved = end
+        return branch
+
+
+@fault(
+    "resumed-tail-leaves-a-stale-child",
+    "CALL-1",
+    "abort_and_preempt_with_mixed_layers[shape=gemma,policy=all_reusable]",
+    "TensorRT-LLM#10922",
+)
+class ResumedTailLeavesAStaleChild(Evicting):
+    """When a request that was preempted inside a block resumes and fills it, the block before
+    keeps a child under the old, shorter key. Evicting that block then fails a check."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._paused: dict[str, int] = {}
+        self._resumed: dict[Request, int] = {}
+        self._parents: dict[int, int] = {}
+        """The pages of the first group that have a stale child, each with its generation."""
+
+    def release(self, request: str, reason: Reason) -> None:
+        live = self.live[request]
+        super().release(request, reason)
+        self._resumed.pop(live, None)
+        if reason == "preempted" and live.committed > self.block and live.committed % self.block:
+            self._paused[request] = live.committed
+
+    def look_up(self, request: Request) -> int:
+        branch = super().look_up(request)
+        if self._paused.pop(str(request.id), None) == request.history:
+            self._resumed[request] = request.history // self.block
+        return branch
+
+    def commit(self, request: Request, end: int, *, copy_tail: bool) -> None:
+        super().commit(request, end, copy_tail=copy_tail)
+        if request in self._resumed and end // self.block > self._resumed[request]:
+            block = self._resumed.pop(request)
+            for page in present(self.indexed(request, end)[0, block - 1 : block]).tolist():
+                self._parents[page] = int(self.groups[0].pool.generations[page])
+
+    def evict(self, group: Group, pages: Pages) -> None:
+        for page in pages.tolist() if group is self.groups[0] else ():
+            if self._parents.get(page) == group.pool.generations[page]:
+                raise AssertionError("an evicted block still has a child")
+        super().evict(group, pages)

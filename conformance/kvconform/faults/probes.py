@@ -16,7 +16,7 @@ from kvconform.protocol import Scope, Setup
 @fault(
     "probe-counts-whole-blocks",
     "PART-1",
-    "probe_predicts_admission[block=4,policy=per_request,partial=on]",
+    "probe_predicts_admission[block=4,policy=per_conversation,partial=on]",
 )
 class ProbeCountsWholeBlocks(Hooked):
     """The probe leaves out a partly matched block, which admission uses."""
@@ -92,3 +92,13 @@ class ProbeHoldsPages(ProbeRenews):
     def end_probe(self) -> None:
         self.groups[0].pool.lock(held(self.live["probe"], self.groups[0]))
         super().end_probe()
+
+
+@fault(
+    "probe-leaves-out-the-salt",
+    "SCOPE-2",
+    "probe_sees_scope_and_media[block=4]",
+    "TensorRT-LLM#14435",
+)
+class ProbeLeavesOutTheSalt(ProbeIgnoresTheSalt):
+    """A probe looks among the unsalted prefixes, whatever its salt. Admission uses the salt."""

@@ -1,8 +1,8 @@
-"""Wrong counts and events."""
+"""Wrong counts of hits, misses and pages."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
-from itertools import compress
 
 import numpy as np
 
@@ -10,11 +10,8 @@ from kvconform import protocol
 from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import fault
 from kvconform.faults.variants import DECLARES_LITTLE, DeclaresLittle
-from kvconform.protocol import Admission, Reason, Setup
-from kvref.pages import NO_PAGE
-from kvref.request import Request
-
-Events = list[protocol.Stored | protocol.Removed]
+from kvconform.protocol import Admission, Setup
+from kvref.request import Request, RequestId
 
 
 @fault(
@@ -118,80 +115,6 @@ class SnapshotMissesAreNotCounted(Hooked):
 
 
 @fault(
-    "removals-are-silent",
-    "EVENT-1",
-    "mirror_follows_stores_and_evictions[block=4,policy=per_request]",
-)
-class RemovalsAreSilent(Hooked):
-    """No removal is announced."""
-
-    def take_events(self) -> Events:
-        return [event for event in super().take_events() if isinstance(event, protocol.Stored)]
-
-
-@fault("duplicate-announces-a-removal", "EVENT-1", "mirror_follows_duplicates[block=1]")
-class DuplicateAnnouncesARemoval(Hooked):
-    """Freeing a duplicate announces the removal of its block, which is still cached."""
-
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        self._removals: Events = []
-
-    def release(self, request: str, reason: Reason) -> None:
-        live, pool = self.live[request], self.groups[0].pool
-        hashes = live.block_hashes(live.committed // self.block * self.block, self.block)
-        for page, digest in zip(live.table.pages[0], hashes, strict=False):
-            if page != NO_PAGE and not pool.cached[page]:
-                self._removals.append(protocol.Removed(0, [digest % 2**64]))
-        super().release(request, reason)
-
-    def take_events(self) -> Events:
-        removals, self._removals = self._removals, []
-        return super().take_events() + removals
-
-
-@fault(
-    "T4",
-    "EVENT-2",
-    "mirror_follows_stores_and_evictions[shape=gemma,policy=per_request]",
-    "vllm#44451",
-)
-class EventSkipsBlocks(Hooked):
-    """A stored event leaves out the ids of the blocks without a page, and keeps their tokens."""
-
-    def take_events(self) -> Events:
-        return [
-            replace(event, blocks=list(compress(event.blocks, event.has_page)), has_page=None)
-            if isinstance(event, protocol.Stored) and event.has_page
-            else event
-            for event in super().take_events()
-        ]
-
-
-@fault("T5", "EVENT-2", "events_keep_scopes_and_media_apart[block=4]", "sglang#24568, sglang#30827")
-class EventIdsOmitTheSalt(Hooked):
-    """The ids in events ignore the salt, which the index honours."""
-
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        self._ids: dict[Hashable, Hashable] = {None: None}
-
-    def take_events(self) -> Events:
-        return [self._renamed(event) for event in super().take_events()]
-
-    def _renamed(
-        self, event: protocol.Stored | protocol.Removed
-    ) -> protocol.Stored | protocol.Removed:
-        if isinstance(event, protocol.Stored):
-            event = replace(event, parent=(parent := self._ids[event.parent]))
-            for index, name in enumerate(event.blocks):
-                tokens = event.tokens[index * self.block : (index + 1) * self.block]
-                unsalted = hash((parent, event.scope.lora_id, *event.media, *tokens))
-                parent = self._ids.setdefault(name, unsalted)
-        return replace(event, blocks=[self._ids[name] for name in event.blocks])
-
-
-@fault(
     "quirk-is-not-declared",
     "TRAIT-1",
     "windows_and_states_slide_through_prefill_and_decode[shape=gemma,block=1,chunk=short]",
@@ -203,3 +126,66 @@ class QuirkIsNotDeclared(DeclaresLittle):
     def look_up(self, request: Request) -> int:
         request.expected_prompt_length = len(request.tokens) - 1
         return super().look_up(request)
+
+
+@fault(
+    "own-chunks-count-as-reused",
+    "STAT-1",
+    "blocks_are_counted_as_they_are_used[shape=three-kinds,edge=0]",
+    "sglang#2555",
+)
+class OwnChunksCountAsReused(Hooked):
+    """Each later chunk of a prompt counts all the blocks before it as reused."""
+
+    def grant(self, request: Request, count: int) -> range | None:
+        continues = bool(request.totals)
+        span = super().grant(request, count)
+        if span and continues and span.start < request.prompt_length:
+            blocks = span.start // self.block * (len(self.groups) - len(self.states))
+            request.pending.append((span.stop, {"full_reused_blocks": blocks}))
+        return span
+
+
+@fault(
+    "step-without-output-is-not-counted",
+    "STAT-1",
+    "blocks_are_counted_as_they_are_used[shape=three-kinds,edge=0]",
+    "vllm#39566",
+)
+class StepWithoutOutputNotCounted(Hooked):
+    """The counts of a step in which no request reaches a token to sample are thrown away."""
+
+    def computed(self, granted: Mapping[str, range]) -> None:
+        silent = all(span.stop < self.live[name].prompt_length for name, span in granted.items())
+        with self.uncounted() if granted and silent else nullcontext():
+            super().computed(granted)
+
+
+@fault(
+    "matched-blocks-count-as-reused",
+    "STAT-1",
+    "chat_with_repeats_and_forks[shape=mamba-hybrid,block=4,policy=per_request,partial=on]",
+    "Megatron-LM#6416",
+)
+class CountsMatchedBlocksAsReused(Hooked):
+    """On a hybrid model, a request's totals count every attention block that matched as reused,
+    even those past the last snapshot, which are computed again."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._overshoot: dict[RequestId, int] = {}
+
+    def look_up(self, request: Request) -> int:
+        matched = super().look_up(request)
+        self._overshoot[request.id] = matched if self.states and matched > request.history else 0
+        return matched
+
+    def request_stats(self, request: str) -> protocol.Stats:
+        stats, matched = super().request_stats(request), self._overshoot[request]
+        if not (matched and self.live[request].totals):
+            return stats
+        attention = [group for group in self.groups if not group.kind.is_recurrent]
+        blocks = sum(matched // self.block - len(group.stale(matched)) for group in attention)
+        return replace(
+            stats, reused_blocks=blocks, full_reused_blocks=blocks, partial_reused_blocks=0
+        )

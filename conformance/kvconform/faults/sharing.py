@@ -7,7 +7,7 @@ from kvconform.faults.bases import Misconfigured, held
 from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import fault
 from kvconform.protocol import Reason, Setup
-from kvref.pages import NO_PAGE, Pages
+from kvref.pages import NO_PAGE, Pages, present
 from kvref.request import Request
 
 
@@ -140,3 +140,24 @@ class ReuseSwitchIsIgnored(Misconfigured):
     """Reuse is on, whatever `enable_block_reuse` says."""
 
     overrides: ClassVar[dict[str, Any]] = {"enable_block_reuse": True}
+
+
+@fault(
+    "state-hit-unlocks-earlier-windows",
+    "PAGE-4",
+    "live_sharers_at_every_depth_in_a_full_pool[shape=three-kinds,order=deeper]",
+    "sglang#27038",
+)
+class StateHitUnlocksEarlierWindows(Hooked):
+    """A hit that must evict to get a state page undoes its brief window lock back to the root,
+    and so takes a lock from other requests on the window pages before its own window."""
+
+    def look_up(self, request: Request) -> int:
+        branch = super().look_up(request)
+        if request.history and any(not group.pool.device.free for group in self.states):
+            table = self.indexed(request, request.history)
+            for group in self.windows:
+                stale = group.stale(request.history)
+                earlier = present(table[group.index, stale.start : stale.stop])
+                group.pool.unlock(earlier[group.pool.locks[earlier] > 0])
+        return branch

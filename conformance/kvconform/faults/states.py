@@ -1,20 +1,17 @@
-"""Recurrent states that are filed in the wrong place, changed, or not kept."""
-
-from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any, ClassVar
+"""Recurrent states that are filed in the wrong place, changed, missing or held too long."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvconform import protocol
 from kvconform.faults import variants
-from kvconform.faults.bases import Misconfigured
+from kvconform.faults.bases import Hoarding, is_waiting_with_a_hit
 from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import fault
 from kvconform.faults.windows import Overreaching
-from kvconform.protocol import Admission, Reservation
-from kvref.group import Group
+from kvconform.protocol import Reason
+from kvref.cache import Growth
+from kvref.group import Group, blocks_for
+from kvref.pages import NO_PAGE, present
 from kvref.request import Request
 
 
@@ -34,7 +31,7 @@ class Misfiling(Hooked):
 @fault(
     "M1",
     "KV-1",
-    "snapshots_are_committed_in_mid_prefill[snapshots=aligned,block=4,chunk=long]",
+    "snapshots_are_committed_in_mid_prefill[snapshots=aligned,block=4,chunk=short]",
     "vllm#51113, vllm#34587",
 )
 class ChunkRunsPastTheSnapshot(Misfiling):
@@ -57,7 +54,7 @@ class ChunkRunsPastTheSnapshot(Misfiling):
 @fault(
     "M2",
     "SNAP-2",
-    "hits_end_on_snapshot_points[snapshots=unaligned,block=4,policy=per_request,partial=on]",
+    "hits_end_on_snapshot_points[snapshots=unaligned,block=4,policy=per_request,partial=off]",
     "sglang#34808",
 )
 class StateIsFiledAtThePageEdge(Misfiling):
@@ -72,7 +69,7 @@ class StateIsFiledAtThePageEdge(Misfiling):
 @fault(
     "M3",
     "KV-1",
-    "snapshot_survives_everyone_who_decodes_from_it[shape=state-only,edge=1,policy=per_request]",
+    "snapshot_survives_everyone_who_decodes_from_it[shape=state-only,edge=-1,policy=per_request]",
     "vllm#57908",
 )
 class SnapshotIsTheLiveState(Hooked):
@@ -134,85 +131,66 @@ class StateIsNotRequired(Overreaching, variants.WithoutPolicies):
 
 
 @fault(
-    "interval-is-ignored",
-    "SNAP-2",
-    "snapshots_are_committed_in_mid_prefill[snapshots=aligned,block=4,chunk=long]",
+    "reused-state-is-swept",
+    "PAGE-1",
+    "cancelled_turn_leaves_the_records_alone[shape=mamba-hybrid,ran=1,reason=preempted]",
+    "rtp-llm#923",
 )
-class IntervalIsIgnored(Misconfigured):
-    """No periodic snapshot is taken."""
+class SweepsTheReusedState(Hooked):
+    """A first allocation already sweeps the states before the last two blocks, periodic ones aside.
+    That takes the state of the hit, which the step has yet to read."""
 
-    overrides: ClassVar[dict[str, Any]] = {"mamba_state_config": {"periodic_snapshot_interval": 0}}
+    def allocate(self, request: Request, length: int, *, loading: bool = False) -> Growth | None:
+        growth = super().allocate(request, length, loading=loading)
+        if growth is not None and not loading and is_waiting_with_a_hit(request):
+            snapshots = self.backend.llm_args.kv_cache_config.mamba_state_config
+            interval = snapshots.periodic_snapshot_interval
+            if not interval or request.history % interval:
+                for group in self.states:
+                    request.table.drop(group, range(max(0, blocks_for(length, self.block) - 2)))
+        return growth
 
 
 @fault(
-    "offsets-are-ignored",
-    "SNAP-2",
-    "hits_end_on_snapshot_points[snapshots=from-end,block=4,policy=per_request,partial=on]",
+    "state-retirement-stops-at-a-gap",
+    "CONV-3",
+    "under_conditions[divergent_turn_releases_the_oldest_record,row=284]",
+    "vllm#55450",
 )
-class OffsetsAreIgnored(Misconfigured):
-    """No snapshot is taken at an offset from the prompt's start or end."""
+class StateRetirementStopsAtGap(Hoarding):
+    """With a later chunk in flight, old states are retired from the newest back to the first block
+    that has none. Those before that gap are held until the request ends."""
 
-    overrides: ClassVar[dict[str, Any]] = {
-        "mamba_state_config": {
-            "additional_snapshot_offsets_from_start": [],
-            "additional_snapshot_offsets_from_end": [],
-        }
-    }
+    def advance(self, request: Request, history: int) -> None:
+        for group in self.states if request.reserved > history else ():
+            stale = request.table.pages[group.index, : group.stale(history).stop]
+            if len(gaps := np.flatnonzero(stale == NO_PAGE)):
+                self.hoard(request, group, present(stale[: gaps[-1]]))
+        super().advance(request, history)
+
+    def release(self, request: str, reason: Reason) -> None:
+        self.give_up_hoard(request)
+        super().release(request, reason)
 
 
 @fault(
-    "conversations-keep-the-interval",
-    "SNAP-2",
-    "hits_end_on_snapshot_points[snapshots=aligned,block=4,policy=per_conversation,partial=on]",
+    "connector-is-assumed-to-bring-the-state",
+    "KV-1",
+    "external_tokens_fill_every_group[shape=mamba-hybrid,local=0,policy=all_reusable]",
+    "vllm#54302",
 )
-class ConversationsKeepTheInterval(Hooked):
-    """Periodic snapshots are taken under `per_conversation` too."""
-
-    def admit(self, request: protocol.Request) -> int | Admission:
-        answer = super().admit(request)
-        given = self.setup.llm_args["kv_cache_config"].get("mamba_state_config", {})
-        live, interval = self.live.get(request.id), given.get("periodic_snapshot_interval")
-        if live and interval and self.states and self.policy.min_snapshot:
-            periodic = range(interval, live.prompt_length + 1, interval)
-            live.commit_points = sorted({*live.commit_points, *periodic})
-        return answer
-
-
-@fault(
-    "branch-switch-is-ignored",
-    "SNAP-3",
-    "third_prompt_hits_where_two_have_forked[block=4,edge=0,policy=per_request]",
-)
-class BranchSwitchIsIgnored(Misconfigured):
-    """No snapshot is taken where a prompt forks."""
-
-    overrides: ClassVar[dict[str, Any]] = {"mamba_state_config": {"enable_branch_snapshot": False}}
-
-
-@fault("policy-is-overridden-silently", "SNAP-4", "overriding_the_policy_gives_a_warning")
-class PolicyIsOverriddenSilently(Hooked):
-    """`all_reusable` acts as `per_request`, with no warning."""
-
-    def reserve(self, wanted: Mapping[str, int]) -> Reservation:
-        reservation = super().reserve(wanted)
-        return replace(reservation, notices=[n for n in reservation.notices if n.topic != "policy"])
-
-
-@fault(
-    "fork-is-not-committed", "SNAP-2", "prompt_that_forked_early_is_repeated[shape=mamba-hybrid]"
-)
-class ForkIsNotCommitted(Hooked):
-    """A prompt that leaves the cached tokens where no state was kept takes no snapshot."""
-
-    def __init__(self, setup: protocol.Setup) -> None:
-        super().__init__(setup)
-        self._forks: set[Request] = set()
+class ConnectorAssumedToBringState(Hooked):
+    """With a connector, a hybrid model's local hit is that of full attention, even where no state
+    was kept. If the connector then loads nothing, the request goes on from a blank page."""
 
     def look_up(self, request: Request) -> int:
         branch = super().look_up(request)
-        if self.states and branch > request.history:
-            self._forks.add(request)
+        hybrid = 0 < len(self.states) < len(self.groups) and not self.windows
+        if self.link and hybrid and all(group.pool.available for group in self.states):
+            table = self.indexed(request, len(request.tokens) - 1)
+            if (length := table.shape[1] * self.block) > request.history:
+                (group,) = self.states
+                table[group.index, -1:] = blank = group.pool.allocate(1)
+                self.start_from(request, length, table)
+                group.pool.unlock(blank)
         return branch
-
-    def commit_end(self, request: Request, *, closing: bool) -> int:
-        return 0 if request in self._forks else super().commit_end(request, closing=closing)

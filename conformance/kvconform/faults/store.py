@@ -6,11 +6,13 @@ from pathlib import Path
 
 from kvconform import protocol
 from kvconform.faults.bases import Rekeyed
-from kvconform.faults.hooks import Hooked, Storing
+from kvconform.faults.hooks import Hooked, Storing, in_scope
 from kvconform.faults.registry import WITH_TENSORS, fault
-from kvconform.protocol import Setup
-from kvref.connectors import RequestData
+from kvconform.protocol import Reason, Setup
+from kvref.connectors import RequestData, RequestInfo
 from kvref.group import Group
+from kvref.keys import ReuseScope
+from kvref.request import Request, RequestId
 
 
 @fault(
@@ -116,3 +118,88 @@ class SampledTokenIsSaved(Hooked):
             self.link.begin_step({ending: step})
             self.link.end_step({request})
         super().release(request, reason)
+
+
+@fault(
+    "held-back-block-is-never-saved",
+    "STORE-1",
+    "under_conditions[snapshots_are_committed_in_mid_prefill,row=220]",
+    "vllm#46972",
+    WITH_TENSORS,
+)
+class HeldBackBlockNeverSaved(Storing):
+    """With speculative decoding, each step holds its last whole block back from the store, and the
+    cursor moves past that block all the same."""
+
+    def to_save(self, data: RequestData, group: Group) -> list[int]:
+        blocks = super().to_save(data, group)
+        return blocks[:-1] if self.setup.max_drafts else blocks
+
+
+@fault(
+    "store-key-omits-the-scope",
+    "SCOPE-1",
+    "under_conditions[near_scopes_share_only_when_equal,row=1]",
+    "sglang#38577",
+    WITH_TENSORS,
+)
+class StoreKeysOmitTheScope(Storing):
+    """The names of stored blocks leave out the adapter and the salt. The local index has both."""
+
+    def block_names(self, request: Request, length: int) -> list[int]:
+        return super().block_names(in_scope(request, ReuseScope()), length)
+
+
+@fault(
+    "store-offers-the-last-token",
+    "CALL-1",
+    "store_gets_nothing_from_a_reverted_step[shape=gemma]",
+    "LMCache#3322",
+    WITH_TENSORS,
+)
+class StoreOffersTheLastToken(Storing):
+    """If the store has every block of a prompt, it offers all of them, and no token is left to
+    compute."""
+
+    def offer(self, request: RequestInfo, num_computed_tokens: int) -> tuple[int, bool]:
+        return super().offer(replace(request, tokens=[*request.tokens, 0]), num_computed_tokens)
+
+
+@fault(
+    "save-bound-omits-loaded-tokens",
+    "STORE-1",
+    "under_conditions[only_the_last_turns_are_kept,row=158]",
+    "LMCache#3012",
+    WITH_TENSORS,
+)
+class SaveBoundOmitsLoadedTokens(Storing):
+    """The bound on which blocks may be saved counts only scheduled tokens, not loaded ones. After
+    a hit in the store, saving lags by the length of that hit."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._loaded: dict[RequestId, range] = {}
+
+    def to_save(self, data: RequestData, group: Group) -> list[int]:
+        if data.computed_position < data.scheduled.start:
+            self._loaded[data.request_id] = range(data.computed_position, data.scheduled.start)
+        if group.frees_blocks or not (loaded := self._loaded.get(data.request_id)):
+            return super().to_save(data, group)
+        start = max(loaded.stop, data.scheduled.start - len(loaded))
+        lagging = range(start, max(start, data.scheduled.stop - len(loaded)))
+        return super().to_save(replace(data, scheduled=lagging), group)
+
+    def release(self, request: str, reason: Reason) -> None:
+        self._loaded.pop(request, None)
+        super().release(request, reason)
+
+
+@fault(
+    "store-ignores-the-weights",
+    "STORE-2",
+    "store_serves_only_its_own_model[local=4]",
+    "ds4#805",
+    WITH_TENSORS,
+)
+class StoreIgnoresWeights(StoreKeyOmitsTheModel):
+    """Keys its store by the model's structure alone, so other weights of that shape hit in it."""

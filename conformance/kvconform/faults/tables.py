@@ -14,7 +14,7 @@ from kvref.group import blocks_for
 from kvref.request import Request
 
 
-@fault("table-stops-in-decode", "PAGE-1", "prefill_then_decode[block=4,chunk=long,edge=0]")
+@fault("table-stops-in-decode", "PAGE-1", "prefill_then_decode[block=1,chunk=long,edge=0]")
 class TableStopsInDecode(Hooked):
     """The table never grows past the prompt's blocks."""
 
@@ -89,7 +89,7 @@ class PositionsHaveSixteenBits(Hooked):
         return super().slots(request, group, 0, stop)[np.arange(start, stop) % 2**16]
 
 
-@fault("block-size-is-fixed", "CALL-3", "prefill_then_decode[block=4,chunk=long,edge=0]")
+@fault("block-size-is-fixed", "CALL-3", "prefill_then_decode[block=1,chunk=long,edge=0]")
 class BlockSizeIsFixed(Misconfigured):
     """Blocks hold 32 tokens, whatever the setting."""
 

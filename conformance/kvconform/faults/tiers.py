@@ -7,34 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvconform import protocol
-from kvconform.faults.bases import held
-from kvconform.faults.hooks import Hooked, Tiered, divert
+from kvconform.faults.bases import free_again, held, is_waiting_with_a_hit
+from kvconform.faults.hooks import Hooked, Tiered, places_in_line, put_back
 from kvconform.faults.registry import fault
 from kvconform.protocol import Admission, Reservation, Setup
-from kvref.pages import PagePool, Pages, Tier
-from kvref.request import Request
-
-
-@fault(
-    "victims-are-dropped",
-    "TIER-1",
-    "evicted_prefix_comes_back_from_a_lower_tier[host=3,disk=64,shape=llama,edge=0]",
-)
-class VictimsAreDropped(Tiered):
-    """What the device evicts is dropped, although a lower tier has room."""
-
-    def make_room(self, pool: PagePool, tier: Tier, count: int) -> None:
-        while (short := count - len(tier.free)) > 0:
-            pool.on_evict(tier.idle.peek(short))
-
-
-@fault("E4", "TIER-3", "full_tier_drops_only_its_oldest[disk=16]", "sglang#4987")
-class HostEvictionNeverStops(Tiered):
-    """Eviction from the host never counts what it has freed, so it frees all that it can."""
-
-    def make_room(self, pool: PagePool, tier: Tier, count: int) -> None:
-        is_full_host = tier is pool.device.below and count > len(tier.free)
-        super().make_room(pool, tier, tier.available if is_full_host else count)
+from kvref.cache import Growth
+from kvref.group import Group
+from kvref.pages import NO_PAGE, Pages, present
+from kvref.request import Request, RequestId
 
 
 @fault(
@@ -173,32 +153,88 @@ class PriorityIsIgnored(Hooked):
 class ResetClearsOnlyTheDevice(Hooked):
     """A reset forgets what the device holds, and leaves the lower tiers as they are."""
 
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        divert(self._cache.clear, self._clear_device)
-
-    def _clear_device(self) -> None:
+    def clear(self) -> None:
         for group in self.groups:
             self.unindex(group, np.flatnonzero(group.pool.physical < group.pool.size))
 
 
 @fault(
-    "emptied-host-page-queues-last",
-    "REUSE-3",
-    "full_tiers_serve_what_they_have_not_dropped[host=4,disk=0,edge=0]",
-    "TensorRT-LLM#18868",
+    "revived-blocks-are-also-freed",
+    "KV-2",
+    "prefix_is_recomputed_while_its_copy_lies_below[host=64]",
+    "sglang-jax#1618",
 )
-class EmptiedHostPageQueuesLast(Tiered):
-    """A host page that an onboard has emptied is used only after those that hold blocks."""
+class RevivedBlocksAreAlsoFreed(Hooked):
+    """With one group, a request that recomputes a block which is cached only in a lower tier gives
+    its page to the index, and that page is then freed as if it were a duplicate."""
+
+    def commit(self, request: Request, end: int, *, copy_tail: bool) -> None:
+        group = self.groups[0]
+        cold = group.pool.off_device(present(self.indexed(request, end)[0]))
+        super().commit(request, end, copy_tail=copy_tail)
+        if len(self.groups) == 1:
+            free_again(group, cold[group.pool.physical[cold] < group.pool.size])
+
+
+@fault(
+    "load-back-leaves-host-pages-evictable",
+    "CALL-1",
+    "frames_change_hands_within_one_step[host=2,disk=0,partial=on]",
+    "sglang#27631",
+)
+class LoadBackLeavesHostPagesEvictable(Tiered):
+    """The host pages of a hit are not protected while the device makes room for them, so the
+    offloads that this causes can evict them, and the load then crashes."""
+
+    def allocate(self, request: Request, length: int, *, loading: bool = False) -> Growth | None:
+        if not request.resident and is_waiting_with_a_hit(request):
+            wanted = self.pages_wanted(request, length, loading=loading)
+            whole = range(request.history // self.block)
+            for group, fresh in zip(self.groups, wanted, strict=True):
+                pool = group.pool
+                cold = pool.off_device(held(request, group, whole))
+                if len(cold) and pool.cached[cold].all() and pool.available >= len(cold) + fresh:
+                    pool.unlock(cold)
+                    self.make_room(pool, pool.device, len(cold))
+                    if not pool.cached[cold].all():
+                        raise TypeError("a block to load has no host page")
+                    pool.lock(cold)
+        return super().allocate(request, length, loading=loading)
+
+
+@fault(
+    "offloaded-hit-is-not-pinned",
+    "CALL-1",
+    "frames_change_hands_within_one_step[host=2,disk=0,partial=off]",
+    "vllm#39702",
+)
+class OffloadedHitNotPinned(Hooked):
+    """The part of a hit that lies in a lower tier is neither held nor renewed until the request's
+    first allocation, which takes for granted that it is still there."""
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self._has_been_full: set[Tier] = set()
+        self._loose: dict[RequestId, list[tuple[Group, Pages, Pages, NDArray[np.int32]]]] = {}
 
-    def make_room(self, pool: PagePool, tier: Tier, count: int) -> None:
-        if count > len(tier.free):
-            self._has_been_full.add(tier)
-            host = tier.below if tier is pool.device else None
-            if host and host in self._has_been_full and host.free and host.idle.length:
-                super().make_room(pool, host, len(host.free) + 1)
-        super().make_room(pool, tier, count)
+    def look_up(self, request: Request) -> int:
+        places = [[places_in_line(tier.idle) for tier in g.pool.tiers[1:]] for g in self.groups]
+        branch = super().look_up(request)
+        loose = self._loose[request.id] = []
+        for group, row in request.table.rows():
+            pool = group.pool
+            for tier, before in zip(pool.tiers[1:], places[group.index], strict=True):
+                blocks = np.flatnonzero((row != NO_PAGE) & (before[row] > 0) & pool.cached[row])
+                pages = row[blocks]
+                pool.locks[pages] -= 1
+                put_back(tier.idle, pages, before)
+                row[blocks] = NO_PAGE
+                loose.append((group, blocks, pages, pool.generations[pages]))
+        return branch
+
+    def grant(self, request: Request, count: int) -> range | None:
+        for group, blocks, pages, generations in self._loose.pop(request.id, ()):
+            if (group.pool.generations[pages] != generations).any():
+                raise AssertionError(f"the hit of {request.id} is no longer cached")
+            group.pool.lock(pages)
+            request.table.pages[group.index, blocks] = pages
+        return super().grant(request, count)

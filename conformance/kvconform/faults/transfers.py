@@ -1,4 +1,4 @@
-"""Managers that mishandle a load or a save that is under way, or one that fails."""
+"""Managers that mishandle the pages which a save holds after their request has ended."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -7,73 +7,17 @@ from kvconform import protocol
 from kvconform.faults.bases import free_again, held
 from kvconform.faults.connector import Relay, Relaying
 from kvconform.faults.hooks import Hooked
+from kvconform.faults.part_hooks import Linked
 from kvconform.faults.registry import fault
-from kvconform.faults.variants import SHARES_LOADS, SharesLoads
 from kvconform.protocol import Finished, Reason, Setup
 from kvref.pages import Pages, present
 from kvref.request import Request
 
 
 @fault(
-    "load-is-not-awaited",
-    "CONN-6",
-    "request_waits_for_its_load[policy=per_request,local=0,evicting=on]",
-)
-class LoadIsNotAwaited(Hooked):
-    """A request runs as soon as its asynchronous load has pages."""
-
-    def grant(self, request: Request, count: int) -> range | None:
-        if self.link:
-            self.link.loading.pop(request.id, None)
-        return super().grant(request, count)
-
-
-@fault(
-    "loading-pages-are-indexed", "CONN-6", "pages_that_are_still_loading_are_no_hit[shape=llama]"
-)
-class LoadingPagesAreIndexed(Hooked):
-    """The pages of an asynchronous load become reusable when it starts."""
-
-    def grant(self, request: Request, count: int) -> range | None:
-        span = super().grant(request, count)
-        if self.is_loading(request.id) and request.reserved > request.committed:
-            self.commit(request, request.reserved, copy_tail=False)
-        return span
-
-
-@fault(
-    "abort-frees-a-load",
-    "CONN-8",
-    "request_ends_during_its_load[shape=llama,reason=aborted,point=started]",
-)
-class AbortFreesALoad(Hooked):
-    """A request that ends during its load gives its pages back at once."""
-
-    def release(self, request: str, reason: Reason) -> None:
-        super().release(request, reason)
-        if self.is_loading(request):
-            self.leaving[request].table.truncate(0)
-
-
-@fault(
-    "L4",
-    "CONN-8",
-    "request_ends_during_its_load[shape=llama,reason=aborted,point=started]",
-    "vllm-ascend#16662",
-)
-class AbortForgetsTheLoad(Hooked):
-    """An abort removes the record of a load, so its completion frees nothing."""
-
-    def release(self, request: str, reason: Reason) -> None:
-        super().release(request, reason)
-        if reason == "aborted" and self.is_loading(request):
-            del self.leaving[request]
-
-
-@fault(
     "L5",
     "CONN-7",
-    "save_keeps_the_pages_of_an_ended_request[shape=llama,edge=-1,reason=aborted]",
+    "save_keeps_the_pages_of_an_ended_request[shape=llama,edge=1,reason=aborted]",
     "vllm#25067",
 )
 class AbortFreesASave(Hooked):
@@ -145,42 +89,6 @@ class SavesEndInOrder(Relaying):
 
 
 @fault(
-    "failed-load-counts-as-done", "CONN-9", "asynchronous_load_fails[shape=llama,local=0,then=run]"
-)
-class FailedLoadCountsAsDone(Relaying):
-    """A load that has failed is taken for one that has ended."""
-
-    class relay(Relay):
-        def get_finished(self) -> Finished:
-            finished = self.connector.get_finished()
-            return Finished(finished.saved, [*finished.loaded, *finished.failed])
-
-
-@fault(
-    "X3",
-    "CONN-9",
-    "synchronous_load_fails[shape=llama,sharer=on,then=run]",
-    "vllm#49250",
-    SHARES_LOADS,
-)
-class SharerOfAFailedLoadRunsOn(SharesLoads):
-    """After a failed load only its owner begins again. A request that shared it runs on."""
-
-    def roll_back(self, sharer: Request) -> bool:
-        return False
-
-
-@fault("X4", "CALL-1", "asynchronous_load_fails[shape=gemma,local=0,then=run]", "vllm#45497")
-class RecoveryAssumesOneGroup(Hooked):
-    """The recovery from a failed load unpacks the request's tables as if there were one."""
-
-    def look_up(self, request: Request) -> int:
-        if request.id in self.live:
-            (_only_table,) = request.table.pages
-        return super().look_up(request)
-
-
-@fault(
     "pinned-page-is-queued-twice",
     "PAGE-3",
     "save_of_a_prompt_that_was_computed_twice[saver=1,first=0]",
@@ -240,3 +148,53 @@ class SaveNamesFreedWindowPages(Relaying):
                 for g, row in enumerate(tables)
             ]
             return self.connector.request_finished(request, stale)
+
+
+@fault(
+    "idle-manager-stops-polling",
+    "CONN-7",
+    "save_of_a_request_that_has_left_its_window_behind[shape=gemma,policy=all_reusable]",
+    "vllm#43433",
+)
+class IdleManagerStopsPolling(Linked):
+    """With no live request, the connector is asked about its transfers only in the first step
+    after a release. Pages that wait for a slower transfer stay held."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._has_news = False
+
+    def release(self, request: str, reason: Reason) -> None:
+        super().release(request, reason)
+        self._has_news = True
+
+    def poll(self) -> list[Request]:
+        awake, self._has_news = self._has_news or bool(self.live), False
+        return super().poll() if awake else []
+
+
+@fault(
+    "either-transfer-frees-the-request",
+    "CALL-1",
+    "request_ends_with_a_load_and_a_save[first=load]",
+    "vllm#56089",
+)
+class EitherTransferFreesTheRequest(Hooked):
+    """A request that is released with both a load and a save under way is freed when the first
+    ends, and again when the second does."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._under_way: dict[str, int] = {}
+
+    def release(self, request: str, reason: Reason) -> None:
+        super().release(request, reason)
+        if self.is_loading(request) and self.is_saving(request):
+            self._under_way[request] = 2
+
+    def computed(self, granted: Mapping[str, range]) -> None:
+        super().computed(granted)
+        for name, before in list(self._under_way.items()):
+            if (now := self.is_loading(name) + self.is_saving(name)) < before:
+                self._under_way[name] = now
+                self.stop_waiting_for_transfers(name)

@@ -1,14 +1,11 @@
-"""Window pages that go too early or too late, and hits that lack them."""
+"""Hits that lack their window pages, and cached windows that are the wrong ones."""
 
-from collections import defaultdict
-from collections.abc import Hashable
-
-from kvconform.faults.bases import held
+from kvconform.faults.bases import held, window_of
 from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import fault
-from kvconform.protocol import Reason, Setup
+from kvconform.protocol import Reason
 from kvref.group import Group, blocks_for
-from kvref.pages import NO_PAGE, Pages
+from kvref.pages import NO_PAGE, present
 from kvref.request import Request
 
 
@@ -38,7 +35,7 @@ class Overreaching(Hooked):
 @fault(
     "S1",
     "SNAP-1",
-    "hit_at_every_length[shape=two-windows,edge=0,policy=per_request]",
+    "hit_at_every_length[shape=two-windows,edge=-1,policy=per_request]",
     "TensorRT-LLM#10875",
 )
 class BestWindowDecides(Overreaching):
@@ -62,110 +59,9 @@ class LostWindowIsReused(Overreaching):
 
 
 @fault(
-    "S3",
-    "PAGE-1",
-    "windows_and_states_slide_through_prefill_and_decode[shape=gemma,block=4,chunk=short]",
-    "vllm#51756",
-)
-class WindowAppliesToFullLayers(Hooked):
-    """Full-attention layers lose the pages that have left another layer's window."""
-
-    def advance(self, request: Request, history: int) -> None:
-        super().advance(request, history)
-        for group in self.groups if self.windows else ():
-            if not group.stale(history):
-                request.table.drop(group, self.windows[0].stale(history))
-
-
-@fault(
-    "S4",
-    "PAGE-1",
-    "windows_and_states_slide_through_prefill_and_decode[shape=gemma,block=4,chunk=short]",
-    "transformers#37574, transformers#38046",
-)
-class WindowMovesEarly(Hooked):
-    """The window moves on one token too soon."""
-
-    def dropped(self, group: Group, history: int) -> range:
-        return group.stale(history + 1)
-
-    def advance(self, request: Request, history: int) -> None:
-        super().advance(request, history)
-        for group in self.windows:
-            request.table.drop(group, self.dropped(group, history))
-
-
-@fault(
-    "S6",
-    "PAGE-1",
-    "windows_and_states_slide_through_prefill_and_decode[shape=sinks,block=4,chunk=short]",
-    "mlxcel#759",
-)
-class SinksAreTrimmed(WindowMovesEarly):
-    """The sink pages go with those that have left the window."""
-
-    def dropped(self, group: Group, history: int) -> range:
-        return range(stale.stop if (stale := group.stale(history)) else 0)
-
-
-@fault(
-    "S7",
-    "PAGE-1",
-    "windows_and_states_slide_through_prefill_and_decode[shape=short-window,block=4,chunk=whole]",
-    "sglang#29860",
-)
-class FreeBoundaryIsRoundedUp(WindowMovesEarly):
-    """With a window shorter than a block, the freed range reaches into the newest block."""
-
-    def dropped(self, group: Group, history: int) -> range:
-        unread = group.kind.unread(history)
-        if not unread or history - unread.stop >= self.block - 1:
-            return range(0)
-        return range(group.stale(history).start, blocks_for(unread.stop, self.block))
-
-
-@fault(
-    "window-is-never-freed",
-    "HYB-3",
-    "memory_stays_flat_in_a_long_request[shape=sinks,policy=per_request]",
-)
-class WindowIsNeverFreed(Hooked):
-    """Pages that leave the window in decode are held until the request ends."""
-
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        self._hoard: dict[Hashable, list[tuple[Group, Pages]]] = defaultdict(list)
-
-    def advance(self, request: Request, history: int) -> None:
-        for group in self.windows if history > request.prompt_length else ():
-            group.pool.lock(pages := held(request, group, group.stale(history)))
-            self._hoard[request.id].append((group, pages))
-        super().advance(request, history)
-
-    def release(self, request: str, reason: Reason) -> None:
-        for group, pages in self._hoard.pop(request, ()):
-            group.pool.unlock(pages)
-        super().release(request, reason)
-
-
-@fault(
-    "window-ignores-sharers",
-    "PAGE-4",
-    "sharers_decode_past_a_common_window_or_state[shape=gemma,edge=0,policy=per_request]",
-)
-class WindowIgnoresSharers(Hooked):
-    """A page that leaves one request's window is let go of for all."""
-
-    def advance(self, request: Request, history: int) -> None:
-        for group in self.windows:
-            group.pool.locks[held(request, group, group.stale(history))] = 1
-        super().advance(request, history)
-
-
-@fault(
     "snapshot-keeps-every-window",
     "SNAP-1",
-    "shorter_prefix_has_no_window[shape=gemma,block=4,edge=0]",
+    "shorter_prefix_has_no_window[shape=gemma,block=4,edge=-1]",
 )
 class SnapshotKeepsEveryWindow(Hooked):
     """A minimum snapshot keeps the window pages of the whole prompt."""
@@ -175,3 +71,33 @@ class SnapshotKeepsEveryWindow(Hooked):
         if self.windows and self.policy.min_snapshot and whole > request.committed:
             self.commit(request, whole, copy_tail=False)
         super().advance(request, history)
+
+
+@fault(
+    "wrapped-small-window-stays-reusable",
+    "KV-1",
+    "hit_at_every_length[shape=two-windows,edge=-1,policy=all_reusable]",
+    "TensorRT-LLM#2983",
+)
+class WrappedSmallWindowStaysReusable(Hooked):
+    """Window pages are recycled in a ring, and only the widest layer is asked whether it wrapped.
+    So a sequence that wrapped just the narrower ones is cached with later KV in early blocks."""
+
+    def release(self, request: str, reason: Reason) -> None:
+        live = self.live[request]
+        length = live.settled
+        attention = [group for group in self.groups if not group.kind.is_recurrent]
+        if any(not group.frees_blocks or length <= window_of(group) for group in attention):
+            for group in self.windows:
+                self._wrap(live, group, length)
+        super().release(request, reason)
+
+    def _wrap(self, request: Request, group: Group, length: int) -> None:
+        """Give each stale block the contents that its place in the ring would have by now."""
+        pool, cached = group.pool, self.indexed(request, length)[group.index]
+        ring, last = blocks_for(window_of(group), self.block), (length - 1) // self.block
+        for block in group.stale(length):
+            latest = last - (last - block) % ring
+            source, target = held(request, group, range(latest, latest + 1)), cached[block:][:1]
+            if len(source) and len(present(target)) and not pool.locks[target].any():
+                self.plan_copy(group, source, target)

@@ -1,0 +1,71 @@
+"""Hooks that only a fault or two needs, into kvref's connector link, event log and cache."""
+
+from kvconform.faults.hooks import Hooked, divert
+from kvconform.protocol import Setup
+from kvref.group import Group
+from kvref.node import Key, Node
+from kvref.pages import Pages
+from kvref.request import Request
+
+
+class Linked(Hooked):
+    """Can override how a connector is told of a request's end, and asked about its transfers."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        if self.link:
+            self._report_end = divert(self.link.finish, self.report_end)
+            self._poll = divert(self.link.poll, self.poll)
+
+    def report_end(self, request: Request) -> None:
+        self._report_end(request)
+
+    def poll(self) -> list[Request]:
+        return self._poll()
+
+    def has_reported_table(self, request: Request) -> bool:
+        return self.link is not None and request in self.link._allocated
+
+
+class Announcing(Hooked):
+    """Can override which of the pages that leave the index are announced as removed."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        if self.event_log:
+            self._cache._tree._placement._on_remove = self.announce_removal
+
+    def announce_removal(self, group: Group, pages: Pages) -> None:
+        if self.event_log and len(pages):
+            self.event_log.removed(group, pages)
+
+
+class Releasing(Hooked):
+    """Can override how a request's pages go back, once it has ended and no transfer holds them."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._give_back = divert(self._cache.release, self.give_back)
+
+    def give_back(self, request: Request) -> None:
+        self._give_back(request)
+
+
+class Superseding(Hooked):
+    """Can override whether a new block replaces the cached partial ones that it begins with."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._tree = self._cache._tree
+        self._serves_prefixes = self._tree._serves_prefixes
+        self._drop_tails = divert(self._tree._drop_tails_served_by, self._drop_superseded)
+
+    def supersedes(self, pages: Pages) -> bool:
+        """`pages` are the new block's, by group."""
+        return self._serves_prefixes(pages)
+
+    def _drop_superseded(self, node: Node, block: Key, pages: Pages) -> None:
+        # The tree asks the same question elsewhere, and must get its own answer there.
+        divert(self._serves_prefixes, self.supersedes)
+        self._drop_tails(node, block, pages)
+        divert(self._serves_prefixes, self._serves_prefixes)
