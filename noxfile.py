@@ -75,6 +75,12 @@ BACKENDS = {
 }
 NO_USAGE_REPORTS = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
 
+EXAMPLES = {
+    "minisglang": "transformers==5.19.0 msgpack pyzmq",
+    "nanovllm": "transformers==5.19.0 xxhash",
+}
+"""What the engine of each adapter in `examples/NAME/` needs on the CPU."""
+
 
 @nox.session
 def conformance(session: nox.Session) -> None:
@@ -162,6 +168,23 @@ def backends(session: nox.Session) -> None:
         # Each script shows a bug with the backend's calls alone, and fails once the bug is gone.
         for script in sorted(folder.glob("_all.py")) or sorted(folder.glob("[!_]*.py")):
             session.run(environment.python, script, env=NO_USAGE_REPORTS)
+
+
+@nox.session
+def examples(session: nox.Session) -> None:
+    """Run the suite on a checkout of an outside engine: `-- NAME CHECKOUT [ARGS]`."""
+    if len(session.posargs) < 2 or session.posargs[0] not in EXAMPLES:
+        session.error(f"Write `nox -s examples -- {'|'.join(EXAMPLES)} CHECKOUT [ARGS]`.")
+    name, checkout, *arguments = session.posargs
+    environment = Environment(session, name, sys.executable, linked=[])
+    environment.install("-e", str(ROOT), *EXAMPLES[name].split())
+    folder = ROOT / "examples" / name
+    command = [environment.python.with_name("kvconform"), "run", f"--impl={name}_adapter"]
+    options = [f"--impl-option=checkout={checkout}", f"--baseline={folder / 'baseline.json'}"]
+    with session.chdir(session.invoked_from):
+        session.run(*command, *options, *arguments, env={"PYTHONPATH": str(folder)})
+        for script in sorted(set(folder.glob("[!_]*.py")) - {folder / f"{name}_adapter.py"}):
+            session.run(environment.python, script, checkout)
 
 
 @nox.session
