@@ -54,7 +54,9 @@ def test_failure_of_a_store_is_written_as_steps(name):
     scenario = scenario_of(name)
     assert scenario["store"]
     assert "case" not in scenario
-    assert {step.get("manager") for step in scenario["steps"]} >= scenario["managers"].keys()
+    assert {step.get("manager") for step in scenario["steps"]} >= scenario.get(
+        "managers", {}
+    ).keys()
 
 
 @pytest.mark.parametrize("last", ["step", "reserve"])

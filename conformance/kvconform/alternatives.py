@@ -13,7 +13,7 @@ _HITS = "REUSE", "PART", "SCOPE-2", "MEDIA-2", "HYB-1", "HYB-2", "SNAP", "PROBE"
 _PAGES = "PAGE-2", "PAGE-4", "HYB-3", "DRAFT-1"
 
 TRAITS: dict[str, tuple[list[Any], tuple[str, ...]]] = {
-    "publishes": (["computed", "reserved", "prefilled", "finished"], _HITS),
+    "publishes": (["computed", "prefilled", "finished"], _HITS),
     "reuses_generated": ([False, True], (*_HITS, "DRAFT-2")),
     "recomputes_in_place": ([False, True], ("PART-2", "PROBE-1", "STAT-1")),
     "keeps_preempted": ([True, False], _HITS),
@@ -55,6 +55,8 @@ def alternatives(clause: str, traits: Mapping[str, Any]) -> Iterator[Change]:
     """For a manager that has these traits and has broken this clause."""
     if clause.startswith(_QUIRK_CLAUSES) and (listed := traits["quirks"]) is not None:
         yield from (Change("quirks", (*listed, quirk)) for quirk in QUIRKS if quirk not in listed)
+    if clause == "REUSE-1":
+        yield Change("publishes", "reserved")
     if clause == "PART-1":
         yield Change(Capability.PARTIAL_REUSE, False)
     for name, (values, clauses) in TRAITS.items():

@@ -233,6 +233,7 @@ def closing_releases_every_record(sim: Sim, active: bool) -> None:
 def turns_that_are_loaded_from_outside(sim: Sim) -> None:
     """The second turn's load fails, and a retry that overlaps it ends with a step reserved."""
     prompt: list[int] = []
+    turns: list[Seq] = []
     chat: dict[str, Any] = {"conversation": "chat", "scope": Scope(salt="tenant")}
     for number, load in enumerate(["synchronous", "failing", "synchronous"]):
         prompt = prompt + sim.tokens(blocks=4)
@@ -245,3 +246,6 @@ def turns_that_are_loaded_from_outside(sim: Sim) -> None:
         sim.abort(retry)
         sim.do(Run())
         sim.finish(turn)
+        turns.append(turn)
+    for turn in turns:
+        sim.visit(f"after-{turn}", turn.tokens + sim.tokens(1), scope=turn.scope)

@@ -112,6 +112,11 @@ class Disturbed(Sim):
                 raise
             return self._squeeze()
 
+    def decode(self, *seqs: Seq, steps: int = 1) -> None:
+        """A story that decodes all that are live means its own."""
+        helpers = [self._elder, *self._duplicates.values()] if self._is_story else []
+        super().decode(*(seq for seq in seqs if seq not in helpers), steps=steps)
+
     def release(self, reason: Reason, *seqs: Seq | None, save: bool = False) -> None:
         if not self._is_story:
             return super().release(reason, *seqs, save=save)

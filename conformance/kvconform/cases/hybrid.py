@@ -7,13 +7,16 @@ from kvconform.sim.sim import Sim
 
 REUSE = [Capability.REUSE]
 MODELS = ["llama", "gemma", "mamba-hybrid", "deepseek-v4"]
-MIXES = [shape for shape in SHAPES if shape != "llama"]
+MIXES = [shape for shape in SHAPES if shape not in ("llama", "window-of-one")]
+AS_UPSTREAM = [Capability.POLICIES]
+"""Only TensorRT-LLM's tests have a window of 1."""
 WINDOWS_ONLY = ["window-only", "two-windows", "sinks"]
 
 
 @reaches("decode into a new block")
 @case("KV-1", "HYB-3", shape=MIXES, block=[1, 4, 16], chunk=["short", "whole"], pages=24)
 @case("KV-1", "HYB-3", shape=MIXES, reuse=[False], chunk="short", pages=24)
+@case("KV-1", "HYB-3", needs=AS_UPSTREAM, shape=["window-of-one"], policy=POLICIES[:2], pages=24)
 def windows_and_states_slide_through_prefill_and_decode(sim: Sim) -> None:
     alice = sim.admit("alice", sim.tokens(-1, blocks=5))
     bob = sim.admit("bob", sim.tokens(1))
@@ -81,6 +84,7 @@ def prompt_that_forked_early_is_repeated(sim: Sim) -> None:
 
 @reaches("partial hit")
 @case("HYB-1", "HYB-2", needs=REUSE, shape=MIXES, edge=EDGES, policy=POLICIES[:2])
+@case("HYB-2", needs=[*REUSE, *AS_UPSTREAM], shape=["window-of-one"], edge=EDGES)
 def hit_at_every_length(sim: Sim, edge: int) -> None:
     alice = sim.admit("alice", sim.tokens(edge, blocks=4))
     sim.advance(alice, count=2 * sim.block)

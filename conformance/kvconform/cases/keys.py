@@ -43,12 +43,12 @@ def _digests(sim: Sim, prompt: list[int]) -> list[Details]:
 
 
 def _spans(sim: Sim, prompt: list[int]) -> list[Details]:
-    """The same two items in the same run of placeholders, which they divide in different places."""
-    start, stop = sim.block, 2 * sim.block + 2
-    cuts = dict.fromkeys((start + 1, start + 1 + sim.block // 2, stop - 1))
-    return [
-        {"media": [image(start, cut - start, "cat"), image(cut, stop - cut, "dog")]} for cut in cuts
-    ]
+    """Two items of different lengths in one run of placeholders, in each order, and apart."""
+    first, long = sim.block, max(2, sim.block)
+    starts = (first, first + 1), (first + long, first), (first, first + 2), (first + 1, first + 2)
+    pairs = [[image(cat, 1, "cat"), image(dog, long, "dog")] for cat, dog in starts]
+    fitting = [pair for pair in pairs if max(item.stop for item in pair) <= 2 * sim.block + 2]
+    return [{"media": sorted(pair, key=lambda item: item.start)} for pair in fitting]
 
 
 def _positions(sim: Sim, prompt: list[int]) -> list[Details]:

@@ -52,7 +52,7 @@ def hundreds_of_requests_in_one_batch(sim: Sim) -> None:
 @case("KV-1", "PAGE-1", block=[16, 128], pages=4300)
 def prompt_of_tens_of_thousands_of_tokens(sim: Sim) -> None:
     sim.chunk = 8192
-    alice = sim.prefill("alice", sim.tokens(2**16 + 5))
+    alice = sim.prefill("alice", sim.tokens(min(2**16, 2**12 * sim.block) + 5))
     sim.decode(alice, steps=2)
     sim.finish(alice)
     sim.serve("bob", alice.tokens)

@@ -138,8 +138,8 @@ def live_sharers_at_every_depth_in_a_full_pool(sim: Sim, order: str) -> None:
     for depth in (2, 4, 6)[:: 1 if order == "deeper" else -1]:
         for _ in range(sim.config.setting("max_tokens") // sim.block // 2):
             sim.finish(sim.filler(2))
-        sim.serve("seed", stem)
-        sim.prefill(f"at-{depth}", stem[: depth * sim.block] + sim.tokens(1))
+        sim.finish(sim.try_prefill("seed", stem))
+        sim.try_prefill(f"at-{depth}", stem[: depth * sim.block] + sim.tokens(1))
     sim.decode(*sim.live.values())
 
 

@@ -43,7 +43,7 @@ def guarded(name: str, function: Callable[..., T], *arguments: object) -> T:
             "CALL-1",
             f"{name} raised {type(error).__name__}: {error}",
             call=f"{name}({', '.join(map(brief, arguments))})",
-            where=f"{frame.filename}:{frame.lineno} in {frame.name}",
+            where=f"{frame.filename}:{frame.lineno} in {frame.name}: {frame.line}",
         ) from error
 
 

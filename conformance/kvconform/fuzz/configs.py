@@ -27,7 +27,7 @@ POOLS = (5, 7, 9, 13, _ROOMY, _ROOMY)
 _BLOCKS = (1, 2, 3, 4, 4, 4, 8, 16)
 _ATTEMPTS = 64
 _EXTRAS: list[dict[str, Any]] = [
-    {"reuse": False},
+    {"reuse": False, "connector": False},
     {"store": True, "connector": False},
     {"connector": True},
     {"rewind": 1, "policy": POLICIES[0]},

@@ -49,6 +49,7 @@ class Driver:
             reuses_generated=True,
             retention="prompt_end" if keeps_end else "unspecified",
             sheds_windows=False,
+            quirks=(),
         )
         return protocol.Layout(
             self._page,

@@ -48,7 +48,9 @@ class CacheDriver:
                 protocol.Group(a.layer_indices, ring=a.layer_type == "sliding_attention")
                 for a in self._allocators
             ],
-            protocol.Traits(reuses_generated=True, retention="unspecified", keeps_preempted=False),
+            protocol.Traits(
+                reuses_generated=True, retention="unspecified", keeps_preempted=False, quirks=()
+            ),
         )
 
     def admit(self, request: protocol.Request) -> protocol.Admission:

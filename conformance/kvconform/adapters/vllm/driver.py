@@ -1,5 +1,6 @@
 """What both drivers share: vLLM's description of a model, its requests, tables and pool."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -20,13 +21,13 @@ init_none_hash(sha256)
 SAMPLING = SamplingParams(max_tokens=2**30, ignore_eos=True)
 
 
-def _spec(layer: protocol.Layer, block: int, caching: bool) -> Any:
+def _spec(layer: protocol.Layer, block: int, state_block: int, caching: bool) -> Any:
     """Pages of all kinds have one size, as vLLM's planner would pad them to."""
     if layer.kind == "recurrent":
         mode = "align" if caching else "none"
         shapes, dtypes = ((8 * block,),), (torch.half,)
         return specs.MambaSpec(
-            block_size=block, shapes=shapes, dtypes=dtypes, mamba_cache_mode=mode
+            block_size=state_block, shapes=shapes, dtypes=dtypes, mamba_cache_mode=mode
         )
     shape = {"block_size": block, "num_kv_heads": 1, "head_size": 4, "dtype": torch.half}
     if layer.kind == "window":
@@ -42,15 +43,18 @@ class Driver:
         self.block = setup.tokens_per_block
         self.max_model_len = setup.llm_args["max_seq_len"]
         self.caching = setup.llm_args["kv_cache_config"].get("enable_block_reuse", True)
+        # Without prefix caching, vLLM gives a request one Mamba block for its whole life.
+        state_block = self.block if self.caching else self.max_model_len
         self.members: dict[protocol.Layer, list[int]] = {}
         for index, layer in enumerate(setup.layers):
             self.members.setdefault(layer, []).append(index)
         groups = [
             specs.KVCacheGroupSpec(
-                [f"layer.{i}" for i in indices], _spec(layer, self.block, self.caching)
+                [f"layer.{i}" for i in indices], _spec(layer, self.block, state_block, self.caching)
             )
             for layer, indices in self.members.items()
         ]
+        self.common_block = math.lcm(*(group.kv_cache_spec.block_size for group in groups))
         # All groups draw on one pool, whose first block is the null block.
         self.cache_config = specs.KVCacheConfig(setup.blocks * len(groups) + 1, [], groups)
         retention = setup.options.get("retention", "every_block")
@@ -94,7 +98,7 @@ class Driver:
     def layout(self) -> protocol.Layout:
         pool = protocol.Pool(self.manager.block_pool.num_gpu_blocks - 1, self.block, reserved=1)
         return protocol.Layout(
-            self.manager.coordinator.single_type_managers[0].block_size,
+            min(self.block, *(m.block_size for m in self.manager.coordinator.single_type_managers)),
             [pool],
             [protocol.Group(indices) for indices in self.members.values()],
             protocol.Traits(
@@ -105,6 +109,7 @@ class Driver:
                 recovers_async_loads=True,
                 # With several groups vLLM refuses, by design, to hear of single failed blocks.
                 recovers_sync_loads=len(self.members) == 1,
+                quirks=(),
             ),
         )
 
@@ -114,10 +119,9 @@ class Driver:
 
     def slots(self, request: str, group: int, start: int, stop: int) -> NDArray[np.int64]:
         table = np.array(self.manager.get_block_ids(request)[group], np.int64)
-        blocks, offsets = np.divmod(
-            np.arange(start, min(stop, len(table) * self.block)), self.block
-        )
-        return np.asarray(table[blocks] * self.block + offsets)
+        size = self.cache_config.kv_cache_groups[group].kv_cache_spec.block_size
+        positions = np.arange(start, min(stop, len(table) * size))
+        return np.asarray(table[positions // size] * self.block + positions % self.block)
 
     def usage(self) -> list[protocol.Usage]:
         blocks = self.manager.block_pool.blocks

@@ -70,7 +70,7 @@ class SchedulerDriver(Driver):
         aligned = self.caching and self.cache_config.has_mamba_layers
         config.cache_config.mamba_cache_mode = "align" if aligned else "none"
         self._scheduler = Scheduler(
-            config, self.cache_config, StructuredOutputManager(config), block_size=self.block
+            config, self.cache_config, StructuredOutputManager(config), block_size=self.common_block
         )
         self.manager, self.requests = self._scheduler.kv_cache_manager, self._scheduler.requests
         # The encoder budget that a multimodal model would bring.

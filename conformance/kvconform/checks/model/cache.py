@@ -238,6 +238,9 @@ class CacheModel:
                     holdings.held[page] = index
                 is_followed = self._may_hit(seq, page)
                 if commit.required_by and index in must:
+                    if page not in holdings.held and page not in self.ledger.must_hit:
+                        for other in self.live.values():  # It may not have published its copy.
+                            other.held.pop(page, None)
                     self._require(page, commit.required_by, excuse)
                     self.ledger.committed_by[page.block] = seq.name, self.state.step
                     if rule.is_state or index == whole:
