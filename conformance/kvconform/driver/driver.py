@@ -94,13 +94,14 @@ class Driver(State):
         tainted = [] if self.config.books_only else self._run_model(granted, copies)
         failed = [self.live[name] for name in self.connector.failed if name in self.live]
         self.backend.call("computed", {seq.name: span for seq, span in granted.items()})
+        # A manager may look these up again before it commits the rest of the step.
+        for seq in (restarted := dict.fromkeys(tainted + failed)):
+            self._requeue(seq, after_failed_load=True)
         for seq, span in granted.items():
-            if seq not in tainted:
+            if seq not in restarted:
                 seq.last_start, seq.position, seq.suspended = span.start, span.stop, False
                 is_first, seq.first_step = not seq.first_step, seq.first_step or self.step
                 self.emit(events.Computed(seq, span, is_first))
-        for seq in dict.fromkeys(tainted + failed):
-            self._requeue(seq, after_failed_load=True)
         self.leaving = {n: seq for n, seq in self.leaving.items() if self.connector.is_busy_with(n)}
         self.count(granted)
         self.poll()

@@ -59,9 +59,11 @@ class CacheModel:
         """Partial blocks and states, which a commit may copy, since the last call."""
         self.maybe_copied: dict[Page, set[Seq]] = {}
         """The same since the last reservation, each with the requests that committed it."""
+        self.lost_a_copy: set[Page] = set()
+        """The pages that the last step overwrote in one place, and that lie in another too."""
         self.doubts: list[Doubt] = []
 
-    def observe(self, event: events.Change) -> None:
+    def observe(self, event: events.Admitted | events.Change) -> None:
         size = self.settings.block
         match event:
             case events.LookedUp(seq, hit):
@@ -98,11 +100,10 @@ class CacheModel:
                 self._allocated(pages)
             case events.Requeueing(seq, after_failed_load):
                 self._released(seq, "preempted")
-                # It is looked up again unseen, and so may take over any block of its prompt.
-                if after_failed_load and self.settings.partial and not self.settings.copies:
-                    self.ledger.excuse(
-                        self._relatives(seq, len(seq.tokens) - 1, 0), Allowance.TAKEOVER
-                    )
+                if after_failed_load:
+                    self._looked_up_unseen(seq)
+            case events.Admitted(seq) if seq.is_looked_up_unseen:
+                self._looked_up_unseen(seq)
             case events.Released(seq, reason):
                 self._released(seq, reason)
             case events.Emptied():
@@ -161,6 +162,11 @@ class CacheModel:
         if offset and not self.settings.copies:
             self.ledger.excuse(self._relatives(seq, local_hit, whole), Allowance.TAKEOVER)
         self._allocated(self._copies_for(local_hit) + self.settings.traits.spare_pages)
+
+    def _looked_up_unseen(self, seq: Seq) -> None:
+        """It may take over any block of its prompt."""
+        if self.settings.partial and not self.settings.copies:
+            self.ledger.excuse(self._relatives(seq, len(seq.tokens) - 1, 0), Allowance.TAKEOVER)
 
     def _reverted(self, seq: Seq) -> None:
         """What only the reverted reservation had made reusable is so no more."""

@@ -119,9 +119,11 @@ class ConversationModel:
     def _may_hold(self, record: Record, page: Page, index: int) -> bool:
         rule, size = self._cache.rules[page.group], self._settings.block
         into_block = record.seq.keys[: index * size + 1]
+        state = self._cache.state
+        unseen = [seq for seq in state.live.values() if seq.is_looked_up_unseen and seq.hit is None]
         return any(
             seq.keys[: len(into_block)] == into_block
             and seq.scope == record.seq.scope
-            and index in rule.blocks_read(seq.position, size)
-            for seq in (*self._cache.live, *self._cache.state.leaving.values())
+            and (seq in unseen or index in rule.blocks_read(seq.position, size))
+            for seq in (*self._cache.live, *state.leaving.values(), *unseen)
         )

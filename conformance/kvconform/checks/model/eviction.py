@@ -55,6 +55,7 @@ class EvictionModel:
                     self._interval = Interval([-1] * len(memory))
                 if turnover := self._residency.end_step(memory, cache.budget.may_have_evicted):
                     self._judge(turnover, due)
+                cache.lost_a_copy = set().union(*turnover.thinned.values()) if turnover else set()
                 self._interval = Interval([-1 if is_ahead else u.free for u in self._state.polled])
 
     def _judge(self, turnover: Turnover, copies_due: dict[Page, bool]) -> None:
@@ -70,16 +71,17 @@ class EvictionModel:
         doubtful: set[Page] = set()
         pools = {page: self._state.layout.groups[page.group].pool for page in copies_due}
         for page in copies_due.keys() - turnover.copied:
-            pool = pools[page]
+            pool, is_held = pools[page], copies_due[page]
             # A copy cannot be seen if it lands on equal bits, or is overwritten in the same step.
             evictions[pool] += page in turnover.doubled or page not in turnover.present
-            if self._may_have_lost_copy(pool, copies_due[page], list(pools.values())):
+            has_lost_original = any(page in pages for pages in turnover.thinned.values())
+            if has_lost_original or self._may_have_lost_copy(pool, is_held, list(pools.values())):
                 doubtful.add(page)
         surely_evicted: set[Place] = set()
         for pages, lost, is_gone in turnover.overwritten:
             if len(lost) == 1 and any(ledger.is_required(p) and p.block.is_longest for p in pages):
                 surely_evicted |= lost
-            if any(evictions[pool] > 0 and self._state.polled[pool].free for pool, _ in lost):
+            if any(evictions[pool] > 0 and self._has_free_pages(pool) for pool, _ in lost):
                 # The victim may have been an earlier block, whose own page is still free.
                 doubtful.update(ledger.pages(b for p in pages for b in p.block.ancestors()))
             if is_gone:  # Of a block that is taken over, the beginning is still there.
@@ -96,6 +98,11 @@ class EvictionModel:
             held = self._cache.surely_held()
             ledger.evict(unseen - held - self._needlessly_lost)
             ledger.excuse(doubtful - held, Allowance.DUPLICATE)
+
+    def _has_free_pages(self, pool: int) -> bool:
+        """There, or in a lower tier."""
+        pools = enumerate(zip(self._state.layout.pools, self._state.polled, strict=True))
+        return any(usage.free for i, (its, usage) in pools if i == pool or its.tier != "device")
 
     def _evict(self, pages: set[Page], lost: Iterable[Place], taken: Sequence[int]) -> None:
         """A page that was overwritten while others were free is still required."""

@@ -37,9 +37,9 @@ class Turnover:
     """The places that were lost by pages which have another, unless they have just moved down."""
     present: set[Page] = field(default_factory=set)
     copied: set[Page] = field(default_factory=set)
-    """Those that have a new place."""
+    """Those that have a new place, which no request has computed."""
     doubled: set[Page] = field(default_factory=set)
-    """Those that have several."""
+    """Those that have several, or one that a request has just computed."""
 
 
 class Residency:
@@ -50,6 +50,8 @@ class Residency:
         self._pages: dict[int, set[Page]] = defaultdict(set)
         """By the bits of their last slot."""
         self._states_read: set[tuple[Seq, int, int]] = set()
+        self._computed: list[Fingerprints] = []
+        """What this step has written."""
 
     def follow(self, seq: Seq, page: Page) -> bool:
         """False if the page cannot be seen, as when a compressed layer has no entry in it."""
@@ -89,6 +91,7 @@ class Residency:
         for shadow in self._shadows:
             shadow.end_step()
         self._states_read.clear()
+        self._computed.clear()
         return turnover
 
     def _write(self, write: events.Wrote) -> None:
@@ -96,22 +99,26 @@ class Residency:
         rule, shadow = state.rules[group], self._shadows[state.layout.groups[group].pool]
         for seq, positions, slots, values in write.accesses:
             if rule.is_state:
-                entered = slots[: (seq, group, int(slots[0])) not in self._states_read]
+                # In its first step a request may go on from a copy that cannot be seen.
+                is_own = seq.first_step and (seq, group, int(slots[0])) in self._states_read
+                entered = slots[: not is_own]
             else:
                 is_first = positions % state.block < rule.stride
                 is_first[: not seq.first_step] = True  # It may go on in a partly matched block.
                 entered = slots[is_first]
-            shadow.write(state.memory_rows[group], slots, values ^ self._masks[group], entered)
+            self._computed.append(values ^ self._masks[group])
+            shadow.write(state.memory_rows[group], slots, self._computed[-1], entered)
 
     def _turnover(self, taken: list[int]) -> Turnover:
         wanted, turnover = np.array(sorted(self._pages), np.uint64), Turnover(taken)
         before, after = (self._locate(wanted, before=then) for then in (True, False))
+        computed = {bits for values in self._computed for bits in values.tolist()}
         for bits in before.keys() | after.keys():
             pages, places, now = self._pages[bits], before[bits], after[bits]
             kept = {(pool, page) for pool, page in now if not self._shadows[pool].is_entered(page)}
             turnover.present |= pages if now else set()
-            turnover.copied |= pages if kept - places else set()
-            turnover.doubled |= pages if len(now) > 1 else set()
+            turnover.copied |= pages if kept - places and bits not in computed else set()
+            turnover.doubled |= pages if len(now) > 1 or bits in computed else set()
             if places and not kept:
                 is_gone = not (now or self._state.has_writes_ahead or self._may_lie_unseen(bits))
                 turnover.overwritten.append(Overwrite(pages, places, is_gone))

@@ -25,6 +25,7 @@ class ShortageModel:
         """By pool, how many more pages the last step read than it has distinct blocks."""
         self._without_room: dict[Seq, list[Page]] = {}
         """The requests that may have taken these pages over, as the pool was full."""
+        self._have_run: set[Seq] = set()
         # Since the last poll:
         self._has_failed = False
         self._unusable_tails = 0
@@ -40,8 +41,7 @@ class ShortageModel:
                 # It may have been given pages that no step has named.
                 self._has_failed |= not seq.first_step
             case events.Measured(_, step, pages_read) if step is not None:
-                for seq in step if self._state.sees_memory else ():
-                    self._without_room.pop(seq, None)  # Its write has shown where it goes on.
+                self._have_run = set(step if self._state.sees_memory else ())
                 self._duplicates.clear()
                 for pool, count in (
                     pages_read.items()
@@ -50,8 +50,11 @@ class ShortageModel:
                 ):
                     self._duplicates[pool] = max(0, count - self._seen_in_use(pool))
             case events.Inspected():
-                while self._without_room:
-                    self._cache.ledger.excuse(self._without_room.popitem()[1], Allowance.TAKEOVER)
+                for seq, sources in self._without_room.items():
+                    unseen = (p for p in sources if seq not in self._have_run or self._hides(p))
+                    self._cache.ledger.excuse(unseen, Allowance.TAKEOVER)
+                self._without_room.clear()
+                self._have_run.clear()
             case events.Polled(before, after):
                 if self._budget.has_been_short:
                     self._judge_copies(before, after)
@@ -63,6 +66,11 @@ class ShortageModel:
                     0,
                 )
                 self._cache.just_committed.clear()
+
+    def _hides(self, source: Page) -> bool:
+        """A request's first write shows whether it took a page over, unless that was one of two
+        copies, or a state, which it may write elsewhere."""
+        return source in self._cache.lost_a_copy or self._state.rules[source.group].is_state
 
     def _judge_copies(self, before: Sequence[Usage], after: Sequence[Usage]) -> None:
         """With no page for a copy, a snapshot is not taken, and a hit takes its source over."""
