@@ -11,6 +11,7 @@ from kvconform.cases.interleavings import orders
 from kvconform.catalog import load_case
 from kvconform.driver.config import Subject
 from kvconform.faults import FAULTS, VARIANTS
+from kvconform.faults.registry import WITH_TENSORS
 from kvconform.fuzz import walks
 from kvconform.fuzz.exploration import explore
 from kvconform.ops.stable_random import StableRandom
@@ -85,4 +86,6 @@ def test_fuzzing_is_no_part_of_a_gate(project, arguments):
 
 @pytest.mark.parametrize("path", sorted(CORNERS.glob("*.json")), ids=lambda path: path.stem)
 def test_reference_and_model_agree_in_corners_that_only_long_fuzzing_reaches(path):
-    assert run_case(load_case(path), subject_of(VARIANTS["unbroken"])).outcome == "passed"
+    case = load_case(path)
+    reference = WITH_TENSORS if case.config.store else VARIANTS["unbroken"]
+    assert run_case(case, subject_of(reference)).outcome == "passed"
