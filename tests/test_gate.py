@@ -10,8 +10,12 @@ from kvconform.catalog import catalog
 from kvconform.report.baseline import index_cases
 
 SCHEMAS = Path(__file__).parents[1] / "schemas"
-RAISES = "def admit(self, request): raise ValueError('no room')"
-HANGS = "def admit(self, request): time.sleep(60)"
+ON_ALICE = (
+    "def admit(self, request): return {} if request.id == 'alice' else super().admit(request)"
+)
+RAISES = ON_ALICE.format("int('no room')")
+HANGS = ON_ALICE.format("time.sleep(60)")
+WITHOUT_ALICE = "every_victim_runs_to_its_end[block=4,count=2,shared=off]"
 GATED = ("run", "--impl=mine", "--baseline=baseline.json")
 CORE = [case for case in catalog() if case.profile == "core" and case.config.block == 4]
 FIRST, SECOND, THIRD = (case.id for case in CORE[:3])
@@ -42,9 +46,9 @@ def fits(document, schema):
 def test_listed_failures_pass_as_known_even_with_exit_first(project):
     project.adapter(RAISES)
     save_baseline(project, entry(FIRST), entry(SECOND), entry(THIRD), options={"size": "2"})
-    ran = project.command(*GATED, "-x", *only(FIRST, SECOND))
+    ran = project.command(*GATED, "-x", *only(FIRST, SECOND, WITHOUT_ALICE))
     ran.expect(0, "KNOWN FAILURE CALL-1: no room yet", "2 known failures", "other options: size=2")
-    assert ran.outcomes == ["known_failure"] * 2
+    assert ran.outcomes == ["known_failure", "known_failure", "passed"]
     assert "FAILED" not in ran.output
     fits(ran.report, "report")
 
@@ -53,8 +57,14 @@ def test_listed_time_outs_do_not_cut_the_run_short(project):
     project.adapter(HANGS)
     cases = [case.id for case in CORE[:4]]
     save_baseline(project, *map(entry, cases))
-    ran = project.command(*GATED, "--timeout=0.2", *only(*cases)).expect(0)
-    assert ran.outcomes == ["known_failure"] * 4
+    ran = project.command(*GATED, "--timeout=0.5", *only(*cases, WITHOUT_ALICE)).expect(0)
+    assert ran.outcomes == ["known_failure"] * 4 + ["passed"]
+
+
+def test_known_failures_alone_give_no_verdict(project):
+    project.adapter(RAISES)
+    save_baseline(project, entry(FIRST))
+    project.command(*GATED, *only(FIRST)).expect(2, "No case has passed")
 
 
 def test_other_failures_fail_and_those_in_new_cases_say_so(project):
@@ -119,7 +129,8 @@ def test_a_baseline_saved_on_windows(project, encoding):
     document = {"version": 1, "known_failures": [entry(FIRST, reason="café")]}
     text = json.dumps(document, indent=1, ensure_ascii=False).replace("\n", "\r\n")
     (project.folder / "baseline.json").write_bytes(text.encode(encoding))
-    assert project.command(*GATED, *only(FIRST)).expect(0).report["cases"][0]["reason"] == "café"
+    ran = project.command(*GATED, *only(FIRST, WITHOUT_ALICE)).expect(0)
+    assert ran.report["cases"][0]["reason"] == "café"
 
 
 @pytest.mark.parametrize(

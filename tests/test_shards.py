@@ -5,7 +5,11 @@ import shutil
 
 import pytest
 
-FAILING = ["--impl=kvconform.faults:K7", "--case=evicted_prefix_is_computed_and_cached_again"]
+FAILING = [
+    "--impl=kvconform.faults:K7",
+    "--case=evicted_prefix_is_computed_and_cached_again",
+    "--case=decode_from_a_single_token",
+]
 
 
 def shard(project, name, *arguments):

@@ -114,6 +114,6 @@ def test_every_view_shows_known_failures(project):
     entry = f'{{"case": "{fault.case}", "clause": "{fault.clause}"}}'
     project.write("known.json", f'{{"version": 1, "known_failures": [{entry}]}}')
     arguments = "--impl=kvconform.faults:K7", f"--case={fault.case}", "--baseline=known.json"
-    project.command("run", *arguments).expect(0)
+    project.command("run", *arguments, "--case=decode_from_a_single_token").expect(0)
     for name in ("badge.svg", "summary.md", "index.html", "junit.xml"):
         assert "1 known failure" in view(project, name)

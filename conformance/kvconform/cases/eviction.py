@@ -112,3 +112,13 @@ def last_window_outlasts_the_older_ones(sim: Sim) -> None:
     sim.finish(alice)
     sim.leave_room_for(4)
     expect_kept(sim, "EVICT-1", "next-turn", alice.tokens[:-1], 8)
+
+
+@reaches("hit from a lower tier", "eviction")
+@tail_case("TIER-3", host=[2], chunk=["block", "whole"], pages=8)
+def prefix_shrinks_from_its_tail_across_tiers(sim: Sim) -> None:
+    prompt = sim.serve("alice", sim.tokens(blocks=5)).tokens
+    sim.leave_room_for(1)
+    hit = sim.visit("alice-again", prompt + sim.tokens(1))
+    message = "the device and the host have room for three blocks, and keep others than the first"
+    sim.expect("TIER-3", hit >= 3 * sim.block, message, expected=3 * sim.block, found=hit)

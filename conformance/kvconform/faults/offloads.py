@@ -156,7 +156,12 @@ class HostTierOverrunsItsQuota(Hooked):
         super().__init__(replace(setup, llm_args={**setup.llm_args, "kv_cache_config": cache}))
 
 
-@fault("chunks-age-separately", "PART-1", "warm_walks[number=29]", "LMCache#4867")
+@fault(
+    "chunks-age-separately",
+    "TIER-3",
+    "prefix_shrinks_from_its_tail_across_tiers[host=2,chunk=block]",
+    "LMCache#4867",
+)
 class ChunksAgeSeparately(Releasing):
     """With a lower tier, pages are put in line tail first only within the hit and each prefill
     chunk. The earliest chunk goes first, and the later ones are of no use without it."""

@@ -102,7 +102,9 @@ class Ledger:
 
     def excuse(self, pages: Iterable[Page], allowance: Allowance) -> None:
         for page in self._with_dependents(pages):
-            self.excused.setdefault(page, allowance)
+            # Any other reason goes before that one, which gives an advisory.
+            if self.excused.get(page) in (None, Allowance.NEEDLESS_EVICTION):
+                self.excused[page] = allowance
 
     def clear(self) -> None:
         for pages in self.may_hit, self.gone, self.must_hit, self.excused, self.listed:
