@@ -114,7 +114,12 @@ def conformance(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run the project's own tests. Arguments go to pytest."""
     python = project_environment(session, "test").python
-    session.run(python, "-m", "pytest", *(session.posargs or ["-n", "auto", "--maxprocesses=4"]))
+    session.run(
+        python,
+        "-m",
+        "pytest",
+        *(session.posargs or ["-n", "auto", "--maxprocesses=4", "--dist=worksteal"]),
+    )
 
 
 @nox.session
@@ -149,8 +154,9 @@ def mutation(session: nox.Session) -> None:
 
 @nox.session
 def backends(session: nox.Session) -> None:
-    """Install real backends and run the suite on them: `-- [NAME...] [ARGS]`."""
-    arguments = list(session.posargs)
+    """Install real backends and run the suite on them: `-- [NAME...] [--brief] [ARGS]`."""
+    arguments = [argument for argument in session.posargs if argument != "--brief"]
+    brief = ["--shard=1/4"] * ("--brief" in session.posargs)
     names = []
     while arguments and not arguments[0].startswith("-"):
         names.append(arguments.pop(0))
@@ -164,7 +170,8 @@ def backends(session: nox.Session) -> None:
         with session.chdir(session.invoked_from):
             for baseline, options in backend.runs.items():
                 gate = f"--baseline={folder / baseline}"
-                session.run(*command, *options, gate, *arguments, env=NO_USAGE_REPORTS)
+                part = [] if baseline == "baseline.json" else brief
+                session.run(*command, *options, gate, *part, *arguments, env=NO_USAGE_REPORTS)
         # Each script shows a bug with the backend's calls alone, and fails once the bug is gone.
         for script in sorted(folder.glob("_all.py")) or sorted(folder.glob("[!_]*.py")):
             session.run(environment.python, script, env=NO_USAGE_REPORTS)

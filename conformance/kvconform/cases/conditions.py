@@ -112,7 +112,8 @@ def portable(stories: Sequence[Story]) -> dict[str, list[Story]]:
     found: dict[str, list[Story]] = {}
     for story in stories:
         name, chapter = story.script.__name__, story.script.__module__.rpartition(".")[2]
-        if chapter in _CHAPTERS and name not in _LEFT_OUT and "ahead" not in story.parameters:
+        is_special = {"ahead", "reuse"} & story.parameters.keys()
+        if chapter in _CHAPTERS and name not in _LEFT_OUT and not is_special:
             # Each part of a key is a story of its own, so that each meets every condition.
             found.setdefault(",".join([name, *story.parameters.get("part", ())]), []).append(story)
     return found

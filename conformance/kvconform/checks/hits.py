@@ -106,7 +106,7 @@ class HitCheck:
     def _settle(self) -> None:
         model, connector = self._model, self._state.connector
         for seq in self._state.live.values():
-            was_tried = seq in model.found_no_room or seq.name in connector.questions
+            was_tried = seq in model.passed_over or seq.name in connector.questions
             if seq.hit is None and (was_tried or seq.is_looked_up_unseen):
                 self._lower_floor(seq)
         self._attempts_seen = self._attempts_by_step[self._steps_seen]

@@ -108,7 +108,7 @@ class StatsCheck:
         self._add(copies, seq, copied_blocks=partial, alloc_blocks=partial)
         if (
             self._commits_at_lookup.pop(seq, self._commits) < self._commits
-            or seq in self._model.found_no_room
+            or seq in self._model.passed_over
         ):
             self._shift(Allowance.LATE_COPY_IS_A_MISS, seq, missed_blocks=partial)
         if self._model.state.config.has_state:

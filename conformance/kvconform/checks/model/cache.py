@@ -52,7 +52,7 @@ class CacheModel:
         self.budget = Budget(state, self.allowances)
         self.ledger = Ledger(state.block, self.rules)
         self.live: dict[Seq, Holdings] = {}
-        self.found_no_room: set[Seq] = set()
+        self.passed_over: set[Seq] = set()
         self.turns = Turns(state, self.allowances)
         self.residency = Residency(state)
         self.just_committed: list[Page] = []
@@ -83,9 +83,10 @@ class CacheModel:
                     0 if seq.first_step else self._copies_for(seq.local_hit), again=True
                 )
                 self._commit(seq, commits.on_reserved(self.settings, seq))
-            case events.Reserved(waiting) if waiting and not self.budget.fits():
-                self._ran_out()
-                self.found_no_room.update(waiting)
+            case events.Reserved(waiting) if waiting:
+                self.passed_over.update(waiting)
+                if not self.budget.fits():
+                    self._ran_out()
             case events.Denied(newcomer=seq) if not (seq and self.budget.can_never_fit(seq)):
                 self._ran_out()
             case events.Computed(seq) | events.Accepted(seq) if not seq.drafts:
@@ -182,7 +183,7 @@ class CacheModel:
             holdings.may_hit_up_to = whole * self.settings.block
 
     def _released(self, seq: Seq, reason: Reason) -> None:
-        self.found_no_room.discard(seq)
+        self.passed_over.discard(seq)
         if seq in self.live:
             self._commit(seq, commits.on_released(self.settings, seq, reason))
             del self.live[seq]

@@ -109,8 +109,12 @@ class Lookup:
             if length <= hit:
                 return
             if self._is_sought(length):
-                excused = map(self._model.ledger.excused.get, self.pages_for(length))
-                if allowance := self._excuse(length) or next(filter(None, excused), None):
+                excused = filter(None, map(self._model.ledger.excused.get, self.pages_for(length)))
+                # One page that is excused for another reason explains the miss, with no advisory.
+                likeliest = min(
+                    excused, key=lambda a: a is Allowance.NEEDLESS_EVICTION, default=None
+                )
+                if allowance := self._excuse(length) or likeliest:
                     self._model.allowances.use(allowance, self.miss(hit, length).finding)
                 return
 
