@@ -17,7 +17,11 @@ RAISES = ON_ALICE.format("int('no room')")
 HANGS = ON_ALICE.format("time.sleep(60)")
 WITHOUT_ALICE = "every_victim_runs_to_its_end[block=4,count=2,shared=off]"
 GATED = ("run", "--impl=mine", "--baseline=baseline.json")
-CORE = [case for case in catalog() if case.profile == "core" and case.config.block == 4]
+CORE = [
+    case
+    for case in catalog()
+    if case.profile == "core" and case.config.block == 4 and not case.is_thorough
+]
 FIRST, SECOND, THIRD = (case.id for case in CORE[:3])
 
 

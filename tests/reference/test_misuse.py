@@ -85,7 +85,7 @@ def test_misuse_changes_nothing(name):
         (lambda: make(max_gpu_total_bytes=3), "max_gpu_total_bytes"),
         (lambda: make(host_cache_size=3), "host_cache_size"),
         (lambda: make([kvref.Compressed(3)]), "does not divide"),
-        (lambda: make([kvref.SlidingWindow(1)]), "window"),
+        (lambda: make([kvref.SlidingWindow(0)]), "window"),
         (lambda: make(tensors=True, device="cuda:99"), "CUDA devices"),
         (lambda: make(tensors=True, device="tpu"), "unknown device"),
         (lambda: make(tensors=True, disk_cache_size=999), "disk_cache_path"),

@@ -231,21 +231,21 @@ def closing_releases_every_record(sim: Sim, active: bool) -> None:
     connector=[True],
 )
 def turns_that_are_loaded_from_outside(sim: Sim) -> None:
-    """The second turn's load fails, and a retry that overlaps it ends with a step reserved."""
-    prompt: list[int] = []
+    """The second turn's load fails. A retry overlaps the last, and ends with a step reserved."""
     turns: list[Seq] = []
     chat: dict[str, Any] = {"conversation": "chat", "scope": Scope(salt="tenant")}
-    for number, load in enumerate(["synchronous", "failing", "synchronous"]):
-        prompt = prompt + sim.tokens(blocks=4)
+    for number, load in enumerate(["synchronous", "failing", "synchronous", "synchronous"]):
+        prompt = (turns[-1].tokens if turns else []) + sim.tokens(blocks=4)
         offer = {"external": len(prompt) - 2 * sim.block, "load": load}
-        turn = sim.admit(f"turn-{number}", prompt, **chat, **offer if sim.config.connector else {})
-        retry = sim.admit(f"retry-{number}", prompt + sim.tokens(2), **chat)
-        sim.advance(turn)
-        sim.advance(retry, count=1)
-        sim.do(Reserve({retry.name: 1}))
-        sim.abort(retry)
-        sim.do(Run())
-        sim.finish(turn)
-        turns.append(turn)
+        details = chat | offer if sim.config.connector else chat
+        turns.append(sim.admit(f"turn-{number}", prompt, **details))
+        if number == 3:
+            sim.advance(turns[-1], count=1)
+            sim.advance(retry := sim.admit("retry", prompt + sim.tokens(2), **chat), count=1)
+            sim.do(Reserve({retry.name: 1}))
+            sim.abort(retry)
+            sim.do(Run())
+        sim.advance(turns[-1])
+        sim.finish(turns[-1])
     for turn in turns:
         sim.visit(f"after-{turn}", turn.tokens + sim.tokens(1), scope=turn.scope)

@@ -109,14 +109,16 @@ class Lookup:
             if length <= hit:
                 return
             if self._is_sought(length):
-                excused = filter(None, map(self._model.ledger.excused.get, self.pages_for(length)))
-                # One page that is excused for another reason explains the miss, with no advisory.
-                likeliest = min(
-                    excused, key=lambda a: a is Allowance.NEEDLESS_EVICTION, default=None
-                )
-                if allowance := self._excuse(length) or likeliest:
+                if allowance := self._excuse(length) or self._why_missing(hit, length):
                     self._model.allowances.use(allowance, self.miss(hit, length).finding)
                 return
+
+    def _why_missing(self, hit: int, length: int) -> Allowance | None:
+        """What excuses the first page after the hit, or else any other that this length needs."""
+        excused, first = self._model.ledger.excused, hit // self._settings.block
+        pages = [page for page in self.pages_for(length) if page in excused]
+        pages.sort(key=lambda page: (page.block.index < first, page.block.index))
+        return excused[pages[0]] if pages else None
 
     def pages_for(self, length: int) -> list[Page]:
         """The committed pages from which a hit of this length could be served."""
