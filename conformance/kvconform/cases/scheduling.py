@@ -1,6 +1,7 @@
 """Draft tokens, reserving ahead, and reverting."""
 
 from kvconform.cases.registry import EDGES, ON_OFF, case, reaches
+from kvconform.cases.transfers import start_load
 from kvconform.configs import POLICIES
 from kvconform.driver.state import Seq
 from kvconform.ops.drafts import Accept, Propose
@@ -28,7 +29,10 @@ def speculate(sim: Sim, accepted: dict[Seq, int]) -> list[int]:
 @case("DRAFT-1", "KV-1", shape=REWINDABLE, max_drafts=[1, 3, 9], policy=POLICIES[:2])
 @case("DRAFT-1", "KV-1", block=[1, 16], max_drafts=[5], pages=96)
 @case("DRAFT-1", "CONN-3", shape=REWINDABLE[:2], max_drafts=[5], connector=[True])
-def rejected_drafts_are_rewound_across_every_edge(sim: Sim) -> None:
+@case("DRAFT-1", "CONN-6", needs=[Capability.REUSE], max_drafts=5, connector=True, loading=[True])
+def rejected_drafts_are_rewound_across_every_edge(sim: Sim, loading: bool = False) -> None:
+    if loading:
+        start_load(sim, "loader", sim.tokens(1, blocks=3), 2)
     alice, bob = (sim.prefill(name, sim.tokens(-2, blocks=3)) for name in ("alice", "bob"))
     most = sim.config.max_drafts
     with sim.blame("DRAFT-1", "PAGE-1", "PAGE-4"):
