@@ -97,8 +97,11 @@ class Driver:
 
     def layout(self) -> protocol.Layout:
         pool = protocol.Pool(self.manager.block_pool.num_gpu_blocks - 1, self.block, reserved=1)
+        managers = zip(self.members, self.manager.coordinator.single_type_managers, strict=True)
+        # Without prefix caching a Mamba group has no blocks of tokens, and so tells no size.
+        sizes = (m.block_size for kind, m in managers if self.caching or kind.kind != "recurrent")
         return protocol.Layout(
-            min(self.block, *(m.block_size for m in self.manager.coordinator.single_type_managers)),
+            next(sizes, self.block),
             [pool],
             [protocol.Group(indices) for indices in self.members.values()],
             protocol.Traits(
