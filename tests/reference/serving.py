@@ -1,9 +1,13 @@
 """Drives kvref alone, with each token's id stored as its own KV."""
 
+import numpy as np
+import pytest
 import torch
 
 import kvref
 
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
 FULL = (kvref.FullAttention(),)
 
 
@@ -34,16 +38,14 @@ def prefill(manager, name, tokens, **details):
 
 def forward(manager, name, tokens, span):
     """Returns work that writes the span and gives what the request's first layer then holds."""
-    slots = torch.from_numpy(manager.slots(name, 0, 0, span.stop))
+    slots = manager.storage.upload(manager.slots(name, 0, 0, span.stop))
     pages = manager.storage.kv(0)[:, 0, :, 0, 0]
     rows, columns = slots // pages.shape[1], slots % pages.shape[1]
+    values = manager.storage.upload(np.array(tokens[span.start : span.stop])).to(pages.dtype)
 
     def work():
-        values = torch.tensor(
-            tokens[span.start : span.stop], dtype=pages.dtype, device=pages.device
-        )
         pages[rows[span.start :], columns[span.start :]] = values
-        return pages[rows, columns].tolist()
+        return pages[rows, columns]
 
     return work
 
@@ -53,7 +55,7 @@ def serve(manager, name, tokens):
     manager.admit(name, tokens)
     while not (step := manager.reserve({name: len(tokens)})).granted:
         manager.computed(step)
-    assert forward(manager, name, tokens, step.granted[name])() == list(tokens)
+    assert forward(manager, name, tokens, step.granted[name])().tolist() == list(tokens)
     manager.computed(step)
     manager.release(name)
     return step.granted[name].start

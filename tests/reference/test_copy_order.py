@@ -1,13 +1,26 @@
-"""Page moves are ordered by events alone. Two simulated streams run as adversely as they may."""
+"""Page moves are ordered by events alone, however late any of the three streams runs."""
 
+import inspect
+import itertools
 import random
+import re
+import sys
 
 import pytest
-from serving import forward, make
+import torch
+from serving import forward, make, needs_cuda
 
-from kvref.storage import Streams
+from kvref.storage import Streams, moves
+from kvref.storage.streams import CudaStreams
 
-WAITS = ["copies_wait_for_model", "model_waits_for_copies", "host_waits_for_copies"]
+STREAMS = ["model", "copies", "offloads"]
+LATE = [late for count in (1, 2) for late in itertools.combinations(STREAMS, count)]
+WAITS = [
+    (name, wait)
+    for name, method in inspect.getmembers(moves.Mover, inspect.isfunction)
+    for wait in re.findall(r"streams\.(\w*wait\w*)", inspect.getsource(method))
+]
+"""Each wait in the source, by the method that it stands in."""
 
 
 class Queue:
@@ -22,28 +35,44 @@ class Queue:
     def run(self):
         self.run_until(len(self.items))
 
-    def wait_for(self, other):
-        event = len(other.items)
+    def wait_for(self, other, event=None):
+        event = len(other.items) if event is None else event
         self.items.append(lambda: other.run_until(event))
 
 
 class LateStreams(Streams):
-    """One stream runs its work at once. The other runs it only when an event forces it to."""
+    """The late ones run their work only when an event forces them to, and the others at once."""
 
-    def __init__(self, late):
-        self.model, self.copies, self.host_waits = Queue(), Queue(), 0
-        self.prompt = self.model if late == "copies" else self.copies
+    def __init__(self, *late):
+        self.model, self.copies, self.offloads, self.host_waits = Queue(), Queue(), Queue(), 0
+        self.prompt = [getattr(self, name) for name in STREAMS if name not in late]
+
+    def queue(self, stream, work):
+        stream.items.append(work)
+        for prompt in self.prompt:
+            prompt.run()
+        return len(stream.items)
 
     def compute(self, work):
-        self.model.items.append(work)
-        self.prompt.run()
+        self.queue(self.model, work)
+
+    def finish(self):
+        self.model.run()
 
     def copy(self, work):
-        self.copies.items.append(work)
-        self.prompt.run()
+        self.queue(self.copies, work)
+
+    def offload(self, work):
+        return self.queue(self.offloads, work)
 
     def copies_wait_for_model(self):
         self.copies.wait_for(self.model)
+
+    def copies_wait_for_offload(self, event):
+        self.copies.wait_for(self.offloads, event or 0)
+
+    def offloads_wait_for_copies(self):
+        self.offloads.wait_for(self.copies)
 
     def model_waits_for_copies(self):
         self.model.wait_for(self.copies)
@@ -51,52 +80,99 @@ class LateStreams(Streams):
     def host_waits_for_copies(self):
         self.host_waits += 1
         self.copies.run()
+        self.offloads.run()
+
+
+class SlowStreams(CudaStreams):
+    """Real streams. On the late ones, a kernel of a few milliseconds stands before all work."""
+
+    def __init__(self, *late):
+        super().__init__(torch.device("cuda", 0))
+        self.late = late
+
+    def slowed(self, name, work):
+        return lambda: (name in self.late and torch.cuda._sleep(4_000_000), work())
+
+    def compute(self, work):
+        self.slowed("model", work)()
+
+    def finish(self):
+        torch.cuda.synchronize()
+
+    def copy(self, work):
+        super().copy(self.slowed("copies", work))
+
+    def offload(self, work):
+        return super().offload(self.slowed("offloads", work))
+
+
+KINDS = [LateStreams, pytest.param(SlowStreams, marks=needs_cuda)]
 
 
 def wrong_reads(streams, **tiers):
     """Serves forks of a few prompts through tight tiers. Each page holds 16 bytes."""
-    manager = make(pages=6, tensors=True, **tiers)
+    device = "cuda" if isinstance(streams, CudaStreams) else "cpu"
+    manager = make(pages=6, tensors=True, device=device, **tiers)
     manager.storage.streams = streams
-    rng, wrong, hits = random.Random(0), [], 0
+    rng, reads, hits = random.Random(0), [], 0
     prompts = [list(range(100 * n + 1, 100 * n + 15)) for n in range(6)]
     for name in range(120):
         tokens = [*rng.choice(prompts)[: rng.randint(5, 14)], 9000 + name]
         hits += manager.admit(name, tokens) > 0
         step = manager.reserve({name: len(tokens)})
         work = forward(manager, name, tokens, step.granted[name])
-        streams.compute(lambda work=work, tokens=tokens: wrong.append(work() != tokens))
+        streams.compute(lambda work=work, tokens=tokens: reads.append((work(), tokens)))
         manager.computed(step)
         manager.release(name)
-    streams.model.run()
+    streams.finish()
     assert hits > 60
-    return sum(wrong)
+    return sum(read.tolist() != tokens for read, tokens in reads)
 
 
 @pytest.fixture
-def three_tiers(tmp_path):
-    return {"host_cache_size": 2 * 16, "disk_cache_size": 40 * 16, "disk_cache_path": str(tmp_path)}
+def tierings(tmp_path):
+    disk = {"disk_cache_size": 40 * 16, "disk_cache_path": str(tmp_path)}
+    return [{"host_cache_size": 40 * 16}, {"host_cache_size": 2 * 16, **disk}]
 
 
-@pytest.mark.parametrize("late", ["copies", "model"])
-def test_every_read_is_right_however_late_a_stream_runs(late, three_tiers):
-    assert wrong_reads(LateStreams(late), **three_tiers) == 0
+@pytest.mark.parametrize("late", LATE, ids="+".join)
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_read_is_right_however_late_a_stream_runs(kind, late, tierings):
+    assert [wrong_reads(kind(*late), **tiers) for tiers in tierings] == [0, 0]
 
 
-@pytest.mark.parametrize("wait", WAITS)
-def test_removing_any_one_wait_corrupts_a_read(wait, three_tiers):
-    careless = type("Careless", (LateStreams,), {wait: lambda self: None})
-    assert sum(wrong_reads(careless(late), **three_tiers) for late in ("copies", "model")) > 0
+@pytest.mark.parametrize(("caller", "wait"), WAITS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_removing_any_one_wait_corrupts_a_read(kind, caller, wait, tierings):
+    def unless_there(self, *event):
+        if sys._getframe(1).f_code.co_name != caller:
+            getattr(kind, wait)(self, *event)
+
+    careless = type("Careless", (kind,), {wait: unless_there})
+    assert any(wrong_reads(careless(*late), **tiers) for tiers in tierings for late in LATE)
 
 
-def test_these_are_all_the_waits():
-    assert [name for name in vars(Streams) if "wait" in name] == WAITS
+def test_every_kind_of_wait_is_among_those_removed():
+    assert {wait for _, wait in WAITS} == {name for name in vars(Streams) if "wait" in name}
 
 
 def test_host_tier_never_makes_the_host_wait():
-    streams = LateStreams("copies")
+    streams = LateStreams("copies", "offloads")
     assert wrong_reads(streams, host_cache_size=40 * 16) == 0
-    assert streams.copies.items
+    assert streams.offloads.items
     assert streams.host_waits == 0
+
+
+def test_model_does_not_wait_for_an_offload():
+    manager = make(pages=4, tensors=True, host_cache_size=40 * 16)
+    streams = manager.storage.streams = LateStreams("offloads")
+    for name in range(2):
+        manager.admit(name, range(100 * name, 100 * name + 16))
+        manager.computed(manager.reserve({name: 16}))
+        manager.release(name)
+    streams.finish()
+    assert streams.offloads.items
+    assert streams.offloads.done == 0
 
 
 def test_copies_of_a_whole_batch_are_one_launch():

@@ -73,7 +73,7 @@ def test_file_that_vanishes_after_the_lookup_is_a_miss(tmp_path):
     manager.computed(lost := manager.reserve({"a": 14}))
     step = manager.reserve({"a": 14})
     assert (lost.granted, step.granted) == ({}, {"a": range(14)})
-    assert forward(manager, "a", PROMPT, range(14))() == PROMPT
+    assert forward(manager, "a", PROMPT, range(14))().tolist() == PROMPT
 
 
 def test_full_disk_is_a_miss_with_one_warning(tmp_path, monkeypatch, caplog):

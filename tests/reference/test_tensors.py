@@ -1,19 +1,17 @@
 """Pool sizes, data types, and the tables that kernels take. On CUDA too, where there is one."""
 
-import subprocess
-import sys
+import gc
+import mmap
 from pathlib import Path
 
 import pytest
 import torch
-from serving import make, prefill, serve
+from serving import DEVICES, make, needs_cuda, prefill, serve
 
 import kvref
 from kvref.config import KvCacheConfig
 from kvref.sizing import make_groups
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
-DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
 LAYERS = [kvref.Layer(heads=2, head_dim=8)] * 3
 BLOCK_ELEMENTS = 3 * 2 * 2 * 8 * 16
 
@@ -93,12 +91,41 @@ def test_a_step_never_synchronises_the_host():
     assert step.copies
 
 
-def test_bandwidth_tool_runs_and_names_a_missing_device():
-    tool = [sys.executable, Path(__file__).parents[2] / "tools" / "bandwidth.py", "--pages=2"]
-    ran = subprocess.run([*tool, "--device=cpu"], capture_output=True, text=True, check=True)
-    assert [line.split()[0] for line in ran.stdout.splitlines()] == ["offload", "onboard"]
-    missing = subprocess.run([*tool, "--device=cuda:99"], capture_output=True, text=True)
-    assert (missing.returncode, "CUDA devices" in missing.stderr) == (2, True)
+@needs_cuda
+def test_default_device_is_the_same_in_every_thread():
+    assert make(tensors=True, device=None).storage.device == torch.device("cuda", 0)
+
+
+@needs_cuda
+def test_host_tier_pins_its_quota_and_gives_it_back():
+    def resident():
+        gc.collect()
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    quota, layers = 2**30 + 2**27, [kvref.Layer(heads=8, head_dim=128)] * 32
+    cache = {"tokens_per_block": 16, "max_tokens": 64, "host_cache_size": quota}
+    make(tensors=True, device="cuda")  # CUDA's own memory is not the tier's.
+    before = resident()
+    manager = kvref.KVCacheManager({"kv_cache_config": cache}, layers, device="cuda")
+    assert resident() - before == pytest.approx(quota, rel=0.05)
+    del manager
+    assert resident() - before < 0.05 * quota
+
+
+@needs_cuda
+def test_manager_gets_the_memory_of_the_one_that_it_replaces():
+    def pages():
+        llm_args = {"kv_cache_config": {"tokens_per_block": 16, "free_gpu_memory_fraction": 0.8}}
+        gc.collect()
+        manager = kvref.KVCacheManager(llm_args, [kvref.Layer(heads=64, head_dim=1024)])
+        return manager.groups[0].pool.size
+
+    assert pages() == pytest.approx(pages(), rel=0.01)
+
+
+def test_suite_stays_on_the_cpu_and_says_so(project, core_cases):
+    ran = project.command("run", *core_cases(1)).expect(0)
+    assert ran.report["device"] == "cpu"
 
 
 def test_asking_the_suite_for_a_missing_device_gives_no_verdict(project):

@@ -18,8 +18,15 @@ def pick_device(name: str | None) -> torch.device:
             f"device {name!r} was asked for, but torch {torch.__version__} "
             f"finds {torch.cuda.device_count()} CUDA devices"
         )
+    if device.type == "cuda" and device.index is None:
+        # A bare "cuda" would mean another device in each thread.
+        return torch.device("cuda", torch.cuda.current_device())
     return device
 
 
 def free_gpu_bytes(device: torch.device) -> int | None:
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
+    if device.type != "cuda":
+        return None
+    # CUDA counts what torch has cached as taken, such as the pool of an earlier manager.
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]

@@ -1,8 +1,16 @@
-"""The model's stream and a copy stream beside it, behind the few calls that order them."""
+"""The model's stream and two beside it, behind the few calls that order them.
+
+The *copy stream* does what the model's next step depends on: it gathers pages that leave the
+device, and brings pages in. The *offload stream* carries gathered pages down while the model runs.
+"""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
+
+Event = Any
+"""Marks the end of an offload. `None` has passed already."""
 
 
 class Streams:
@@ -16,14 +24,24 @@ class Streams:
         """Queue work on the copy stream."""
         work()
 
+    def offload(self, work: Callable[[], None]) -> Event:
+        """Queue work on the offload stream."""
+        self.copy(work)
+
     def copies_wait_for_model(self) -> None:
         """Later copies run after all that the model's stream has queued so far."""
 
+    def copies_wait_for_offload(self, event: Event) -> None:
+        """Later copies run after this offload."""
+
+    def offloads_wait_for_copies(self) -> None:
+        """Later offloads run after all copies queued so far."""
+
     def model_waits_for_copies(self) -> None:
-        """Later work of the model runs after all copies queued so far."""
+        """Later work of the model runs after all copies queued so far. Offloads may go on."""
 
     def host_waits_for_copies(self) -> None:
-        """Block until all copies queued so far have run."""
+        """Block until all copies and offloads queued so far have run."""
 
 
 class CudaStreams(Streams):
@@ -32,6 +50,7 @@ class CudaStreams(Streams):
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._copies = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._offloads = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
     def current(self) -> torch.cuda.Stream:
         return torch.cuda.current_stream(self._device)
@@ -40,14 +59,27 @@ class CudaStreams(Streams):
         with torch.cuda.stream(self._copies):
             work()
 
+    def offload(self, work: Callable[[], None]) -> Event:
+        with torch.cuda.stream(self._offloads):
+            work()
+        return self._offloads.record_event()
+
     def copies_wait_for_model(self) -> None:
-        self._copies.wait_event(self.current().record_event())
+        self._copies.wait_stream(self.current())
+
+    def copies_wait_for_offload(self, event: Event) -> None:
+        if event:
+            self._copies.wait_event(event)
+
+    def offloads_wait_for_copies(self) -> None:
+        self._offloads.wait_stream(self._copies)
 
     def model_waits_for_copies(self) -> None:
-        self.current().wait_event(self._copies.record_event())
+        self.current().wait_stream(self._copies)
 
     def host_waits_for_copies(self) -> None:
         self._copies.synchronize()
+        self._offloads.synchronize()
 
 
 def streams_for(device: torch.device) -> Streams:
