@@ -28,6 +28,7 @@ def declaration_of(implementation: Implementation, options: Mapping[str, str]) -
             capabilities=_capabilities(declared.capabilities),
             block_sizes=_block_sizes(declared.block_sizes),
             warnings=[str(text) for text in _members("warnings", declared.warnings)],
+            device=None if declared.device is None else _text("device", declared.device),
         )
 
 

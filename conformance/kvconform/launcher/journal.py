@@ -24,6 +24,7 @@ class Loaded:
     capabilities: list[str]
     block_sizes: list[int] | None
     warnings: Sequence[str] = ()
+    device: str | None = None
 
 
 @dataclass(frozen=True)

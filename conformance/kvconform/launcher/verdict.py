@@ -57,7 +57,7 @@ def _report(progress: Progress) -> Report:
         ),
         impl=arguments.impl,
         options=arguments.options,
-        device=arguments.device,
+        device=arguments.device or (loaded and loaded.device) or None,
         seed=arguments.seed,
         capabilities=loaded.capabilities if loaded else [],
         block_sizes=loaded.block_sizes if loaded else None,

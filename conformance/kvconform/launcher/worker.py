@@ -72,7 +72,13 @@ class Worker:
         sizes = None if declared.block_sizes is None else sorted(declared.block_sizes)
         self._journal.append(
             Loaded(
-                self._name, declared.name, declared.version, capabilities, sizes, declared.warnings
+                self._name,
+                declared.name,
+                declared.version,
+                capabilities,
+                sizes,
+                declared.warnings,
+                declared.device,
             )
         )
         return Subject(

@@ -106,6 +106,8 @@ class Declaration:
     protocol: int = PROTOCOL_VERSION
     warnings: Sequence[str] = ()
     """Shown with the verdict: for example, that this version of the backend has not been tried."""
+    device: str | None = None
+    """Where its tensors are without `--device`, for the report."""
 
 
 @dataclass(frozen=True)

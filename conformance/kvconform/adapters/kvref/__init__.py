@@ -26,7 +26,9 @@ def _require_device(setup: Setup) -> None:
 
 class Implementation:
     def declare(self, options: Mapping[str, str]) -> Declaration:
-        lacking = set() if owns_tensors(options) else {Capability.TENSORS, Capability.STORE}
+        if owns_tensors(options):
+            return Declaration("kvref", __version__, set(Capability), device="cpu")
+        lacking = {Capability.TENSORS, Capability.STORE}
         return Declaration("kvref", __version__, set(Capability) - lacking)
 
     def create(self, setup: Setup) -> Manager:

@@ -29,7 +29,7 @@ class Manager:
         self.backend = kvref.KVCacheManager(
             {**setup.llm_args, **store},
             layers,
-            device=setup.device,
+            device=setup.device or "cpu",
             tensors=self._owns_tensors,
             model=setup.model,
             connector=(connector.Scheduler(suite), connector.Worker(suite)) if suite else None,
