@@ -219,11 +219,8 @@ def agentic(session: nox.Session) -> None:
 
 @nox.session
 def gpu(session: nox.Session) -> None:
-    """With your CUDA build of torch: kvref's bandwidth, its CUDA tests, and the suite on CUDA."""
-    python = project_environment(session, "test").python
-    session.run(python, "tools/bandwidth.py")
-    session.run(python, "-m", "pytest", "tests/reference/test_tensors.py")
-    session.run(python.with_name("kvconform"), "run", "--device=cuda", *session.posargs)
+    """With your CUDA build of torch: every check and benchmark that needs a GPU."""
+    session.run(project_environment(session, "test").python, "tools/gpu.py", *session.posargs)
 
 
 @nox.session
