@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,14 +50,17 @@ class KVCacheManager:
         *,
         device: str | None = None,
         tensors: bool = True,
+        kv_layout: Literal["NHD", "HND"] = "NHD",
         model: str | None = None,
+        rank: tuple[int, int] = (0, 1),
         connector: Halves | None = None,
         on_notice: Callable[[Notice], None] = notices.log,
     ) -> None:
         """With `tensors=False` the manager only keeps the books, and never imports torch.
 
-        `model` names the weights, for connectors. `connector` is a scheduler and a worker to use
-        in place of those that `kv_connector_config` names.
+        `kv_layout` says whether a page has its slots (N) or its heads (H) outermost in memory.
+        For connectors, `model` names the weights, and `rank` is this tensor-parallel rank and their
+        number. `connector` stands in for the scheduler and worker of `kv_connector_config`.
         """
         self.llm_args = read_settings(llm_args, layers, on_notice)
         config = self.llm_args.kv_cache_config
@@ -68,11 +71,11 @@ class KVCacheManager:
 
             place = storage.pick_device(device)
             self.groups = make_groups(config, layers, storage.free_gpu_bytes(place), self._copies)
-            self._storage = storage.Storage(self.groups, layers, config, place)
+            self._storage = storage.Storage(self.groups, layers, config, place, kv_layout)
         else:
             self.groups = make_groups(config, layers, None, self._copies)
         halves = connector or load_connector(self.llm_args)
-        layout = KvCacheLayout(model, layers, self.groups, self._storage)
+        layout = KvCacheLayout(model, layers, self.groups, self._storage, rank)
         link = ConnectorLink(halves, layout) if halves else None
         self._requests = Lifecycle(self.groups, config, link, on_notice)
         self._cache, self._live = self._requests.cache, self._requests.live
@@ -84,6 +87,12 @@ class KVCacheManager:
         if self._storage is None:
             raise InvalidSetupError("this manager was made with tensors=False")
         return self._storage
+
+    @property
+    def transferring(self) -> set[RequestId]:
+        """The requests, live or released, that a connector is still loading or saving."""
+        link = self._requests.link
+        return {*link.loading, *link.saving} if link else set()
 
     def probe_reuse(
         self, scope: ReuseScope | None, tokens: Tokens, media: Iterable[Media] = ()

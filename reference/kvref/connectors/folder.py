@@ -59,7 +59,7 @@ class Transfers:
 
 
 class _Folder:
-    """Opens the part of the folder that belongs to this model, data type and layout."""
+    """Opens the part of the folder that belongs to this model, data type, layout and rank."""
 
     def __init__(self, llm_args: LlmArgs, layout: KvCacheLayout) -> None:
         config, cache = llm_args.kv_connector_config, llm_args.kv_cache_config
@@ -72,7 +72,11 @@ class _Folder:
                 "the weights, so that two models never read each other's KV"
             )
         self.storage = layout.storage
-        identity = (layout.model, cache.dtype, cache.tokens_per_block, list(layout.layers))
+        block, layers = cache.tokens_per_block, list(layout.layers)
+        identity: tuple[object, ...] = (layout.model, cache.dtype, block, layers)
+        # The usual form is left out, as it is in the names of existing stores.
+        form = (self.storage.kv_layout, layout.rank)
+        identity += form if form != ("NHD", (0, 1)) else ()
         name = f"v{FORMAT_VERSION}-{sha256(repr(identity).encode()).hexdigest()[:32]}"
         try:
             self.files = FileStore(Path(unquote(url.path), name))

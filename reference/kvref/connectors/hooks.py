@@ -34,6 +34,8 @@ class KvCacheLayout:
     layers: Sequence[Layer]
     groups: Sequence[Group]
     storage: "Storage | None"
+    rank: tuple[int, int] = (0, 1)
+    """This tensor-parallel rank, and their number. Each has other heads of the same tokens."""
 
 
 @dataclass(frozen=True)

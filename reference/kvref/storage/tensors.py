@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from kvref.config import KvCacheConfig
+from kvref.errors import InvalidSetupError
 from kvref.group import Group
 from kvref.layers import Layer
 from kvref.pages import Copy
@@ -34,8 +35,11 @@ class Storage:
         layers: Sequence[Layer],
         config: KvCacheConfig,
         device: torch.device,
+        kv_layout: str = "NHD",
     ) -> None:
-        self.device = device
+        if kv_layout not in ("NHD", "HND"):
+            raise InvalidSetupError(f"unknown kv_layout {kv_layout!r}: use 'NHD' or 'HND'")
+        self.device, self.kv_layout = device, kv_layout
         self.streams: Streams = streams_for(device)
         self._groups = groups
         self._memory: list[list[torch.Tensor]] = []
@@ -52,12 +56,13 @@ class Storage:
             parts = torch.split(tiers[0].view(dtype), widths, dim=1)
             for index, part in zip(group.layers, parts, strict=True):
                 layer = layers[index]
-                shape = (layer.planes, group.slots_per_page, layer.heads, layer.head_dim)
-                self._views[index] = torch.unflatten(part, 1, shape)
+                sizes = {"N": group.slots_per_page, "H": layer.heads, "D": layer.head_dim}
+                pages = torch.unflatten(part, 1, (layer.planes, *map(sizes.__getitem__, kv_layout)))
+                self._views[index] = pages if kv_layout == "NHD" else pages.transpose(2, 3)
         self._mover = Mover(self._memory)
 
     def kv(self, layer: int) -> torch.Tensor:
-        """The layer's device pages, as `[page, plane, slot, head, head_dim]`."""
+        """The layer's device pages, as `[page, plane, slot, head, head_dim]` in any layout."""
         return self._views[layer]
 
     def rows(self, group: int) -> torch.Tensor:
