@@ -29,6 +29,11 @@ NEVER_TOGETHER = {
         "A manager has one connector: its own store, or the scripted one.",
     ),
     **each(
+        "damaged store",
+        ["load", "asynchronous load", "failed load", "save"],
+        "Likewise.",
+    ),
+    **each(
         "hit on a reply",
         ["turn ends", "overlapping turns", "record released", "conversation closed"],
         "Under `per_conversation` the reference commits no reply.",

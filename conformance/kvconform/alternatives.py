@@ -17,11 +17,13 @@ TRAITS: dict[str, tuple[list[Any], tuple[str, ...]]] = {
     "reuses_generated": ([False, True], (*_HITS, "DRAFT-2")),
     "recomputes_in_place": ([False, True], ("PART-2", "PROBE-1", "STAT-1")),
     "keeps_preempted": ([True, False], _HITS),
+    "publishes_past_forks": ([True, False], ("HYB-2",)),
     "hit_granularity": ([1, _WHOLE_BLOCKS], _HITS),
     "retention": (["every_block", "prompt_end", "unspecified"], _HITS),
     "eviction": (["lru", "leaf_lru", "unspecified"], _HITS),
     "sheds_windows": ([True, False], _PAGES),
     "spare_pages": ([0, 1, 2, 4, 16], _PAGES),
+    "announces_copies": ([False, True], ("EVENT-1",)),
     "recovers_async_loads": ([True, False], ("CONN-9",)),
     "recovers_sync_loads": ([True, False], ("CONN-9",)),
 }

@@ -19,7 +19,7 @@ def catalog() -> list[Case]:
     """Every case, those of `--thorough` too, in a fixed order."""
     folder, written = shipped("golden/scenarios"), [c for s in stories() for c in s.cases()]
     golden = [
-        replace(load_case(path, f"golden[{path.stem}]"), has_fixed_pool=False)
+        replace(load_case(path, f"golden[{path.stem}]"), has_fixed_pool=False, is_asked_for=False)
         for path in sorted(folder.glob("*.json"))
     ]
     if not golden:

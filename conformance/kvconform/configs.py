@@ -59,6 +59,8 @@ _SETTINGS = {
     "memory_fraction": "free_gpu_memory_fraction",
 }
 
+_FIELDS = "connector", "store", "max_drafts", "ranks", "store_blocks"
+
 SNAPSHOTS: dict[str, Callable[[int], dict[str, Any]]] = {
     "usual": lambda block: {
         "periodic_snapshot_interval": 4 * block,
@@ -109,5 +111,4 @@ def take_config(arguments: dict[str, Any], layers: tuple[Layer, ...] = ()) -> Co
     for tier in ("host", "disk"):
         if blocks := arguments.pop(tier, 0):
             cache[f"{tier}_cache_size"] = blocks * Setup(llm_args, layers).block_bytes
-    attached = {name: arguments.pop(name) for name in ("connector", "store") if name in arguments}
-    return Config(llm_args, layers, **attached, max_drafts=arguments.pop("max_drafts", 0))
+    return Config(llm_args, layers, **{k: arguments.pop(k) for k in _FIELDS if k in arguments})

@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 
 from kvconform.alternatives import Change, alternatives
+from kvconform.blame import at_fault
 from kvconform.cases.config.parser import Parser, ParserCase
 from kvconform.driver.config import Config, Subject
 from kvconform.driver.errors import NoRoom, NoVerdict, Unsupported, Violation
@@ -53,11 +54,16 @@ def run_case(case: Case, subject: Subject, notes: Notes | None = None) -> CaseRe
 
 
 def _tell(case: Case, subject: Subject, notes: Notes) -> None:
-    """A manager with `spare_pages` gets those of one request more, or of as many as it takes."""
+    """A manager with `spare_pages` gets those of one request more, or of as many as it takes.
+
+    With a store whose entries have several blocks, the pool is that many times as large.
+    """
     with _begin(case, case.config, subject, notes) as sim:
-        if case.has_fixed_pool or not sim.spare_pages:
+        for_store = sim.driver.room * (sim.entry // sim.block - 1) * case.config.store
+        if case.has_fixed_pool or not (sim.spare_pages or for_store):
             return case.script(sim)
-    configs = [case.config.with_more_pages(n * sim.spare_pages) for n in (1, 3, 16, 512)]
+    more = dict.fromkeys(for_store + n * sim.spare_pages for n in (1, 3, 16, 512))
+    configs = list(map(case.config.with_more_pages, more))
     for config in configs[:-1]:
         with suppress(NoRoom), _begin(case, config, subject, notes) as sim:
             return case.script(sim)
@@ -78,17 +84,30 @@ def _require_declared(case: Case, subject: Subject) -> None:
     declared = subject.declaration
     if missing := case.needs - set(declared.capabilities):
         raise Unsupported(f"needs {', '.join(sorted(capability.value for capability in missing))}")
+    if declared.connector and not case.is_asked_for:
+        if not (case.config.store or case.is_random):
+            raise Unsupported(f"does not use {declared.connector}")
+        if case.is_random and declared.has_threads:
+            raise Unsupported("needs transfers that take the same steps in every run")
     sizes = None if isinstance(case, ParserCase) else declared.block_sizes
     if sizes is not None and case.config.block not in sizes:
         raise Unsupported(f"needs blocks of {case.config.block}")
 
 
-def run_and_reproduce(case: Case, run: Run, seed: int) -> CaseResult:
-    """A failure gets a scenario, and names another declaration that would avoid it, if any."""
+def run_and_reproduce(case: Case, run: Run, seed: int, *, blames: bool = False) -> CaseResult:
+    """A failure gets a scenario, and names another declaration that would avoid it, if any.
+
+    With `blames`, a connector is the subject, and the failure says whose it is instead.
+    """
     if (result := run(case)).outcome != "failed":
         return result
     result, smallest = _reproduce(case, result, run, seed)
     finding, *others = result.findings
+    if blames:
+        with suppress(ScenarioError):
+            whose = {"at fault": at_fault(validate(result.scenario), run)}
+            finding = replace(finding, details=finding.details | whose)
+        return replace(result, findings=(finding, *others))
     for change in alternatives(finding.clause, result.traits) if result.traits else ():
         if case.patience == 1 and _is_avoided(run(replace(smallest, redeclare=change)), change):
             hint = f"{change} avoids this failure, if that is what the backend is meant to do"
@@ -114,7 +133,8 @@ def _reproduce(case: Case, result: CaseResult, run: Run, seed: int) -> tuple[Cas
         scenario = validate(result.scenario)
     except ScenarioError:  # There is no log, or it passes the format's limits.
         scenario = None
-    if scenario and case.is_random:
+    # Each attempt to shrink a transfer that never ends would wait for it.
+    if scenario and case.is_random and clause != "STORE-5":
         scenario = shrink(scenario, lambda smaller: replay(smaller) is not None)
         shrunk = replace(replay(scenario) or result, clauses=case.clauses, profile=case.profile)
         return shrunk, as_case(scenario, case.id)

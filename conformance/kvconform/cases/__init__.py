@@ -19,6 +19,7 @@ _CHAPTERS = (
     "connector",
     "transfers",
     "separation",
+    "stores",
     "tiers",
     "scheduling",
     "interleavings",

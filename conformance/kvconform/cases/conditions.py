@@ -105,6 +105,7 @@ _LEFT_OUT = {
     *("listed_pages_are_evicted_last", "probe_holds_no_page", "probe_does_not_renew_a_prefix"),
 }
 _PAGES = 28
+_WITH_A_STORE = {"prefix": "store", "saving": False}
 
 
 def portable(stories: Sequence[Story]) -> dict[str, list[Story]]:
@@ -151,10 +152,16 @@ def conditioned_cases(stories: Sequence[Story]) -> Iterator[Case]:
 def _fit(story: Story, name: str, number: int, row: Row, declared: Declaration) -> Case:
     """Each condition is kept if the backend can take it together with those before it."""
     kept = {factor: values[0] for factor, values in FACTORS.items()}
+    if declared.connector:
+        # Some connectors find a prefix by its full-attention blocks, and take no other models.
+        model = "+".join(dict.fromkeys([*row["model"].split("+"), "full"]))
+        row, kept = {**row, **_WITH_A_STORE, "model": model}, kept | _WITH_A_STORE
     usable = [size for size in declared.block_sizes or () if size >= min(4, *story.blocks)]
     if usable and row["block"] not in usable:
         row = {**row, "block": sorted(usable)[:3][number % len(usable[:3])]}
-    kinds = [(kind, {"model": kind}) for kind in row["model"].split("+")]
+    beside = "+full" * bool(declared.connector)
+    alone = (kind + beside * (kind != "full") for kind in row["model"].split("+"))
+    kinds = [(model, {"model": model}) for model in alone]
     attempts = [*kinds, *((factor, {factor: row[factor]}) for factor in FACTORS)]
     for _, attempt in attempts[:: -1 if number % 2 else 1]:
         if attempt.get("model", "").count("+") < kept["model"].count("+") and "model" in attempt:

@@ -9,7 +9,13 @@ from kvconform.ops.steps import Reserve, Revert, Run
 from kvconform.protocol import Capability, Reason, Scope
 from kvconform.sim.sim import Sim
 
-FIELDS = {"lora": Capability.LORA, "salt": Capability.SALT, "media": Capability.MEDIA}
+FIELDS = {
+    "lora": Capability.LORA,
+    "salt": Capability.SALT,
+    "media": Capability.MEDIA,
+    "media-position": Capability.MEDIA,
+}
+SHARED = {"shares_store": True}
 
 
 def variants(sim: Sim, field: str) -> list[dict[str, Any]]:
@@ -18,6 +24,7 @@ def variants(sim: Sim, field: str) -> list[dict[str, Any]]:
         "lora": [{"scope": Scope(lora_id)} for lora_id in (0, 1)],
         "salt": [{"scope": Scope(salt=salt)} for salt in ("tenant-a", "tenant-b")],
         "media": [{"media": [image(0, sim.block + 1, name)]} for name in ("cat", "dog")],
+        "media-position": [{"media": [image(start, sim.block + 1, "cat")]} for start in (0, 1)],
     }
     return [{}, *values[field]]
 
@@ -36,20 +43,20 @@ def lower_tier_keeps_caches_apart(sim: Sim, field: str) -> None:
 @reaches("hit through a store")
 def store_keeps_caches_apart(sim: Sim, field: str) -> None:
     """Each request gets a new manager, so only the store can give it a hit."""
-    prompt = sim.tokens(1, blocks=3)
+    prompt = sim.tokens(2 + 3 * sim.entry)
     for turn in ("first", "again"):
         for number, details in enumerate(variants(sim, field)):
             clause = "STORE-2" if turn == "first" else "STORE-1"
             with sim.sibling() as other, other.blame(clause, "KV-1"):
-                seq = other.serve(f"{turn}-{number}", prompt, **details)
-                sim.expect_hit(clause, seq, 0 if turn == "first" else 3 * sim.block)
+                other.serve(f"{turn}-{number}", prompt, **details)
 
 
 for _field, _capability in FIELDS.items():
     _case = partial(case, needs=[Capability.REUSE, _capability], field=[_field], pages=6)
-    _case("TIER-2", host=[96])(lower_tier_keeps_caches_apart)
-    _case("TIER-2", disk=[96])(lower_tier_keeps_caches_apart)
-    _case("STORE-1", "STORE-2", store=True)(store_keeps_caches_apart)
+    if _field != "media-position":  # A manager may hit the token before the later item.
+        _case("TIER-2", host=[96])(lower_tier_keeps_caches_apart)
+        _case("TIER-2", disk=[96])(lower_tier_keeps_caches_apart)
+    _case("STORE-1", "STORE-2", store=True, traits=SHARED)(store_keeps_caches_apart)
 
 
 @reaches("hit through a store")
@@ -60,13 +67,21 @@ for _field, _capability in FIELDS.items():
     shape=["llama", "gemma", "mamba-hybrid", "deepseek-v4"],
     block=[4, 32],
     store=True,
+    traits=SHARED,
     pages=12,
 )
-@case("STORE-1", needs=[Capability.RUN_AHEAD], shape=["llama", "gemma"], ahead=[True], store=True)
-@case("STORE-1", "KV-1", local=[2, 4, 6], store=True)
+@case(
+    "STORE-1",
+    needs=[Capability.RUN_AHEAD],
+    shape=["llama", "gemma"],
+    ahead=[True],
+    store=True,
+    traits=SHARED,
+)
+@case("STORE-1", "KV-1", local=[2, 4, 6], store=True, traits=SHARED)
 def store_serves_only_its_own_model(sim: Sim, ahead: bool = False, local: int = 0) -> None:
     """With the next step reserved ahead, what is saved must still be the step that has run."""
-    stem = sim.tokens(blocks=4)
+    stem = sim.tokens(4 * sim.entry)
     alice = sim.admit("alice", stem)
     if ahead:
         sim.do(Reserve({alice.name: sim.block}))
@@ -82,9 +97,7 @@ def store_serves_only_its_own_model(sim: Sim, ahead: bool = False, local: int = 
     with sim.sibling() as same:
         if local:  # The load then begins after a local hit, which may end inside a block.
             same.serve("local", stem[:local] + sim.tokens(1))
-        bob = same.prefill("same-model", prompt)
-        sim.expect_hit("STORE-1", bob, len(stem))
-        same.decode(bob, steps=2)
+        same.decode(same.prefill("same-model", prompt), steps=2)
 
 
 @reaches("hit through a store")

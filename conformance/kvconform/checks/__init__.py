@@ -10,9 +10,8 @@ from kvconform.checks.kv_events import KvEventCheck
 from kvconform.checks.model.cache import CacheModel
 from kvconform.checks.model.conversations import ConversationModel
 from kvconform.checks.model.eviction import EvictionModel
-from kvconform.checks.model.ledger import Ledger
 from kvconform.checks.model.shortages import ShortageModel
-from kvconform.checks.model.store import StoreModel
+from kvconform.checks.model.store import StoreModel, Stores
 from kvconform.checks.pages import PageCheck
 from kvconform.checks.situations import Situations
 from kvconform.checks.statistics import StatsCheck
@@ -22,13 +21,13 @@ from kvconform.results import Notes
 CHECKS = ConnectorCheck, PageCheck, HitCheck, KvEventCheck, StatsCheck, OverlapCheck
 
 
-def watch(state: State, contents: ContentCheck, notes: Notes, store: Ledger) -> CacheModel:
+def watch(state: State, contents: ContentCheck, notes: Notes, stores: Stores) -> CacheModel:
     """A check sees the model as it was before an event, but for the evictions that it shows."""
-    model = CacheModel(state, notes, store)
+    model = CacheModel(state, notes, StoreModel(state, stores))
     observers: list[Any] = [contents, model.residency, EvictionModel(model, model.residency)]
     observers += [ShortageModel(model), model.turns]
     observers += [*(check(model) for check in CHECKS), model, ConversationModel(model)]
-    observers += [StoreModel(state, store)] if state.config.store else []
+    observers += [model.store] if state.config.store else []
     if notes.situations is not None:
         observers.append(situations := Situations(model))
         notes.situations.append(situations.shown)

@@ -30,6 +30,7 @@ class Allowance(Enum):
     # Traits.
     HIT_GRANULARITY = "The trait `hit_granularity`."
     RETENTION = "The trait `retention`."
+    STOPS_AT_FORKS = "The trait `publishes_past_forks` is off."
     DROPS_PREEMPTED = "The trait `keeps_preempted` is off."
     KEEPS_WINDOWS = "The trait `sheds_windows` is off."
     SPARE_PAGES = "The trait `spare_pages`."

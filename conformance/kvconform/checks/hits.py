@@ -36,7 +36,7 @@ class HitCheck:
                 self._judge(lookup, start, floor, is_tight, restarted=not self._state.config.store)
             case events.Admitted(seq) if seq.is_looked_up_unseen:
                 self._lower_floor(seq)
-            case events.Requeueing(seq, after_failed_load=True):
+            case events.Requeueing(seq, failed) if failed or self._state.config.store:
                 self._floors[seq] = min(seq.local_hit, self._lookup(seq).least)
             case events.Reserved():
                 self._attempts_by_step.append(self._model.budget.attempts)

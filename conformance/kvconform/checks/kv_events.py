@@ -1,5 +1,6 @@
 """A router's view: an index rebuilt from KV events alone, and held against the probe."""
 
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import replace
 
@@ -25,6 +26,7 @@ class KvEventCheck:
             model.allowances,
         )
         self._index = Ledger(self._block, model.state.rules)
+        self._copies: Counter[Page] = Counter()
         self._chains: dict[Hashable, list[Block]] = {}
         """For each id, its block after all its ancestors."""
 
@@ -61,8 +63,12 @@ class KvEventCheck:
         if event.group >= len(self._state.rules):
             raise malformed("take_events", "events about the layout's groups", event)
         if isinstance(event, Removed):
-            gone = (self._chain(name, event)[-1] for name in event.blocks)
-            self._index.may_hit -= {Page(block, event.group) for block in gone}
+            gone = [Page(self._chain(name, event)[-1], event.group) for name in event.blocks]
+            for page in self._copies if event.everything else gone:
+                is_counted = self._state.settings.traits.announces_copies and not event.everything
+                self._copies[page] = max(0, self._copies[page] - 1) * is_counted
+                if not self._copies[page]:
+                    self._index.may_hit.discard(page)
             return
         count = blocks_for(len(event.tokens), self._block)
         has_page = [True] * count if event.has_page is None else event.has_page
@@ -78,7 +84,8 @@ class KvEventCheck:
             if self._chains.setdefault(name, chain[: index + 1])[-1] is not chain[index]:
                 raise _wrong(f"uses the id {name!r}, which names another prefix or scope", event)
             if kept:
-                self._index.may_hit.add(Page(chain[index], event.group))
+                self._index.may_hit.add(page := Page(chain[index], event.group))
+                self._copies[page] += 1
 
     def _chain(self, name: Hashable, event: Stored | Removed) -> list[Block]:
         if name not in self._chains:

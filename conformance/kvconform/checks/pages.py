@@ -16,6 +16,8 @@ class PageCheck:
 
     def observe(self, event: events.Measured | events.Denied) -> None:
         match event:
+            case _ if self._state.is_transferring:
+                pass
             case events.Measured(usages, _, pages_read):
                 self._check_counts(usages, pages_read)
             case events.Denied(what, usages, newcomer) if self._budget.fits(newcomer):

@@ -7,7 +7,8 @@ from kvconform.checks.model.ledger import common_length
 from kvconform.driver import events
 from kvconform.driver.state import Seq
 
-_Heard = events.Change | events.Abandoned | events.Measured | events.Probed | events.Announced
+_Other = events.Abandoned | events.Measured | events.Probed | events.Announced | events.Damaged
+_Heard = events.Change | _Other
 _Shown = Iterator[tuple[str, object]]
 """Each situation that an event could show, and whether it does."""
 
@@ -134,4 +135,5 @@ _PLAIN = {
     events.Abandoned: "abandoned step",
     events.ConversationClosed: "conversation closed",
     events.Emptied: "reset",
+    events.Damaged: "damaged store",
 }

@@ -25,8 +25,11 @@ class StatsCheck:
         self._possible: _Counts = defaultdict(Counter)
         self._shifts: dict[Allowance, _Counts] = {quirk: defaultdict(Counter) for quirk in _QUIRKS}
         """How far each quirk may move the counts."""
+        self._counters = model.settings.counters
         self._commits = 0
         self._commits_at_lookup: dict[Seq, int] = {}
+        self._queried: dict[Seq, int] = {}
+        """The length of each request at its first grant, until that step has run."""
         self._reported: Counter[str] = Counter()
         self._has_run = False
         """Whether any request has run since the last count."""
@@ -41,6 +44,10 @@ class StatsCheck:
             case events.Scheduled(loads=loads):
                 for span in loads:  # Its pages may count even if its request never runs.
                     self._count_load(None, span.stop)
+                    longest = max(len(seq.tokens) for seq in self._model.state.live.values())
+                    self._add(self._possible, None, queried_tokens=longest, hit_tokens=span.start)
+            case events.Granted(seq) if not seq.first_step:
+                self._queried.setdefault(seq, len(seq.tokens))
             case events.LookedUp(seq, hit) if hit % self._settings.block:
                 self._commits_at_lookup[seq] = self._commits
                 self._shift(Allowance.COPY_COUNTS_AT_ONCE, None, copied_blocks=len(self._attention))
@@ -60,6 +67,11 @@ class StatsCheck:
                 self._has_run = True
                 self._count_step(seq, span)
                 has_loaded = span.start and (seq.is_looked_up_unseen or span.start > seq.local_hit)
+                if is_first:
+                    sure = self._possible if seq.is_looked_up_unseen else self._certain
+                    self._add(sure, seq, hit_tokens=seq.local_hit)
+                    sure = self._certain if self._settings.reuse else self._possible
+                    self._add(sure, seq, queried_tokens=self._queried.pop(seq))
                 if is_first and has_loaded:
                     self._count_load(seq, span.start)
                 elif is_first:
@@ -134,7 +146,7 @@ class StatsCheck:
         for name, count in found.items():
             least = self._certain[seq][name]
             most = least + self._possible[seq][name]
-            if least <= count <= most:
+            if least <= count <= most or name not in self._counters:
                 continue
             violation = Violation(
                 clause or ("STAT-3" if name.startswith("snapshot") else "STAT-1"),

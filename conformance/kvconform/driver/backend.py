@@ -27,6 +27,8 @@ _QUERIES = {
     "take_stats",
     "request_stats",
     "take_events",
+    "is_transferring",
+    "store_entries",
 }
 
 
@@ -60,7 +62,7 @@ class Backend:
     def __init__(self, subject: Subject, setup: protocol.Setup) -> None:
         validation.require_arguments(subject.implementation.create, protocol.Implementation.create)
         self._manager = guarded("create", subject.implementation.create, setup)
-        validation.require_methods(self._manager, subject.declaration.capabilities)
+        validation.require_methods(self._manager, subject.declaration)
         self.changes = 0
         """How many calls may have changed the manager."""
         layout: protocol.Layout = self.call("layout")

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +36,9 @@ class Config:
     books_only: bool = False
     """Whether steps are reported without a forward pass, and nothing is read but the grants."""
     padded_states: bool = False
+    other_layout: bool = False
+    ranks: int = 1
+    store_blocks: int | None = None
 
     def setting(self, path: str, default: Any = None) -> Any:
         """The value at a dotted path below `kv_cache_config`."""
@@ -55,7 +57,7 @@ class Config:
     def policy(self) -> str:
         return str(self.setting("block_reuse_config.policy", "all_reusable"))
 
-    @cached_property
+    @property
     def has_state(self) -> bool:
         return any(layer.kind == "recurrent" for layer in self.layers)
 
@@ -70,6 +72,10 @@ class Config:
     @property
     def uses_folder(self) -> bool:
         return bool(self.store or self.setting("disk_cache_size"))
+
+    def with_settings(self, **settings: Any) -> "Config":
+        cache = {**self.llm_args["kv_cache_config"], **settings}
+        return replace(self, llm_args={**self.llm_args, "kv_cache_config": cache})
 
     def with_more_pages(self, pages: int) -> "Config":
         """For every group, so the shares of a `pool_ratio` are dropped."""
@@ -94,6 +100,9 @@ class Config:
             self.max_drafts,
             self.books_only,
             self.padded_states,
+            self.other_layout,
+            self.ranks,
+            self.store_blocks,
         )
 
     def needs(self) -> set[Capability]:
@@ -107,6 +116,8 @@ class Config:
             Capability.CONNECTOR_MIXES: self.connector
             and (kinds != {"full"} or self.has_tiers or self.max_drafts),
             Capability.STORE: self.store,
+            Capability.LAYOUTS: self.other_layout,
+            Capability.RANKS: self.ranks > 1,
             Capability.HOST_TIER: self.setting("host_cache_size"),
             Capability.DISK_TIER: self.setting("disk_cache_size"),
             Capability.DRAFTS: self.max_drafts,
@@ -160,6 +171,11 @@ class Settings:
             snapshots=snapshots,
             max_turns=config.setting("block_reuse_config.max_num_turns", 1) if tracks else None,
         )
+
+    @property
+    def counters(self) -> Collection[str]:
+        usual = [name for name in vars(protocol.Stats()) if not name.endswith("_tokens")]
+        return usual if self.traits.counters is None else self.traits.counters
 
     @property
     def min_snapshot(self) -> bool:

@@ -11,6 +11,7 @@ from kvconform.driver.connector import ScriptedConnector
 from kvconform.driver.errors import Violation
 from kvconform.driver.forward import Forward
 from kvconform.driver.state import Access, Grants, PendingStep, Seq, State
+from kvconform.driver.store import Store
 from kvconform.driver.transfers import Transfers
 from kvconform.driver.validation import malformed
 from kvconform.protocol import Admission, Capability, Copy, Reason, Request, Stats, Usage
@@ -26,9 +27,10 @@ class Driver(State):
         """`folder` is for a disk tier or a store."""
         connector = ScriptedConnector()
         self.backend = Backend(subject, config.setup(subject, connector, folder))
-        super().__init__(config, subject.declaration.capabilities, self.backend.layout, connector)
+        super().__init__(config, subject.declaration, self.backend.layout, connector)
         self.forward = Forward(self, self.backend)
         self.transfers = Transfers(self, self.forward)
+        self.store = Store(self, self.backend, folder)
         self.counted: Counter[str] = Counter()
         """The statistics since a `stats` operation last took them."""
         self.is_closed = False
@@ -42,12 +44,13 @@ class Driver(State):
             Capability.TENSORS in self.capabilities and len({p.tier for p in self.layout.pools}) > 1
         )
         is_small = sum(self.backend.slot_counts) <= _MOST_SLOTS_READ
-        self.sees_memory = self.polls and is_small and not hides_tiers
+        self.sees_memory = self.polls and is_small and not (hides_tiers or self.tests_connector)
         self.forward.inspect()
 
     def admit(self, request: Request) -> None:
-        seq = Seq(request, self.config.model)
+        seq = Seq(request, self.weights)
         answer = self.backend.call("admit", request)
+        self.store.follow()
         if answer is Admission.REFUSED:
             self._denied(f"{seq} is refused", seq)
             self.usage()
@@ -64,6 +67,7 @@ class Driver(State):
         loads_before = set(self.connector.loads)
         writes = {seq: self._pending_writes(seq) for step in self.pending for seq in step.granted}
         answer = self.backend.reserve({s.name: min(wanted[s.name], s.remaining) for s in seqs})
+        self.store.follow()
         if strays := {*answer.granted, *answer.preempted} - self.live.keys():
             raise malformed("reserve", "live requests", sorted(strays))
         for seq in (self.live[name] for name in answer.preempted):
@@ -78,22 +82,24 @@ class Driver(State):
             if not seq.was_granted:
                 self._first_grant(seq, granted)
             self._take_grant(seq, granted[seq])
-        self.pending.append(PendingStep(granted, list(answer.copies)))
+        self.pending.append(PendingStep(granted, list(answer.copies), []))
         self.notices += answer.notices
         waiting = [s for s in seqs if s not in granted and not self.connector.is_busy_with(s.name)]
         self.emit(events.Reserved(waiting))
-        self._fruitless_steps = self._fruitless_steps + 1 if waiting and not granted else 0
+        is_fruitless = waiting and not (granted or self.is_transferring)
+        self._fruitless_steps = self._fruitless_steps + 1 if is_fruitless else 0
         if self._fruitless_steps >= PATIENCE:
             self._denied(f"nothing is granted to {', '.join(map(str, waiting))}"[:200])
         self.poll()
 
     def run(self) -> None:
         """Run the oldest step that is reserved, and report it."""
-        granted, copies = self.pending.popleft()
+        granted, copies, _ = self.pending.popleft()
         self.step += 1
         tainted = [] if self.config.books_only else self._run_model(granted, copies)
         failed = [self.live[name] for name in self.connector.failed if name in self.live]
         self.backend.call("computed", {seq.name: span for seq, span in granted.items()})
+        self.store.end_step(was_empty=not granted)
         # A manager may look these up again before it commits the rest of the step.
         for seq in (restarted := dict.fromkeys(tainted + failed)):
             self._requeue(seq, after_failed_load=True)
@@ -109,7 +115,9 @@ class Driver(State):
     def release(self, seq: Seq, reason: Reason) -> None:
         if self.pending and seq in self.pending[0].granted:
             self._abandon(seq, self._pending_writes(seq))
+            self.pending[0].released.append(seq)
         self.backend.call("release", seq.name, reason)
+        self.store.follow()
         seq.keep_drafts(0)
         del self.live[seq.name]
         self.connector.questions.pop(seq.name, None)
@@ -149,7 +157,9 @@ class Driver(State):
     def _run_model(self, granted: Grants, copies: Sequence[Copy]) -> list[Seq]:
         """Returns the requests whose step has built on a failed load."""
         self.forward.copy(copies)
+        failed_pages = self.store.start_step()
         tainted = self.transfers.before_step(granted) if self.config.connector else []
+        tainted += self.transfers.built_on(failed_pages, granted) if failed_pages else []
         running = [
             seq
             for seq in self.live.values()
@@ -218,6 +228,7 @@ class Driver(State):
         """Nobody waits for the request's pending step any more, if it has one."""
         if writes:
             step = self.pending[0]
+            self.store.start_step()
             self.forward.copy(step.copies)
             step.copies.clear()
             self.transfers.load_if_due(seq)
@@ -228,7 +239,7 @@ class Driver(State):
 
     def _requeue(self, seq: Seq, *, after_failed_load: bool) -> None:
         self.emit(events.Requeueing(seq, after_failed_load))
-        seq.queue(unseen=after_failed_load)
+        seq.queue(unseen=after_failed_load or self.config.store)
 
     def _denied(self, what: str, newcomer: Seq | None = None) -> None:
         self.emit(events.Denied(what, self.backend.usage(), newcomer))

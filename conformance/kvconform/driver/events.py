@@ -169,11 +169,23 @@ class ConversationClosed(NamedTuple):
     conversation: str
 
 
+class Transferring(NamedTuple):
+    """The backend's own connector has a transfer under way."""
+
+
+class Settled(NamedTuple):
+    """It has none, and has had a moment for what it does not tell of."""
+
+
+class Damaged(NamedTuple):
+    """Entries of its store have been cut short or removed."""
+
+
 class Emptied(NamedTuple):
     """The cache has been reset."""
 
 
 _OfSteps = Scheduled | Skipping | Granted | Reserved | Computed | Reverted | Accepted | LoadEnded
 _OfRequests = Denied | LookedUp | Suspended | Requeueing | Released
-Change = _OfSteps | _OfRequests | ConversationClosed | Emptied
+Change = _OfSteps | _OfRequests | ConversationClosed | Emptied | Transferring
 """After one of these the cache may hold something else."""

@@ -1,7 +1,7 @@
 """The suite's own record of a manager and its requests. Checks read it, and never change it."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, get_args
 
@@ -12,7 +12,17 @@ from kvconform.driver.config import Config, Settings
 from kvconform.driver.connector import ScriptedConnector
 from kvconform.driver.fingerprints import Fingerprints, fingerprints, token_keys
 from kvconform.driver.rules import Rule
-from kvconform.protocol import Capability, Copy, Layout, Media, Notice, Request, Scope, Usage
+from kvconform.protocol import (
+    Capability,
+    Copy,
+    Declaration,
+    Layout,
+    Media,
+    Notice,
+    Request,
+    Scope,
+    Usage,
+)
 
 Slots = NDArray[np.int64]
 
@@ -101,6 +111,8 @@ Grants = dict[Seq, range]
 class PendingStep(NamedTuple):
     granted: Grants
     copies: list[Copy]
+    released: list[Seq]
+    """Those that have ended since, whose pages a manager may hold until the step has run."""
 
 
 class Access(NamedTuple):
@@ -119,11 +131,18 @@ class State:
     def __init__(
         self,
         config: Config,
-        capabilities: Collection[Capability],
+        declared: Declaration,
         layout: Layout,
         connector: ScriptedConnector,
     ) -> None:
-        self.config, self.capabilities = config, capabilities
+        self.config, self.capabilities = config, (capabilities := declared.capabilities)
+        is_bfloat = Capability.DTYPE in capabilities and config.setting("dtype") == "bfloat16"
+        self.weights = config.model + " in bfloat16" * is_bfloat
+        """All that its KV depends on, besides the request."""
+        self.tests_connector = declared.connector is not None
+        self.has_threads = declared.has_threads
+        self.is_transferring = False
+        """Whether that connector may hold pages, or hold up requests."""
         self.layout, self.connector, self.block = layout, connector, config.block
         self.settings = Settings.of(config, capabilities, layout.traits)
         self.rules = [Rule.of_group(config.layers[i] for i in g.layers) for g in layout.groups]

@@ -32,6 +32,17 @@ class Transfers:
             self.load_if_due(seq)
         return self._spread(spoiled, granted)
 
+    def built_on(self, pages: list[int], granted: Grants) -> list[Seq]:
+        """The same for a failed load of the backend's own, which has left these pages unwritten."""
+        state = self._state
+        reads = (
+            self._forward.access(seq, 0, span)
+            for seq, step in granted.items()
+            for span in state.rules[0].reads(step.start)
+        )
+        spoiled = (read.only(np.isin(read.slots // state.page_widths[0], pages)) for read in reads)
+        return self._spread([access for access in spoiled if len(access.slots)], granted)
+
     def load_if_due(self, seq: Seq) -> None:
         if loaded := self._due.pop(seq, None):
             self._write(seq, loaded)

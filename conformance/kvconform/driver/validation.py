@@ -2,7 +2,7 @@
 
 import inspect
 import reprlib
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Annotated, Any, get_type_hints
@@ -83,6 +83,7 @@ _FORMS = {
     "take_stats": _Stats,
     "request_stats": _Stats,
     "take_events": _list_of(_KvEvent),
+    "start_step": list[_Count],
     "parse": _form(protocol.Parsed),
 }
 ANSWERS: dict[str, TypeAdapter[Any]] = {call: TypeAdapter(form) for call, form in _FORMS.items()}
@@ -94,10 +95,14 @@ def malformed(call: str, expected: str, found: object) -> Violation:
     return Violation("CALL-2", message, expected=expected, found=brief(found))
 
 
-def require_methods(manager: object, capabilities: Collection[protocol.Capability]) -> None:
+def require_methods(manager: object, declared: protocol.Declaration) -> None:
     interfaces = {"every manager": protocol.Manager} | {
-        f"capability `{c.value}`": methods for c, methods in INTERFACES.items() if c in capabilities
+        f"capability `{c.value}`": methods
+        for c, methods in INTERFACES.items()
+        if c in declared.capabilities
     }
+    if declared.connector:
+        interfaces["`Declaration.connector`"] = protocol.Transferring
     for who, interface in interfaces.items():
         for name in (name for name in vars(interface) if not name.startswith("_")):
             if not callable(method := getattr(manager, name, None)):

@@ -32,6 +32,7 @@ _THEMES = (
     "loads",
     "transfers",
     "store",
+    "entries",
     "tiers",
     "offloads",
     "drafts",

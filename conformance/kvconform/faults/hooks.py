@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from kvconform.adapters.kvref import Manager
 from kvconform.protocol import Layout, Setup
 from kvref.cache import Growth
-from kvref.connectors import RequestData, RequestInfo
-from kvref.connectors.folder import FolderScheduler
+from kvref.connectors import RequestData, RequestInfo, Tables
+from kvref.connectors.folder import FolderScheduler, _name
 from kvref.eviction import EvictionQueue
 from kvref.group import Group
 from kvref.keys import TOKEN_BYTES, ReuseScope
@@ -217,6 +217,7 @@ class Storing(Hooked):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         if self.link and isinstance(scheduler := self.link._scheduler, FolderScheduler):
+            self.folder_scheduler = scheduler
             self._offer = divert(scheduler.get_num_new_matched_tokens, self.offer)
             self._to_save = divert(scheduler._to_save, self.to_save)
             self._block_names = divert(self.link._hashes, self.block_names)
@@ -229,6 +230,22 @@ class Storing(Hooked):
 
     def to_save(self, data: RequestData, group: Group) -> list[int]:
         return self._to_save(data, group)
+
+    def use_files(self, files: Any) -> None:
+        """In place of the `FileStore` of both halves."""
+        worker: Any = self.link and self.link.worker
+        self.folder_scheduler._folder.files = worker._folder.files = files
+
+    def load(self, request: RequestInfo, span: range, tables: Tables) -> bool:
+        """Read these tokens from the folder into their pages. False if an entry is not there."""
+        folder = self.folder_scheduler._folder
+        for group in self.groups:
+            for block in (b for b in group.needed(span.stop) if b >= span.start // self.block):
+                name = _name(request.block_hashes[block], group)
+                if not (content := folder.files.read(name, folder.page_bytes(group.index))):
+                    return False
+                folder.storage.write_page(group.index, tables[group.index][block], content)
+        return True
 
 
 class _UpstreamMatcher(Matcher):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from kvconform import protocol
-from kvconform.adapters.kvref import Manager, kvconform_implementation
+from kvconform.adapters.kvref import Manager, kvconform_implementation, ranks
 from kvconform.protocol import Capability, Declaration, Parsed, Setup
 
 Broken = TypeVar("Broken", bound=type[Manager])
@@ -21,16 +21,22 @@ class Variant:
     lacks: frozenset[Capability] = frozenset()
     parse: Parse = kvconform_implementation.parse
     memory: str = "listed"
+    connector: str | None = None
 
     def declare(self, options: Mapping[str, str]) -> Declaration:
         if options and options != {"memory": self.memory}:
             raise ValueError(f"{self.id} takes no option but memory={self.memory}")
         sound = kvconform_implementation.declare({"memory": self.memory})
         capabilities = set(sound.capabilities) - self.lacks
-        return replace(sound, name=f"kvref:{self.id}", capabilities=capabilities)
+        return replace(
+            sound, name=f"kvref:{self.id}", capabilities=capabilities, connector=self.connector
+        )
 
     def create(self, setup: Setup) -> protocol.Manager:
-        return self.manager(replace(setup, options={"memory": self.memory}))
+        manager: protocol.Manager = ranks.create(
+            self.manager, replace(setup, options={"memory": self.memory})
+        )
+        return manager
 
 
 PLAIN = Variant("unbroken", Manager)

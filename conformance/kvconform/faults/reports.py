@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
+from typing import ClassVar
 
 import numpy as np
 
@@ -189,3 +190,27 @@ class CountsMatchedBlocksAsReused(Hooked):
         return replace(
             stats, reused_blocks=blocks, full_reused_blocks=blocks, partial_reused_blocks=0
         )
+
+
+@fault(
+    "each-attempt-counts-its-tokens",
+    "STAT-2",
+    "refused_and_withdrawn_requests_count_nothing[shape=llama]",
+)
+class EachAttemptCountsItsTokens(Hooked):
+    """It counts tokens, as vLLM does, and at every lookup."""
+
+    declares: ClassVar = {"counters": ("queried_tokens", "hit_tokens")}
+    _counts = protocol.Stats()
+
+    def admit(self, request: protocol.Request) -> int | Admission:
+        if isinstance(hit := super().admit(request), int):
+            self._counts = protocol.Stats(
+                queried_tokens=self._counts.queried_tokens + len(request.tokens),
+                hit_tokens=self._counts.hit_tokens + hit,
+            )
+        return hit
+
+    def take_stats(self) -> protocol.Stats:
+        counts, self._counts = self._counts, protocol.Stats()
+        return counts

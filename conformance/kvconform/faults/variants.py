@@ -11,6 +11,7 @@ from kvconform.faults.bases import Deduplicating, Evicting, Publishing, held
 from kvconform.faults.hooks import Hooked, divert, queued
 from kvconform.faults.private import WithoutReuse, WithRings
 from kvconform.faults.registry import PLAIN, Variant
+from kvconform.faults.slow_store import LOADS_SLOWLY
 from kvconform.faults.upstream import NOT_UPSTREAM, LikeUpstream
 from kvconform.protocol import Capability, Layout
 from kvref.cache import Growth
@@ -316,6 +317,7 @@ VARIANTS = {
         DECLARES_LITTLE,
         WITHOUT_POLICIES,
         SHARES_LOADS,
+        LOADS_SLOWLY,
         Variant("without-reuse", WithoutReuse, _ALL_BUT_LAYER_KINDS),
         Variant("with-rings", WithRings, _ALL_BUT_LAYER_KINDS),
         Variant("deduplicates", Deduplicating),

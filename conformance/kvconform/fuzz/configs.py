@@ -1,6 +1,6 @@
 """Random configurations, within what an implementation has declared."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from kvconform.configs import POLICIES, SHAPES, SNAPSHOTS, take_config
@@ -43,14 +43,14 @@ def any_config(random: StableRandom, declared: Declaration, pools: Sequence[int]
     blocks = _BLOCKS if declared.block_sizes is None else sorted(declared.block_sizes)[:3]
     profile, block = random.pick(profiles), random.pick(blocks)
     extra = random.pick(_EXTRAS) if random.chance(0.5) else {}
-    return random_config(random, profile, block, declared.capabilities, pools, extra)
+    return random_config(random, profile, block, declared, pools, extra)
 
 
 def random_config(
     random: StableRandom,
     profile: str,
     block: int,
-    declared: Collection[Capability],
+    declared: Declaration,
     pools: Sequence[int] = POOLS,
     extra: Mapping[str, Any] | None = None,
 ) -> Config:
@@ -59,8 +59,11 @@ def random_config(
         arguments, layers = _draw(random, profile, block, pools, 1 - attempt / _ATTEMPTS)
         if extra and attempt < 4 and not ("max_drafts" in extra and "snapshots" in arguments):
             arguments |= extra
+        if declared.connector:
+            arguments |= {"store": True, "connector": False, "reuse": None}
+            layers += (Layer(),) * (Layer() not in layers)
         config = take_config(arguments, layers)
-        if config.needs() <= set(declared):
+        if config.needs() <= set(declared.capabilities):
             break
     return config
 

@@ -31,7 +31,7 @@ def exploration_cases(seconds: float, workers: int) -> Iterator[Case]:
     for number in range(rounds * workers):
         script = partial(_explore_case, number=number, seconds=seconds / rounds)
         case = Case(f"exploration[slice={number}]", ("KV-1",), config, script, is_random=True)
-        yield replace(case, fit=partial(with_declared_block, case))
+        yield replace(case, is_asked_for=True, fit=partial(with_declared_block, case))
 
 
 def _explore_case(outer: Sim, number: int, seconds: float) -> None:

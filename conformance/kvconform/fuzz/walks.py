@@ -94,7 +94,7 @@ def _warm_walks(outer: Sim, number: int) -> None:
 def _walks(outer: Sim, profile: str, count: int) -> None:
     for number in range(count):
         random = StableRandom(digest(outer.subject.seed, profile, outer.block, number))
-        config = random_config(random, profile, outer.block, outer.driver.capabilities)
+        config = random_config(random, profile, outer.block, outer.subject.declaration)
         config = config.with_more_pages(outer.spare_pages)
         with simulating(Loop(outer.subject, outer.loop.notes), config) as sim:
             walk(sim, random, _MOVES, _LENGTH)

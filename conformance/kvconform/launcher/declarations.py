@@ -28,7 +28,9 @@ def declaration_of(implementation: Implementation, options: Mapping[str, str]) -
             capabilities=_capabilities(declared.capabilities),
             block_sizes=_block_sizes(declared.block_sizes),
             warnings=[str(text) for text in _members("warnings", declared.warnings)],
-            device=None if declared.device is None else _text("device", declared.device),
+            device=declared.device and _text("device", declared.device),
+            has_threads=bool(declared.has_threads),
+            connector=declared.connector and _text("connector", declared.connector),
         )
 
 

@@ -25,6 +25,7 @@ class Loaded:
     block_sizes: list[int] | None
     warnings: Sequence[str] = ()
     device: str | None = None
+    connector: str | None = None
 
 
 @dataclass(frozen=True)

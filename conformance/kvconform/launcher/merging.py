@@ -46,7 +46,7 @@ def merge(paths: Sequence[Path], gate: Arguments) -> Report:
         return no_verdict(arguments, str(error))
     for file, shard in shards.items():
         subject = shard.implementation
-        declared = shard.capabilities, shard.block_sizes, shard.warnings
+        declared = shard.capabilities, shard.block_sizes, shard.warnings, None, shard.connector
         progress.loaded = Loaded("", subject.name, subject.version, *declared)
         progress.earlier_traits += [{k: v} for k, values in shard.traits.items() for v in values]
         progress.hits.update(shard.hits.model_dump())

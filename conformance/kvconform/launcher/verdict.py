@@ -58,6 +58,7 @@ def _report(progress: Progress) -> Report:
         impl=arguments.impl,
         options=arguments.options,
         device=arguments.device or (loaded and loaded.device) or None,
+        connector=loaded.connector if loaded else None,
         seed=arguments.seed,
         capabilities=loaded.capabilities if loaded else [],
         block_sizes=loaded.block_sizes if loaded else None,
@@ -117,7 +118,8 @@ def why_no_verdict(progress: Progress) -> str | None:
     passed = (r for r in checked if r.outcome in ("passed", "advisory"))
     if not any(result.profile != "config" or not progress.selected.whole for result in passed):
         return "No case has passed, so nothing shows that the implementation works at all."
-    if progress.selected.whole and (unchecked := _unchecked_core(checked)):
+    is_about_the_manager = not (progress.loaded and progress.loaded.connector)
+    if progress.selected.whole and is_about_the_manager and (unchecked := _unchecked_core(checked)):
         return (
             f"The core profile is not optional, yet no case could run for {', '.join(unchecked)}. "
             "See what the adapter declares."

@@ -53,9 +53,11 @@ class Worker:
         os.ftruncate(self._output, 0)
         self._journal.append(Started(self._name, case_id))
         case, is_file = self._cases[case_id], bool(self._arguments.files)
-        result = (
-            self._run(case) if is_file else run_and_reproduce(case, self._run, self._arguments.seed)
-        )
+        if is_file:
+            result = self._run(case)
+        else:
+            blames = bool(self._subject.declaration.connector)
+            result = run_and_reproduce(case, self._run, self._arguments.seed, blames=blames)
         output = tail(self._output_path) if result.outcome in ("failed", "error") else ""
         self._journal.append(Finished(self._name, _with_plain_traits(result), output))
 
@@ -79,6 +81,7 @@ class Worker:
                 sizes,
                 declared.warnings,
                 declared.device,
+                declared.connector,
             )
         )
         return Subject(

@@ -61,7 +61,7 @@ class Probe(Lookup):
 
 @dataclass(frozen=True)
 class TakeStats(Op):
-    """Gives the statistics since the last such operation. A counter that is not named must be 0."""
+    """Gives the statistics since the last such operation. An unnamed count of blocks must be 0."""
 
     expect: Annotated[Any, expectation(*vars(protocol.Stats()))]
     op: Literal["stats"] = "stats"
@@ -71,7 +71,9 @@ class TakeStats(Op):
 
     def apply(self, driver: Driver) -> Measures:
         counts = {name: n for name in vars(protocol.Stats()) if (n := driver.counted.pop(name, 0))}
-        return dict.fromkeys(self.expect.keys() - {"clause"}, 0) | counts
+        implied = {name: n for name, n in counts.items() if not name.endswith("_tokens")}
+        named = implied | {name: counts.get(name, 0) for name in self.expect}
+        return {name: n for name, n in named.items() if name in driver.settings.counters}
 
 
 @dataclass(frozen=True)

@@ -103,7 +103,7 @@ class Prefill(RequestOp):
             while seq.remaining and walk.driver.live.get(seq.name) is seq:
                 position = seq.position
                 walk.do(Step({seq.name: seq.remaining}))
-                if seq.position <= position:
+                if seq.position <= position and not walk.driver.store.waits:
                     return
             walk.do(Release(seq.name, "finish"))
 
@@ -218,7 +218,8 @@ class Reset(Op):
         return [Capability.RESET]
 
     def precondition(self, driver: Driver) -> str | None:
-        return "requests still hold pages" if driver.pending or driver.holders() else None
+        is_busy = driver.pending or driver.holders() or driver.is_transferring
+        return "requests still hold pages" if is_busy else None
 
     def apply(self, driver: Driver) -> None:
         driver.backend.call("reset")

@@ -87,7 +87,7 @@ class Revert(Batch):
 
     def apply(self, driver: Driver) -> None:
         driver.reserve(self.wanted)
-        granted, copies = driver.pending.pop()
+        granted, copies, _ = driver.pending.pop()
         driver.forward.copy(copies)
         driver.forward.inspect()
         driver.backend.call("revert", {seq.name: span for seq, span in granted.items()})
@@ -155,5 +155,6 @@ def advance(
         yield Step(wanted)
         # A manager that preempts may grant the same positions for ever.
         reached = progress()
-        furthest, stalls = max(furthest, reached), 0 if reached > furthest else stalls + 1
+        stalls = 0 if reached > furthest else stalls + (not driver.store.waits)
+        furthest = max(furthest, reached)
     raise NoRoom(f"no room for {', '.join(map(str, seqs))}: the pool is too small")

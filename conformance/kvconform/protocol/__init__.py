@@ -39,6 +39,7 @@ from kvconform.protocol.messages import (
 )
 from kvconform.protocol.parsing import Parsed, Parsing
 from kvconform.protocol.reports import Removed, Stats, Stored
+from kvconform.protocol.stores import Entries, Transferring
 from kvconform.protocol.timing import Timed, Timing
 
 __all__ = [
@@ -51,6 +52,7 @@ __all__ = [
     "Counting",
     "Declaration",
     "DeviceError",
+    "Entries",
     "Finished",
     "Group",
     "Implementation",
@@ -82,5 +84,6 @@ __all__ = [
     "Timed",
     "Timing",
     "Traits",
+    "Transferring",
     "Usage",
 ]

@@ -76,6 +76,12 @@ class Capability(str, Enum):
     """A connector works together with every layer kind, tier and draft that is declared."""
     STORE = "store"
     """The backend has a connector of its own, for a store in `Setup.store`. Needs `TENSORS`."""
+    DTYPE = "dtype"
+    """`kv_cache_config.dtype` takes effect, as `float16` or `bfloat16`."""
+    LAYOUTS = "layouts"
+    """`Setup.other_layout` takes effect."""
+    RANKS = "ranks"
+    """`Setup.ranks` takes effect."""
     HOST_TIER = "host_tier"
     """`host_cache_size` takes effect."""
     DISK_TIER = "disk_tier"
@@ -108,6 +114,12 @@ class Declaration:
     """Shown with the verdict: for example, that this version of the backend has not been tried."""
     device: str | None = None
     """Where its tensors are without `--device`, for the report."""
+    connector: str | None = None
+    """Names the backend's own connector, if that is the subject. Only cases with `Setup.store` are
+    then run, and managers are `Transferring`. Needs `STORE`."""
+    has_threads: bool = False
+    """Whether that connector works in the background, so that timing decides in which step a
+    transfer ends. A seed does not fix a walk then, and the default run has none."""
 
 
 @dataclass(frozen=True)
@@ -144,6 +156,17 @@ class Traits:
     recomputes_in_place: bool = False
     """Whether a prompt of whole blocks that are all cached computes its last token in the cached
     page. Its hit then ends inside a block, even without partial reuse."""
+    shares_store: bool = True
+    """Whether other managers find what its own connector has saved. A cache in memory does not."""
+    store_granularity: int = 1
+    """Hits in its store are required in steps of this many tokens, and of whole blocks. With 0,
+    none is."""
+    counters: Sequence[str] | None = None
+    """The fields of `Stats` that it keeps. `None` means all that count blocks and snapshots."""
+    announces_copies: bool = False
+    """Whether events announce and remove each copy of a block, so that a router counts them."""
+    publishes_past_forks: bool = True
+    """If not, nothing is owed of a prompt whose hit stopped short for want of window pages."""
 
 
 @dataclass(frozen=True)

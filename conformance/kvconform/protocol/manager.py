@@ -51,6 +51,13 @@ class Setup:
     without its tensors."""
     padded_states: bool = False
     """Whether a state takes the memory of a block of keys and values, and not that of one slot."""
+    other_layout: bool = False
+    """Whether its tensors have their axes in another order than usual, such as heads before slots.
+    Spread each slot's bytes over several heads, so that the order matters."""
+    ranks: int = 1
+    """How many tensor-parallel ranks it has. Each keeps its own share of every slot's bytes."""
+    store_blocks: int | None = None
+    """A limit on the blocks in its store, where one can be set. No hit is then owed from there."""
 
     @property
     def tokens_per_block(self) -> int:

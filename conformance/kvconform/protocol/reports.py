@@ -19,6 +19,10 @@ class Stats:
     alloc_blocks: int = 0
     snapshot_hits: int = 0
     snapshot_misses: int = 0
+    queried_tokens: int = 0
+    """The tokens of each request that has been looked up. Read only if `Traits.counters` has it."""
+    hit_tokens: int = 0
+    """Those of them that the manager's own cache had. Likewise."""
 
 
 @dataclass(frozen=True)
@@ -42,3 +46,5 @@ class Stored:
 class Removed:
     group: int
     blocks: Sequence[Hashable]
+    everything: bool = False
+    """Whether all blocks of all groups have gone, as after a reset."""

@@ -10,7 +10,13 @@ from kvconform.results import Outcome, Timeline
 
 Verdict = Literal["pass", "fail", "broken"]
 
-_TRAITS_THAT_EXCUSE_HITS = "hit_granularity", "retention", "drops_preempted", "spare_pages"
+_TRAITS_THAT_EXCUSE_HITS = (
+    "hit_granularity",
+    "retention",
+    "drops_preempted",
+    "spare_pages",
+    "stops_at_forks",
+)
 
 
 class _Record(BaseModel):
@@ -121,6 +127,8 @@ class Report(_Record):
     """The `--impl` value."""
     options: dict[str, str]
     device: str | None
+    connector: str | None = None
+    """Set if the backend's own connector was the subject."""
     seed: int
     capabilities: list[str]
     block_sizes: list[int] | None
@@ -151,7 +159,7 @@ class Report(_Record):
     def requires_little(self) -> bool:
         """Whether traits have excused much, or left most hits without an exact bound."""
         excused = sum(self.allowances.get(name, 0) for name in _TRAITS_THAT_EXCUSE_HITS)
-        is_inexact = self.hits.exact * 3 < self.hits.judged
+        is_inexact = self.hits.exact * 3 < self.hits.judged and not self.connector
         return self.selection.whole and (is_inexact or excused * 5 > self.hits.judged)
 
     @property

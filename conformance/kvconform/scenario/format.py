@@ -1,10 +1,12 @@
 """The scenario file format. Its steps are the operations themselves."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Union
 
 from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter, model_validator
 
+from kvconform.driver.config import Config
 from kvconform.jsonfiles import DIALECT
 from kvconform.ops.base import Op
 from kvconform.ops.fields import MAX_TOKENS, ClauseId, Count, Name, Part, Positive
@@ -13,6 +15,7 @@ from kvconform.protocol import Layer
 from kvconform.sim.loop import Failure
 
 Document = dict[str, Any]
+Ranks = Annotated[Literal[1, 2], Field(description="How many tensor-parallel ranks it has.")]
 
 
 def _operations(kind: type[Op]) -> Iterator[type[Op]]:
@@ -91,6 +94,15 @@ class OtherManager(Part):
     """A further manager on the same folder. It is made at the first step that names it."""
 
     model: Name = "model"
+    other_layout: bool = False
+    ranks: Ranks = 1
+    kv_cache_config: KvCacheConfig = Field(
+        default=KvCacheConfig(), description="The keys in which it differs from the first."
+    )
+
+    def config(self, first: Config) -> Config:
+        changed = first.with_settings(**self.kv_cache_config.model_dump(exclude_unset=True))
+        return replace(changed, model=self.model, other_layout=self.other_layout, ranks=self.ranks)
 
 
 class Scenario(Part):
@@ -113,6 +125,8 @@ class Scenario(Part):
     connector: bool = Field(default=False, description="Whether the suite's connector is attached.")
     store: bool = Field(default=False, description="Whether the backend's own store is attached.")
     max_drafts: Annotated[int, Field(ge=0, le=MAX_TOKENS)] = 0
+    ranks: Ranks = 1
+    store_blocks: Positive | None = None
     managers: dict[Name, OtherManager] = {}
     lenient: bool = Field(
         default=False,
@@ -146,14 +160,28 @@ def json_schema() -> Document:
 _STEP, _LAYER = TypeAdapter(AnyOp), TypeAdapter(Layer)
 
 
+def _unusual(config: Config, *names: str) -> Document:
+    usual = Config({}, ())
+    return {name: vars(config)[name] for name in names if vars(config)[name] != vars(usual)[name]}
+
+
+def _other(config: Config, first: Config) -> Document:
+    settings = config.llm_args["kv_cache_config"].items()
+    changed = {key: value for key, value in settings if value != first.setting(key)}
+    differences = _unusual(config, "other_layout", "ranks")
+    return {"model": config.model, **differences} | (
+        {"kv_cache_config": changed} if changed else {}
+    )
+
+
 def scenario_of(failure: Failure) -> Document:
     """The log of a failure, as the content of a scenario file."""
     config, *_ = failure.loop.configs.values()
     found_as, clause = failure.violation.found_as, failure.violation.finding.clause
     optional = {
         "blame": {found_as: clause} if found_as != clause else {},
-        **{name: vars(config)[name] for name in ("connector", "store", "max_drafts")},
-        "managers": {name: {"model": c.model} for name, c in failure.loop.configs.items() if name},
+        **_unusual(config, "connector", "store", "max_drafts", "ranks", "store_blocks"),
+        "managers": {name: _other(c, config) for name, c in failure.loop.configs.items() if name},
     }
     brief: Any = {"mode": "json", "exclude_defaults": True}
     return {

@@ -27,12 +27,16 @@ class ScenarioError(Exception):
 def as_case(scenario: Scenario, case_id: str) -> Case:
     if not scenario.lenient:
         _check_order(scenario)
-    attached = scenario.connector, scenario.store
     llm_args, layers = scenario.llm_args.value(), tuple(scenario.layers)
-    config = Config(llm_args, layers, *attached, max_drafts=scenario.max_drafts)
+    fields = {"connector", "store", "max_drafts", "ranks", "store_blocks"}
+    config = Config(llm_args, layers, **scenario.model_dump(include=fields))
     clauses = tuple(scenario.clauses) or ("KV-1",)
     script = partial(play, scenario)
-    return Case(case_id, clauses, config, script, *_requirements(scenario), has_fixed_pool=True)
+    needs, traits = _requirements(scenario)
+    needs = needs.union(*(other.config(config).needs() for other in scenario.managers.values()))
+    return Case(
+        case_id, clauses, config, script, needs, traits, has_fixed_pool=True, is_asked_for=True
+    )
 
 
 def validate(document: object) -> Scenario:

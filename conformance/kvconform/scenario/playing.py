@@ -32,7 +32,8 @@ def play(scenario: Scenario, first: Sim) -> None:
     with ExitStack() as managers:
         for number, step in enumerate(scenario.steps, start=1):
             if step.manager not in sims:
-                other = first.sibling(step.manager, **vars(scenario.managers[step.manager]))
+                config = scenario.managers[step.manager].config(first.config)
+                other = first.sibling(step.manager, **vars(config))
                 sims[step.manager] = managers.enter_context(other)
             sim, where = sims[step.manager], f"step {number} ({step.op})"
             if scenario.lenient and sim.loop.unmet_precondition(step):

@@ -18,7 +18,7 @@ _BY_PROFILE = {
         "hybrid": "window window_mixes sinks recurrent compressed branch_snapshots prefill_only",
         "conversations": "conversations close_conversation",
         "stats": "stats events",
-        "connector": "connector connector_mixes store",
+        "connector": "connector connector_mixes store dtype layouts ranks",
         "tiers": "host_tier disk_tier suspend priorities reset drafts run_ahead revert",
     }.items()
 }
@@ -44,6 +44,8 @@ class Case:
     """Whether the default run leaves it out."""
     has_fixed_pool: bool = False
     """Whether its pool stays as it is for a manager with `spare_pages`."""
+    is_asked_for: bool = False
+    """Whether it runs with any subject, as a user's scenario and `--fuzz` do."""
     patience: int = 1
     """Its time-out is this many times the run's."""
     fit: "Callable[[Declaration], Case] | None" = None

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from kvconform.checks.model.ledger import Ledger
+from kvconform.checks.model.store import Stores
 from kvconform.driver.config import Config, Subject
 from kvconform.driver.driver import Driver
 from kvconform.driver.errors import NoVerdict, Violation
@@ -16,8 +16,7 @@ class Loop:
     def __init__(self, subject: Subject, notes: Notes | None = None) -> None:
         self.subject, self.notes = subject, notes or Notes()
         self.folder: Path | None = None
-        self.stores: dict[str, Ledger] = {}
-        """What the folder holds, by model."""
+        self.stores = Stores()
         self.configs: dict[str, Config] = {}
         self.drivers: dict[str, Driver] = {}
         self.log: list[Op] = []

@@ -14,7 +14,6 @@ import numpy as np
 
 from kvconform.checks import watch
 from kvconform.checks.contents import ContentCheck
-from kvconform.checks.model.ledger import Ledger
 from kvconform.driver.config import Config
 from kvconform.driver.errors import NoRoom, Violation
 from kvconform.driver.fingerprints import digest
@@ -25,6 +24,7 @@ from kvconform.ops.cache import Probe, Shutdown
 from kvconform.ops.drafts import Accept
 from kvconform.ops.requests import RELEASES, Admit, Release
 from kvconform.ops.steps import Append, Run, Step, advance
+from kvconform.ops.store import Settle
 from kvconform.ops.transfers import Transfer
 from kvconform.protocol import Capability, Reason
 from kvconform.sim.leaks import name_lost_pages
@@ -70,9 +70,10 @@ class Sim:
         self.block, self.pool_blocks, self.live = driver.block, driver.pool_blocks, driver.live
         self.spare_pages = driver.layout.traits.spare_pages
         self.contents = ContentCheck(driver)
-        store = loop.stores.setdefault(config.model, Ledger(self.block, driver.rules))
-        self.model = watch(driver, self.contents, loop.notes, store)
+        self.model = watch(driver, self.contents, loop.notes, loop.stores)
         driver.follow_evictions()
+        self.entry = self.model.store.granularity
+        """How many tokens an entry of the backend's own store has."""
         self.chunk: int | None = None
         """How many prompt tokens a step asks for. `None` means all."""
         self._drawn = 0
@@ -80,6 +81,8 @@ class Sim:
     @contextmanager
     def sibling(self, name: str = "", **changes: Any) -> Iterator["Sim"]:
         """Another manager, with these changes to the configuration, on the same folder if any."""
+        if not name:
+            self.settle()
         if name or self.loop.folder:
             loop, name = self.loop, name or f"manager-{len(self.loop.drivers) + 1}"
         else:
@@ -148,6 +151,10 @@ class Sim:
         """Two empty steps: one in which the manager hears of transfers, and one to act on it."""
         self.do(Step({}))
         self.do(Step({}))
+
+    def settle(self) -> None:
+        if self.driver.tests_connector and self.config.store:
+            self.do(Settle())
 
     def release(self, reason: Reason, *seqs: Seq | None, save: bool = False) -> None:
         """`None` is a request that found no room, and is passed over."""
@@ -267,9 +274,12 @@ class Sim:
             f"the connector is not asked whether the transfers of {[*driver.leaving]} have ended"
         )
         self.expect("CONN-7", not driver.leaving, message)
+        self.settle()
         driver.usage()
         with self.blame("PAGE-3", "PAGE-2"):
             self.leave_room_for(0)
+        if driver.is_transferring:
+            self.settle()
         driver.usage()
 
     @contextmanager
@@ -277,7 +287,8 @@ class Sim:
         """Here the case knows a more exact cause for what a check would call something else."""
         try:
             yield
-        except Violation as violation:
+        except (Violation, Failure) as error:
+            violation = error.violation if isinstance(error, Failure) else error
             if violation.finding.clause in instead_of:
                 violation.finding = replace(violation.finding, clause=clause)
             raise

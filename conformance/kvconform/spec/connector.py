@@ -84,23 +84,49 @@ CONNECTORS = Chapter(
 
 STORES = Chapter(
     "A backend's own store",
-    "A backend that ships a connector for a folder can have it tested too. The suite gives "
-    "several managers the same folder, and judges their hits by contents alone.",
+    "A backend's own connector can be tested too. The suite gives several managers the same store, "
+    "and judges by hits and contents alone. It knows nothing of the store's keys.",
     (
         Clause(
             "STORE-1",
             "MUST",
             "connector",
-            "Once a request has finished, a new manager of the same model hits its prompt's whole "
-            "blocks, under the same scope and media.",
-            "Sharing between processes is what a store is for.",
+            "Once a request has finished and the transfers under way have ended, its prompt's "
+            "whole blocks are hit under the same scope and media: by its own manager after an "
+            "eviction, and with `shares_store` by a new one of the same model.",
+            "That is what a store is for.",
         ),
         Clause(
             "STORE-2",
             "MUST",
             "connector",
-            "Another model, LoRA id, salt or media hits nothing of it.",
+            "Another model, data type, LoRA id, salt, media or position of media hits nothing of "
+            "it.",
             "A store outlives the process that knew which weights it ran.",
+        ),
+        Clause(
+            "STORE-3",
+            "MUST",
+            "connector",
+            "A manager with another tensor layout, block size or number of ranks either misses or "
+            "loads the KV in its own form. Each rank loads its own share.",
+            "Entries of equal size may hold their bytes in another order.",
+        ),
+        Clause(
+            "STORE-4",
+            "MUST",
+            "connector",
+            "An entry that is cut short, missing, or evicted between lookup and load gives a miss "
+            "or a failed load. The request is then computed, and nobody reads wrong KV.",
+            "Writers are killed, disks fill up, and stores evict.",
+        ),
+        Clause(
+            "STORE-5",
+            "MUST",
+            "connector",
+            "Every lookup, load and save comes to an end, also if its request has ended first. "
+            "The suite waits for 100 empty steps, over about five seconds.",
+            "Otherwise a request waits for ever, or its pages never come back.",
         ),
     ),
 )

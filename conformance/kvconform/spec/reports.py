@@ -15,7 +15,8 @@ STATISTICS = Chapter(
             "Per iteration and per request: the blocks that a hit reads are reused, whole or "
             "partial; a private copy of a partial one is copied and allocated; and each new block "
             "is allocated, as a miss in prefill and as generation afterwards. "
-            "Three quirks excuse other counts.",
+            "Three quirks excuse other counts. A manager that counts tokens instead counts each "
+            "request's tokens and its local hit, once for each time that it begins to run.",
             "Operators size their caches by the hit rate.",
         ),
         Clause(

@@ -81,7 +81,7 @@ SCHEDULING = Chapter(
             "MUST",
             "tiers",
             "Reserving the next step takes nothing from the one that has yet to run, and a "
-            "request may end between the two.",
+            "request may end between the two. Its pages may then be held until its step has run.",
             "Overlapped schedulers prepare one step while the device runs the last.",
         ),
         Clause(

@@ -1,9 +1,13 @@
 """`--impl=kvref`. With `--impl-option memory=listed` it lists its copies and needs no torch."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from kvconform import __version__
+from kvconform.adapters import check_options
+from kvconform.adapters.connectors import ConnectorOptions
+from kvconform.adapters.kvref import hosting, ranks, trtllm
 from kvconform.adapters.kvref.manager import Manager, owns_tensors
 from kvconform.adapters.kvref.timed import TimedCache
 from kvconform.protocol import Capability, Declaration, DeviceError, Parsed, Setup
@@ -12,11 +16,19 @@ from kvref.config import parse
 
 __all__ = ["Implementation", "Manager", "kvconform_implementation"]
 
+_WITH_TENSORS = {
+    Capability.TENSORS,
+    Capability.STORE,
+    Capability.DTYPE,
+    Capability.LAYOUTS,
+    Capability.RANKS,
+}
+
 
 def _require_device(setup: Setup) -> None:
     from kvref.storage import pick_device
 
-    if not owns_tensors(setup.options):
+    if setup.options.get("memory") == "listed":
         raise DeviceError("with memory=listed kvref has no tensors, so it takes no --device")
     try:
         pick_device(setup.device)
@@ -24,17 +36,27 @@ def _require_device(setup: Setup) -> None:
         raise DeviceError(str(error)) from None
 
 
+def _declare_connector(given: Mapping[str, str]) -> Declaration:
+    options, others = ConnectorOptions.take(given)
+    check_options("kvref with a connector", others, {})
+    trtllm.load_classes(options.module, options.connector)
+    return options.declare(Declaration("kvref", __version__, hosting.CAPABILITIES))
+
+
 class Implementation:
     def declare(self, options: Mapping[str, str]) -> Declaration:
+        if "connector" in options:
+            return _declare_connector(options)
         if owns_tensors(options):
             return Declaration("kvref", __version__, set(Capability), device="cpu")
-        lacking = {Capability.TENSORS, Capability.STORE}
-        return Declaration("kvref", __version__, set(Capability) - lacking)
+        return Declaration("kvref", __version__, set(Capability) - _WITH_TENSORS)
 
-    def create(self, setup: Setup) -> Manager:
+    def create(self, setup: Setup) -> Any:
         if setup.device:
             _require_device(setup)
-        return Manager(setup)
+        if "connector" in setup.options:
+            return hosting.Host(replace(setup, options={}), ConnectorOptions.take(setup.options)[0])
+        return ranks.create(Manager, setup)
 
     def create_timed(self, setup: Setup) -> TimedCache:
         return TimedCache(setup)

@@ -9,13 +9,15 @@ from numpy.typing import NDArray
 import kvref
 from kvconform import protocol
 from kvconform.adapters.kvref import connector, values
+from kvconform.adapters.kvref.ranks import RankSetup
 from kvref.connectors.folder import folder_config
+from kvref.connectors.link import Halves
 from kvref.sizing import lower_tiers
 
 
 def owns_tensors(options: Mapping[str, str]) -> bool:
     if dict(options) not in ({}, {"memory": "tensors"}, {"memory": "listed"}):
-        raise ValueError("kvref takes one option: memory=tensors (the default) or memory=listed")
+        raise ValueError("kvref takes memory=tensors (the default), memory=listed or a connector=")
     return options.get("memory") != "listed"
 
 
@@ -25,18 +27,28 @@ class Manager:
         self._notices: list[kvref.Notice] = []
         layers = [values.to_layer(layer, setup) for layer in setup.layers]
         store = {"kv_connector_config": folder_config(setup.store)} if setup.store else {}
-        suite = setup.connector
+        if suite := setup.connector:
+            halves: Halves | None = connector.Scheduler(suite), connector.Worker(suite)
+        else:
+            halves = self.own_connector(setup) if setup.store else None
         self.backend = kvref.KVCacheManager(
             {**setup.llm_args, **store},
             layers,
             device=setup.device or "cpu",
             tensors=self._owns_tensors,
+            kv_layout="HND" if setup.other_layout else "NHD",
             model=setup.model,
-            connector=(connector.Scheduler(suite), connector.Worker(suite)) if suite else None,
+            rank=(setup.rank, setup.ranks) if isinstance(setup, RankSetup) else (0, 1),
+            connector=halves,
             on_notice=self._notices.append,
         )
         self._tiers: list[Any] = ["device", *lower_tiers(self.backend.llm_args.kv_cache_config)]
+        self._heads = values.heads_in_a_slot(setup)
         self._bits = [self._view(i) for i in range(len(layers))] if self._owns_tensors else []
+
+    def own_connector(self, setup: protocol.Setup) -> Halves | None:
+        """One to use in place of the folder connector."""
+        return None
 
     def layout(self) -> protocol.Layout:
         """The pools are listed tier by tier, so a group's device pool has the group's index."""
@@ -153,7 +165,7 @@ class Manager:
     ) -> None:
         bits = self._bits[layer]
         pages, offsets = np.divmod(slots, bits.shape[2])
-        signed = fingerprints.view(np.int64)
+        signed = fingerprints.view(f"i{8 // self._heads}").reshape(-1, self._heads)
         bits[pages, plane, offsets] = (
             signed if isinstance(bits, np.ndarray) else bits.new_tensor(signed)
         )
@@ -164,7 +176,7 @@ class Manager:
         fingerprints = bits[pages, plane, offsets]
         return np.asarray(
             fingerprints if isinstance(fingerprints, np.ndarray) else fingerprints.cpu()
-        ).view(np.uint64)
+        ).view(np.uint64)[:, 0]
 
     def _listed(self, group: int, source_block: int, target_block: int) -> protocol.Copy:
         groups = self.backend.groups
@@ -178,8 +190,9 @@ class Manager:
         return protocol.Copy(source, target, width, pool, target_pool)
 
     def _view(self, layer: int) -> Any:
-        """The layer's tensor as one 64-bit word per slot. On the CPU, NumPy indexes it faster."""
+        """The layer's tensor as one word for each head. On the CPU, NumPy indexes it faster."""
         import torch
 
-        bits = self.backend.storage.kv(layer).view(torch.int64)[..., 0, 0]
+        word = torch.int64 if self._heads == 1 else torch.int32
+        bits = self.backend.storage.kv(layer).view(word)[..., : self._heads, 0]
         return bits if bits.is_cuda else bits.numpy()

@@ -6,6 +6,8 @@ import kvref
 from kvconform import protocol
 from kvref.layers import Kind
 
+_COUNTERS = [name for name in vars(protocol.Stats()) if hasattr(kvref.Stats(), name)]
+
 
 def to_layer(layer: protocol.Layer, setup: protocol.Setup) -> kvref.Layer:
     kind: Kind
@@ -19,12 +21,17 @@ def to_layer(layer: protocol.Layer, setup: protocol.Setup) -> kvref.Layer:
         case "compressed":
             kind = kvref.Compressed(layer.ratio)
     # Four float16 values make the eight bytes of a slot.
-    heads = 2 * setup.tokens_per_block if kind.is_recurrent and setup.padded_states else 1
-    return kvref.Layer(kind, heads, head_dim=4, planes=layer.planes)
+    heads = heads_in_a_slot(setup)
+    padding = 2 * setup.tokens_per_block if kind.is_recurrent and setup.padded_states else 1
+    return kvref.Layer(kind, padding * heads, head_dim=4 // heads, planes=layer.planes)
+
+
+def heads_in_a_slot(setup: protocol.Setup) -> int:
+    return 2 if setup.other_layout else 1
 
 
 def from_stats(stats: kvref.Stats) -> protocol.Stats:
-    return protocol.Stats(**{name: getattr(stats, name) for name in vars(protocol.Stats())})
+    return protocol.Stats(**{name: getattr(stats, name) for name in _COUNTERS})
 
 
 def from_identity(

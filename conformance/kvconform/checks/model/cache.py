@@ -11,6 +11,7 @@ from kvconform.checks.model.budget import Budget
 from kvconform.checks.model.commits import Commit
 from kvconform.checks.model.ledger import Block, Ledger, Page
 from kvconform.checks.model.residency import Residency
+from kvconform.checks.model.store import StoreModel
 from kvconform.checks.model.turns import Turns
 from kvconform.driver import events
 from kvconform.driver.errors import Violation
@@ -31,6 +32,8 @@ class Holdings:
     another request committed first are not: a manager may keep either copy."""
     may_hit_up_to: int = 0
     must_hit_up_to: int = 0
+    excuse: Allowance | None = None
+    """Why nothing that it commits is required."""
 
 
 class Doubt(NamedTuple):
@@ -43,7 +46,7 @@ class Doubt(NamedTuple):
 
 
 class CacheModel:
-    def __init__(self, state: State, notes: Notes, store: Ledger) -> None:
+    def __init__(self, state: State, notes: Notes, store: StoreModel) -> None:
         self.state, self.settings = state, state.settings
         self.rules = [replace(rule, recent=rule.recent or 1) for rule in state.rules]
         """A manager may know a prefix by its pages, so a window of 1 is owed what one of 2 is."""
@@ -89,7 +92,9 @@ class CacheModel:
                     self._ran_out()
             case events.Denied(newcomer=seq) if not (seq and self.budget.can_never_fit(seq)):
                 self._ran_out()
-            case events.Computed(seq) | events.Accepted(seq) if not seq.drafts:
+            case events.Transferring():  # It may take pages, or keep them from being freed.
+                self._ran_out()
+            case events.Computed(seq) | events.Accepted(seq) if seq in self.live and not seq.drafts:
                 self._commit(seq, commits.on_computed(self.settings, seq))
             case events.LoadEnded(seq, span):
                 self._allow(seq, range(span.stop))
@@ -101,7 +106,7 @@ class CacheModel:
                 self._allocated(pages)
             case events.Requeueing(seq, after_failed_load):
                 self._released(seq, "preempted")
-                if after_failed_load:
+                if after_failed_load or self.state.config.store:
                     self._looked_up_unseen(seq)
             case events.Admitted(seq) if seq.is_looked_up_unseen:
                 self._looked_up_unseen(seq)
@@ -157,12 +162,22 @@ class CacheModel:
         blocks = self.ledger.chain(seq.scope, seq.keys[: local_hit - offset])
         held = {page: page.block.index for page in self.ledger.pages(blocks)}
         self.live[seq] = Holdings(blocks, held, local_hit - offset, local_hit - offset)
+        if not self.settings.traits.publishes_past_forks and self._stops_short(seq, whole):
+            self.live[seq].excuse = Allowance.STOPS_AT_FORKS
         for page in held.keys() & self.ledger.excused.keys():  # The hit shows that it is there.
             if self.rules[page.group].keeps_all:
                 del self.ledger.excused[page]
         if offset and not self.settings.copies:
             self.ledger.excuse(self._relatives(seq, local_hit, whole), Allowance.TAKEOVER)
         self._allocated(self._copies_for(local_hit) + self.settings.traits.spare_pages)
+
+    def _stops_short(self, seq: Seq, blocks: int) -> bool:
+        """Whether a full-attention group may have the block after this many."""
+        size = self.settings.block
+        present = self.ledger.presence(seq.scope, seq.keys[:-1])[1, :, (blocks + 1) * size - 1 :]
+        return any(
+            rule.keeps_all and row[:1].any() for rule, row in zip(self.rules, present, strict=True)
+        )
 
     def _looked_up_unseen(self, seq: Seq) -> None:
         """It may take over any block of its prompt."""
@@ -234,6 +249,7 @@ class CacheModel:
         # What follows a block that the manager may have dropped may not have been kept either.
         before = self.ledger.pages(blocks[: fresh.start][-1:])
         doubts = [self.ledger.excused.get(p) for p in before if self.rules[p.group].keeps_all]
+        doubts.append(holdings.excuse)
         for group, rule in enumerate(self.rules):
             may, must = self._kept(seq, commit, rule, fresh)
             unkept = commit.windows == "none" and not rule.keeps_all

@@ -41,11 +41,11 @@ class Lookup:
             if not (rule.recent or rule.sinks):  # A window of 1 needs no page to resume from.
                 presence[:2, group] = True
         if loads:
-            in_store = model.store.presence(prompt.scope, keys)
+            in_store = model.store.ledger.presence(prompt.scope, keys)
             in_store[2:, :, self._resized_media :] = False
             presence[:2] |= in_store[:2]
-            whole = ledger.resumable(in_store[3:])[0, :: self._settings.block]
-            self._stored = _longest(whole) * self._settings.block
+            whole = ledger.resumable(in_store[3:])[0, :: model.store.granularity]
+            self._stored = _longest(whole) * model.store.granularity
         self._committed, self._possible, self._strict, self._required = ledger.resumable(presence)
         self._loads = loads
 
@@ -75,7 +75,7 @@ class Lookup:
         return next(length for length in _lengths(self._possible) if self._may_end_at(length))
 
     def check_may_hit(self, hit: int) -> None:
-        if not hit:
+        if not hit or (self._loads and not self._model.store.knows_contents):
             return
         if not self._settings.reuse and not self._loads:
             raise self._violation("REUSE-4", "has a hit although reuse is off", 0, hit)

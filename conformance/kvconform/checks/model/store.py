@@ -1,30 +1,70 @@
-"""What a backend's own store may hold, and what it must, for the managers of one model."""
+"""What a backend's own store may hold, and what it must."""
+
+import math
+from collections.abc import Hashable
 
 from kvconform.checks.model.ledger import Ledger, Page
 from kvconform.driver import events
 from kvconform.driver.state import State
 
 
-class StoreModel:
-    def __init__(self, state: State, ledger: Ledger) -> None:
-        self._state, self._ledger = state, ledger
+class Stores:
+    """For the managers on one folder. Those that are alike owe each other hits."""
 
-    def observe(self, event: events.Computed | events.Released | events.Emptied) -> None:
-        ledger, size = self._ledger, self._state.block
+    def __init__(self) -> None:
+        self.ledgers: dict[str, dict[Hashable, Ledger]] = {}
+        """By weights, and then by the form in which a manager keeps their KV."""
+        self.is_damaged = False
+
+
+class StoreModel:
+    def __init__(self, state: State, stores: Stores) -> None:
+        self._state, self._stores = state, stores
+        config, traits = state.config, state.settings.traits
+        form = config.block, config.setting("dtype"), config.other_layout, config.ranks
+        self._forms = stores.ledgers.setdefault(state.weights, {})
+        self.ledger = self._forms.setdefault(
+            form if traits.shares_store else self, Ledger(state.block, state.rules)
+        )
+        self.granularity = math.lcm(state.block, traits.store_granularity or 1)
+        self._owes_hits = traits.store_granularity and not config.store_blocks
+        self._keeps_windows = state.settings.policy or traits.retention == "every_block"
+        self._unsaved: list[Page] = []
+
+    @property
+    def knows_contents(self) -> bool:
+        """A store may translate from another form. Only what is read then judges a hit."""
+        return len(self._forms) == 1 or not self._state.settings.traits.shares_store
+
+    def observe(
+        self,
+        event: events.Computed | events.Released | events.Settled | events.Emptied | events.Damaged,
+    ) -> None:
+        state, ledger = self._state, self.ledger
         match event:
             case events.Computed(seq):
                 blocks = ledger.chain(seq.scope, seq.keys[: seq.position])
-                for group, rule in enumerate(self._state.rules):
+                for group, rule in enumerate(state.rules):
                     kept = blocks[-1:] if rule.is_state else blocks
                     ledger.may_hit.update(Page(block, group) for block in kept)
             case events.Released(seq, "finished") if seq.position >= seq.prompt_length:
-                end = seq.prompt_length // size * size
+                end = seq.prompt_length // self.granularity * self.granularity
                 blocks = ledger.chain(seq.scope, seq.keys[:end])
-                for group, rule in enumerate(self._state.rules):
+                for group, rule in enumerate(state.rules):
                     # A window or a state is required only where the request still has it.
-                    if self._state.settings.reuse and (rule.keeps_all or seq.position == end):
-                        pages = [Page(blocks[i], group) for i in rule.blocks_read(end, size)]
-                        ledger.may_hit.update(pages)
-                        ledger.must_hit.update(dict.fromkeys(pages, "STORE-1"))
+                    is_kept = self._keeps_windows and seq.position == end
+                    if state.settings.reuse and (rule.keeps_all or is_kept):
+                        read = rule.blocks_read(end, state.block)
+                        self._unsaved += [Page(blocks[index], group) for index in read]
+                ledger.may_hit.update(self._unsaved)
             case events.Emptied():
                 ledger.must_hit.clear()
+            case events.Damaged():
+                self._stores.is_damaged = True
+                for forms in self._stores.ledgers.values():
+                    for other in forms.values():
+                        other.must_hit.clear()
+        if isinstance(event, events.Settled) or not state.tests_connector:
+            if self._owes_hits and not self._stores.is_damaged:
+                ledger.must_hit.update(dict.fromkeys(self._unsaved, "STORE-1"))
+            self._unsaved.clear()

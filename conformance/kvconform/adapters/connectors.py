@@ -1,0 +1,80 @@
+"""The `--impl-option` values that describe a connector under test, whichever engine it runs in."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from kvconform.protocol import Capability, Declaration, Entries, Layout, Setup
+
+
+@dataclass(frozen=True)
+class ConnectorOptions:
+    connector: str
+    module: str | None = None
+    extra: str = "{}"
+    """Its settings, as a JSON object. `{store}` stands for a folder that is new in each case, and
+    the values `"{pages}"` and `"{bytes}"` for the size that the store should have."""
+    shared: str = "yes"
+    threads: str = "yes"
+    without: str = ""
+    """The capabilities that it does not take, with commas."""
+    granularity: str = "1"
+    blocks: str = ""
+    """The block sizes that it takes, with commas."""
+    entries: str = ""
+    """A folder or a `redis://` URL, if its entries are not in `{store}`."""
+
+    @classmethod
+    def take(
+        cls, options: Mapping[str, str], **defaults: str
+    ) -> tuple["ConnectorOptions", dict[str, str]]:
+        """Also returns the other options. Raises `ValueError` for a bad value."""
+        names = {field.name for field in fields(cls)}
+        taken = cls(**defaults | {key: options[key] for key in names & options.keys()})
+        for key in ("shared", "threads"):
+            if (value := getattr(taken, key)) not in ("yes", "no"):
+                raise ValueError(f"{key}={value} should be yes or no")
+        for key in ("granularity", "blocks"):
+            numbers = value.split(",") if (value := getattr(taken, key)) else []
+            if not all(number.isdecimal() for number in numbers):
+                raise ValueError(f"{key}={value} should be in whole numbers")
+        taken.settings(Path())
+        return taken, {key: value for key, value in options.items() if key not in names}
+
+    def declare(self, engine: Declaration) -> Declaration:
+        """From what the engine supports beside a connector."""
+        lacking = {Capability(name) for name in self.without.split(",") if name}
+        return replace(
+            engine,
+            capabilities=set(engine.capabilities) - lacking,
+            block_sizes=[int(size) for size in self.blocks.split(",")] if self.blocks else None,
+            device="cpu",
+            connector=self.connector,
+            has_threads=self.threads == "yes",
+        )
+
+    def settings(self, store: Path | None, pages: int = 1, size: int = 1) -> dict[str, Any]:
+        text = self.extra.replace("{store}", json.dumps(str(store))[1:-1])
+        try:
+            settings = json.loads(
+                text.replace('"{pages}"', f"{pages}").replace('"{bytes}"', f"{size}")
+            )
+        except ValueError as error:
+            raise ValueError(f"extra={self.extra} is not JSON: {error}") from None
+        if not isinstance(settings, dict):
+            raise ValueError(f"extra={self.extra} should be a JSON object")
+        return settings
+
+    def describe(self, layout: Layout) -> Layout:
+        store = {"shares_store": self.shared == "yes", "store_granularity": int(self.granularity)}
+        return replace(layout, traits=replace(layout.traits, **store))  # type: ignore[arg-type]
+
+    def place_of_entries(self, setup: Setup) -> Path | Entries:
+        if "://" not in self.entries:
+            return Path(self.entries or str(setup.store))
+        import redis
+
+        client: Entries = redis.Redis.from_url(self.entries)
+        return client

@@ -1,0 +1,156 @@
+"""Both halves of a connector that is written to TensorRT-LLM's interface, as kvref's."""
+
+import importlib
+import logging
+from collections.abc import Collection, Iterator, Sequence
+from hashlib import sha256
+from itertools import count
+from types import SimpleNamespace
+from typing import Any
+
+from kvconform.adapters.stand_ins import stand_in_if_missing
+from kvref import connectors
+from kvref.connectors import KvCacheLayout, RequestData, RequestInfo, SchedulerOutput, Tables
+
+
+class _Base:
+    """What a connector inherits from either of TensorRT-LLM's base classes."""
+
+    def __init__(self, llm_args: object) -> None:
+        self._llm_args, self._metadata = llm_args, None
+
+    def bind_connector_meta(self, metadata: Any) -> None:
+        self._metadata = metadata
+
+    def get_connector_meta(self) -> object:
+        return self._metadata
+
+    def register_forward_pass_callable(self) -> None:
+        """It has none."""
+
+    def wait_for_initialization(self) -> None:
+        """It is ready."""
+
+
+def _valid_page_slots(pages: Sequence[int]) -> Iterator[tuple[int, int]]:
+    return ((block, page) for block, page in enumerate(pages) if page >= 0)
+
+
+def load_classes(module: str | None, names: str) -> tuple[Any, Any]:
+    """`names` are the scheduler's and the worker's, with a comma."""
+    if not module or names.count(",") != 1:
+        raise ValueError("kvref takes connector=SCHEDULER_CLASS,WORKER_CLASS and module=MODULE")
+    stand_in_if_missing(
+        "tensorrt_llm",
+        KvCacheConnectorScheduler=_Base,
+        KvCacheConnectorWorker=_Base,
+        valid_page_slots=_valid_page_slots,
+        logger=logging.getLogger("tensorrt_llm"),
+    )
+    scheduler, worker = (getattr(importlib.import_module(module), n) for n in names.split(","))
+    return scheduler, worker
+
+
+class Scheduler(connectors.KvCacheConnectorScheduler):
+    def __init__(self, theirs: Any, tokens_of: Any) -> None:
+        """`tokens_of` gives a live request's tokens."""
+        self._theirs, self._tokens_of = theirs, tokens_of
+        self.numbers: dict[Any, int] = {}
+        """Upstream's request ids are integers, and never come twice."""
+        self._serial = count(1)
+        self._requests: dict[Any, Any] = {}
+        self._tokens_told: dict[Any, int] = {}
+
+    def register_kv_cache_layout(self, layout: KvCacheLayout) -> None:
+        self._theirs.wait_for_initialization()
+
+    def get_num_new_matched_tokens(
+        self, request: RequestInfo, num_computed_tokens: int
+    ) -> tuple[int, bool]:
+        self.numbers[request.request_id] = next(self._serial)
+        self._tokens_told[request.request_id] = 0
+        told = self._requests[request.request_id] = self._translate(request)
+        found, is_async = self._theirs.get_num_new_matched_tokens(told, num_computed_tokens)
+        return found, is_async
+
+    def update_state_after_alloc(self, request: RequestInfo, block_ids: Tables) -> None:
+        self._theirs.update_state_after_alloc(self._translate(request), block_ids[0])
+
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Any:
+        output = SimpleNamespace(
+            new_requests=list(map(self._data, scheduler_output.new_requests)),
+            cached_requests=list(map(self._data, scheduler_output.cached_requests)),
+            attention_dp_rank=None,
+        )
+        return self._theirs.build_connector_meta(output)
+
+    def request_finished(self, request: RequestInfo, cache_block_ids: Tables) -> bool:
+        return bool(self._theirs.request_finished(self._translate(request), cache_block_ids[0]))
+
+    def _translate(self, request: RequestInfo) -> Any:
+        number, media = self.numbers[request.request_id], request.media
+        digests = [list(memoryview(sha256(item.digest).digest()).cast("i")) for item in media]
+        return SimpleNamespace(
+            request_id=number,
+            py_request_id=number,
+            get_tokens=lambda beam: list(request.tokens),
+            cache_salt=request.scope.salt,
+            lora_task_id=request.scope.lora_id,
+            multimodal_hashes=digests or None,
+            multimodal_positions=[item.start for item in media] or None,
+            multimodal_lengths=[item.stop - item.start for item in media] or None,
+        )
+
+    def _data(self, data: RequestData) -> Any:
+        name, tokens = data.request_id, self._tokens_of(data.request_id)
+        told, self._tokens_told[name] = self._tokens_told[name], len(tokens)
+        return SimpleNamespace(
+            request_id=self.numbers[name],
+            new_tokens=tokens[told:],
+            new_block_ids=data.new_block_ids[0],
+            new_block_ids_by_layer_group=data.new_block_ids,
+            computed_position=data.computed_position,
+            num_scheduled_tokens=len(data.scheduled),
+            block_hashes=[digest % 2**64 for digest in data.block_hashes],
+            priorities=None,
+            cache_salt=self._requests[name].cache_salt,
+        )
+
+
+class Worker(connectors.KvCacheConnectorWorker):
+    _NO_STREAM = SimpleNamespace(synchronize=lambda: None)
+
+    def __init__(self, theirs: Any, numbers: dict[Any, int]) -> None:
+        self._theirs, self._numbers = theirs, numbers
+
+    def register_kv_cache_layout(self, layout: KvCacheLayout) -> None:
+        """Upstream's one pool is `[page, layer, key or value, the rest]`."""
+        assert layout.storage
+        pages = layout.storage.rows(0).view(layout.storage.kv(0).dtype)
+        self._theirs.register_kv_caches(pages.unflatten(1, (len(layout.layers), 2, -1)))  # type: ignore[no-untyped-call]
+        self._after_forward = self._theirs.register_forward_pass_callable()
+
+    def bind_connector_meta(self, metadata: Any) -> None:
+        self._theirs.bind_connector_meta(metadata)
+
+    def start_load_kv(self, stream: Any) -> None:
+        self._theirs.start_load_kv(stream or self._NO_STREAM)
+
+    def wait_for_layer_load(self, layer_idx: int, stream: Any) -> None:
+        self._theirs.wait_for_layer_load(layer_idx, stream or self._NO_STREAM)
+
+    def save_kv_layer(self, layer_idx: int, stream: Any) -> None:
+        self._theirs.save_kv_layer(layer_idx, stream or self._NO_STREAM)
+
+    def wait_for_save(self, stream: Any) -> None:
+        if self._after_forward:
+            self._after_forward()
+        self._theirs.wait_for_save(stream or self._NO_STREAM)
+
+    def get_finished(
+        self, finished_gen_req_ids: list[Any], started_loading_req_ids: list[Any]
+    ) -> tuple[Collection[Any], Collection[Any]]:
+        begun = (finished_gen_req_ids, started_loading_req_ids)
+        saved, loaded = self._theirs.get_finished(*([self._numbers[n] for n in x] for x in begun))
+        names = {number: name for name, number in self._numbers.items()}
+        return [names[number] for number in saved], [names[number] for number in loaded]

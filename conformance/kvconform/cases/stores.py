@@ -1,0 +1,208 @@
+"""A backend's own store, under other forms of KV, damage, and requests that end too early."""
+
+from contextlib import ExitStack
+from typing import Any, Literal
+
+from kvconform.cases.registry import ON_OFF, case, reaches
+from kvconform.cases.separation import FIELDS, SHARED, variants
+from kvconform.driver.errors import Unsupported
+from kvconform.ops.steps import Reserve, Run, Step
+from kvconform.ops.store import Damage, NoteEntries
+from kvconform.protocol import Capability, Reason
+from kvconform.sim.sim import Sim
+
+SHAPES = ["llama", "gemma", "mamba-hybrid"]
+_WRONG_KV = "KV-1", "KV-2"
+
+
+@reaches("hit through a store")
+@case("STORE-1", "KV-1", shape=SHAPES, chunk=["short", "block", "whole"], store=True, pages=12)
+@case("STORE-3", "STORE-1", ranks=[2], store=True, pages=12)
+def evicted_prefix_comes_back_from_the_store(sim: Sim) -> None:
+    stem = sim.serve("alice", sim.tokens(4 * sim.entry)).tokens
+    for turn in range(2):
+        sim.settle()
+        sim.overwrite_idle_memory()
+        with sim.blame("STORE-3" if sim.config.ranks > 1 else "KV-1", "KV-1"):
+            stem = sim.serve(f"turn-{turn}", stem + sim.tokens(2 * sim.entry)).tokens
+
+
+@reaches("hit through a store")
+def store_keeps_evicted_caches_apart(sim: Sim, field: str) -> None:
+    prompt = sim.tokens(2 + 3 * sim.entry)
+    for turn in ("first", "again"):
+        for number, details in enumerate(variants(sim, field)):
+            with sim.blame("STORE-2", "SCOPE-1", "MEDIA-1", "KV-1"):
+                sim.serve(f"{turn}-{number}", prompt, **details)
+            sim.settle()
+            sim.overwrite_idle_memory()
+
+
+for _field, _capability in FIELDS.items():
+    case("STORE-2", "STORE-1", needs=[_capability], field=[_field], store=True, pages=6)(
+        store_keeps_evicted_caches_apart
+    )
+
+
+def _changed(sim: Sim, change: str) -> dict[str, Any]:
+    """What a second engine on the store is given."""
+    sizes = set(sim.subject.declaration.block_sizes or [2 * sim.block]) - {sim.block}
+    if change == "block" and not sizes:
+        raise Unsupported("needs a second block size")
+    block = min(sizes, key=lambda size: abs(size - sim.block), default=sim.block)
+    changes: dict[str, dict[str, Any]] = {
+        "dtype": vars(sim.config.with_settings(dtype="bfloat16")),
+        "block": vars(sim.config.with_settings(tokens_per_block=block)),
+        "layout": {"other_layout": True},
+        "ranks": {"ranks": 2},
+    }
+    return changes[change]
+
+
+@reaches("hit through a store")
+def store_is_shared_with_another_form(sim: Sim, change: str, restart: bool) -> None:
+    """Each form writes one prompt and then reads the other's, beside its writer or after it."""
+    forms, clause = [{}, _changed(sim, change)], "STORE-2" if change == "dtype" else "STORE-3"
+    prompts = [sim.tokens(2 + 4 * sim.entry) for _ in forms]
+    with sim.blame(clause, *_WRONG_KV, "CALL-1"), ExitStack() as running:
+        for number, (form, prompt) in enumerate(zip(forms, prompts, strict=True)):
+            writer = running.enter_context(sim.sibling(**form))
+            writer.serve(f"writer-{number}", prompt)
+            running.close() if restart else writer.settle()
+        for form in forms:
+            with sim.sibling(**form) as reader:
+                for number, prompt in enumerate(prompts):
+                    reader.serve(f"reader-{number}", prompt)
+
+
+for _change, _clause, _needs in (
+    ("dtype", "STORE-2", [Capability.DTYPE]),
+    ("layout", "STORE-3", [Capability.LAYOUTS]),
+    ("block", "STORE-3", []),
+    ("ranks", "STORE-3", [Capability.RANKS]),
+):
+    case(
+        _clause,
+        "STORE-1",
+        needs=_needs,
+        traits=SHARED,
+        change=[_change],
+        restart=ON_OFF,
+        dtype="float16",
+        store=True,
+        pages=24,
+    )(store_is_shared_with_another_form)
+
+
+@reaches("damaged store")
+@case(
+    "STORE-4",
+    traits=SHARED,
+    damage=["cut-entries", "remove-entries"],
+    part=[0, 1, 2],
+    steps=[-1, 0, 1, 2],
+    shape=SHAPES,
+    store=True,
+    pages=12,
+)
+def damaged_entry_is_never_used(
+    sim: Sim, damage: Literal["cut-entries", "remove-entries"], part: int, steps: int
+) -> None:
+    """The damage comes before the admission, or after it and this many steps.
+
+    A manager that runs ahead also has its next step reserved then, and so may have looked it up.
+    """
+    prompt: list[int] = []
+    intact = sim.serve("elder", sim.tokens(2 + 2 * sim.entry)).tokens
+    sim.settle()
+    sim.do(NoteEntries())
+    for number in range(3):
+        prompt += sim.tokens(2 * sim.entry)
+        sim.serve(f"writer-{number}", [*prompt, *sim.tokens(2)])
+        sim.settle()
+        if not (sim.do(NoteEntries()) or {})["entries"]:
+            raise Unsupported("needs a store whose entries it can reach")
+    prompt += sim.tokens(2)
+    with sim.sibling() as other, other.blame("STORE-4", *_WRONG_KV, "CALL-1", "PAGE-2"):
+        if steps < 0:
+            sim.do(Damage(damage, part))
+        bob = other.admit("bob", prompt)
+        for _ in range(steps):
+            other.do(Step({bob.name: 1}))
+        if is_ahead := Capability.RUN_AHEAD in other.driver.capabilities and steps > 0:
+            other.do(Reserve({bob.name: len(prompt)}))
+        if steps >= 0:
+            sim.do(Damage(damage, part))
+        if is_ahead:
+            other.do(Run())
+        other.advance(bob)
+        other.decode(bob)
+        other.finish(bob)
+        other.serve("carol", prompt)
+        other.serve("dave", intact)  # The failure must not have stopped the store.
+
+
+@reaches("hit through a store")
+@case(
+    "STORE-5",
+    "KV-1",
+    moment=["admitted", "looking-up", "loading"],
+    reason=["aborted", "preempted"],
+    shape=SHAPES,
+    store=True,
+    pages=12,
+)
+def request_ends_while_its_store_loads(sim: Sim, moment: str, reason: Reason) -> None:
+    """A newcomer takes all that the request leaves, and reads on while the load may still land.
+
+    Where it can, the request ends before the step that begins its load has run. A quick store would
+    otherwise have finished by then, in some runs and not in others.
+    """
+    prompt = sim.serve("alice", sim.tokens(4 * sim.entry)).tokens + sim.tokens(2)
+    sim.settle()
+    sim.overwrite_idle_memory()
+    sim.settle()
+    bob, driver = sim.admit("bob", prompt), sim.driver
+    is_ahead = moment == "loading" and Capability.RUN_AHEAD in driver.capabilities
+    while moment != "admitted":
+        sim.do((Reserve if is_ahead else Step)({bob.name: 1}))
+        has_begun = moment == "looking-up" or sim.in_use() or not driver.is_transferring
+        if is_ahead and (bob.was_granted or not has_begun):
+            sim.do(Run())
+        if has_begun:
+            break
+    sim.release(reason, bob)
+    if driver.pending:
+        sim.do(Run())
+    newcomer = sim.filler(sim.idle_blocks())
+    sim.idle()
+    sim.abort(newcomer)
+    sim.serve("bob", prompt)
+
+
+@reaches("hit through a store", "batch")
+@case(
+    "STORE-4",
+    "KV-1",
+    store_blocks=[16, 18],
+    steps=[0, 1, 2],
+    shape=SHAPES[:2],
+    store=True,
+    pages=12,
+)
+def full_store_evicts_under_a_load(sim: Sim, steps: int) -> None:
+    """The store has just kept a prefix that the device has lost. Between its lookup and its load,
+    another request's saves need the room."""
+    for turn in range(2):
+        prompt = sim.serve(f"owner-{turn}", sim.tokens(1, blocks=3)).tokens
+        sim.settle()
+        sim.overwrite_idle_memory()
+        sim.settle()
+        saver = sim.admit(f"saver-{turn}", sim.tokens(1, blocks=6))
+        sim.advance(saver, count=sim.block)
+        loader = sim.admit(f"loader-{turn}", prompt)
+        for _ in range(steps):
+            sim.do(Step({saver.name: sim.block, loader.name: 1}))
+        with sim.blame("STORE-4", *_WRONG_KV):
+            sim.advance(saver, loader)
+        sim.finish(saver, loader)

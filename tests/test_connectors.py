@@ -1,0 +1,65 @@
+"""A connector for TensorRT-LLM as the subject, under kvref."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+SHELF = (Path(__file__).parents[1] / "examples/connector/shelf.py").read_text()
+OPTIONS = {"connector": "Scheduler,Worker", "module": "shelf", "extra": '{"SHELF": "{store}"}'}
+APART = "--case=store_keeps_evicted_caches_apart"
+
+
+def run(project, *arguments, impl="kvref", **changes):
+    options = (f"--impl-option={key}={value}" for key, value in (OPTIONS | changes).items())
+    return project.command("run", f"--impl={impl}", *options, *arguments)
+
+
+def culprits(ran):
+    failed = (case for case in ran.report["cases"] if case["outcome"] == "failed")
+    return {case["findings"][0]["details"]["at fault"].partition(":")[0] for case in failed}
+
+
+def test_example_passes_the_clauses_for_a_store(project):
+    project.write("shelf.py", SHELF)
+    ran = run(project, *(f"--clause=STORE-{number}" for number in range(1, 6))).expect(0)
+    assert ran.report["connector"] == "Scheduler,Worker"
+    passed = (case for case in ran.report["cases"] if case["outcome"] == "passed")
+    assert {case["clauses"][0] for case in passed} >= {f"STORE-{n}" for n in range(1, 6)}
+
+
+def test_connector_that_forgets_the_salt_is_blamed(project):
+    project.write("shelf.py", SHELF.replace("request.cache_salt", "None"))
+    assert culprits(run(project, APART).expect(1, "STORE-2")) == {"the connector"}
+
+
+def test_manager_that_forgets_the_salt_is_blamed(project):
+    project.write("shelf.py", SHELF)
+    project.write(
+        "forgetful.py",
+        """
+        from dataclasses import replace
+        from kvconform.adapters.kvref import Manager, kvconform_implementation
+
+        admit = Manager.admit
+        Manager.admit = lambda self, r: admit(self, replace(r, scope=replace(r.scope, salt=None)))
+        """,
+    )
+    assert culprits(run(project, APART, impl="forgetful").expect(1)) == {"the manager"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "phrase"),
+    [
+        ({"extra": "{SHELF"}, "is not JSON"),
+        ({"extra": json.dumps([1])}, "should be a JSON object"),
+        ({"shared": "maybe"}, "should be yes or no"),
+        ({"blocks": "4;8"}, "whole numbers"),
+        ({"module": "nowhere"}, "nowhere"),
+        ({"connector": "Scheduler,Wroker"}, "Wroker"),
+        ({"without": "salts"}, "salts"),
+    ],
+)
+def test_bad_option_gives_no_verdict(project, changes, phrase):
+    project.write("shelf.py", SHELF)
+    run(project, APART, **changes).expect(2, phrase)
