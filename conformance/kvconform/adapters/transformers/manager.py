@@ -1,34 +1,43 @@
-"""Drives `PagedAttentionCache` with the calls that its scheduler makes, on the suite's batches.
+"""Drives transformers' scheduler and `update_batch`, on the suite's batches.
 
 Full and sliding layers draw sectors from one pool, and cut them into blocks of different sizes.
 So the protocol's page is a sector, and its slot is transformers' own index of a row.
 """
 
 import itertools
+import sys
 from collections import deque
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from transformers.generation.continuous_batching.requests import RequestState, RequestStatus
+from transformers.generation.continuous_batching.continuous_api import ContinuousBatchProcessor
+from transformers.generation.continuous_batching.requests import (
+    TMP_TOKEN_ID,
+    RequestState,
+    RequestStatus,
+)
+from transformers.generation.continuous_batching.scheduler import FIFOScheduler
 
 from kvconform import protocol
 from kvconform.adapters.transformers.cache import ROW_BYTES, new_cache
 
 
 class _Step(NamedTuple):
-    state: Any
+    future: Any
     span: range
-    samples: bool
-    complete_blocks: dict[str, int]
 
 
 class CacheDriver:
     def __init__(self, setup: protocol.Setup) -> None:
         self._cache = new_cache(setup)
         self._allocators = list(self._cache.cache_allocators.values())
+        self._scheduler = FIFOScheduler(self._cache, safety_margin=0, max_requests_per_batch=1)
         self._states: dict[str, Any] = {}
+        self._sampled: dict[str, list[int]] = {}
+        """By transformers' id. It wants each with its step, which is before the suite tells it."""
         self._serial = itertools.count()
         self._batches: deque[dict[str, _Step]] = deque()
         """Reserved and not yet run. There are two under asynchronous batching."""
@@ -57,11 +66,17 @@ class CacheDriver:
         # The suite may use an id again while a step of its last owner is pending.
         unique = f"{request.id}#{next(self._serial)}"
         self._states[request.id] = RequestState(unique, list(request.tokens), max_new_tokens=None)
+        self._scheduler.add_waiting_request(self._states[request.id])
+        self._sampled[unique] = []
         return protocol.Admission.QUEUED
 
     def append(self, sampled: Mapping[str, int]) -> None:
         for name, token in sampled.items():
-            self._states[name].update_and_check_completion(token, None)
+            state = self._states[name]
+            tokens = self._sampled[state.request_id]
+            if len(tokens) < len(state.generated_tokens):
+                state.generated_tokens[len(tokens)] = token
+            tokens.append(token)
 
     def reserve(self, wanted: Mapping[str, int]) -> protocol.Reservation:
         """Evicts where `prepare_next_batch` does. Whom to preempt is left to the suite."""
@@ -75,30 +90,29 @@ class CacheDriver:
         return protocol.Reservation({name: step.span for name, step in batch.items()})
 
     def _schedule(self, wanted: Mapping[str, int]) -> dict[str, _Step]:
-        """As `Scheduler._process_candidates`, with no safety margin."""
-        cache, batch = self._cache, {}
-        cache.pool.try_to_free_sectors()
+        """One candidate at a time, so that each has a token budget of its own."""
+        batch, started = {}, set[str]()
         for name, count in wanted.items():
             state = self._states[name]
-            if state.status == RequestStatus.PENDING:
-                hit = cache.search_prefix_match(state.request_id, state.initial_tokens)
-                if hit:
-                    state.status, state.position_offset = RequestStatus.PREFILLING, hit
-            start, prompt = state.current_len(), len(state.initial_tokens)
-            span = range(start, min(start + count, prompt + state.generated_len()))
-            if cache.can_store_request_tokens(state, len(span)):
-                samples = span.stop >= prompt
-                state.status = RequestStatus.DECODING if samples else RequestStatus.PREFILLING
-                complete_blocks = cache.count_new_complete_blocks(state, len(span))
-                batch[name] = _Step(state, span, samples, complete_blocks)
-                state.position_offset = span.stop
+            for future in self._scheduler._process_candidates([state], count, sys.maxsize, started)[
+                0
+            ]:
+                # The inputs move a request on as they are built.
+                start, state.position_offset = (
+                    state.position_offset,
+                    state.position_offset + future.query_length,
+                )
+                if future.has_new_token:
+                    state.tokens_to_process = [TMP_TOKEN_ID]
+                batch[name] = _Step(future, range(start, state.position_offset))
+        self._scheduler._cleanup_waiting_queue(started)
         return batch
 
     def slots(self, request: str, group: int, start: int, stop: int) -> list[int]:
         """A step's own positions come from its write indices, and earlier ones from its reads."""
         allocator, state = self._allocators[group], self._states[request]
         steps = (batch[request] for batch in self._batches if request in batch)
-        span = next((step.span for step in steps if step.state is state), None)
+        span = next((step.span for step in steps if step.future.state is state), None)
         past = span.start if span else state.current_len()
         indices: list[int] = allocator.get_read_indices(state.request_id, past, 0)
         first = past - len(indices)
@@ -107,17 +121,32 @@ class CacheDriver:
         return indices[start - first : stop - first] if start >= first else []
 
     def computed(self, granted: Mapping[str, range]) -> None:
-        """As `update_batch`, which goes by each request's status, and not by who is still live."""
-        for step in self._batches.popleft().values():
-            if step.samples or step.state.status == RequestStatus.PREFILLING:
-                self._cache.mark_complete_blocks(step.state, step.complete_blocks)
+        futures = [step.future for step in self._batches.popleft().values()]
+        tokens = [self._next_token(future.state) for future in futures if future.has_new_token]
+        outputs = SimpleNamespace(prepare_batch_update=lambda: (futures, tokens, None))
+        processor = SimpleNamespace(
+            cache=self._cache,
+            scheduler=self._scheduler,
+            inputs_and_outputs=outputs,
+            use_async_batching=True,
+        )
+        ContinuousBatchProcessor.update_batch(processor)
+
+    def _next_token(self, state: Any) -> int:
+        """0 stands in for one that `append` has yet to bring."""
+        return next(iter(self._sampled[state.request_id][len(state.generated_tokens) :]), 0)
 
     def release(self, request: str, reason: protocol.Reason) -> None:
-        state = self._states.pop(request)
-        self._cache.free_blocks(state.request_id, no_cache=reason == "preempted")
-        # `clear_cancelled_requests` leaves the status as it was.
-        if reason != "aborted":
-            state.status = RequestStatus.FINISHED
+        state, scheduler = self._states.pop(request), self._scheduler
+        if reason == "aborted" or state.status == RequestStatus.PENDING:
+            scheduler.set_request_cancellation(state.request_id)
+            scheduler.clear_cancelled_requests()
+            return
+        # Its loop ends a request at a stop token, and preempts one of its own choice.
+        state.status = RequestStatus.FINISHED
+        if reason == "preempted":
+            self._cache.free_blocks(state.request_id, no_cache=True)
+        scheduler.finish_request(state.request_id)
 
     def usage(self) -> list[protocol.Usage]:
         """A sector is free if all its blocks are, and cached if the others are."""
