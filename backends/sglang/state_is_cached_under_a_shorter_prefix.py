@@ -15,9 +15,9 @@ from typing import Any
 import sglang
 import torch
 
-from kvconform.adapters.sglang.torchvision import stand_in_if_missing
+from kvconform.adapters.stand_ins import stand_in_if_missing
 
-stand_in_if_missing()
+stand_in_if_missing("torchvision")
 
 from sglang.srt.configs.mamba_utils import Mamba2CacheParams, Mamba2StateShape  # noqa: E402
 from sglang.srt.managers.schedule_batch import Req, ScheduleBatch  # noqa: E402

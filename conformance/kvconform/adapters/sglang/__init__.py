@@ -8,7 +8,8 @@ import os
 from collections.abc import Mapping
 
 from kvconform.adapters import check_options, untried
-from kvconform.adapters.sglang.torchvision import stand_in_if_missing
+from kvconform.adapters.connectors import ConnectorOptions
+from kvconform.adapters.stand_ins import stand_in_if_missing
 
 os.environ.setdefault("DO_NOT_TRACK", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -17,14 +18,15 @@ os.environ.setdefault("SGLANG_SWA_EVICTION_INTERVAL", "1")
 
 import sglang
 
-stand_in_if_missing()
+# Its model configs import this. By now transformers has seen that it is missing.
+stand_in_if_missing("torchvision")
 
 from kvconform.adapters.sglang.driver import Driver  # noqa: E402
 from kvconform.adapters.sglang.timed import TimedCache  # noqa: E402
 from kvconform.protocol import Capability, Declaration, DeviceError, Manager, Setup  # noqa: E402
 
 _TRIED_VERSION = "0.5.23"
-_OPTIONS = {"core": ("rust", "python"), "chunks": ("pages", "any")}
+_OPTIONS = {"core": ("rust", "python"), "chunks": ("pages", "any"), "connector": ("HiCache",)}
 # There is no `probe`, because every lookup renews what it finds in the order of eviction.
 _CAPABILITIES = {
     Capability.REUSE,
@@ -36,19 +38,36 @@ _CAPABILITIES = {
     Capability.RECURRENT,
     Capability.RESET,
 }
+_WITH_HICACHE = {
+    *(Capability.REUSE, Capability.LORA, Capability.SALT, Capability.MEDIA),
+    *(Capability.TENSORS, Capability.STORE, Capability.DTYPE),
+}
 
 
 class Implementation:
     def declare(self, options: Mapping[str, str]) -> Declaration:
-        check_options("sglang", options, _OPTIONS)
         version = sglang.__version__
         warnings = untried("SGLang", version, _TRIED_VERSION)
-        return Declaration("sglang", version, _CAPABILITIES, warnings=warnings)
+        if "connector" not in options:
+            check_options("sglang", options, _OPTIONS)
+            return Declaration("sglang", version, _CAPABILITIES, warnings=warnings)
+
+        from kvconform.adapters.sglang.hicache import REPLACED
+
+        connector, others = ConnectorOptions.take(options)
+        check_options("sglang", others | {"connector": connector.connector}, _OPTIONS)
+        warnings.append(REPLACED)
+        return connector.declare(Declaration("sglang", version, _WITH_HICACHE, warnings=warnings))
 
     def create(self, setup: Setup) -> Manager:
         if setup.device not in (None, "cpu"):
-            raise DeviceError("the sglang adapter uses no KV tensors, and runs on the CPU alone")
-        return Driver(setup, setup.options.get("core", "rust"))
+            raise DeviceError("the sglang adapter runs on the CPU alone")
+        core = setup.options.get("core", "rust")
+        if "connector" in setup.options:
+            from kvconform.adapters.sglang.hicache import Host
+
+            return Host(setup, core, ConnectorOptions.take(setup.options)[0])
+        return Driver(setup, core)
 
     def create_timed(self, setup: Setup) -> TimedCache:
         return TimedCache(setup, setup.options.get("core", "rust"))

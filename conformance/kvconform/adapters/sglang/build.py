@@ -1,5 +1,6 @@
 """Builds SGLang's pools and cache for a model, as its server does at start-up."""
 
+import json
 from functools import lru_cache
 from typing import Any
 
@@ -8,12 +9,13 @@ from sglang.srt.configs.mamba_utils import Mamba2CacheParams, Mamba2StateShape
 from sglang.srt.mem_cache.allocator import PagedTokenToKVPoolAllocator, TokenToKVPoolAllocator
 from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
-from sglang.srt.mem_cache.memory_pool import HybridReqToTokenPool, ReqToTokenPool
+from sglang.srt.mem_cache.memory_pool import HybridReqToTokenPool, MHATokenToKVPool, ReqToTokenPool
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
-from sglang.srt.runtime_context import get_context
+from sglang.srt.runtime_context import get_context, get_parallel, get_server_args
 
+from kvconform.adapters.connectors import ConnectorOptions
 from kvconform.protocol import DeviceError, Setup
 
 # The running state, the slot for its next snapshot, and the snapshot that it keeps locked.
@@ -41,18 +43,20 @@ def build_cache(setup: Setup, core: str) -> Any:
     }
     # SGLang has one window for all layers, and does not count the token being computed in it.
     window = max(layer.window for layer in setup.layers) - 1
-    cache = UnifiedRadixCache(
-        CacheInitParams(
-            disable=not caching,
-            req_to_token_pool=_rows(setup, min(tokens, longest) + page, has_states),
-            token_to_kv_pool_allocator=_allocator(tokens, window_tokens, page),
-            page_size=page,
-            enable_mamba_extra_buffer=has_states and caching,
-            sliding_window_size=window if has_windows else None,
-            tree_components=tuple(kind for kind, is_present in present.items() if is_present),
-            tree_core_backend=core,
-        )
+    tensors = _tensors(setup, tokens) if "connector" in setup.options else None
+    params = CacheInitParams(
+        disable=not caching,
+        req_to_token_pool=_rows(setup, min(tokens, longest) + page, has_states),
+        token_to_kv_pool_allocator=_allocator(tokens, window_tokens, page, tensors),
+        page_size=page,
+        enable_mamba_extra_buffer=has_states and caching,
+        sliding_window_size=window if has_windows else None,
+        tree_components=tuple(kind for kind, is_present in present.items() if is_present),
+        tree_core_backend=core,
     )
+    cache = UnifiedRadixCache(params)
+    if setup.store:
+        cache.init_hicache(get_server_args(), params)
     if ("rust" in type(cache.tree_core).__module__) != (core == "rust"):
         raise DeviceError(
             f"SGLang cannot use its {core} core here, and took {type(cache.tree_core).__name__}. "
@@ -64,7 +68,27 @@ def build_cache(setup: Setup, core: str) -> Any:
 def publish_server_args(setup: Setup) -> None:
     """They are global, and two managers may be alive, so each does this before it acts."""
     has_states = any(layer.kind == "recurrent" for layer in setup.layers)
-    _publish(setup.tokens_per_block, _is_caching(setup), has_states)
+    _publish(setup.tokens_per_block, _is_caching(setup), has_states, **_hicache_args(setup))
+
+
+def _hicache_args(setup: Setup) -> dict[str, Any]:
+    if not setup.store:
+        return {}
+    options = ConnectorOptions.take(setup.options)[0]
+    # The default threshold of 256 tokens is longer than most cases' prompts.
+    extra = {"prefetch_threshold": 1, "file_storage_path": str(setup.store)}
+    extra |= options.settings(setup.store)
+    return {
+        "enable_hierarchical_cache": True,
+        "hicache_io_backend": "direct",
+        "hicache_mem_layout": "layer_first",
+        # The host pool stands between the device and the store, and may not be the smaller.
+        "hicache_ratio": 2.0,
+        "hicache_storage_backend": "file",
+        "hicache_storage_backend_extra_config": json.dumps(extra),
+        "hicache_storage_prefetch_policy": "wait_complete",
+        "served_model_name": setup.model,
+    }
 
 
 def _is_caching(setup: Setup) -> bool:
@@ -72,7 +96,7 @@ def _is_caching(setup: Setup) -> bool:
 
 
 @lru_cache(maxsize=1)
-def _publish(page: int, caching: bool, has_states: bool) -> None:
+def _publish(page: int, caching: bool, has_states: bool, **hicache: Any) -> None:
     """States may be kept at every page, so that short cases reach snapshots."""
     get_context().override_server_args(
         device="cpu",
@@ -83,7 +107,10 @@ def _publish(page: int, caching: bool, has_states: bool) -> None:
         mamba_radix_cache_strategy="extra_buffer" if has_states else "no_buffer",
         mamba_track_interval=page,
         _mamba_cache_chunk_size=page,
+        **hicache,
     ).install()
+    ranks = ("tp_rank", "pp_rank", "attn_tp_rank", "attn_cp_rank", "attn_dcp_rank")
+    get_parallel().override_permanently(**dict.fromkeys(ranks, 0))
 
 
 def _pages(setup: Setup, kind: str) -> int:
@@ -95,15 +122,31 @@ def _pages(setup: Setup, kind: str) -> int:
     return max(1, int(round(setup.blocks * len(kinds) * ratios[kinds.index(kind)], 6)))
 
 
-def _allocator(tokens: int, window_tokens: int, page: int) -> Any:
+def _tensors(setup: Setup, tokens: int) -> Any:
+    """A slot's four 16-bit words lie in four heads."""
+    is_bfloat = setup.llm_args["kv_cache_config"].get("dtype") == "bfloat16"
+    return MHATokenToKVPool(
+        size=tokens,
+        page_size=setup.tokens_per_block,
+        dtype=torch.bfloat16 if is_bfloat else torch.half,
+        head_num=4,
+        head_dim=8,
+        layer_num=len(setup.layers),
+        device="cpu",
+        enable_memory_saver=False,
+        enable_alt_stream=False,
+    )
+
+
+def _allocator(tokens: int, window_tokens: int, page: int, tensors: Any) -> Any:
     if window_tokens:
         sizes = (tokens, window_tokens, page, torch.half)
         return SWATokenToKVPoolAllocator(
             *sizes, "cpu", SWAKVPool(*sizes, 1, 1, [0], [1], "cpu"), False
         )
     if page == 1:
-        return TokenToKVPoolAllocator(tokens, torch.half, "cpu", None, False)
-    return PagedTokenToKVPoolAllocator(tokens, page, torch.half, "cpu", None, False)
+        return TokenToKVPoolAllocator(tokens, torch.half, "cpu", tensors, False)
+    return PagedTokenToKVPoolAllocator(tokens, page, torch.half, "cpu", tensors, False)
 
 
 def _rows(setup: Setup, width: int, has_states: bool) -> Any:

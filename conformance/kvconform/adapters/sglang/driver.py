@@ -42,14 +42,14 @@ class Driver:
         self._copies: list[protocol.Copy] = []
 
     def layout(self) -> protocol.Layout:
-        # A prompt that forks where its window is gone is published only up to the fork, and a
-        # chunk that begins inside a page has no snapshot on a boundary.
-        keeps_end = self._on_pages if self._state_pools else not self._cache.supports_swa()
+        # A chunk that begins inside a page has no snapshot on a boundary.
+        keeps_end = self._on_pages or not self._state_pools
         traits = protocol.Traits(
             reuses_generated=True,
             retention="prompt_end" if keeps_end else "unspecified",
             sheds_windows=False,
             quirks=(),
+            publishes_past_forks=not self._cache.supports_swa(),
         )
         return protocol.Layout(
             self._page,
@@ -71,7 +71,7 @@ class Driver:
         granted = {}
         for name, count in wanted.items():
             request = self._requests[name]
-            span = self._decode(request) if request.output_ids else self._extend(request, count)
+            span = self._decode(name) if request.output_ids else self._extend(name, count)
             if span:
                 granted[name] = span
         copies, self._copies = self._copies, []
@@ -116,21 +116,19 @@ class Driver:
         """The tree's own check of its locks, counts and eviction lists raises if it fails."""
         self._cache.sanity_check()
 
-    def _decode(self, request: Any) -> range | None:
-        batch, position = self._batches[request.rid], request.kv.kv_committed_len
+    def _decode(self, name: str) -> range | None:
+        batch, position = self._batches[name], self._requests[name].kv.kv_committed_len
         if not batch.check_decode_mem():
             return None
         with states.WithoutPinning() if self._cache.enable_mamba_extra_buffer else nullcontext():
             batch.prepare_for_decode()
         return range(position, position + 1)
 
-    def _extend(self, request: Any, count: int) -> range | None:
-        is_new = request.rid not in self._batches
+    def _extend(self, name: str, count: int) -> range | None:
+        request, is_new = self._requests[name], name not in self._batches
         if is_new:
-            if not self._rows.available_size():
+            if not (self._rows.available_size() and self._look_up(request)):
                 return None
-            request.init_next_round_input(self._cache)
-            request.lock = self._cache.lock(request.last_node)
         else:
             request.init_next_round_input()
         span = range(request.prefix_len, min(request.prefix_len + count, request.seqlen))
@@ -142,7 +140,7 @@ class Driver:
                 self._undo_lookup(request)
             return None
         request.extend_end = span.stop
-        batch = self._batches[request.rid] = ScheduleBatch.init_new(
+        batch = self._batches[name] = ScheduleBatch.init_new(
             [request],
             self._rows,
             self._allocator,
@@ -155,6 +153,12 @@ class Driver:
         for pool in self._state_pools:
             self._copies += states.restored(batch, pool)
         return span
+
+    def _look_up(self, request: Any) -> bool:
+        """Find and lock its hit. False if it has to wait."""
+        request.init_next_round_input(self._cache)
+        request.lock = self._cache.lock(request.last_node)
+        return True
 
     def _has_room_for(self, span: range) -> bool:
         """SGLang raises if an allocation fails, and leaves it to the scheduler to ask first."""

@@ -3,6 +3,7 @@
 from array import array
 from hashlib import sha256
 from typing import Any
+from uuid import uuid4
 
 from sglang.srt.managers.schedule_batch import Modality, MultimodalDataItem, Req
 from sglang.srt.sampling.sampling_params import SamplingParams
@@ -30,7 +31,7 @@ def translate(request: Request) -> Any:
         tokens[media.start : media.stop] = array("q", padding)
     lora = request.scope.lora_id
     return Req(
-        request.id,
+        f"{request.id}#{uuid4().hex[:8]}",
         "",
         tokens,
         SAMPLING,
