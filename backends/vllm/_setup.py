@@ -16,7 +16,6 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.utils.hashing import sha256
 from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
-from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
@@ -73,7 +72,11 @@ init_none_hash(sha256)
 
 
 def new_scheduler(
-    *groups: Any, policy: str = "fail", is_async: bool = False, free_blocks: int = 32
+    *groups: Any,
+    policy: str = "fail",
+    is_async: bool = False,
+    plans_ahead: bool = False,
+    free_blocks: int = 32,
 ) -> Any:
     with TemporaryDirectory() as folder:
         model = {"architectures": [EmptyForCausalLM.__name__], "model_type": "llama"}
@@ -83,7 +86,7 @@ def new_scheduler(
             device_config=configs.DeviceConfig("cpu"),
             cache_config=configs.CacheConfig(block_size=BLOCK, enable_prefix_caching=True),
             scheduler_config=configs.SchedulerConfig(
-                max_model_len=2048, is_encoder_decoder=False, async_scheduling=False
+                max_model_len=2048, is_encoder_decoder=False, async_scheduling=plans_ahead
             ),
             kv_transfer_config=configs.KVTransferConfig(
                 kv_connector=OffersToAlice.__name__,
@@ -96,7 +99,8 @@ def new_scheduler(
     cache = specs.KVCacheConfig(free_blocks + 1, [], layers)  # One more is the null block.
     config.cache_config.num_gpu_blocks = cache.num_blocks
     config.cache_config.mamba_cache_mode = "align" if cache.has_mamba_layers else "none"
-    scheduler = Scheduler(config, cache, StructuredOutputManager(config), block_size=BLOCK)
+    build = config.scheduler_config.get_scheduler_cls()
+    scheduler = build(config, cache, StructuredOutputManager(config), block_size=BLOCK)
     scheduler.connector.is_async = is_async
     return scheduler
 

@@ -1,6 +1,7 @@
 """The caches that are measured: full attention, with a pool that is full."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -56,7 +57,8 @@ class ThroughAdapter:
     def __init__(self, subject: Subject, setup: Setup) -> None:
         self._manager = guarded("create", subject.implementation.create, setup)
         self._can_probe = Capability.PROBE in subject.declaration.capabilities
-        require_methods(self._manager, {Capability.PROBE} if self._can_probe else ())
+        used = {Capability.PROBE} if self._can_probe else ()
+        require_methods(self._manager, replace(subject.declaration, capabilities=used))
 
     def prefill(self, request: str, tokens: list[int]) -> int:
         length, answer = len(tokens), self._manager.admit(Request(request, tokens))

@@ -1,12 +1,11 @@
 """`--impl=vllm`: vLLM's own cache manager and scheduler, unpatched, on the CPU.
 
-By default it runs the real `Scheduler`. With `--impl-option driver=manager` it calls
-`KVCacheManager` itself, which lets the suite choose every batch. `retention=prompt_end` sets
-`prefix_cache_retention_interval` to 0, as vLLM's engine does by default, and `retention=N` to N.
+docs/backends.md has its options, and docs/connectors.md those for a real connector.
 """
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 
 os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
 os.environ.setdefault("DO_NOT_TRACK", "1")
@@ -15,12 +14,18 @@ os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
 import vllm
 
 from kvconform.adapters import check_options, untried
+from kvconform.adapters.connectors import ConnectorOptions
+from kvconform.adapters.vllm import registry
 from kvconform.adapters.vllm.manager import ManagerDriver
 from kvconform.adapters.vllm.scheduler import SchedulerDriver
 from kvconform.adapters.vllm.timed import TimedCache
 from kvconform.protocol import Capability, Declaration, DeviceError, Manager, Setup
 
-_OPTIONS = {"driver": ("scheduler", "manager"), "retention": ("every_block", "prompt_end", "N")}
+_OPTIONS = {
+    "driver": ("scheduler", "manager"),
+    "scheduling": ("sync", "async"),
+    "retention": ("every_block", "prompt_end", "N"),
+}
 _COMMON = {
     Capability.REUSE,
     Capability.ENABLE_BLOCK_REUSE,
@@ -34,25 +39,60 @@ _COMMON = {
     Capability.RUN_AHEAD,
 }
 # It is the scheduler that calls connectors, and that ends chunks where Mamba states are cached.
-_SCHEDULER_ONLY = {Capability.CONNECTOR, Capability.CONNECTOR_MIXES, Capability.RECURRENT}
+_SCHEDULER_ONLY = {
+    *(Capability.CONNECTOR, Capability.CONNECTOR_MIXES, Capability.RECURRENT),
+    *(Capability.STATS, Capability.EVENTS, Capability.DRAFTS),
+}
+_HYBRIDS = {Capability.WINDOW, Capability.WINDOW_MIXES, Capability.RECURRENT}
+_WITH_WORKERS = {
+    *(Capability.TENSORS, Capability.STORE),
+    *(Capability.DTYPE, Capability.LAYOUTS, Capability.RANKS),
+}
+_WORKERS = "The model runner's kernels that zero and copy blocks are replaced for the CPU."
+
+
+def _connector(options: Mapping[str, str]) -> tuple[ConnectorOptions, dict[str, str]]:
+    return ConnectorOptions.take(options, **registry.DEFAULTS.get(options["connector"], {}))
+
+
+def _is_async(options: Mapping[str, str]) -> bool:
+    return options.get("scheduling", "async" if "connector" in options else "sync") == "async"
 
 
 class Implementation:
     def declare(self, options: Mapping[str, str]) -> Declaration:
-        check_options("vllm", options, _OPTIONS)
-        extra = set() if options.get("driver") == "manager" else _SCHEDULER_ONLY
-        return Declaration(
-            "vllm",
-            vllm.__version__,
-            _COMMON | extra,
-            warnings=untried("vLLM", vllm.__version__, "0.33.0"),
-        )
+        warnings = untried("vLLM", vllm.__version__, "0.33.0")
+        capabilities = _COMMON | (set() if options.get("driver") == "manager" else _SCHEDULER_ONLY)
+        # An asynchronous scheduler reserves for drafts before anyone has proposed them.
+        capabilities -= {Capability.DRAFTS} if _is_async(options) else set()
+        plain = Declaration("vllm", vllm.__version__, capabilities, warnings=warnings)
+        if "connector" not in options:
+            check_options("vllm", options, _OPTIONS)
+            return plain
+
+        from kvconform.adapters.vllm.hosting import takes_hybrids
+
+        connector, others = _connector(options)
+        check_options("vllm with a connector", others, _OPTIONS | {"driver": ("scheduler",)})
+        if not connector.module and connector.connector in registry.NOT_RUN:
+            raise ValueError(f"{connector.connector}: {registry.NOT_RUN[connector.connector]}")
+        # A connector's events and hits are about its own store.
+        lacking = {Capability.EVENTS, Capability.STATS}
+        lacking |= set() if takes_hybrids(connector) else _HYBRIDS
+        warnings += [_WORKERS, *registry.replace_devices(connector)]
+        capabilities = capabilities - lacking | _WITH_WORKERS
+        return connector.declare(replace(plain, capabilities=capabilities, warnings=warnings))
 
     def create(self, setup: Setup) -> Manager:
         if setup.device not in (None, "cpu"):
-            raise DeviceError("the vllm adapter holds no tensors, and runs on the CPU alone")
-        is_manager = setup.options.get("driver") == "manager"
-        return ManagerDriver(setup) if is_manager else SchedulerDriver(setup)
+            raise DeviceError("the vllm adapter runs on the CPU alone")
+        if "connector" in setup.options:
+            from kvconform.adapters.vllm.hosting import Host
+
+            return Host(setup, _connector(setup.options)[0], is_async=_is_async(setup.options))
+        if setup.options.get("driver") == "manager":
+            return ManagerDriver(setup)
+        return SchedulerDriver(setup, is_async=_is_async(setup.options))
 
     def create_timed(self, setup: Setup) -> TimedCache:
         return TimedCache(setup)

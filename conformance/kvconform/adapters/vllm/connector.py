@@ -10,6 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.v1.outputs import KVConnectorOutput
 
 from kvconform import protocol
+from kvconform.adapters.vllm.driver import name_of
 
 _NULL_BLOCK = 0
 
@@ -24,6 +25,7 @@ class Relay(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._lengths: dict[str, list[int]] = {}
         """How many blocks of each table vLLM has sent. It sends later ones without a position."""
         self._is_async: dict[str, bool] = {}
+        self._ids: dict[str, str] = {}
         suite.register_kv_caches(self._vllm_config.cache_config.block_size)
 
     def get_num_new_matched_tokens(
@@ -33,13 +35,16 @@ class Relay(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         scope = protocol.Scope(lora and lora.lora_int_id - 1, request.cache_salt)
         spans = ((item.mm_position, bytes.fromhex(item.identifier)) for item in request.mm_features)
         media = [protocol.Media(at.offset, at.offset + at.length, digest) for at, digest in spans]
-        told = protocol.Request(request.request_id, list(request.all_token_ids), scope, media)
+        self._ids[name := name_of(request.request_id)] = request.request_id
+        told = protocol.Request(name, list(request.all_token_ids), scope, media)
         answer = self._suite.get_num_new_matched_tokens(told, num_computed_tokens)
-        self._is_async[request.request_id] = answer[1]
+        self._is_async[name] = answer[1]
         return answer
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self._suite.update_state_after_alloc(request.request_id, _tables(blocks.get_block_ids()))
+        self._suite.update_state_after_alloc(
+            name_of(request.request_id), _tables(blocks.get_block_ids())
+        )
 
     def build_connector_meta(self, scheduler_output: Any) -> Any:
         updates = []
@@ -54,13 +59,15 @@ class Relay(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
         self._lengths.pop(request.request_id, None)
-        return self._suite.request_finished(request.request_id, _tables(block_ids)), None
+        self._ids[name := name_of(request.request_id)] = request.request_id
+        return self._suite.request_finished(name, _tables(block_ids)), None
 
     def worker_output(self) -> Any:
         """What the worker half would report after a step."""
         finished = self._suite.get_finished()
-        ended = {name for name in finished.failed if self._is_async[name]}
-        output = KVConnectorOutput(set(finished.saved), ended.union(finished.loaded))
+        ended = {self._ids[name] for name in finished.failed if self._is_async[name]}
+        saved, loaded = ({self._ids[n] for n in done} for done in (finished.saved, finished.loaded))
+        output = KVConnectorOutput(saved, ended | loaded)
         if len(self._kv_cache_config.kv_cache_groups) == 1:
             output.invalid_block_ids = {page for row in finished.failed.values() for page in row}
         else:
@@ -71,7 +78,7 @@ class Relay(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         starts = [0] * len(block_ids) if replaces else self._lengths[name]
         rows = list(zip(starts, _tables(block_ids), strict=True))
         self._lengths[name] = [start + len(row) for start, row in rows]
-        return [protocol.TableUpdate(name, group, *row) for group, row in enumerate(rows)]
+        return [protocol.TableUpdate(name_of(name), group, *row) for group, row in enumerate(rows)]
 
     def _on_worker(self, *arguments: object, **keywords: object) -> None:
         raise NotImplementedError("the suite plays the worker, so vLLM's is never started")

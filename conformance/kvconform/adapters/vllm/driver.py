@@ -1,11 +1,10 @@
 """What both drivers share: vLLM's description of a model, its requests, tables and pool."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
@@ -16,20 +15,28 @@ from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.request import Request
 
 from kvconform import protocol
+from kvconform.adapters.vllm.model import HEAD_SIZE, HEADS, dtype_of, layer_name, max_model_len
+from kvconform.adapters.vllm.reports import COUNTERS
 
 init_none_hash(sha256)
 SAMPLING = SamplingParams(max_tokens=2**30, ignore_eos=True)
 
 
-def _spec(layer: protocol.Layer, block: int, state_block: int, caching: bool) -> Any:
+def name_of(its_id: str) -> str:
+    """The suite's name for one of vLLM's requests."""
+    return its_id.rpartition("#")[0]
+
+
+def _spec(layer: protocol.Layer, setup: protocol.Setup, state_block: int, caching: bool) -> Any:
     """Pages of all kinds have one size, as vLLM's planner would pad them to."""
+    block, heads, dtype = setup.tokens_per_block, HEADS // setup.ranks, dtype_of(setup)
     if layer.kind == "recurrent":
         mode = "align" if caching else "none"
-        shapes, dtypes = ((8 * block,),), (torch.half,)
+        shapes = ((2 * block * heads * HEAD_SIZE,),)
         return specs.MambaSpec(
-            block_size=state_block, shapes=shapes, dtypes=dtypes, mamba_cache_mode=mode
+            block_size=state_block, shapes=shapes, dtypes=(dtype,), mamba_cache_mode=mode
         )
-    shape = {"block_size": block, "num_kv_heads": 1, "head_size": 4, "dtype": torch.half}
+    shape = {"block_size": block, "num_kv_heads": heads, "head_size": HEAD_SIZE, "dtype": dtype}
     if layer.kind == "window":
         return specs.SlidingWindowSpec(**shape, sliding_window=layer.window)
     return specs.FullAttentionSpec(**shape)
@@ -41,7 +48,7 @@ class Driver:
 
     def __init__(self, setup: protocol.Setup) -> None:
         self.block = setup.tokens_per_block
-        self.max_model_len = setup.llm_args["max_seq_len"]
+        self.max_model_len = max_model_len(setup)
         self.caching = setup.llm_args["kv_cache_config"].get("enable_block_reuse", True)
         # Without prefix caching, vLLM gives a request one Mamba block for its whole life.
         state_block = self.block if self.caching else self.max_model_len
@@ -50,7 +57,7 @@ class Driver:
             self.members.setdefault(layer, []).append(index)
         groups = [
             specs.KVCacheGroupSpec(
-                [f"layer.{i}" for i in indices], _spec(layer, self.block, state_block, self.caching)
+                list(map(layer_name, indices)), _spec(layer, setup, state_block, self.caching)
             )
             for layer, indices in self.members.items()
         ]
@@ -64,9 +71,11 @@ class Driver:
             None if self.keeps_every_block else interval
         )
         self.requests: dict[str, Any] = {}
-        self._hasher = get_request_block_hasher(self.block, sha256)
+        self._draft_pages = -(-setup.max_drafts // self.block)
+        is_hashed = self.caching or setup.store
+        self._hasher = get_request_block_hasher(self.block, sha256) if is_hashed else None
 
-    def translate(self, request: protocol.Request) -> Any:
+    def translate(self, request: protocol.Request, its_id: str = "") -> Any:
         lora = request.scope.lora_id
         media = [
             MultiModalFeatureSpec(
@@ -78,7 +87,7 @@ class Driver:
             for item in request.media
         ]
         return Request(
-            request.id,
+            its_id or request.id,
             request.tokens,
             SAMPLING,
             None,
@@ -86,7 +95,7 @@ class Driver:
             # vLLM's adapter ids begin at 1.
             lora_request=None if lora is None else LoRARequest(str(lora), lora + 1, f"/{lora}"),
             cache_salt=request.scope.salt,
-            block_hasher=self._hasher if self.caching else None,
+            block_hasher=self._hasher,
         )
 
     def copies(self, block_copies: Sequence[Any]) -> list[protocol.Copy]:
@@ -112,16 +121,17 @@ class Driver:
                 recovers_async_loads=True,
                 # With several groups vLLM refuses, by design, to hear of single failed blocks.
                 recovers_sync_loads=len(self.members) == 1,
+                # The pages of rejected drafts stay, for the next.
+                spare_pages=self._draft_pages,
                 quirks=(),
+                counters=COUNTERS,
+                announces_copies=True,
             ),
         )
 
-    def append(self, sampled: Mapping[str, int]) -> None:
-        for name, token in sampled.items():
-            self.requests[name].append_output_token_ids(token)
-
     def slots(self, request: str, group: int, start: int, stop: int) -> NDArray[np.int64]:
-        table = np.array(self.manager.get_block_ids(request)[group], np.int64)
+        its_id = self.requests[request].request_id
+        table = np.array(self.manager.get_block_ids(its_id)[group], np.int64)
         size = self.cache_config.kv_cache_groups[group].kv_cache_spec.block_size
         positions = np.arange(start, min(stop, len(table) * size))
         return np.asarray(table[positions // size] * self.block + positions % self.block)

@@ -24,6 +24,10 @@ class ManagerDriver(Driver):
         self.requests[request.id] = self.translate(request)
         return protocol.Admission.QUEUED
 
+    def append(self, sampled: Mapping[str, int]) -> None:
+        for name, token in sampled.items():
+            self.requests[name].append_output_token_ids(token)
+
     def reserve(self, wanted: Mapping[str, int]) -> protocol.Reservation:
         self.manager.new_step_starts()
         granted = {}

@@ -2,6 +2,24 @@
 
 import torch
 
+from kvconform.protocol import Setup
+
+HEADS, HEAD_SIZE = 4, 8
+
+
+def layer_name(index: int) -> str:
+    return f"model.layers.{index}.self_attn.attn"
+
+
+def max_model_len(setup: Setup) -> int:
+    """vLLM counts the token that is sampled after the last that has KV."""
+    return int(setup.llm_args["max_seq_len"]) + 1
+
+
+def dtype_of(setup: Setup) -> torch.dtype:
+    is_bfloat = setup.llm_args["kv_cache_config"].get("dtype") == "bfloat16"
+    return torch.bfloat16 if is_bfloat else torch.float16
+
 
 class EmptyForCausalLM(torch.nn.Module):
     def __init__(self, vllm_config: object, prefix: str = "") -> None:

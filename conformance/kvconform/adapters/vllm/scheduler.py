@@ -1,114 +1,176 @@
-"""Drives vLLM's `Scheduler`. It picks its own batches, within the token budget that is wanted."""
+"""Drives vLLM's scheduler. It picks its own batches, within the token budget that is wanted."""
 
-import json
+import sys
 from collections import deque
 from collections.abc import Mapping
-from functools import cache
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from dataclasses import dataclass, field
 from typing import Any
+from uuid import uuid4
 
-from vllm import ModelRegistry
-from vllm import config as configs
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
-from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.request import RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
 from kvconform import protocol
-from kvconform.adapters.vllm import connector
-from kvconform.adapters.vllm.driver import Driver
-from kvconform.adapters.vllm.model import EmptyForCausalLM
-
-_MAX_REQUESTS = 1024
+from kvconform.adapters.vllm import connector, reports
+from kvconform.adapters.vllm.config import engine_config, transfer_config
+from kvconform.adapters.vllm.driver import Driver, name_of
 
 
-@cache
-def _engine_config(
-    block: int, max_model_len: int, step_tokens: int, caching: bool, has_connector: bool
-) -> Any:
-    # A real architecture would be inspected in a slow subprocess that needs more packages.
-    ModelRegistry.register_model(EmptyForCausalLM.__name__, EmptyForCausalLM)
-    description = {
-        "architectures": [EmptyForCausalLM.__name__],
-        "model_type": "llama",
-        "max_position_embeddings": max_model_len,
-    }
-    with TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(description))
-        model = configs.ModelConfig(model=folder, skip_tokenizer_init=True, dtype="float16")
-        transfer = configs.KVTransferConfig(
-            kv_connector=connector.Relay.__name__,
-            kv_connector_module_path=connector.__name__,
-            kv_role="kv_both",
-            kv_load_failure_policy="recompute",
-        )
-        return configs.VllmConfig(
-            model_config=model,
-            device_config=configs.DeviceConfig("cpu"),
-            cache_config=configs.CacheConfig(block_size=block, enable_prefix_caching=caching),
-            scheduler_config=configs.SchedulerConfig(
-                max_model_len=max_model_len,
-                is_encoder_decoder=False,
-                max_num_seqs=_MAX_REQUESTS,
-                max_num_batched_tokens=max(step_tokens, _MAX_REQUESTS),
-                async_scheduling=False,
-            ),
-            kv_transfer_config=transfer if has_connector else None,
-        )
+@dataclass
+class _Output:
+    """vLLM expects a token with the step that samples it, and the suite tells it only later."""
+
+    tokens: list[int]
+    """The prompt, and all that has been appended or accepted."""
+    drafts: list[int] = field(default_factory=list)
+    """As proposed."""
+    computed_drafts: list[int] = field(default_factory=list)
+    """Those of the last step, until vLLM has been told how many of them stand."""
+    has_token: bool = True
+    """False from an `accept` to the next `append`."""
 
 
 class SchedulerDriver(Driver):
-    def __init__(self, setup: protocol.Setup) -> None:
+    def __init__(self, setup: protocol.Setup, *, is_async: bool) -> None:
         super().__init__(setup)
-        step_tokens = setup.llm_args.get("max_num_tokens", self.max_model_len)
-        config = _engine_config(
-            self.block, self.max_model_len, step_tokens, self.caching, bool(setup.connector)
-        )
+        self._is_async = is_async
+        self.config = config = engine_config(setup, is_async=is_async)
         config.cache_config.num_gpu_blocks = self.cache_config.num_blocks
-        aligned = self.caching and self.cache_config.has_mamba_layers
-        config.cache_config.mamba_cache_mode = "align" if aligned else "none"
-        self._scheduler = Scheduler(
-            config, self.cache_config, StructuredOutputManager(config), block_size=self.common_block
+        retention = self.cache_config.prefix_cache_retention_interval
+        config.cache_config.prefix_cache_retention_interval = retention
+        self.attach_connector(setup)
+        self.scheduler = config.scheduler_config.get_scheduler_cls()(
+            config,
+            self.cache_config,
+            StructuredOutputManager(config),
+            block_size=self.common_block,
+            log_stats=True,
         )
-        self.manager, self.requests = self._scheduler.kv_cache_manager, self._scheduler.requests
+        self.manager = self.scheduler.kv_cache_manager
         # The encoder budget that a multimodal model would bring.
-        self._scheduler.max_num_encoder_input_tokens = self.max_model_len
-        self._scheduler.encoder_cache_manager = EncoderCacheManager(self.max_model_len)
+        self.scheduler.max_num_encoder_input_tokens = self.max_model_len
+        self.scheduler.encoder_cache_manager = EncoderCacheManager(self.max_model_len)
+        self.scheduler.kv_event_publisher = self._events = reports.Events()
+        self._counts = reports.Counts()
         if setup.connector:
-            self._scheduler.connector.attach(setup.connector)
-        self._steps: deque[Any] = deque()
+            self.scheduler.connector.attach(setup.connector)
+        self.steps: deque[Any] = deque()
+        self._outputs: dict[str, _Output] = {}
+
+    def attach_connector(self, setup: protocol.Setup) -> None:
+        if setup.connector:
+            relay = connector.Relay.__name__, connector.__name__
+            self.config.kv_transfer_config = transfer_config(*relay, {})
+
+    def connector_output(self, step: Any) -> Any:
+        return self.scheduler.connector and self.scheduler.connector.worker_output()
 
     def admit(self, request: protocol.Request) -> protocol.Admission:
-        self._scheduler.add_request(self.translate(request))
+        # As in vLLM's own front end, an id gets a suffix and so never comes twice.
+        self.requests[request.id] = self.translate(request, f"{request.id}#{uuid4().hex[:8]}")
+        self._outputs[request.id] = _Output(list(request.tokens))
+        self._events.learn(request)
+        self.scheduler.add_request(self.requests[request.id])
         return protocol.Admission.QUEUED
 
+    def append(self, sampled: Mapping[str, int]) -> None:
+        for name, token in sampled.items():
+            self._outputs[name].tokens.append(token)
+            self._outputs[name].has_token = True
+            if not self._is_async:
+                self._deliver(name)
+
+    def propose(self, request: str, drafts: list[int]) -> None:
+        self._outputs[request].drafts = drafts
+        proposed = DraftTokenIds([self.requests[request].request_id], [list(drafts)])
+        self.scheduler.update_draft_token_ids(proposed)
+
+    def accept(self, request: str, count: int) -> None:
+        output = self._outputs[request]
+        output.tokens += output.drafts[:count]
+        output.has_token, self.requests[request].spec_token_ids = not output.computed_drafts, []
+
     def reserve(self, wanted: Mapping[str, int]) -> protocol.Reservation:
-        limit = self._scheduler.scheduler_config.max_num_batched_tokens
-        self._scheduler.max_num_scheduled_tokens = min(sum(wanted.values()), limit)
-        step = self._scheduler.schedule()
-        self._steps.append(step)
+        """An asynchronous scheduler plans this step before it hears the tokens of the last."""
+        for name, request in self.requests.items():
+            output, known = self._outputs[name], len(self._outputs[name].tokens)
+            lacks_token = request.num_tokens + request.num_output_placeholders > known
+            waits = lacks_token and request.num_computed_tokens >= request.num_tokens
+            request.next_decode_eligible_step = sys.maxsize * bool(waits or output.computed_drafts)
+        limit = self.scheduler.scheduler_config.max_num_batched_tokens
+        self.scheduler.max_num_scheduled_tokens = min(sum(wanted.values()), limit)
+        self.steps.append(step := self.scheduler.schedule())
         granted = {}
-        for name, count in step.num_scheduled_tokens.items():
-            stop = self.requests[name].num_computed_tokens
-            granted[name] = range(stop - count, stop)
-        copies = self.copies(step.kv_cache_block_copies or ())
-        return protocol.Reservation(granted, step.preempted_req_ids or (), copies)
+        for its_id, count in step.num_scheduled_tokens.items():
+            stop = self.scheduler.requests[its_id].num_computed_tokens
+            granted[name_of(its_id)] = range(stop - count, stop)
+        for name in self.requests:
+            self._deliver(name)
+        preempted = list(map(name_of, step.preempted_req_ids or ()))
+        return protocol.Reservation(granted, preempted, self.listed_copies(step))
+
+    def listed_copies(self, step: Any) -> list[protocol.Copy]:
+        return self.copies(step.kv_cache_block_copies or ())
 
     def computed(self, granted: Mapping[str, range]) -> None:
-        step = self._steps.popleft()
-        names = list(step.num_scheduled_tokens)
-        # Sampled tokens arrive through `append`, so none is reported here.
-        output = ModelRunnerOutput(names, {name: index for index, name in enumerate(names)})
-        if self._scheduler.connector:
-            output.kv_connector_output = self._scheduler.connector.worker_output()
-        self._scheduler.update_from_output(step, output)
+        step = self.steps.popleft()
+        self._report(step, [], self.connector_output(step))
+        for name, request in self.requests.items():
+            if drafts := step.scheduled_spec_decode_tokens.get(request.request_id):
+                self._outputs[name].computed_drafts = drafts
+                self._outputs[name].has_token = False
+            if name in granted:
+                self._deliver(name)
 
     def release(self, request: str, reason: protocol.Reason) -> None:
+        self._deliver(request)
+        if self._awaits_output(self.requests[request]):
+            self.append({request: 0})  # Its last step has sampled a token that nobody will compute.
+            self._deliver(request)
         stopped = reason == "finished"
         status = RequestStatus.FINISHED_STOPPED if stopped else RequestStatus.FINISHED_ABORTED
-        self._scheduler.finish_requests(request, status)
+        self.scheduler.finish_requests(self.requests.pop(request).request_id, status)
+        del self._outputs[request]
+
+    def take_stats(self) -> protocol.Stats:
+        return self._counts.take()
+
+    def request_stats(self, request: str) -> protocol.Stats:
+        """It counts no blocks."""
+        return protocol.Stats()
+
+    def take_events(self) -> list[protocol.Stored | protocol.Removed]:
+        return self._events.take(self.manager.take_events())
 
     def close(self) -> None:
-        self._scheduler.shutdown()
+        self.scheduler.shutdown()
+
+    def _deliver(self, name: str) -> None:
+        """Give vLLM the tokens that it lacks, as the late output of the step that sampled them."""
+        request, output = self.requests[name], self._outputs[name]
+        tokens = output.tokens[request.num_tokens :]
+        is_running = request.status == RequestStatus.RUNNING
+        if self._awaits_output(request) and tokens and output.has_token:
+            step, its_id = SchedulerOutput.make_empty(), request.request_id
+            step.num_scheduled_tokens[its_id] = 1
+            step.scheduled_spec_decode_tokens[its_id] = output.computed_drafts
+            request.num_in_flight_tokens += 1
+            self._report(step, [tokens if output.computed_drafts else tokens[:1]])
+            output.computed_drafts = []
+        elif not (is_running and (request.num_output_placeholders or output.computed_drafts)):
+            request.append_output_token_ids(tokens)
+            output.computed_drafts, output.has_token = [], True
+
+    @staticmethod
+    def _awaits_output(request: Any) -> bool:
+        has_run = request.num_computed_tokens - request.num_in_flight_tokens >= request.num_tokens
+        return bool(has_run and request.status == RequestStatus.RUNNING)
+
+    def _report(self, step: Any, sampled: list[list[int]], from_connector: Any = None) -> None:
+        ids = list(step.num_scheduled_tokens)
+        output = ModelRunnerOutput(ids, {its: index for index, its in enumerate(ids)}, sampled)
+        output.kv_connector_output = from_connector
+        self._counts.add(self.scheduler.update_from_output(step, output))

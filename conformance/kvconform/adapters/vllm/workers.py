@@ -1,0 +1,123 @@
+"""The workers' side of a real connector: KV tensors, and the calls of vLLM's model runner."""
+
+from dataclasses import replace
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from vllm.config import set_current_vllm_config
+from vllm.distributed.kv_transfer import kv_transfer_state
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.forward_context import set_forward_context
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.utils import allocate_kv_cache
+
+from kvconform.adapters.vllm.config import with_sections
+from kvconform.adapters.vllm.model import HEAD_SIZE, HEADS, layer_name
+
+
+class Tensors:
+    """Of one rank. A slot's four 16-bit words lie in the model's four heads, which ranks divide."""
+
+    def __init__(self, config: Any, cache_config: Any, rank: int) -> None:
+        heads = HEADS // config.parallel_config.world_size
+        self._heads = slice(rank * heads, (rank + 1) * heads)
+        self._block = config.cache_config.block_size
+        layout = config.cache_config.get_resolved_kv_cache_layout()
+        caches = allocate_kv_cache(cache_config, torch.device("cpu"), layout)
+        self.by_layer = {name: caches[name] for name in map(layer_name, range(len(caches)))}
+        self._axes = [(cache.shape, cache.stride()) for cache in self.by_layer.values()]
+
+    @cached_property
+    def _words(self) -> list[NDArray[np.int16]]:
+        """Made late: LMCache moves CPU tensors to shared memory, and sorts their axes there."""
+        shape = (-1, self._heads.stop - self._heads.start, self._block, 2, HEAD_SIZE)
+        return [
+            cache.as_strided(*axes).view(torch.int16).view(shape).numpy()
+            for cache, axes in zip(self.by_layer.values(), self._axes, strict=True)
+        ]
+
+    def prepare(self, step: Any) -> None:
+        """In place of the two kernels of `GPUModelRunner.update_requests`."""
+        for words in self._words:
+            words[step.new_block_ids_to_zero or []] = 0
+        for words in self._words:
+            for copy in step.kv_cache_block_copies or ():
+                words[copy.dst_block_id] = words[copy.src_block_id]
+
+    def write(
+        self, layer: int, plane: int, slots: NDArray[np.int64], words: NDArray[np.int16]
+    ) -> None:
+        pages, offsets = np.divmod(slots, self._block)
+        self._words[layer][pages, :, offsets, plane] = words[:, self._heads, None]
+
+    def read(self, layer: int, plane: int, slots: NDArray[np.int64]) -> NDArray[np.int16]:
+        pages, offsets = np.divmod(slots, self._block)
+        return np.asarray(self._words[layer][pages, :, offsets, plane, -1])
+
+
+class _Inert:
+    def __getattr__(self, name: str) -> "_Inert":
+        return self
+
+    def __call__(self, *arguments: object) -> "_Inert":
+        return self
+
+
+class _Opening(_Inert):
+    """The parts of a model runner that touch KV before the model runs."""
+
+    encoder_cache = aux_output_connector = None
+
+    def __init__(self, connector: Any, tensors: Tensors, step: Any) -> None:
+        self.update_requests = tensors.prepare
+        self.kv_connector = connector
+        connector.no_forward = lambda _: connector.pre_forward(step)
+
+
+class Worker:
+    def __init__(self, config: Any, cache_config: Any, rank: int, tensors: Tensors) -> None:
+        self._config, self._tensors, self._caches = with_sections(config), tensors, tensors.by_layer
+        self._config.parallel_config.rank = rank
+        layers = {name: SimpleNamespace(kv_cache=cache) for name, cache in self._caches.items()}
+        self._config.compilation_config.static_forward_context = layers
+        with set_current_vllm_config(self._config):
+            role = KVConnectorRole.WORKER
+            self.connector = KVConnectorFactory.create_connector(self._config, role, cache_config)
+            kv_transfer_state._KV_CONNECTOR_AGENT = self.connector
+            self._runner = ActiveKVConnector(self._config, self._caches)
+        self._failed: set[int] = set()
+
+    def start_step(self, step: Any) -> set[int]:
+        """Returns the blocks whose load has failed."""
+        with self._forward_context(step):
+            # Told of no tokens, vLLM's runner stops where the model would begin. So it is its own
+            # code that orders the connector's calls and the writes to new blocks.
+            opening = _Opening(self._runner, self._tensors, step)
+            GPUModelRunner.execute_model(opening, replace(step, total_num_scheduled_tokens=0))
+            for name in self._layers_run(step):
+                self.connector.wait_for_layer_load(name)
+        self._failed = set(self.connector.get_block_ids_with_load_errors())
+        return self._failed
+
+    def end_step(self, step: Any) -> Any:
+        with self._forward_context(step):
+            for name, metadata in self._layers_run(step).items():
+                self.connector.save_kv_layer(name, self._caches[name], metadata)
+        self._runner.finish_forward()
+        output = self._runner.post_forward(step.finished_req_ids)
+        output.invalid_block_ids |= self._failed
+        return ModelRunnerOutput([], {}, kv_connector_output=output)
+
+    def _layers_run(self, step: Any) -> dict[str, object]:
+        """Each with its attention metadata, which is empty: no kernel needs any."""
+        return dict.fromkeys(self._caches if step.num_scheduled_tokens else (), SimpleNamespace())
+
+    def _forward_context(self, step: Any) -> Any:
+        return set_forward_context(self._layers_run(step) or None, self._config)
