@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -49,6 +50,7 @@ BACKENDS = {
         # Its longest cases pass the default limit on a busy machine.
         runs={
             "baseline.json": ["--timeout=120"],
+            "baseline-any-chunks.json": ["--timeout=120", "--impl-option=chunks=any"],
             "baseline-python.json": ["--timeout=120", "--impl-option=core=python"],
         },
     ),
@@ -69,10 +71,20 @@ BACKENDS = {
         runs={
             "baseline.json": ["--require=core"],
             "baseline-prompt-end.json": ["--require=core", "--impl-option=retention=prompt_end"],
+            "baseline-async.json": ["--require=core", "--impl-option=scheduling=async"],
             "baseline-manager.json": ["--require=core", "--impl-option=driver=manager"],
         },
     ),
 }
+LMCACHE = Backend(
+    with_dependencies="""
+        aiofile aiofiles blake3 cryptography httpx numba nvtx opentelemetry-api opentelemetry-sdk
+        opentelemetry-exporter-prometheus redis sortedcontainers uvicorn
+    """,
+    without_dependencies="lmcache==0.5.6",
+    runs={},
+)
+HICACHE = "ninja setproctitle"
 NO_USAGE_REPORTS = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
 
 EXAMPLES = {
@@ -175,6 +187,27 @@ def backends(session: nox.Session) -> None:
         # Each script shows a bug with the backend's calls alone, and fails once the bug is gone.
         for script in sorted(folder.glob("_all.py")) or sorted(folder.glob("[!_]*.py")):
             session.run(environment.python, script, env=NO_USAGE_REPORTS)
+        for test in ROOT.glob(f"tests/backends/test_{name}.py"):
+            session.run(environment.python, "-m", "pytest", "-q", test, env=NO_USAGE_REPORTS)
+
+
+@nox.session
+def connectors(session: nox.Session) -> None:
+    """Install real connectors and their servers, and test them: `-- [NAME...] [ARGS]`."""
+    environment = backend_environment(session, "sglang", "vllm")
+    environment.install(*LMCACHE.with_dependencies.split(), *HICACHE.split())
+    environment.install("--no-deps", LMCACHE.without_dependencies)
+    redis = ROOT / ".nox" / "redis"
+    if not (shutil.which("redis-server") or redis.exists()):
+        create = ["create", "--yes", f"--prefix={redis}", "--channel=conda-forge", "redis-server"]
+        session.run("micromamba", *create, external=True, silent=True)
+    variables = NO_USAGE_REPORTS | {"PATH": f"{os.environ['PATH']}{os.pathsep}{redis / 'bin'}"}
+    with session.chdir(session.invoked_from):
+        session.run(
+            environment.python, ROOT / "tools/connectors.py", *session.posargs, env=variables
+        )
+        for script in [] if session.posargs else sorted(ROOT.glob("backends/connectors/[!_]*.py")):
+            session.run(environment.python, script, env=variables)
 
 
 @nox.session

@@ -1,0 +1,27 @@
+"""Shows that LMCache serves KV across LoRA adapters and data types."""
+
+import sys
+from typing import Any
+
+from _engine import Engine, verdict
+from _lmcache import server
+from vllm.lora.request import LoRARequest
+
+
+def serve(
+    what: str, extra: dict[str, Any], engine: dict[str, Any], **details: Any
+) -> tuple[int, bool]:
+    instance = Engine("LMCacheMPConnector", extra, **engine)
+    hit, is_right = instance.serve(what, **details)
+    instance.close()
+    print(f"{what}: a hit of {hit}, which holds {'the same' if is_right else 'other'} values")
+    return hit, is_right
+
+
+if __name__ == "__main__":
+    with server() as extra:
+        serve("first", extra, {})
+        control = serve("again", extra, {})
+        lora = serve("LoRA", extra, {}, lora_request=LoRARequest("adapter", 1, "/adapter"))
+        dtype = serve("bfloat16", extra, {"dtype": "bfloat16"})
+    sys.exit(verdict(all(control) and bool(lora[0] or not dtype[1])))

@@ -1,0 +1,150 @@
+"""Runs real connectors against their baselines, each with the servers that it needs."""
+
+import argparse
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+FOLDER = Path(__file__).resolve().parents[1] / "backends" / "connectors"
+HOST = "127.0.0.1"
+START_SECONDS = 120
+CHUNK = 4
+
+Options = dict[str, str]
+
+
+@contextmanager
+def server(command: list[str], folder: str) -> Iterator[int]:
+    """On a free port of this machine alone, which `{port}` in the command stands for."""
+    with socket.create_server((HOST, 0)) as probe:
+        port = probe.getsockname()[1]
+    log = Path(folder, f"{port}.log")
+    words = [word.replace("{port}", str(port)) for word in command]
+    with log.open("w") as output:
+        process = subprocess.Popen(words, stdout=output, stderr=output, cwd=folder)
+    try:
+        deadline = time.monotonic() + START_SECONDS
+        while not _answers(port):
+            if process.poll() is not None or time.monotonic() > deadline:
+                sys.exit(f"{' '.join(words)} did not start:\n{log.read_text()[-2000:]}")
+            time.sleep(0.1)
+        yield port
+    finally:
+        process.kill()
+        process.wait()
+
+
+def _answers(port: int) -> bool:
+    with socket.socket() as client:
+        return client.connect_ex((HOST, port)) == 0
+
+
+@contextmanager
+def lmcache(back_end: dict[str, object], folder: str) -> Iterator[Options]:
+    """Its memory is only a buffer, so every hit comes from the back end, as after a restart."""
+    flags = f"""
+        -m lmcache.v1.multiprocess.server --host={HOST} --port={{port}} --chunk-size={CHUNK}
+        --supported-transfer-mode=auto --l1-size-gb=0.25 --no-l1-use-lazy --eviction-policy=LRU
+        --l2-store-policy=skip_l1 --disable-observability
+    """
+    command = [sys.executable, *flags.split(), f"--l2-adapter={json.dumps(back_end)}"]
+    with server(command, folder) as port:
+        # On a GPU the server moves the KV itself. On a CPU that has to be asked for.
+        extra = {"host": f"tcp://{HOST}", "port": port, "mp_transfer_mode": "lmcache_driven"}
+        yield {"extra": json.dumps({f"lmcache.mp.{key}": value for key, value in extra.items()})}
+
+
+@contextmanager
+def lmcache_on_files(folder: str) -> Iterator[Options]:
+    entries = f"{folder}/entries"
+    with lmcache({"type": "fs", "base_path": entries}, folder) as options:
+        yield options | {"entries": entries}
+
+
+@contextmanager
+def lmcache_on_redis(folder: str) -> Iterator[Options]:
+    redis = ["redis-server", "--bind", HOST, "--port", "{port}", "--save", ""]
+    with server(redis, folder) as port:
+        back_end = {"type": "resp", "host": HOST, "port": port, "num_workers": 2}
+        with lmcache(back_end, folder) as options:
+            yield options | {"entries": f"redis://{HOST}:{port}"}
+
+
+@dataclass(frozen=True)
+class Run:
+    impl: str
+    options: Options
+    servers: Callable[[str], AbstractContextManager[Options]] | None = None
+    flags: list[str] = field(default_factory=lambda: ["-n2"])
+
+
+_FILE_TIER = {
+    "cpu_bytes_to_use": "{bytes}",
+    "spec_name": "TieringOffloadingSpec",
+    "secondary_tiers": [
+        {"type": "fs", "root_dir": "{store}", "n_read_threads": 2, "n_write_threads": 2}
+    ],
+}
+_LMCACHE = {
+    "connector": "LMCacheMPConnector",
+    "blocks": "2,4",
+    "granularity": str(CHUNK),
+    # On a CPU it moves a view of each Mamba tensor to shared memory, and not the tensor.
+    "without": "recurrent",
+}
+_FILES = {"extra": json.dumps(_FILE_TIER), "shared": "yes", "threads": "yes"}
+
+RUNS = {
+    "example": Run("vllm", {"connector": "ExampleConnector"}),
+    "offloading-cpu": Run("vllm", {"connector": "OffloadingConnector"}),
+    "offloading-files": Run("vllm", {"connector": "OffloadingConnector", **_FILES}),
+    "simple-cpu": Run("vllm", {"connector": "SimpleCPUOffloadConnector"}),
+    "multi": Run("vllm", {"connector": "MultiConnector"}),
+    # With one worker, no other case's entries are damaged.
+    "lmcache-files": Run("vllm", _LMCACHE, lmcache_on_files, ["-n1"]),
+    "lmcache-redis": Run("vllm", _LMCACHE, lmcache_on_redis, ["-n1"]),
+    "hicache": Run("sglang", {"connector": "HiCache"}),
+}
+
+
+def gate(name: str, arguments: list[str]) -> int:
+    run, baseline = RUNS[name], FOLDER / f"{name}.json"
+    with (
+        TemporaryDirectory() as folder,
+        run.servers(folder) if run.servers else nullcontext({}) as addresses,
+    ):
+        options = [f"--impl-option={k}={v}" for k, v in (run.options | addresses).items()]
+        command = [sys.executable, "-m", "kvconform", "run", f"--impl={run.impl}", *options]
+        status = subprocess.call([*command, f"--baseline={baseline}", *run.flags, *arguments])
+    if addresses and "--update-baseline" in arguments and baseline.exists():
+        # The next run has other ports and folders.
+        document = json.loads(baseline.read_text()) | {"options": None}
+        baseline.write_text(json.dumps(document, indent=1, ensure_ascii=False) + "\n")
+    return status
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog="Other arguments, as --flag=VALUE, go to `kvconform run`."
+    )
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of: {', '.join(RUNS)}")
+    arguments, more = parser.parse_known_args()
+    if unknown := set(arguments.names) - RUNS.keys():
+        parser.error(f"no run is called {min(unknown)!r}")
+    os.environ["DO_NOT_TRACK"] = "1"
+    os.environ.setdefault("LMCACHE_LOG_LEVEL", "WARNING")
+    # SGLang compiles its hash function with the `ninja` that is beside this interpreter.
+    os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
+    return max(gate(name, more) for name in arguments.names or RUNS)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
