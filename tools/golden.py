@@ -29,9 +29,12 @@ def config_page() -> str:
     return f"{prose}{TABLES_MARK}\n{config.field_tables()}"
 
 
-def backends_page() -> str:
-    before, _, after = (ROOT / "docs/backends.md").read_text(encoding="utf-8").split(TABLE_MARK)
-    return TABLE_MARK.join([before, f"\n{backend_table.table(ROOT / 'backends')}\n", after])
+def with_table(page: str, table: Callable[[Path], str], folder: str) -> Callable[[], str]:
+    def produce() -> str:
+        before, _, after = (ROOT / page).read_text(encoding="utf-8").split(TABLE_MARK)
+        return TABLE_MARK.join([before, f"\n{table(ROOT / folder)}\n", after])
+
+    return produce
 
 
 def report_manifest_changes() -> None:
@@ -47,7 +50,10 @@ GENERATED: dict[str, Callable[[], str]] = {
     MANIFEST: lambda: config.manifest().text(),
     "golden/conditions.json": covering.text,
     "docs/config.md": config_page,
-    "docs/backends.md": backends_page,
+    "docs/backends.md": with_table("docs/backends.md", backend_table.table, "backends"),
+    "docs/connectors.md": with_table(
+        "docs/connectors.md", backend_table.connector_table, "backends/connectors"
+    ),
     "schemas/kv_cache_config.schema.json": as_json(config.cache_schema),
     "schemas/llm_args.schema.json": as_json(config.llm_args_schema),
     "docs/spec.md": render.markdown,
