@@ -60,6 +60,16 @@ class PrefixCache:
             self._take_over(request, block)
         return branch
 
+    def share(self, parent: Request, child: Request) -> None:
+        """A fork is a hit on a live request: it borrows the last block, and copies it to write."""
+        hit = Match(parent.history, parent.table.up_to(parent.history))
+        child.table = BlockTable(self._groups, hit, child.priority)
+        block, offset = divmod(hit.length, self._tokens_per_block)
+        child.borrowed = block if offset else None
+        if any(group.kind.is_recurrent for group in self._groups):
+            # Keys are only added to a block, but a state is overwritten.
+            parent.borrowed = child.borrowed
+
     def allocate(self, request: Request, length: int, *, loading: bool = False) -> Growth | None:
         """Make the request ready to grow to `length` tokens: in every group, or in none."""
         vacancies = request.table.vacancies(length, loading=loading)

@@ -2,6 +2,8 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
 
 from kvref.cache import PrefixCache
 from kvref.config import KvCacheConfig
@@ -51,6 +53,14 @@ class Lifecycle:
         if conversation and self.policy.min_snapshot and self.policy.name == "per_conversation":
             self.conversations.begin_turn(conversation, request)
 
+    def fork(self, parent: Request, child_id: RequestId) -> None:
+        # With all that they share committed, neither has to know what the other commits later.
+        self._commit(parent, closing=True)
+        parent.fast_path_end = 0
+        own: dict[str, Any] = {"conversation": None, "pending": [], "totals": {}, "_hashes": []}
+        self.live[child_id] = replace(parent, id=child_id, tokens=parent.tokens[:], **own)
+        self.cache.share(parent, self.live[child_id])
+
     def reserve(self, requests: Sequence[Request], counts: Iterable[int]) -> list[Grant]:
         """On the decode fast path no page is needed, so only a count moves."""
         self._refill([request for request in requests if request.reserved == request.fast_path_end])
@@ -69,7 +79,8 @@ class Lifecycle:
         if request.external and not self._may_run_after_load(request):
             return None
         start, points = request.reserved, request.commit_points
-        stop = min(start + count, len(request.tokens))
+        end = request.prompt_length if start < request.prompt_length else len(request.tokens)
+        stop = min(start + count, end)
         if (ahead := bisect_right(points, start)) < len(points):
             stop = min(stop, points[ahead])
         # A snapshot must be copied before the next step may overwrite it.
@@ -115,6 +126,15 @@ class Lifecycle:
         self.leaving[request.id] = self.live.pop(request.id)
         self._free_leavers()
 
+    def clear(self) -> None:
+        """Forget all KV. Live requests begin again."""
+        for request in self.live.values():
+            request.table.truncate(0)
+        self.conversations.close_all()
+        self.cache.clear()
+        for request in self.live.values():
+            self._restart(request)
+
     def begin_step(self, grants: list[Grant]) -> list[Grant]:
         """Returns those that stand: the load of a request may have failed already."""
         if not self.link:
@@ -157,7 +177,8 @@ class Lifecycle:
 
     def _fast_path_end(self, request: Request) -> int:
         """In decode, nothing happens until the request's pages are full, or one goes stale."""
-        if request.history < request.prompt_length or request.drafts or not request.resident:
+        is_ready = request.resident and request.borrowed is None and not request.drafts
+        if request.history < request.prompt_length or not is_ready:
             return 0
         end = min(request.table.extent * self._tokens_per_block, request.max_length)
         for group in self._freeing:
@@ -202,11 +223,15 @@ class Lifecycle:
         """Loaded pages are private until their step has run, so no other request has read them."""
         failed = link.failed_loads()
         for request in (self.live[i] for i in failed if i in self.live):
-            link.forget(request)
-            request.table.truncate(0)
-            request.external = 0
-            self._look_up(request)
+            self._restart(request)
         return failed
+
+    def _restart(self, request: Request) -> None:
+        if self.link:
+            self.link.forget(request)
+        request.table.truncate(0)
+        request.external = 0
+        self._look_up(request)
 
     def _free_leavers(self) -> None:
         for request_id in list(self.leaving):

@@ -22,7 +22,7 @@ from kvref.errors import (
 from kvref.events import Removed, Stored
 from kvref.group import blocks_for
 from kvref.keys import Media, ReuseScope, Tokens, token_array
-from kvref.layers import Layer
+from kvref.layers import Compressed, Layer
 from kvref.lifecycle import Lifecycle
 from kvref.notices import Notice
 from kvref.pages import Copy, Usage
@@ -30,7 +30,7 @@ from kvref.request import Request, RequestId
 from kvref.settings import read_settings
 from kvref.sizing import make_groups
 from kvref.stats import Stats
-from kvref.step import Grant, Granted, Step, block_table, grants_of, slot_mapping
+from kvref.step import Grant, Granted, SlotCopy, Step, block_table, grants_of, slot_mapping
 
 if TYPE_CHECKING:
     import torch
@@ -124,8 +124,7 @@ class KVCacheManager:
         `prefill_only` promises that the prompt's final chunk is the end (upstream's `is_end`), so
         its last page and state are moved into the cache instead of being copied.
         """
-        if request_id in self._live or request_id in self._requests.leaving:
-            raise DuplicateRequestError(f"request {request_id!r} is live, or still in a transfer")
+        self._check_is_new(request_id)
         if priority not in range(101):
             raise InvalidRequestError(f"a priority is an integer from 0 to 100, not {priority!r}")
         prompt, media = token_array(tokens), tuple(media)
@@ -150,6 +149,15 @@ class KVCacheManager:
         self._requests.begin(request, conversation and conversation.strip())
         return request.history + request.external
 
+    def fork(self, request_id: RequestId, child_id: RequestId) -> None:
+        """Add a request that goes on from the same tokens, for a parallel sample or a beam."""
+        request = self._live[request_id]
+        self._check_is_new(child_id)
+        self._check_can_generate(request, 0)
+        if request.history < len(request.tokens):
+            raise InvalidRequestError(f"request {request_id!r} has tokens left to compute")
+        self._requests.fork(request, child_id)
+
     def append(self, sampled: Mapping[Any, int]) -> None:
         """Add a generated token to each of these requests."""
         requests, tokens = self._find(sampled), token_array(sampled.values())
@@ -162,22 +170,41 @@ class KVCacheManager:
     def propose(self, request_id: RequestId, drafts: Tokens) -> None:
         """Add draft tokens, to be reserved and computed like others, then settled by `accept`."""
         request, tokens = self._live[request_id], token_array(drafts)
-        if any(group.kind.is_recurrent for group in self.groups):
-            raise InvalidRequestError("a recurrent state cannot be rewound, so it takes no drafts")
+        if self._requests.link and any(group.kind.is_recurrent for group in self.groups):
+            raise InvalidRequestError("a recurrent model with a connector takes no drafts")
         self._check_can_generate(request, len(tokens))
         request.tokens += tokens
         request.drafts, request.fast_path_end = len(tokens), 0
+        request.table.expect_drafts(range(request.reserved, len(request.tokens)))
 
     def accept(self, request_id: RequestId, count: int) -> None:
         """Keep this many of the request's drafts, and rewind the rest."""
         request = self._live[request_id]
-        self._check_is_between_steps(request)
         if count not in range(request.drafts + 1):
             raise InvalidRequestError(f"{request_id!r} has {request.drafts} drafts, not {count!r}")
-        del request.tokens[len(request.tokens) - request.drafts + count :]
-        request.drafts = 0
-        self._requests.shrink(request, min(request.history, len(request.tokens)))
-        self._requests.advance(request, request.reserved)
+        self.accept_path(request_id, range(count))
+
+    def accept_path(self, request_id: RequestId, path: Sequence[int]) -> list[SlotCopy]:
+        """Keep the drafts with these indices, as of a tree, and move them to consecutive slots.
+
+        Returns the moves. A manager with tensors has made them.
+        """
+        request = self._live[request_id]
+        self._check_is_between_steps(request)
+        first = len(request.tokens) - request.drafts
+        moves = [(first + draft, first + i) for i, draft in enumerate(path) if draft != i]
+        computed = request.history - first if moves else request.drafts
+        if list(path) != sorted(set(path).intersection(range(computed))):
+            raise InvalidRequestError(f"{path} are not computed drafts of {request_id!r}, in order")
+        if moves and any(isinstance(group.kind, Compressed) for group in self.groups):
+            raise InvalidRequestError("a compressed entry mixes its tokens, so it cannot be moved")
+        copies = self._move(request, moves) if moves else []
+        request.tokens[first:] = token_array(request.tokens[first + draft] for draft in path)
+        request.drafts, length = 0, min(request.history, len(request.tokens))
+        request.table.keep_state(moves[-1][0] if moves else length - 1, length)
+        self._requests.shrink(request, length)
+        self._requests.advance(request, length)
+        return copies
 
     def reserve(self, wanted: Mapping[Any, int]) -> Step:
         """Find slots for up to this many more tokens of each request, in the order given.
@@ -240,8 +267,20 @@ class KVCacheManager:
         """Forget every cached prefix, in all tiers, and every conversation."""
         if busy := [*self._live, *self._requests.leaving]:
             raise InvalidRequestError(f"the cache cannot be reset while {busy[0]!r} holds pages")
-        self._requests.conversations.close_all()
-        self._cache.clear()
+        self._requests.clear()
+
+    def update_weights(self, model: str | None = None) -> None:
+        """The weights have changed, or a LoRA id's have. Every live request begins again from 0.
+
+        `model` names the new ones for a connector. The old name would find the old KV in a store.
+        """
+        live = self._live.values()
+        unsettled = (r.id for r in live if r.drafts or r.reserved > r.history + r.external)
+        if busy := [*self.transferring, *unsettled]:
+            raise InvalidRequestError(f"{busy[0]!r} has a step, drafts or a transfer under way")
+        if self._requests.link:
+            self._requests.link.register(model)
+        self._requests.clear()
 
     def record_committed_blocks(self, request_id: RequestId) -> CommittedBlockRecord | None:
         """A record of what the request has committed, as `per_conversation` makes for each turn."""
@@ -286,6 +325,21 @@ class KVCacheManager:
     def usage(self, tier: int = 0) -> list[Usage]:
         """The page counts of each group: on the device, or in a tier below it."""
         return [group.pool.tiers[tier].usage() for group in self.groups]
+
+    def _move(self, request: Request, moves: Sequence[tuple[int, int]]) -> list[SlotCopy]:
+        """From and to these positions. A state is not moved: its page is."""
+        copies, first = [], moves[0][1]
+        for group in (group for group in self.groups if not group.kind.is_recurrent):
+            slots = request.table.slots(group, first, request.history)
+            sources, targets = slots[np.array(moves).T - first].tolist()
+            copies += [SlotCopy(group.index, *pair) for pair in zip(sources, targets, strict=True)]
+            for layer in group.layers if self._storage else ():
+                self.storage.copy_slots(layer, sources, targets)
+        return copies
+
+    def _check_is_new(self, request_id: RequestId) -> None:
+        if request_id in self._live or request_id in self._requests.leaving:
+            raise DuplicateRequestError(f"request {request_id!r} is live, or still in a transfer")
 
     def _find(self, ids: Iterable[RequestId]) -> list[Request]:
         return list(map(self._live.__getitem__, ids))

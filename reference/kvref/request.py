@@ -44,7 +44,7 @@ class Request:
     resident: bool = True
     """False while some of its pages may lie in a lower tier."""
     borrowed: int | None = None
-    """The block in which the hit ended, while it is still shared and must not be written to."""
+    """The block in which a hit or a fork ended, while it is shared and must not be written to."""
     commit_points: Sequence[int] = ()
     """The positions, ascending, at which a step must end so that a snapshot can be taken."""
     conversation: str | None = None

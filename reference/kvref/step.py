@@ -22,6 +22,12 @@ class Step(NamedTuple):
     """The page copies that come before the step. A manager with tensors has made them."""
 
 
+class SlotCopy(NamedTuple):
+    group: int
+    source: int
+    target: int
+
+
 class Granted(Mapping[Any, range]):
     """Makes its ranges when they are asked for. They would be a fifth of a decode step's work."""
 
@@ -62,6 +68,8 @@ def block_table(grants: Sequence[Grant], group: Group) -> PhysicalBlocks:
 
 def slot_mapping(grants: Sequence[Grant], group: Group) -> NDArray[np.int64]:
     """The slot of each token, request after request."""
+    if group.kind.is_recurrent and any(request.table.drafted for request, _, _ in grants):
+        return np.concatenate([request.table.slots(group, *span) for request, *span in grants])
     size, runs, shifts, counts = group.tokens_per_block, [np.empty(0, np.int64)], [], []
     blocks = tokens = 0
     for request, start, stop in grants:

@@ -20,6 +20,9 @@ class BlockTable:
         self.pages = hit.table.copy()
         self.extent: int = hit.table.shape[1]
         """No block from this one on has had a page."""
+        self.drafted = range(0)
+        """The positions that each have a state page of their own, as any may be the last kept."""
+        self._draft_pages = self.pages[:, :0]
         for group, row in self.rows():
             if stale := group.stale(hit.length):
                 row[stale.start : stale.stop] = NO_PAGE
@@ -38,7 +41,8 @@ class BlockTable:
     def vacancies(self, length: int, *, loading: bool) -> list[tuple[Group, Pages]]:
         """Views of the cells that need a page if the request is to have `length` tokens."""
         self._widen(blocks_for(length, self._tokens_per_block))
-        return [
+        for_drafts = [(g, cells[len(present(cells)) :]) for g, cells in self._states(0, length)]
+        return for_drafts + [
             (group, self.pages[group.index, run.start : run.stop])
             for group in self._groups
             for run in group.new_blocks(self.extent, length, loading=loading)
@@ -57,11 +61,24 @@ class BlockTable:
             self.pages[index, self.extent] = page
         self.extent += 1
 
+    def expect_drafts(self, positions: range) -> None:
+        """A state cannot be rewound, so the step stores one after each of these positions."""
+        if any(group.kind.is_recurrent for group in self._groups):
+            self.drafted = positions
+            self._draft_pages = np.full((len(self._groups), len(positions)), NO_PAGE, np.int64)
+
+    def keep_state(self, position: int, length: int) -> None:
+        """The state after this drafted position goes on, as that of the first `length` tokens."""
+        for group, kept in self._states(position, position + 1):
+            cell = self.up_to(length)[group.index, -1:]
+            cell[:], kept[:] = kept.copy(), cell.copy()
+        for group, cells in self._states(0, self.drafted.stop):
+            self._vacate(group, cells)
+        self.drafted = range(0)
+
     def drop(self, group: Group, blocks: range) -> None:
-        cells = self.pages[group.index, blocks.start : blocks.stop]
-        if blocks and len(pages := present(cells)):
-            group.pool.unlock(pages, self._priority)
-            cells[:] = NO_PAGE
+        if blocks:
+            self._vacate(group, self.pages[group.index, blocks.start : blocks.stop])
 
     def drop_expendable(self, group: Group, blocks: Pages) -> None:
         """They are evicted first, unless an earlier holder has given them its priority."""
@@ -75,6 +92,8 @@ class BlockTable:
         self.extent = min(self.extent, surplus.start)
         for group in self._groups:
             self.drop(group, surplus)
+        for group, cells in self._states(length, self.drafted.stop):
+            self._vacate(group, cells)
 
     def offload(self) -> None:
         """Move the pages that nobody else holds to the first lower tiers that have room."""
@@ -101,7 +120,23 @@ class BlockTable:
     def slots(self, group: Group, start: int, stop: int) -> NDArray[np.int64]:
         """The slot of each position in `[start, stop)`; negative where there is no page."""
         first, offset = divmod(start, self._tokens_per_block)
-        return group.slots(self.up_to(stop)[group.index, first:])[offset : offset + stop - start]
+        slots = group.slots(self.up_to(stop)[group.index, first:])[offset : offset + stop - start]
+        for _, cells in (found for found in self._states(start, stop) if found[0] is group):
+            slots[-len(cells) :] = group.pool.physical_of(cells)
+        return slots
+
+    def _states(self, start: int, stop: int) -> list[tuple[Group, Pages]]:
+        """Views of the cells of the drafted positions in `[start, stop)`, if there are any."""
+        first = self.drafted.start
+        if not self.drafted or stop <= max(start, first):
+            return []
+        cells = self._draft_pages[:, max(0, start - first) : stop - first]
+        return [(group, cells[group.index]) for group in self._groups if group.kind.is_recurrent]
+
+    def _vacate(self, group: Group, cells: Pages) -> None:
+        if len(pages := present(cells)):
+            group.pool.unlock(pages, self._priority)
+            cells[:] = NO_PAGE
 
     def _widen(self, blocks: int) -> None:
         if (have := self.pages.shape[1]) < blocks:

@@ -115,7 +115,8 @@ class PrefixTree:
             if len(vacant):
                 theirs[vacant] = mine[vacant]
                 self._placement.hang(group, node, vacant)
-            is_idle = group.pool.locks[theirs[taken]] == 0
+            # A merge renames the request's page, which a fork that shares it would not follow.
+            is_idle = (group.pool.locks[theirs[taken]] == 0) & (group.pool.locks[mine[taken]] == 1)
             if len(idle := taken[is_idle]):
                 group.pool.merge(theirs[idle], mine[idle])
                 mine[idle] = theirs[idle]

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
@@ -38,9 +39,8 @@ def load_connector(llm_args: LlmArgs) -> Halves | None:
 class ConnectorLink:
     def __init__(self, halves: Halves, layout: KvCacheLayout) -> None:
         self._scheduler, self.worker = halves
-        for half in halves:
-            half.register_kv_cache_layout(layout)
         self._layout, self._groups = layout, layout.groups
+        self.register(layout.model)
         self._tokens_per_block = layout.groups[0].tokens_per_block
         self._told: dict[Request, Tables] = {}
         self._allocated: set[Request] = set()
@@ -59,6 +59,11 @@ class ConnectorLink:
     @property
     def has_step(self) -> bool:
         return bool(self._metadata)
+
+    def register(self, model: str | None) -> None:
+        """At the start, and again whenever the weights change."""
+        for half in self._scheduler, self.worker:
+            half.register_kv_cache_layout(replace(self._layout, model=model))
 
     def offer(self, request: Request) -> None:
         """Ask how many tokens the connector can add to the request's hit."""

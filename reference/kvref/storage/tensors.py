@@ -76,6 +76,12 @@ class Storage:
     def write_page(self, group: int, physical: int, content: bytearray) -> None:
         self.rows(group)[physical].copy_(torch.frombuffer(content, dtype=torch.uint8))
 
+    def copy_slots(self, layer: int, sources: Sequence[int], targets: Sequence[int]) -> None:
+        """At once, on the model's stream."""
+        kv, slots = self.kv(layer), self.upload(np.array([sources, targets], np.int64))
+        pages, offsets = slots // kv.shape[2], slots % kv.shape[2]
+        kv[pages[1], :, offsets[1]] = kv[pages[0], :, offsets[0]]
+
     def upload(self, values: NDArray[np.integer]) -> torch.Tensor:
         """A device tensor of these numbers, without blocking."""
         return memory.upload(values, self.device)
