@@ -13,7 +13,7 @@ PUBLIC = {
         DeviceError Finished Group Implementation Layer Layout Manager Media Notice OwningTensors
         Parsed Parsing Pool Probing Quirk Reason Removed Request Reservation Resetting Reverting
         Scope Setup Speculating Stats Stored Suspending TableUpdate Tables Timed Timing Traits
-        Usage Entries Transferring
+        Usage Entries Transferring Forking SpeculatingOnTrees Updating
     """,
     "kvref": """
         CommittedBlockRecord Compressed ConnectorError Copy DuplicateRequestError FullAttention

@@ -38,7 +38,6 @@ NEVER_TOGETHER = {
         ["turn ends", "overlapping turns", "record released", "conversation closed"],
         "Under `per_conversation` the reference commits no reply.",
     ),
-    **each("drafts", ["hit on a state"], "Recurrent models take no drafts."),
 }
 
 
@@ -48,6 +47,10 @@ def notes():
     outcomes = {case.id: run_case(case, subject, found[case.id]).outcome for case in CASES}
     assert {name: outcome for name, outcome in outcomes.items() if outcome != "passed"} == {}
     return found
+
+
+OF_SERVING = {"fork", "tree of drafts", "new weights"}
+"""Each is held to its own stories, and not yet to meeting every other situation."""
 
 
 def reached(shown):
@@ -79,7 +82,11 @@ def stories_that_fall_short(notes):
 
 def pairs_not_reached(notes):
     """In one manager."""
-    managers = [shown for note in notes.values() for shown in note.situations]
+    managers = [
+        {name: shown[name] for name in shown.keys() - OF_SERVING}
+        for note in notes.values()
+        for shown in note.situations
+    ]
     together = {pair for shown in managers for pair in combinations(sorted(reached(shown)), 2)}
     return {*combinations(sorted(set().union(*managers)), 2)} - together
 

@@ -35,6 +35,7 @@ _LIKE_OTHERS = {
     *("prompt_that_can_never_fit_evicts_nothing", "turn_that_cannot_fit_leaves_the_records_alone"),
     *("requests_without_a_conversation_free_nothing", "closing_releases_every_record"),
     *("keys_that_differ_in_one_place,span", "keys_that_differ_in_one_place,lora"),
+    *("beams_are_reordered_and_pruned", "old_weights_leave_nothing_to_hit"),
     *("hit_at_every_length", "several_images_in_one_prompt", "busy_block_is_not_copied"),
 }
 """The default run tells these stories under one set of conditions, which has a store."""

@@ -8,6 +8,7 @@ from kvconform.cases import stories
 from kvconform.cases.conditions import conditioned_cases
 from kvconform.cases.config import config_cases
 from kvconform.cases.parity import parity_cases
+from kvconform.fuzz.serving import serving_cases
 from kvconform.fuzz.walks import walk_cases
 from kvconform.resources import shipped
 from kvconform.scenario.loading import ScenarioError, as_case, read_scenario
@@ -25,7 +26,7 @@ def catalog() -> list[Case]:
     if not golden:
         raise ScenarioError(f"the golden scenarios are missing from {folder}")
     generated = [*parity_cases(written), *conditioned_cases(stories()), *walk_cases()]
-    return [*written, *generated, *config_cases(), *golden]
+    return [*written, *generated, *serving_cases(), *config_cases(), *golden]
 
 
 def load_case(path: Path, case_id: str | None = None) -> Case:

@@ -26,6 +26,9 @@ _CHAPTERS = (
     "keys",
     "pressure",
     "scale",
+    "forks",
+    "speculation",
+    "weights",
 )
 
 

@@ -93,6 +93,8 @@ _CHAPTERS = [
     "hybrid",
     "snapshots",
     "conversations",
+    "forks",
+    "weights",
 ]
 _LEFT_OUT = {
     # They are about one size or one order of calls, or too long to be told a dozen times.
@@ -101,6 +103,7 @@ _LEFT_OUT = {
     *("thue_morse_prompts_do_not_collide", "memory_stays_flat_in_a_long_request"),
     *("abandoned_conversations_never_cause_a_refusal", "reuse_can_be_turned_off"),
     # All that they check is their own expectation.
+    "forks_share_their_whole_blocks",
     *("prompt_that_fills_the_pool_comes_twice", "overriding_the_policy_gives_a_warning"),
     *("listed_pages_are_evicted_last", "probe_holds_no_page", "probe_does_not_renew_a_prefix"),
 }

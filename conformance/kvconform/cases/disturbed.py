@@ -125,6 +125,11 @@ class Disturbed(Sim):
                 self._release(reason, self.live[seq.name], save)
         return None
 
+    def abort_all(self) -> None:
+        with self.telling(False):
+            super().abort_all()
+        self._elder, self._duplicates = None, {}
+
     def _disturbs(self, disturbance: str) -> bool:
         is_due = self._conditions.disturbance == disturbance and self._left > 0
         self._left -= is_due

@@ -21,6 +21,8 @@ def parity_cases(workloads: Iterable[Case]) -> Iterator[Case]:
         name, _, parameters = workload.id.removesuffix("]").partition("[")
         if name.startswith("every_order"):
             continue  # Their steps are taken by managers of their own.
+        if config.has_state and config.max_drafts:
+            continue  # A connector cannot be told of the drafts' states.
         small = config.setting("max_tokens") <= _MOST_PAGES * config.block
         # Upstream's connectors need reuse to be on.
         eligible = small and config.setting("enable_block_reuse", True)

@@ -38,6 +38,8 @@ class HitCheck:
                 self._lower_floor(seq)
             case events.Requeueing(seq, failed) if failed or self._state.config.store:
                 self._floors[seq] = min(seq.local_hit, self._lookup(seq).least)
+            case events.Emptied():
+                self._floors = dict.fromkeys(self._state.live.values(), 0)
             case events.Reserved():
                 self._attempts_by_step.append(self._model.budget.attempts)
             case events.Inspected() if self._attempts_by_step:

@@ -61,7 +61,9 @@ class Situations:
                 yield "preemption", reason == "preempted"
                 yield "save", seq.name in state.connector.saves
             case events.Requeueing(after_failed_load=after_failed_load):
-                yield "failed load", after_failed_load
+                yield "failed load", after_failed_load and not state.updates
+            case events.Emptied():
+                yield "new weights", state.updates
             case events.Announced(kv_events):
                 yield "KV events", kv_events
         yield "record released", ledger.freed
@@ -109,6 +111,7 @@ class Situations:
             any(r.recent + size <= span.stop and not r.is_state for r in state.rules),
         )
         yield "drafts", seq.drafts
+        yield "tree of drafts", seq.parents
         yield (
             "turn ends",
             seq.request.conversation
@@ -135,5 +138,6 @@ _PLAIN = {
     events.Abandoned: "abandoned step",
     events.ConversationClosed: "conversation closed",
     events.Emptied: "reset",
+    events.Forked: "fork",
     events.Damaged: "damaged store",
 }

@@ -54,6 +54,10 @@ class StatsCheck:
             case events.Reserved(waiting):
                 copies = len(self._attention) * sum(seq.hit is None for seq in waiting)
                 self._shift(Allowance.COPY_COUNTS_AT_ONCE, None, copied_blocks=copies)
+            case events.Forked(parent, child):
+                for seq in parent, child:
+                    groups = len(self._attention)
+                    self._add(self._possible, seq, copied_blocks=groups, alloc_blocks=groups)
             case events.Released():
                 self._commits += 1
             case events.Counted(new, totals, after_probe) if totals or any(vars(new).values()):

@@ -79,12 +79,15 @@ class Backend:
 
     def reserve(self, wanted: dict[str, int]) -> protocol.Reservation:
         answer: protocol.Reservation = self.call("reserve", wanted)
-        for copy in answer.copies:
+        self.check_copies("reserve", answer.copies)
+        return answer
+
+    def check_copies(self, call: str, copies: Sequence[protocol.Copy]) -> None:
+        for copy in copies:
             target_pool = copy.pool if copy.target_pool is None else copy.target_pool
             for pool, first in (copy.pool, copy.source), (target_pool, copy.target):
                 if pool >= len(self.slot_counts) or first + copy.count > self.slot_counts[pool]:
-                    raise malformed("reserve", "copies that lie within their pools", copy)
-        return answer
+                    raise malformed(call, "copies that lie within their pools", copy)
 
     def slots(self, request: str, group: int, span: range) -> Slots:
         """Asked for so often, and so large, that NumPy validates it."""

@@ -121,6 +121,7 @@ class Config:
             Capability.HOST_TIER: self.setting("host_cache_size"),
             Capability.DISK_TIER: self.setting("disk_cache_size"),
             Capability.DRAFTS: self.max_drafts,
+            Capability.RECURRENT_DRAFTS: self.max_drafts and self.has_state,
             Capability.WINDOW: "window" in kinds,
             Capability.WINDOW_MIXES: len({layer.window for layer in self.layers} - {0}) > 1,
             Capability.SINKS: any(layer.sinks for layer in self.layers),

@@ -48,7 +48,7 @@ class Driver(State):
         self.forward.inspect()
 
     def admit(self, request: Request) -> None:
-        seq = Seq(request, self.weights)
+        seq = Seq(request, self.weights_of(request.scope))
         answer = self.backend.call("admit", request)
         self.store.follow()
         if answer is Admission.REFUSED:
@@ -106,6 +106,7 @@ class Driver(State):
         for seq, span in granted.items():
             if seq not in restarted:
                 seq.last_start, seq.position, seq.suspended = span.start, span.stop, False
+                seq.has_forked = False
                 is_first, seq.first_step = not seq.first_step, seq.first_step or self.step
                 self.emit(events.Computed(seq, span, is_first))
         self.leaving = {n: seq for n, seq in self.leaving.items() if self.connector.is_busy_with(n)}
@@ -118,13 +119,38 @@ class Driver(State):
             self.pending[0].released.append(seq)
         self.backend.call("release", seq.name, reason)
         self.store.follow()
-        seq.keep_drafts(0)
+        seq.keep_drafts()
         del self.live[seq.name]
         self.connector.questions.pop(seq.name, None)
         if self.connector.is_busy_with(seq.name):
             self.leaving[seq.name] = seq
         self.emit(events.Released(seq, reason))
         self.count()
+
+    def fork(self, parent: Seq, name: str) -> None:
+        child = parent.fork(name)
+        if not self.backend.call("fork", parent.name, name):
+            if not any(usage.cached for usage in self.usage()):  # A fork need not evict.
+                self._denied(f"{parent} cannot fork", child)
+            return
+        self.live[name] = child
+        self.admitted.append(child)
+        parent.has_forked = child.has_forked = True
+        self.emit(events.Forked(parent, child))
+
+    def update_weights(self, lora_id: int | None) -> bool:
+        model = f"{self.config.model}, update {self.updates.total() + 1}"
+        if not self.backend.call("update_weights", model, lora_id):
+            if not self.live:
+                raise Violation("WEIGHT-2", "new weights are refused, although no request is live")
+            return False
+        self.updates[lora_id] += 1
+        self.connector.offers.clear()
+        for seq in self.live.values():
+            self._requeue(seq, after_failed_load=True)
+            seq.use_weights(self.weights_of(seq.scope))
+        self.emit(events.Emptied(lora_id))
+        return True
 
     def usage(self) -> Sequence[Usage]:
         self.emit(events.Measured(usages := self.backend.usage(), None, {}))
@@ -163,7 +189,7 @@ class Driver(State):
         running = [
             seq
             for seq in self.live.values()
-            if seq not in tainted and (seq in granted or (seq.first_step and not seq.suspended))
+            if seq not in tainted and (seq in granted or seq.is_readable)
         ]
         pages_read = self.forward.run(running, granted)
         self.emit(events.Measured(self.backend.usage(), granted, pages_read))

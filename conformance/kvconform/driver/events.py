@@ -120,6 +120,11 @@ class Accepted(NamedTuple):
     seq: Seq
 
 
+class Forked(NamedTuple):
+    parent: Seq
+    child: Seq
+
+
 class Suspended(NamedTuple):
     seq: Seq
 
@@ -134,10 +139,11 @@ class Abandoned(NamedTuple):
 
 
 class Requeueing(NamedTuple):
-    """A live request is about to begin again: it is preempted, or builds on a failed load."""
+    """A live request is about to begin again: it is preempted, or its KV has become wrong."""
 
     seq: Seq
     after_failed_load: bool
+    """A load has failed, or the weights have changed. The manager may look it up at once."""
 
 
 class Released(NamedTuple):
@@ -182,10 +188,13 @@ class Damaged(NamedTuple):
 
 
 class Emptied(NamedTuple):
-    """The cache has been reset."""
+    """The cache has been reset, or the weights have changed."""
+
+    lora_id: int | None = None
+    """If only this adapter's have. The KV of other scopes may then stay."""
 
 
 _OfSteps = Scheduled | Skipping | Granted | Reserved | Computed | Reverted | Accepted | LoadEnded
-_OfRequests = Denied | LookedUp | Suspended | Requeueing | Released
+_OfRequests = Denied | LookedUp | Forked | Suspended | Requeueing | Released
 Change = _OfSteps | _OfRequests | ConversationClosed | Emptied | Transferring
 """After one of these the cache may hold something else."""

@@ -67,7 +67,9 @@ class Forward:
         earlier = rule.reads(step.start)
         if not step:
             return Plan([], [], accesses(earlier))
-        if rule.is_state or self._state.layout.groups[group].ring:
+        if rule.is_state and seq.drafts:  # Any of these may turn out to be the last.
+            before, after = accesses(earlier), accesses(range(p, p + 1) for p in step)
+        elif rule.is_state or self._state.layout.groups[group].ring:
             before, after = accesses(earlier), accesses(rule.reads(step.stop))
         else:
             first = earlier.pop().start if earlier else step.start

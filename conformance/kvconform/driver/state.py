@@ -2,7 +2,8 @@
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, get_args
 
 import numpy as np
@@ -40,7 +41,7 @@ class Seq:
     """One admission of a request. If it is admitted again after a release, that is another."""
 
     def __init__(self, request: Request, model: str) -> None:
-        self.request, self._model = request, model
+        self.request = request
         self.name, self.scope, self.media = request.id, request.scope, request.media
         self.tokens = list(request.tokens)
         """The prompt, then what has been generated."""
@@ -50,12 +51,23 @@ class Seq:
         """The furthest that it has been granted. Preemption does not lower this."""
         self.drafts = 0
         """How many of its last tokens may yet be rejected."""
+        self.parents: Sequence[int] = ()
+        """If they form a tree, the index of the draft that each follows, or -1."""
         self.suspended = False
-        self._fingerprints: Fingerprints = np.empty(0, np.uint64)
+        self.use_weights(model)
         self.queue()
 
     def __repr__(self) -> str:
         return self.name
+
+    def use_weights(self, model: str) -> None:
+        self.weights = model
+        self._fingerprints: Fingerprints = np.empty(0, np.uint64)
+
+    def fork(self, name: str) -> "Seq":
+        child = deepcopy(self)
+        child.name, child.request = name, replace(self.request, id=name, conversation=None)
+        return child
 
     def queue(self, *, unseen: bool = False) -> None:
         """It holds no page, and the manager will look it up."""
@@ -68,6 +80,8 @@ class Seq:
         """The step in which it first ran. Until then its slots need not be readable."""
         self.position_when_granted: int | None = None
         """Its position at its latest grant, which lags further if steps are reserved ahead."""
+        self.has_forked = False
+        """Whether it has yet to run since a fork, and so may share its last block or its state."""
 
     def start_at(self, hit: int) -> None:
         self.hit = self.local_hit = hit
@@ -83,6 +97,17 @@ class Seq:
         return self.position_when_granted is not None
 
     @property
+    def is_readable(self) -> bool:
+        """In a step that is not its own. A fork's copy comes only with the step that it is for."""
+        awaits_copy = self.has_forked and self.reserved > self.position
+        return bool(self.first_step and not (self.suspended or awaits_copy))
+
+    @property
+    def may_borrow(self) -> bool:
+        """Whether its next step may have to copy a block or a state that it shares."""
+        return self.has_forked or not self.first_step
+
+    @property
     def remaining(self) -> int:
         """How many of its tokens have not been granted yet."""
         return len(self.tokens) - self.reserved
@@ -90,17 +115,25 @@ class Seq:
     @property
     def fingerprints(self) -> Fingerprints:
         if len(self._fingerprints) != len(self.keys):
-            self._fingerprints = fingerprints(self._model, self.scope, self.keys)
+            self._fingerprints = fingerprints(self.weights, self.scope, self.keys)
+            first = len(self.keys) - self.drafts
+            for draft in range(len(self.parents)):
+                keys = [*self.keys[:first], *(self.keys[first + i] for i in self.path_to(draft))]
+                self._fingerprints[first + draft] = fingerprints(self.weights, self.scope, keys)[-1]
         return self._fingerprints
+
+    def path_to(self, draft: int) -> list[int]:
+        parent = self.parents[draft] if self.parents and draft >= 0 else draft - 1
+        return [*self.path_to(parent), draft] if draft >= 0 else []
 
     def extend(self, tokens: Sequence[int]) -> None:
         end = len(self.tokens)
         self.tokens[end:] = self.keys[end:] = tokens
 
-    def keep_drafts(self, count: int) -> None:
-        length = len(self.tokens) - self.drafts + count
-        del self.tokens[length:], self.keys[length:]
-        self._fingerprints = self._fingerprints[:length]
+    def keep_drafts(self, path: Sequence[int] = ()) -> None:
+        first = len(self.tokens) - self.drafts
+        self.tokens[first:] = self.keys[first:] = [self.tokens[first + draft] for draft in path]
+        self._fingerprints, self.parents, length = self._fingerprints[:first], (), len(self.tokens)
         self.position = self.reserved = min(self.position, length)
         self.most_granted, self.drafts = min(self.most_granted, length), 0
 
@@ -139,6 +172,8 @@ class State:
         is_bfloat = Capability.DTYPE in capabilities and config.setting("dtype") == "bfloat16"
         self.weights = config.model + " in bfloat16" * is_bfloat
         """All that its KV depends on, besides the request."""
+        self.updates: Counter[int | None] = Counter()
+        """How often the weights of each LoRA id have changed, and under `None` the model's."""
         self.tests_connector = declared.connector is not None
         self.has_threads = declared.has_threads
         self.is_transferring = False
@@ -175,6 +210,10 @@ class State:
     @property
     def has_writes_ahead(self) -> bool:
         return bool(self.pending or self.connector.loads)
+
+    def weights_of(self, scope: Scope) -> str:
+        versions = self.updates[None], self.updates[scope.lora_id]
+        return self.weights + f" after updates {versions}" * any(versions)
 
     def holders(self) -> list[Seq]:
         return [*self.live.values(), *self.leaving.values()]

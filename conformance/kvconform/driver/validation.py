@@ -83,6 +83,9 @@ _FORMS = {
     "take_stats": _Stats,
     "request_stats": _Stats,
     "take_events": _list_of(_KvEvent),
+    "accept_path": _list_of(_form(protocol.Copy)),
+    "fork": StrictBool,
+    "update_weights": StrictBool,
     "start_step": list[_Count],
     "parse": _form(protocol.Parsed),
 }

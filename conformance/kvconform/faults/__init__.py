@@ -40,6 +40,7 @@ _THEMES = (
     "orders",
     "pressure",
     "scale",
+    "serving",
     "config",
 )
 

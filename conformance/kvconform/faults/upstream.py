@@ -19,6 +19,7 @@ NOT_UPSTREAM = frozenset(
         Capability.CONFIG,
         Capability.CONNECTOR_MIXES,
         Capability.COPY_ON_PARTIAL_REUSE,
+        Capability.FORK,
         Capability.PREFILL_ONLY,
         Capability.RUN_AHEAD,
     }

@@ -26,12 +26,18 @@ class PublishesOnReserve(Publishing):
 
     declares: ClassVar = {"publishes": "reserved"}
 
+    def __init__(self, setup: protocol.Setup) -> None:
+        super().__init__(setup)
+        self._found: dict[Request, int] = {}
+        """How many of its blocks the index had already, which a revert must leave there."""
+
     def grant(self, request: Request, count: int) -> range | None:
         span = super().grant(request, count)
         if span and self.commits_each_chunk and not self.setup.connector:
             whole = min(span.stop, request.prompt_length) // self.block * self.block
             # A whole block supersedes the tail that was hit, and a revert could not restore it.
             if whole > request.committed and not request.committed % self.block:
+                self._found[request] = self.indexed(request, whole).shape[1]
                 self.commit(request, whole, copy_tail=False)
         return span
 
@@ -44,8 +50,9 @@ class PublishesOnReserve(Publishing):
         if request.committed > length:
             blocks = range(length // self.block, request.committed // self.block)
             request.committed = blocks.start * self.block
+            new = range(max(blocks.start, self._found.get(request, 0)), blocks.stop)
             for group in self.groups:
-                self.unindex(group, held(request, group, blocks))
+                self.unindex(group, held(request, group, new))
 
 
 class LooksUpWhenScheduled(Hooked):
@@ -290,6 +297,7 @@ _ALL_BUT_PLAIN_REUSE = frozenset(Capability) - {
     Capability.MEDIA,
 }
 _OF_PARTIAL_REUSE = {Capability.PARTIAL_REUSE, Capability.ENABLE_PARTIAL_REUSE}
+_OF_DRAFTS = {Capability.DRAFTS, Capability.TREE_DRAFTS, Capability.RECURRENT_DRAFTS}
 _OF_POLICIES = {Capability.POLICIES, Capability.CONVERSATIONS, Capability.BRANCH_SNAPSHOTS}
 
 PUBLISHES_ON_RESERVE = Variant("publishes-on-reserve", PublishesOnReserve)
@@ -297,7 +305,9 @@ LOOKS_UP_WHEN_SCHEDULED = Variant("looks-up-when-scheduled", LooksUpWhenSchedule
 PREEMPTS = Variant(
     "preempts",
     Preempts,
-    _NOT_QUEUED.union(_OF_POLICIES, [Capability.DRAFTS, Capability.RUN_AHEAD, Capability.STATS]),
+    _NOT_QUEUED.union(
+        _OF_POLICIES, _OF_DRAFTS, [Capability.FORK, Capability.RUN_AHEAD, Capability.STATS]
+    ),
 )
 DECLARES_LITTLE = Variant("declares-little", DeclaresLittle, frozenset({Capability.PRIORITIES}))
 WITHOUT_POLICIES = Variant("without-policies", WithoutPolicies, frozenset(_OF_POLICIES))

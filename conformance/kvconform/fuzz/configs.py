@@ -1,6 +1,7 @@
 """Random configurations, within what an implementation has declared."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from kvconform.configs import POLICIES, SHAPES, SNAPSHOTS, take_config
@@ -44,6 +45,13 @@ def any_config(random: StableRandom, declared: Declaration, pools: Sequence[int]
     profile, block = random.pick(profiles), random.pick(blocks)
     extra = random.pick(_EXTRAS) if random.chance(0.5) else {}
     return random_config(random, profile, block, declared, pools, extra)
+
+
+def with_drafts(config: Config, declared: Declaration) -> Config:
+    """On a recurrent model too, if the backend can take that."""
+    drafting = replace(config, max_drafts=config.max_drafts or 3)
+    is_valid = not (config.has_state and (config.connector or config.store))
+    return drafting if is_valid and drafting.needs() <= set(declared.capabilities) else config
 
 
 def random_config(

@@ -10,7 +10,7 @@ from math import ceil
 from kvconform.configs import take_config
 from kvconform.driver.config import Subject
 from kvconform.driver.fingerprints import digest
-from kvconform.fuzz.configs import any_config
+from kvconform.fuzz.configs import any_config, with_drafts
 from kvconform.fuzz.walks import walk, with_declared_block
 from kvconform.ops.stable_random import StableRandom
 from kvconform.ops.walk import MOVES
@@ -47,6 +47,7 @@ def explore(subject: Subject, seed: int, seconds: float, spare_pages: int = 0) -
     deadline, random = time.monotonic() + seconds, StableRandom(seed)
     while time.monotonic() < deadline:
         config = any_config(random, subject.declaration).with_more_pages(spare_pages)
+        config = with_drafts(config, subject.declaration) if random.chance(0.2) else config
         moves = [move for move in MOVES if move.weight >= 10 or random.chance(0.75)]
         try:
             with simulating(Loop(subject), config) as sim:

@@ -39,9 +39,9 @@ _MOVES = (
     *(CloseConversation.draw, Reset.draw),
 )
 """Baselines list these walks, so neither their moves nor their order may change."""
-_WARM_MOVES = (*_MOVES, Propose.draw_with_any_budget)
+WARM_MOVES = (*_MOVES, Propose.draw_with_any_budget)
 _WARM_CASES, _WARM_WALKS_BY_CASE, _WARM_LENGTH = 32, 4, 60
-_SMALL_POOLS = (4, 5, 6, 8, 11, 16)
+SMALL_POOLS = (4, 5, 6, 8, 11, 16)
 
 
 def walk_cases() -> Iterator[Case]:
@@ -85,8 +85,8 @@ def _warm_walks(outer: Sim, number: int) -> None:
     declared = outer.subject.declaration
     for turn in range(_WARM_WALKS_BY_CASE):
         random = StableRandom(digest(outer.subject.seed, "warm", number, turn))
-        config = any_config(random, declared, _SMALL_POOLS).with_more_pages(outer.spare_pages)
-        moves = [move for move in _WARM_MOVES if move.weight >= 10 or random.chance(0.75)]
+        config = any_config(random, declared, SMALL_POOLS).with_more_pages(outer.spare_pages)
+        moves = [move for move in WARM_MOVES if move.weight >= 10 or random.chance(0.75)]
         with simulating(Loop(outer.subject, outer.loop.notes), config) as sim:
             walk(sim, random, moves, _WARM_LENGTH)
 

@@ -1,7 +1,10 @@
 """Speculative decoding. The order is `append`, `propose`, one step, `accept`."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from kvconform.driver import events
 from kvconform.driver.driver import Driver
@@ -12,12 +15,19 @@ from kvconform.ops.prompts import ALPHABET
 from kvconform.ops.requests import Release
 from kvconform.ops.steps import Append, Step
 from kvconform.ops.walk import Walk, move
+from kvconform.protocol import Capability
 
 
 @dataclass(frozen=True)
 class Propose(RequestOp):
+    """With `parents` the drafts form a tree: each follows the draft with that index, or -1."""
+
     tokens: Tokens
+    parents: Sequence[Annotated[int, Field(ge=-1)]] = ()
     op: Literal["propose"] = "propose"
+
+    def needs(self) -> Iterable[Capability]:
+        return [Capability.TREE_DRAFTS] if self.parents else []
 
     def precondition(self, driver: Driver) -> str | None:
         seq, config = driver.live[self.request], driver.config
@@ -25,13 +35,21 @@ class Propose(RequestOp):
         follows_append = seq.remaining == 1 and seq.position >= seq.prompt_length
         if seq.drafts or not follows_append or not 0 < len(list(self.tokens)) <= most:
             return f"{seq} takes up to `max_drafts` drafts, straight after an append"
+        if config.has_state and (config.connector or config.store):
+            return "a recurrent model with a connector takes no drafts"
+        is_tree = len(self.parents) == len(list(self.tokens)) and all(
+            parent < index for index, parent in enumerate(self.parents)
+        )
+        is_compressed = any(layer.kind == "compressed" for layer in config.layers)
+        if self.parents and (is_compressed or not is_tree):
+            return "a tree has each draft after its parent, and no compressed layer"
         return super().precondition(driver)
 
     def apply(self, driver: Driver) -> None:
         seq, drafts = driver.live[self.request], list(self.tokens)
         driver.backend.call("propose", self.request, list(drafts))
         seq.extend(drafts)
-        seq.drafts = len(drafts)
+        seq.drafts, seq.parents = len(drafts), self.parents
 
     @move(4, suits=lambda driver: driver.config.max_drafts)
     @staticmethod
@@ -63,11 +81,13 @@ class Accept(RequestOp):
         seq = driver.live[self.request]
         if not seq.drafts or self.count > max(0, seq.drafts - seq.remaining):
             return f"{seq} has not computed that many drafts"
+        if len(seq.path_to(self.count - 1)) < self.count:
+            return f"the first {self.count} drafts of {seq} are not one path"
         return super().precondition(driver)
 
     def apply(self, driver: Driver) -> None:
         driver.backend.call("accept", self.request, self.count)
-        driver.live[self.request].keep_drafts(self.count)
+        driver.live[self.request].keep_drafts(range(self.count))
         driver.emit(events.Accepted(driver.live[self.request]))
 
     @move(8, suits=lambda driver: driver.config.max_drafts)
@@ -76,3 +96,39 @@ class Accept(RequestOp):
         if seq := _propose(walk):
             walk.do(Step({seq.name: seq.remaining}))
             walk.do(Accept(seq.name, walk.random.below(1 + max(0, seq.drafts - seq.remaining))))
+
+
+@dataclass(frozen=True)
+class AcceptPath(RequestOp):
+    """Keeps the draft with this index and those that lead to it, and rewinds the rest."""
+
+    draft: Count
+    op: Literal["accept-path"] = "accept-path"
+
+    def needs(self) -> Iterable[Capability]:
+        return [Capability.TREE_DRAFTS]
+
+    def precondition(self, driver: Driver) -> str | None:
+        if self.draft >= (seq := driver.live[self.request]).drafts - seq.remaining:
+            return f"{seq} has not computed that draft"
+        return super().precondition(driver)
+
+    def apply(self, driver: Driver) -> None:
+        path = (seq := driver.live[self.request]).path_to(self.draft)
+        copies = driver.backend.call("accept_path", self.request, list(path))
+        driver.backend.check_copies("accept_path", copies)
+        driver.forward.copy(copies)
+        seq.keep_drafts(path)
+        driver.emit(events.Accepted(seq))
+
+    @move(8, Capability.TREE_DRAFTS, suits=lambda driver: driver.config.max_drafts)
+    @staticmethod
+    def draw(walk: Walk) -> None:
+        if seq := walk.any_live():
+            count = 1 + walk.random.below(walk.driver.config.max_drafts)
+            parents = [walk.random.below(1 + index) - 1 for index in range(count)]
+            walk.do(Append({seq.name: walk.random.pick(ALPHABET)}))
+            if walk.do(Propose(seq.name, walk.prompts.tokens(count), parents)):
+                walk.do(Step({seq.name: seq.remaining}))
+                if not walk.do(AcceptPath(seq.name, walk.random.below(count))):
+                    walk.do(Accept(seq.name, 0))

@@ -15,6 +15,7 @@ from kvconform.protocol.manager import (
     ClosingConversations,
     Counting,
     DeviceError,
+    Forking,
     Implementation,
     Manager,
     OwningTensors,
@@ -23,7 +24,9 @@ from kvconform.protocol.manager import (
     Reverting,
     Setup,
     Speculating,
+    SpeculatingOnTrees,
     Suspending,
+    Updating,
 )
 from kvconform.protocol.messages import (
     Admission,
@@ -54,6 +57,7 @@ __all__ = [
     "DeviceError",
     "Entries",
     "Finished",
+    "Forking",
     "Group",
     "Implementation",
     "Layer",
@@ -76,6 +80,7 @@ __all__ = [
     "Scope",
     "Setup",
     "Speculating",
+    "SpeculatingOnTrees",
     "Stats",
     "Stored",
     "Suspending",
@@ -85,5 +90,6 @@ __all__ = [
     "Timing",
     "Traits",
     "Transferring",
+    "Updating",
     "Usage",
 ]

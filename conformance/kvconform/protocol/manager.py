@@ -12,6 +12,7 @@ from kvconform.protocol.connector import Connector
 from kvconform.protocol.declaration import Capability, Declaration, Layout
 from kvconform.protocol.messages import (
     Admission,
+    Copy,
     Layer,
     Media,
     Reason,
@@ -204,6 +205,37 @@ class Speculating(Protocol):
         """Keep this many of the drafts, and rewind the rest."""
 
 
+class SpeculatingOnTrees(Protocol):
+    """`Capability.TREE_DRAFTS`. A tree's drafts are proposed as a list, each after its parent."""
+
+    def accept_path(self, request: str, path: list[int]) -> Sequence[Copy]:
+        """In place of `accept`: keep the drafts with these indices, at consecutive positions.
+
+        Returns the copies, which the suite makes at once. An owner of tensors makes its own.
+        """
+
+
+class Forking(Protocol):
+    """`Capability.FORK`."""
+
+    def fork(self, request: str, child: str) -> bool:
+        """Add a request with the same tokens, which all have their KV.
+
+        False, which changes nothing, if too few pages are free.
+        """
+
+
+class Updating(Protocol):
+    """`Capability.WEIGHT_UPDATES`."""
+
+    def update_weights(self, model: str, lora_id: int | None) -> bool:
+        """The weights change: those of this LoRA id, or else the model's. `model` is a new name for
+        them all. Every live request is queued again, and its next grant begins at a new hit.
+
+        False, which changes nothing, if the manager has to be without requests for that.
+        """
+
+
 INTERFACES: Mapping[Capability, type] = {
     Capability.PROBE: Probing,
     Capability.TENSORS: OwningTensors,
@@ -214,5 +246,8 @@ INTERFACES: Mapping[Capability, type] = {
     Capability.SUSPEND: Suspending,
     Capability.RESET: Resetting,
     Capability.DRAFTS: Speculating,
+    Capability.TREE_DRAFTS: SpeculatingOnTrees,
+    Capability.FORK: Forking,
+    Capability.WEIGHT_UPDATES: Updating,
 }
 """The methods that each capability adds to a manager."""

@@ -18,11 +18,15 @@ _BY_PROFILE = {
         "hybrid": "window window_mixes sinks recurrent compressed branch_snapshots prefill_only",
         "conversations": "conversations close_conversation",
         "stats": "stats events",
-        "connector": "connector connector_mixes store dtype layouts ranks",
+        "connector": "connector connector_mixes store",
         "tiers": "host_tier disk_tier suspend priorities reset drafts run_ahead revert",
+        "serving": "dtype layouts ranks fork tree_drafts recurrent_drafts weight_updates replicas",
     }.items()
 }
-"""A case that needs a capability is in its profile at least, so `core` needs none."""
+"""A case that needs a capability is in its profile at least, so `core` needs none.
+
+A released profile gains no capability, as `--require` would then fail an adapter that it passed.
+"""
 
 
 @dataclass(frozen=True)

@@ -247,6 +247,22 @@ class Sim:
             blocks -= blocks_for(blocks, 8)
         self.abort(seq)
 
+    def abort_all(self) -> None:
+        self.abort(*self.live.values())
+
+    def end_transfers(self) -> None:
+        """Those of requests that have ended. A transfer may outlast every request."""
+        driver = self.driver
+        if driver.leaving:
+            self.idle()
+        for name in driver.leaving:
+            if name in driver.connector.loads:
+                self.do(Transfer(name, "load-ends"))
+            if name in driver.connector.saves:
+                self.do(Transfer(name, "save-ends"))
+        if driver.leaving:
+            self.idle()
+
     def check_for_leaks(self) -> None:
         """How every story ends: see the spec's chapter on pages."""
         driver = self.driver
@@ -260,16 +276,8 @@ class Sim:
                 self.do(Accept(seq.name, 0))
         if driver.holders():
             self.overwrite_idle_memory()
-        self.abort(*self.live.values())
-        if driver.leaving:  # A transfer may outlast every request.
-            self.idle()
-        for name in driver.leaving:
-            if name in driver.connector.loads:
-                self.do(Transfer(name, "load-ends"))
-            if name in driver.connector.saves:
-                self.do(Transfer(name, "save-ends"))
-        if driver.leaving:
-            self.idle()
+        self.abort_all()
+        self.end_transfers()
         message = (
             f"the connector is not asked whether the transfers of {[*driver.leaving]} have ended"
         )

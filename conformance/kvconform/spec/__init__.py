@@ -1,6 +1,6 @@
 """The numbered clauses, from which docs/spec.md is generated."""
 
-from kvconform.spec import config, connector, core, hybrid, reports, reuse, tiers
+from kvconform.spec import config, connector, core, hybrid, reports, reuse, serving, tiers
 from kvconform.spec.clause import PROFILES, Chapter, Clause
 
 CHAPTERS: tuple[Chapter, ...] = (
@@ -22,6 +22,10 @@ CHAPTERS: tuple[Chapter, ...] = (
     connector.STORES,
     tiers.TIERS,
     tiers.SCHEDULING,
+    serving.FORKS,
+    serving.DRAFTS,
+    serving.WEIGHTS,
+    serving.REPLICAS,
     config.CONFIGURATION,
 )
 CLAUSES: dict[str, Clause] = {

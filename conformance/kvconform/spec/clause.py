@@ -12,6 +12,7 @@ PROFILES = (
     "stats",
     "connector",
     "tiers",
+    "serving",
     "config",
 )
 

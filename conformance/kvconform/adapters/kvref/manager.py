@@ -136,6 +136,19 @@ class Manager:
     def accept(self, request: str, count: int) -> None:
         self.backend.accept(request, count)
 
+    def accept_path(self, request: str, path: list[int]) -> list[protocol.Copy]:
+        moves = self.backend.accept_path(request, path)
+        listed = () if self._owns_tensors else moves
+        return [protocol.Copy(source, target, 1, group) for group, source, target in listed]
+
+    def fork(self, request: str, child: str) -> bool:
+        self.backend.fork(request, child)
+        return True
+
+    def update_weights(self, model: str, lora_id: int | None) -> bool:
+        self.backend.update_weights(model)
+        return True
+
     def close_conversation(self, conversation: str) -> None:
         self.backend.close_conversation(conversation)
 

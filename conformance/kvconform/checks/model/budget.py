@@ -92,7 +92,8 @@ class Budget:
     ) -> int:
         spare = self._settings.traits.spare_pages * (Allowance.SPARE_PAGES in allowed)
         if rule.is_state:
-            return _STATE_PAGES + spare
+            drafts = self._settings.max_drafts
+            return _STATE_PAGES + spare + drafts + bool(drafts)
         # A manager may take the pages of a whole prompt when it admits it.
         length = len(seq.tokens) if once_granted else max(seq.reserved, seq.prompt_length)
         needed = blocks_for(length, self._settings.block) - self._stale(seq, rule, allowed)
@@ -114,4 +115,6 @@ class Budget:
     def _may_copy(self, seq: Seq) -> bool:
         if seq.hit is None:
             return self._settings.partial and self._settings.block > 1
+        if seq.has_forked:
+            return seq.position % self._settings.block > 0
         return seq.first_step is None and seq.last_start % self._settings.block > 0

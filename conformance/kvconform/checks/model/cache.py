@@ -82,9 +82,10 @@ class CacheModel:
             case events.Granted(seq, span):
                 self._allocated(blocks_for(span.stop, size) - blocks_for(span.start, size))
                 # The copies that were counted at its admission may be made only now.
-                self._allocated(
-                    0 if seq.first_step else self._copies_for(seq.local_hit), again=True
-                )
+                shared = seq.position if seq.has_forked else seq.local_hit
+                self._allocated(self._copies_for(shared) * seq.may_borrow, again=True)
+                if seq.drafts and self.state.config.has_state:
+                    self._allocated(len(span))
                 self._commit(seq, commits.on_reserved(self.settings, seq))
             case events.Reserved(waiting) if waiting:
                 self.passed_over.update(waiting)
@@ -112,8 +113,10 @@ class CacheModel:
                 self._looked_up_unseen(seq)
             case events.Released(seq, reason):
                 self._released(seq, reason)
-            case events.Emptied():
-                self.ledger.clear()
+            case events.Forked(parent, child):
+                self._forked(parent, child)
+            case events.Emptied(lora_id):
+                self.ledger.clear(lora_id)
                 self.maybe_copied.clear()
 
     def excuse_idle(self, allowance: Allowance) -> None:
@@ -126,10 +129,11 @@ class CacheModel:
 
     def sources_of_copies(self, seq: Seq) -> list[Page]:
         """The cached pages that the request's hit has to copy, or else take over."""
-        if seq.hit is None or seq.is_looked_up_unseen:
+        if seq.hit is None or (seq.is_looked_up_unseen and not seq.has_forked):
             return self._relatives(seq, len(seq.tokens) - 1, 0) if seq.is_looked_up_unseen else []
-        pages = self._relatives(seq, seq.local_hit, (seq.local_hit - 1) // self.settings.block)
-        is_partial = seq.local_hit % self.settings.block
+        end = seq.position if seq.has_forked else seq.local_hit
+        pages = self._relatives(seq, end, (end - 1) // self.settings.block)
+        is_partial = end % self.settings.block
         return [page for page in pages if is_partial or self.rules[page.group].is_state]
 
     def surely_held(self) -> set[Page]:
@@ -170,6 +174,13 @@ class CacheModel:
         if offset and not self.settings.copies:
             self.ledger.excuse(self._relatives(seq, local_hit, whole), Allowance.TAKEOVER)
         self._allocated(self._copies_for(local_hit) + self.settings.traits.spare_pages)
+
+    def _forked(self, parent: Seq, child: Seq) -> None:
+        """Either may copy the last block, and then holds no cached page of it."""
+        holdings, whole = self.live[parent], parent.position // self.settings.block
+        holdings.held = {page: index for page, index in holdings.held.items() if index < whole}
+        self.live[child] = replace(holdings, blocks=holdings.blocks[:], held=dict(holdings.held))
+        self._allocated(2 * self._copies_for(parent.position) + self.settings.traits.spare_pages)
 
     def _stops_short(self, seq: Seq, blocks: int) -> bool:
         """Whether a full-attention group may have the block after this many."""

@@ -106,8 +106,10 @@ class Ledger:
             if self.excused.get(page) in (None, Allowance.NEEDLESS_EVICTION):
                 self.excused[page] = allowance
 
-    def clear(self) -> None:
-        for pages in self.may_hit, self.gone, self.must_hit, self.excused, self.listed:
+    def clear(self, lora_id: int | None) -> None:
+        """Nothing is required any more. Given a LoRA id, the pages of other scopes may stay."""
+        self._roots = {s: r for s, r in self._roots.items() if lora_id not in (None, s.lora_id)}
+        for pages in self.must_hit, self.excused, self.listed:
             pages.clear()
 
     def parents(self, scope: Scope, keys: Sequence[int]) -> Iterator[Block]:

@@ -236,6 +236,8 @@ class Lookup:
             return "SCOPE-1", f"the KV of {computed[0]}, whose scope is {computed[0].scope}"[:300]
         if not same:
             return "MEDIA-1", f"the KV of {same_scope[0]}, which has other media"
+        if all(seq.weights != self._model.state.weights_of(scope) for seq in same):
+            return "WEIGHT-1", f"the KV that {same[0]} computed with the old weights"
         if all(seq.prompt_length < hit for seq in same):
             return "REUSE-6", f"tokens that {same[0]} generated, without `reuses_generated`"
         if all(seq.position < hit for seq in same):

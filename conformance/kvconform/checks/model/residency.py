@@ -100,11 +100,11 @@ class Residency:
         for seq, positions, slots, values in write.accesses:
             if rule.is_state:
                 # In its first step a request may go on from a copy that cannot be seen.
-                is_own = seq.first_step and (seq, group, int(slots[0])) in self._states_read
+                is_own = not seq.may_borrow and (seq, group, int(slots[0])) in self._states_read
                 entered = slots[: not is_own]
             else:
                 is_first = positions % state.block < rule.stride
-                is_first[: not seq.first_step] = True  # It may go on in a partly matched block.
+                is_first[: seq.may_borrow] = True  # It may go on in a partly matched block.
                 entered = slots[is_first]
             self._computed.append(values ^ self._masks[group])
             shadow.write(state.memory_rows[group], slots, self._computed[-1], entered)

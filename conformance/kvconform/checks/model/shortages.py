@@ -80,7 +80,7 @@ class ShortageModel:
             cache.ledger.excuse(cache.just_committed, Allowance.NO_ROOM_FOR_COPY)
         if any(not after[pool].free + after[pool].cached for pool in self._groups_in):
             for seq in self._state.live.values():
-                if not seq.first_step:
+                if seq.may_borrow:
                     self._without_room[seq] = cache.sources_of_copies(seq)
 
     def _judge_losses(self, before: Sequence[Usage], after: Sequence[Usage]) -> None:

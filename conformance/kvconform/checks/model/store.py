@@ -59,6 +59,7 @@ class StoreModel:
                 ledger.may_hit.update(self._unsaved)
             case events.Emptied():
                 ledger.must_hit.clear()
+                self._unsaved.clear()
             case events.Damaged():
                 self._stores.is_damaged = True
                 for forms in self._stores.ledgers.values():

@@ -1,0 +1,60 @@
+"""New weights, for the model or for one LoRA id."""
+
+from kvconform.cases.registry import case, reaches
+from kvconform.ops.serving import UpdateWeights
+from kvconform.protocol import Capability, Scope
+from kvconform.sim.sim import Sim
+
+UPDATES = [Capability.WEIGHT_UPDATES]
+SHAPES = ["llama", "gemma", "mamba-hybrid"]
+_STALE = "KV-1", "KV-2", "REUSE-1", "SCOPE-1", "STORE-2", "CALL-2"
+
+
+def update(sim: Sim, lora_id: int | None) -> None:
+    """A manager that refuses is drained first."""
+    sim.end_transfers()
+    if not (sim.do(UpdateWeights(lora_id)) or {})["updated"]:
+        sim.abort_all()
+        sim.do(UpdateWeights(lora_id))
+
+
+@reaches("new weights")
+@case("WEIGHT-1", "WEIGHT-2", needs=UPDATES, shape=SHAPES, pages=12)
+@case("WEIGHT-1", needs=[*UPDATES, Capability.LORA], lora_id=[1], pages=12)
+@case("WEIGHT-1", needs=UPDATES, shape=SHAPES, host=[64], pages=12)
+@case("WEIGHT-1", needs=[*UPDATES, Capability.LORA], lora_id=[None, 1], store=[True], pages=12)
+def old_weights_leave_nothing_to_hit(sim: Sim, lora_id: int | None = None) -> None:
+    prompt, scope = sim.tokens(1, blocks=3), Scope(lora_id)
+    for turn in range(2):
+        sim.serve(f"before-{turn}", prompt, scope=scope)
+        if sim.config.has_tiers:
+            sim.overwrite_idle_memory()
+        update(sim, lora_id)
+        with sim.blame("WEIGHT-1", *_STALE):
+            sim.serve(f"after-{turn}", prompt, scope=scope)
+
+
+@reaches("new weights")
+@case(
+    "WEIGHT-1",
+    "PAGE-3",
+    needs=UPDATES,
+    shape=SHAPES,
+    moment=["waiting", "in-prefill", "in-decode"],
+    then=["runs", "ends"],
+    pages=16,
+)
+def live_request_begins_again_with_new_weights(sim: Sim, moment: str, then: str) -> None:
+    """One that ends at once must not publish what it has computed before."""
+    prompt = sim.serve("earlier", sim.tokens(1, blocks=2)).tokens + sim.tokens(blocks=2)
+    alice = sim.admit("alice", prompt)
+    if moment != "waiting":
+        sim.advance(alice, count=sim.block if moment == "in-prefill" else None)
+    sim.decode(alice, steps=sim.block * (moment == "in-decode"))
+    update(sim, None)
+    with sim.blame("WEIGHT-1", *_STALE):
+        if alice.name in sim.live and then == "runs":
+            sim.advance(alice)
+            sim.decode(alice)
+        sim.abort_all()
+        sim.serve("bob", alice.tokens + sim.tokens(1))

@@ -1,0 +1,120 @@
+"""Walks with the moves of the `serving` profile, in one process and in two that must agree."""
+
+import json
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import redirect_stdout, suppress
+from dataclasses import replace
+from functools import partial
+from itertools import zip_longest
+
+from kvconform.configs import take_config
+from kvconform.driver import events
+from kvconform.driver.config import Config, Subject
+from kvconform.driver.errors import NoVerdict, Unsupported
+from kvconform.driver.fingerprints import digest
+from kvconform.fuzz.configs import any_config, with_drafts
+from kvconform.fuzz.walks import SMALL_POOLS, WARM_MOVES, walk, with_declared_block
+from kvconform.ops.drafts import AcceptPath
+from kvconform.ops.serving import Fork, UpdateWeights
+from kvconform.ops.stable_random import StableRandom
+from kvconform.protocol import Capability
+from kvconform.sim.case import Case
+from kvconform.sim.loop import Failure, Loop
+from kvconform.sim.sim import Sim, simulating
+
+_CLAUSES = {
+    Capability.FORK: "FORK-1",
+    Capability.TREE_DRAFTS: "DRAFT-3",
+    Capability.RECURRENT_DRAFTS: "DRAFT-4",
+    Capability.WEIGHT_UPDATES: "WEIGHT-1",
+}
+_MOVES = (*WARM_MOVES, Fork.draw, AcceptPath.draw, UpdateWeights.draw)
+"""Baselines list these walks, so neither their moves nor their order may change."""
+_WALKS, _LENGTH = 8, 50
+_POOLS = (*SMALL_POOLS[2:], 160)
+
+
+def serving_cases() -> Iterator[Case]:
+    config = take_config({"block": 4, "pages": 2})
+    cases = [
+        Case(
+            f"serving_walks[about={capability.value}]",
+            (clause,),
+            config,
+            partial(_walks, about=capability),
+            frozenset([capability]),
+        )
+        for capability, clause in _CLAUSES.items()
+    ]
+    needs = frozenset([Capability.REPLICAS])
+    cases.append(Case("replicas_agree", ("REPLICA-1",), config, _compare, needs, patience=4))
+    for case in (replace(case, is_random=True) for case in cases):
+        yield replace(case, fit=partial(with_declared_block, case))
+
+
+def _draw(subject: Subject, about: Capability, spare: int) -> Iterator[tuple[StableRandom, Config]]:
+    declared = subject.declaration
+    for number in range(_WALKS):
+        random = StableRandom(digest(subject.seed, about.value, number))
+        config = any_config(random, declared, _POOLS)
+        for _ in range(64 if about in (Capability.TREE_DRAFTS, Capability.RECURRENT_DRAFTS) else 0):
+            config = with_drafts(any_config(random, declared, _POOLS), declared)
+            if config.max_drafts and (about == Capability.TREE_DRAFTS or config.has_state):
+                break
+        yield random, config.with_more_pages(spare)
+
+
+def _walks(outer: Sim, about: Capability) -> None:
+    for random, config in _draw(outer.subject, about, outer.spare_pages):
+        with simulating(Loop(outer.subject, outer.loop.notes), config) as sim:
+            walk(sim, random, _MOVES, _LENGTH)
+
+
+def _compare(outer: Sim) -> None:
+    try:
+        given = pickle.dumps((outer.subject, outer.spare_pages))
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise Unsupported(f"needs an implementation that can be pickled: {error}") from None
+    for ours, theirs in zip_longest(*(_replica(given, seed) for seed in (1, 2))):
+        message = "two copies, with the hash seeds 1 and 2, answer the same calls differently"
+        outer.expect("REPLICA-1", ours == theirs, message, expected=ours, found=theirs)
+
+
+def _replica(given: bytes, hash_seed: int) -> list[str]:
+    variables = {"PYTHONHASHSEED": str(hash_seed), "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-m", __name__]
+    done = subprocess.run(command, input=given, capture_output=True, env=os.environ | variables)
+    if done.returncode:
+        raise NoVerdict(f"a replica has died: {done.stderr.decode(errors='replace')[-2000:]}")
+    return list(json.loads(done.stdout.splitlines()[-1]))
+
+
+def _answers(subject: Subject, spare: int) -> list[str]:
+    """A walk ends at a violation, which is for other cases to report."""
+    lines: list[str] = []
+
+    def observe(event: events.LookedUp | events.Scheduled | events.Measured) -> None:
+        match event:
+            case events.LookedUp(seq, hit):
+                answer = f"{seq} has a hit of {hit}"
+            case events.Scheduled(granted):
+                answer = f"granted {sorted((seq.name, span) for seq, span in granted.items())}"
+            case events.Measured(usages):
+                answer = f"{usages}"
+        lines.append(f"answer {len(lines)}: {answer}")
+
+    for random, config in _draw(subject, Capability.REPLICAS, spare):
+        with suppress(Failure), simulating(Loop(subject), config) as sim:
+            sim.driver.watch(observe)
+            walk(sim, random, _MOVES, _LENGTH)
+    return lines
+
+
+if __name__ == "__main__":
+    with redirect_stdout(sys.stderr):
+        answers = _answers(*pickle.load(sys.stdin.buffer))
+    print("\n" + json.dumps(answers))

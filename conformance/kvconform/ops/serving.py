@@ -1,0 +1,71 @@
+"""Forks, for parallel samples and beams, and new weights."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from kvconform.driver.driver import Driver
+from kvconform.ops.base import Measures, Op, RequestOp
+from kvconform.ops.fields import Count, Name
+from kvconform.ops.requests import Release
+from kvconform.ops.steps import Step
+from kvconform.ops.walk import Walk, move
+from kvconform.protocol import Capability
+
+
+@dataclass(frozen=True)
+class Fork(RequestOp):
+    child: Name
+    op: Literal["fork"] = "fork"
+
+    def needs(self) -> Iterable[Capability]:
+        return [Capability.FORK]
+
+    def precondition(self, driver: Driver) -> str | None:
+        seq = driver.live[self.request]
+        if self.child in driver.live or self.child in driver.leaving:
+            return f"{self.child!r} is live, or still in a transfer"
+        if seq.remaining or seq.drafts or seq.suspended or seq.request.prefill_only:
+            return f"{seq} has tokens to compute, is suspended, or may have no more"
+        return super().precondition(driver)
+
+    def apply(self, driver: Driver) -> None:
+        driver.fork(driver.live[self.request], self.child)
+
+    @move(8, Capability.FORK)
+    @staticmethod
+    def draw(walk: Walk) -> None:
+        if seq := walk.any_live():
+            if seq.remaining:
+                walk.do(Step({seq.name: seq.remaining}))
+            for _ in range(1 + walk.random.below(2)):
+                walk.do(Fork(seq.name, next(walk.names)))
+            if len(walk.driver.live) > 4:
+                Release.draw.make(walk)
+
+
+@dataclass(frozen=True)
+class UpdateWeights(Op):
+    """The weights of this LoRA id change, or else the model's."""
+
+    lora_id: Count | None = None
+    op: Literal["update-weights"] = "update-weights"
+
+    def needs(self) -> Iterable[Capability]:
+        return [Capability.WEIGHT_UPDATES, *[Capability.LORA] * (self.lora_id is not None)]
+
+    def precondition(self, driver: Driver) -> str | None:
+        is_loading = any(map(driver.connector.is_busy_with, driver.live))
+        if driver.pending or driver.leaving or driver.is_transferring or is_loading:
+            return "a step or a transfer is under way"
+        if any(seq.drafts or seq.request.conversation for seq in driver.live.values()):
+            return "a request has drafts, or is a turn of a conversation"
+        return None
+
+    def apply(self, driver: Driver) -> Measures:
+        return {"updated": driver.update_weights(self.lora_id)}
+
+    @move(2, Capability.WEIGHT_UPDATES)
+    @staticmethod
+    def draw(walk: Walk) -> None:
+        walk.do(UpdateWeights(seq.scope.lora_id if (seq := walk.any_live()) else None))
