@@ -37,6 +37,8 @@ _CAPABILITIES = {
     Capability.WINDOW,
     Capability.RECURRENT,
     Capability.RESET,
+    Capability.WEIGHT_UPDATES,
+    Capability.REPLICAS,
 }
 _WITH_HICACHE = {
     *(Capability.REUSE, Capability.LORA, Capability.SALT, Capability.MEDIA),

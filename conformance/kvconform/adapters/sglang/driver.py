@@ -112,6 +112,12 @@ class Driver:
         self._rows.clear()
         self._allocator.clear()
 
+    def update_weights(self, model: str, lora_id: int | None) -> bool:
+        """As `flush_cache`, which an update calls, and which refuses unless all is idle."""
+        if not self._requests:
+            self.reset()
+        return not self._requests
+
     def close(self) -> None:
         """The tree's own check of its locks, counts and eviction lists raises if it fails."""
         self._cache.sanity_check()

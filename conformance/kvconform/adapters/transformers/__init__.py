@@ -15,6 +15,8 @@ _CAPABILITIES = {
     Capability.TENSORS,
     Capability.RESET,
     Capability.RUN_AHEAD,
+    Capability.FORK,
+    Capability.REPLICAS,
 }
 # transformers refuses pages of fewer than 4 tokens. The protocol needs a list of the others.
 _BLOCK_SIZES = (4, 5, 8, 16, 32, 64, 128, 256)

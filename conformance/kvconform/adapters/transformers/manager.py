@@ -172,6 +172,18 @@ class CacheDriver:
     def read(self, layer: int, plane: int, slots: NDArray[np.int64]) -> NDArray[np.uint64]:
         return np.asarray(self._fingerprints[layer, plane][slots])
 
+    def fork(self, request: str, child: str) -> bool:
+        """As the end of `update_batch`, which itself forks a request only once."""
+        parent, unique = self._states[request], f"{child}#{next(self._serial)}"
+        copies: dict[str, Any] = {name: ([], []) for name in self._cache.cache_allocators}
+        self._cache.pool.try_to_free_sectors()
+        if not self._cache.prepare_fork_request(parent, [unique], copies):
+            return False
+        self._states[child] = self._scheduler.active_requests[unique] = parent.fork(unique)
+        self._sampled[unique] = list(self._sampled[parent.request_id])
+        self._cache.perform_cache_copy(copies)
+        return True
+
     def reset(self) -> None:
         self._cache.reset()
 

@@ -37,6 +37,8 @@ _COMMON = {
     Capability.WINDOW_MIXES,
     Capability.RESET,
     Capability.RUN_AHEAD,
+    Capability.WEIGHT_UPDATES,
+    Capability.REPLICAS,
 }
 # It is the scheduler that calls connectors, and that ends chunks where Mamba states are cached.
 _SCHEDULER_ONLY = {
@@ -78,6 +80,7 @@ class Implementation:
             raise ValueError(f"{connector.connector}: {registry.NOT_RUN[connector.connector]}")
         # A connector's events and hits are about its own store.
         lacking = {Capability.EVENTS, Capability.STATS}
+        lacking |= {Capability.WEIGHT_UPDATES, Capability.REPLICAS}
         lacking |= set() if takes_hybrids(connector) else _HYBRIDS
         warnings += [_WORKERS, *registry.replace_devices(connector)]
         capabilities = capabilities - lacking | _WITH_WORKERS

@@ -51,5 +51,8 @@ class ManagerDriver(Driver):
         for name, span in granted.items():
             self.requests[name].num_in_flight_tokens -= len(span)
 
+    def update_weights(self, model: str, lora_id: int | None) -> bool:
+        return bool(self.manager.reset_prefix_cache())
+
     def release(self, request: str, reason: protocol.Reason) -> None:
         self.manager.free(self.requests.pop(request))

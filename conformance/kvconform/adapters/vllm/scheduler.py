@@ -59,6 +59,8 @@ class SchedulerDriver(Driver):
             self.scheduler.connector.attach(setup.connector)
         self.steps: deque[Any] = deque()
         self._outputs: dict[str, _Output] = {}
+        self._restarted: set[str] = set()
+        """The next step lists these as preempted, which the suite knows already."""
 
     def attach_connector(self, setup: protocol.Setup) -> None:
         if setup.connector:
@@ -109,7 +111,8 @@ class SchedulerDriver(Driver):
             granted[name_of(its_id)] = range(stop - count, stop)
         for name in self.requests:
             self._deliver(name)
-        preempted = list(map(name_of, step.preempted_req_ids or ()))
+        preempted = sorted(map(name_of, set(step.preempted_req_ids or ()) - self._restarted))
+        self._restarted = set()
         return protocol.Reservation(granted, preempted, self.listed_copies(step))
 
     def listed_copies(self, step: Any) -> list[protocol.Copy]:
@@ -134,6 +137,14 @@ class SchedulerDriver(Driver):
         status = RequestStatus.FINISHED_STOPPED if stopped else RequestStatus.FINISHED_ABORTED
         self.scheduler.finish_requests(self.requests.pop(request).request_id, status)
         del self._outputs[request]
+
+    def update_weights(self, model: str, lora_id: int | None) -> bool:
+        """As `pause_generation` does with `clear_cache`, and with the requests kept."""
+        for name in self.requests:
+            self._deliver(name)
+        is_reset = self.scheduler.reset_prefix_cache(reset_running_requests=True)
+        self._restarted = set(self.scheduler.reset_preempted_req_ids)
+        return bool(is_reset)
 
     def take_stats(self) -> protocol.Stats:
         return self._counts.take()
