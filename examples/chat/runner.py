@@ -1,7 +1,7 @@
 """Serves a transformers causal LM with its keys, values and recurrent states in kvref's pools."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
@@ -17,10 +17,17 @@ from kvref import FullAttention, KVCacheManager, Layer, Recurrent, SlidingWindow
 class Batch:
     """One step as a paged kernel sees it. The requests' tokens are packed into one row."""
 
-    def __init__(self, manager: KVCacheManager, step: Step) -> None:
+    def __init__(self, manager: KVCacheManager, step: Step, parents: Sequence[int] = ()) -> None:
+        """With `parents`, the step is one request's last token and then a tree of drafts."""
         self.manager = manager
         self.tokens_per_block = manager.llm_args.kv_cache_config.tokens_per_block
         self.spans = list(step.granted.values())
+        self.sees = [torch.ones(len(s), len(s), dtype=torch.bool).tril() for s in self.spans]
+        """For each request, which of the step's tokens each of them follows, or is."""
+        for draft, parent in enumerate(parents, 1):
+            self.sees[0][draft, :draft] = self.sees[0][1 + parent, :draft]
+        pairs = zip(self.spans, self.sees, strict=True)
+        self.positions = [span.start + sees.sum(dim=1) - 1 for span, sees in pairs]
         ends = accumulate(map(len, self.spans))
         self.parts = [slice(end - len(s), end) for s, end in zip(self.spans, ends, strict=True)]
         self.group_of = {layer: group for group in manager.groups for layer in group.layers}
@@ -47,12 +54,14 @@ def paged_attention(
     outputs = []
     with batch.manager.layer(module.layer_idx) as pages:
         pages[slots // size, :, slots % size] = torch.cat((key, value)).permute(2, 0, 1, 3)
-        for table, span, part in zip(tables, batch.spans, batch.parts, strict=True):
+        requests = zip(tables, batch.spans, batch.parts, batch.positions, batch.sees, strict=True)
+        for table, span, part, positions, sees in requests:
             window = group.kind.window if isinstance(group.kind, SlidingWindow) else span.stop
             read = torch.arange(max(0, span.start + 1 - window), span.stop, device=pages.device)
             keys, values = pages[table[read // size], :, read % size].permute(1, 2, 0, 3)
-            distance = read[-len(span) :, None] - read
-            visible = (distance >= 0) & (distance < window)
+            read[-len(span) :] = positions  # A draft's place in the table is not its position.
+            visible = read[-len(span) :, None] - read < window
+            visible[:, -len(span) :] &= sees.to(visible.device)
             outputs.append(
                 scaled_dot_product_attention(
                     query[:, :, part],
@@ -153,7 +162,7 @@ class Runner:
                 empty_steps = 0 if step.granted else empty_steps + 1
                 if empty_steps > len(replies):
                     raise MemoryError("the pool cannot hold this batch, and nothing here preempts")
-                logits = self._forward(manager, step, live, keep_logits) if step.granted else {}
+                logits = self.forward(manager, step, live, keep_logits) if step.granted else {}
                 failed = manager.computed(step)
                 for request in (request for request in step.granted if request not in failed):
                     reply, span = live[request], step.granted[request]
@@ -179,19 +188,23 @@ class Runner:
         return replies
 
     @torch.no_grad()
-    def _forward(
-        self, manager: KVCacheManager, step: Step, live: dict[int, Reply], every_position: bool
+    def forward(
+        self,
+        manager: KVCacheManager,
+        step: Step,
+        live: Mapping[int, Reply],
+        every_position: bool,
+        parents: Sequence[int] = (),
     ) -> dict[int, Tensor]:
-        batch = Batch(manager, step)
+        batch = Batch(manager, step, parents)
         tokens: list[int] = []
         for request, span in step.granted.items():
             tokens += [*live[request].prompt, *live[request].tokens][span.start : span.stop]
-        positions = [position for span in batch.spans for position in span]
         wanted = [range(p.start if every_position else p.stop - 1, p.stop) for p in batch.parts]
         device = self.model.device
         logits = self.model(
             input_ids=torch.tensor([tokens], device=device),
-            position_ids=torch.tensor([positions], device=device),
+            position_ids=torch.cat(batch.positions)[None].to(device),
             logits_to_keep=torch.tensor([row for rows in wanted for row in rows], device=device),
             use_cache=False,
             batch=batch,
