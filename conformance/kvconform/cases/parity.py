@@ -56,7 +56,9 @@ def _steps(workload: Case, sim: Sim) -> list[object]:
     def observe(event: Measured) -> None:
         if event.step is not None:
             granted = {seq.name: span for seq, span in event.step.items()}
-            steps.append((granted, [usage.in_use for usage in event.usages]))
+            # With a connector, the pages of a request that ended in this step may come back later.
+            usages = () if sim.driver.ended_in_step else event.usages
+            steps.append((granted, [usage.in_use for usage in usages]))
 
     sim.driver.watch(observe)
     workload.script(sim)

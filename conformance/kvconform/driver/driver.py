@@ -82,7 +82,7 @@ class Driver(State):
             if not seq.was_granted:
                 self._first_grant(seq, granted)
             self._take_grant(seq, granted[seq])
-        self.pending.append(PendingStep(granted, list(answer.copies), []))
+        self.pending.append(PendingStep(granted, list(answer.copies)))
         self.notices += answer.notices
         waiting = [s for s in seqs if s not in granted and not self.connector.is_busy_with(s.name)]
         self.emit(events.Reserved(waiting))
@@ -94,11 +94,12 @@ class Driver(State):
 
     def run(self) -> None:
         """Run the oldest step that is reserved, and report it."""
-        granted, copies, _ = self.pending.popleft()
+        granted, copies = self.pending.popleft()
         self.step += 1
         tainted = [] if self.config.books_only else self._run_model(granted, copies)
         failed = [self.live[name] for name in self.connector.failed if name in self.live]
         self.backend.call("computed", {seq.name: span for seq, span in granted.items()})
+        self.ended_in_step.clear()
         self.store.end_step(was_empty=not granted)
         # A manager may look these up again before it commits the rest of the step.
         for seq in (restarted := dict.fromkeys(tainted + failed)):
@@ -116,7 +117,7 @@ class Driver(State):
     def release(self, seq: Seq, reason: Reason) -> None:
         if self.pending and seq in self.pending[0].granted:
             self._abandon(seq, self._pending_writes(seq))
-            self.pending[0].released.append(seq)
+            self.ended_in_step.append(seq)
         self.backend.call("release", seq.name, reason)
         self.store.follow()
         seq.keep_drafts()

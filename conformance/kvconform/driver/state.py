@@ -144,8 +144,6 @@ Grants = dict[Seq, range]
 class PendingStep(NamedTuple):
     granted: Grants
     copies: list[Copy]
-    released: list[Seq]
-    """Those that have ended since, whose pages a manager may hold until the step has run."""
 
 
 class Access(NamedTuple):
@@ -204,6 +202,8 @@ class State:
         self.live: dict[str, Seq] = {}
         self.leaving: dict[str, Seq] = {}
         """Released requests whose pages a transfer still holds."""
+        self.ended_in_step: list[Seq] = []
+        """Released requests whose pages a manager may hold until their step has been reported."""
         self.notices: list[Notice] = []
         self._observers: dict[type, list[Callable[[Any], None]]] = defaultdict(list)
 

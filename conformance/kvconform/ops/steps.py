@@ -87,7 +87,7 @@ class Revert(Batch):
 
     def apply(self, driver: Driver) -> None:
         driver.reserve(self.wanted)
-        granted, copies, _ = driver.pending.pop()
+        granted, copies = driver.pending.pop()
         driver.forward.copy(copies)
         driver.forward.inspect()
         driver.backend.call("revert", {seq.name: span for seq, span in granted.items()})

@@ -60,7 +60,7 @@ class Events:
 
     def _stored(self, event: Any) -> protocol.Stored:
         start, salt, media = self._ends.get(event.parent_block_hash, 0), None, {}
-        for block_hash, keys in zip(event.block_hashes, event.extra_keys, strict=True):
+        for block_hash, keys in zip(event.block_hashes, event.extra_keys or (), strict=True):
             for key in (keys or ())[bool(event.lora_name) :]:
                 if isinstance(key, tuple):
                     first = start + key[1]

@@ -69,8 +69,7 @@ class Budget:
     ) -> Counter[int]:
         """By pool, the most that the requests may hold now, or once all is granted to them."""
         pages: Counter[int] = Counter()
-        released = (seq for step in self._state.pending for seq in step.released)
-        seqs = {*self._state.holders(), *released, *filter(None, [newcomer])}
+        seqs = {*self._state.holders(), *self._state.ended_in_step, *filter(None, [newcomer])}
         for group, rule in zip(self._state.layout.groups, self._state.rules, strict=True):
             pages[group.pool] += sum(self._most(seq, rule, allowed, once_granted) for seq in seqs)
         return pages
