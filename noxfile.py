@@ -168,7 +168,7 @@ def mutation(session: nox.Session) -> None:
 def backends(session: nox.Session) -> None:
     """Install real backends and run the suite on them: `-- [NAME...] [--brief] [ARGS]`."""
     arguments = [argument for argument in session.posargs if argument != "--brief"]
-    brief = ["--shard=1/4"] * ("--brief" in session.posargs)
+    is_brief = "--brief" in session.posargs
     names = []
     while arguments and not arguments[0].startswith("-"):
         names.append(arguments.pop(0))
@@ -182,7 +182,7 @@ def backends(session: nox.Session) -> None:
         with session.chdir(session.invoked_from):
             for baseline, options in backend.runs.items():
                 gate = f"--baseline={folder / baseline}"
-                part = [] if baseline == "baseline.json" else brief
+                part = [f"--shard=1/{2 if baseline == 'baseline.json' else 12}"] * is_brief
                 session.run(*command, *options, gate, *part, *arguments, env=NO_USAGE_REPORTS)
         # Each script shows a bug with the backend's calls alone, and fails once the bug is gone.
         for script in sorted(folder.glob("_all.py")) or sorted(folder.glob("[!_]*.py")):

@@ -63,7 +63,7 @@ def test_exception_of_a_backend_is_a_violation(project):
     ("options", "complaint"),
     [
         ("--capacity=1000", "need --capacity="),
-        ("--impl=kvref,memory=none", "takes one option"),
+        ("--impl=kvref,memory=none", "takes memory=tensors"),
         ("--impl=mine", "only blocks of [4]"),
     ],
 )

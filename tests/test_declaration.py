@@ -41,4 +41,4 @@ def test_a_malformed_declaration(answer, message):
 
 
 def test_an_option_that_the_adapter_refuses(project):
-    project.command("run", "--impl-option=memory=tape").expect(2, "kvref takes one option")
+    project.command("run", "--impl-option=memory=tape").expect(2, "kvref takes memory=tensors")

@@ -45,7 +45,20 @@ def test_links_lead_somewhere(page):
 
 
 def test_commands_of_the_adapter_guide_and_the_gate_pass_as_written(project):
+    """They make four whole runs, so the adapter declares nothing. test_init runs it as it comes."""
     blocks = snippets("docs/adapters.md", "sh") + snippets("docs/ci-gate.md", "sh")
-    ran = project.shell("set -e\n" + "\n".join(blocks)).expect(0)
+    init, *commands = "\n".join(blocks).splitlines()
+    project.shell(init).expect(0)
+    project.write(
+        "mypkg/kvconform_adapter.py",
+        """
+        from dataclasses import replace
+        from kvconform.faults import VARIANTS
+        from kvconform.protocol import Capability
+
+        kvconform_implementation = replace(VARIANTS["without-reuse"], lacks=frozenset(Capability))
+        """,
+    )
+    ran = project.shell("set -e\n" + "\n".join(commands)).expect(0)
     assert "partial run" not in ran.output.splitlines()[-1]
     assert (project.folder / "all" / "index.html").exists()

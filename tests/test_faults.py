@@ -53,6 +53,7 @@ PUBLIC_REPORTS = 133
 """How many faults restate one. docs/evidence.md lists the reports that none does."""
 
 ADVISORIES = {
+    "declares-little": {"EVICT-4"},
     "evicts-at-random": {"CONV-6", "EVICT-4"},
     "like-upstream": {"CONV-6", "PAGE-5", "SNAP-4"},
     "like-upstream-queued": {"CONV-6", "PAGE-5", "SNAP-4"},

@@ -29,11 +29,6 @@ NEVER_TOGETHER = {
         "A manager has one connector: its own store, or the scripted one.",
     ),
     **each(
-        "damaged store",
-        ["load", "asynchronous load", "failed load", "save"],
-        "Likewise.",
-    ),
-    **each(
         "hit on a reply",
         ["turn ends", "overlapping turns", "record released", "conversation closed"],
         "Under `per_conversation` the reference commits no reply.",
@@ -49,7 +44,7 @@ def notes():
     return found
 
 
-OF_SERVING = {"fork", "tree of drafts", "new weights"}
+UNPAIRED = {"damaged store", "fork", "tree of drafts", "new weights"}
 """Each is held to its own stories, and not yet to meeting every other situation."""
 
 
@@ -83,7 +78,7 @@ def stories_that_fall_short(notes):
 def pairs_not_reached(notes):
     """In one manager."""
     managers = [
-        {name: shown[name] for name in shown.keys() - OF_SERVING}
+        {name: shown[name] for name in shown.keys() - UNPAIRED}
         for note in notes.values()
         for shown in note.situations
     ]

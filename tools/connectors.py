@@ -53,7 +53,7 @@ def lmcache(back_end: dict[str, object], folder: str) -> Iterator[Options]:
     flags = f"""
         -m lmcache.v1.multiprocess.server --host={HOST} --port={{port}} --chunk-size={CHUNK}
         --supported-transfer-mode=auto --l1-size-gb=0.25 --no-l1-use-lazy --eviction-policy=LRU
-        --l2-store-policy=skip_l1 --disable-observability
+        --l2-store-policy=skip_l1 --separate-object-groups --disable-observability
     """
     command = [sys.executable, *flags.split(), f"--l2-adapter={json.dumps(back_end)}"]
     with server(command, folder) as port:

@@ -9,7 +9,7 @@ import numpy as np
 
 from kvconform import protocol
 from kvconform.faults.hooks import Hooked
-from kvconform.faults.registry import fault
+from kvconform.faults.registry import Variant, fault
 from kvconform.faults.variants import DECLARES_LITTLE, DeclaresLittle
 from kvconform.protocol import Admission, Setup
 from kvref.request import Request, RequestId
@@ -192,25 +192,46 @@ class CountsMatchedBlocksAsReused(Hooked):
         )
 
 
+class CountsTokens(Hooked):
+    """Counts tokens, as vLLM does, once a request's first step has run."""
+
+    declares: ClassVar = {"counters": ("queried_tokens", "hit_tokens")}
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._lookups: dict[str, tuple[int, int]] = {}
+        self._queried = self._hit = 0
+
+    def admit(self, request: protocol.Request) -> int | Admission:
+        if isinstance(hit := super().admit(request), int):
+            self._lookups[request.id] = len(request.tokens), self.live[request.id].history
+        return hit
+
+    def computed(self, granted: Mapping[str, range]) -> None:
+        super().computed(granted)
+        for name in granted:
+            self.count(name)
+
+    def count(self, request: str) -> None:
+        queried, hit = self._lookups.pop(request, (0, 0))
+        self._queried, self._hit = self._queried + queried, self._hit + hit
+
+    def take_stats(self) -> protocol.Stats:
+        counts = protocol.Stats(queried_tokens=self._queried, hit_tokens=self._hit)
+        self._queried = self._hit = 0
+        return counts
+
+
 @fault(
     "each-attempt-counts-its-tokens",
     "STAT-2",
     "refused_and_withdrawn_requests_count_nothing[shape=llama]",
+    base=Variant("counts-tokens", CountsTokens),
 )
-class EachAttemptCountsItsTokens(Hooked):
-    """It counts tokens, as vLLM does, and at every lookup."""
-
-    declares: ClassVar = {"counters": ("queried_tokens", "hit_tokens")}
-    _counts = protocol.Stats()
+class EachAttemptCountsItsTokens(CountsTokens):
+    """The tokens count at every lookup, also of a request that never runs."""
 
     def admit(self, request: protocol.Request) -> int | Admission:
-        if isinstance(hit := super().admit(request), int):
-            self._counts = protocol.Stats(
-                queried_tokens=self._counts.queried_tokens + len(request.tokens),
-                hit_tokens=self._counts.hit_tokens + hit,
-            )
-        return hit
-
-    def take_stats(self) -> protocol.Stats:
-        counts, self._counts = self._counts, protocol.Stats()
-        return counts
+        answer = super().admit(request)
+        self.count(request.id)
+        return answer

@@ -47,12 +47,13 @@ def serving_cases() -> Iterator[Case]:
             config,
             partial(_walks, about=capability),
             frozenset([capability]),
+            is_random=True,
         )
         for capability, clause in _CLAUSES.items()
     ]
     needs = frozenset([Capability.REPLICAS])
     cases.append(Case("replicas_agree", ("REPLICA-1",), config, _compare, needs, patience=4))
-    for case in (replace(case, is_random=True) for case in cases):
+    for case in cases:
         yield replace(case, fit=partial(with_declared_block, case))
 
 
