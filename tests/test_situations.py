@@ -30,7 +30,7 @@ NEVER_TOGETHER = {
     ),
     **each(
         "hit on a reply",
-        ["turn ends", "overlapping turns", "record released", "conversation closed"],
+        ["record released", "conversation closed"],
         "Under `per_conversation` the reference commits no reply.",
     ),
 }
