@@ -63,7 +63,7 @@ BACKENDS = {
         with_dependencies="""
             transformers==5.19.0 pydantic msgspec cbor2 xxhash psutil pyzmq cachetools requests
             aiohttp pillow pybase64 openai oss-harmony fastapi uvloop py-cpuinfo cloudpickle
-            partial-json-parser prometheus_client
+            partial-json-parser prometheus_client einops
         """,
         without_dependencies="""
             vllm==0.33.0 xgrammar==0.2.8 apache-tvm-ffi==0.1.11 llguidance==1.7.6
