@@ -100,7 +100,13 @@ _LMCACHE = {
     # On a CPU it moves a view of each Mamba tensor to shared memory, and not the tensor.
     "without": "recurrent",
 }
-_FILES = {"extra": json.dumps(_FILE_TIER), "shared": "yes", "threads": "yes"}
+_FILES = {
+    "extra": json.dumps(_FILE_TIER),
+    "shared": "yes",
+    "threads": "yes",
+    # With Mamba layers, its threads' timing decides which cases meet the runner's zeroing.
+    "without": "recurrent",
+}
 
 RUNS = {
     "example": Run("vllm", {"connector": "ExampleConnector"}),
