@@ -17,6 +17,7 @@ _CONSTRAINED = [
     ["setting", "prefix"],
     ["setting", "policy"],
     ["setting", "disturbance"],
+    *(["story", factor] for factor in ("model", "prefix", "saving", "disturbance")),
 ]
 _LIKE_OTHERS = {
     *("branches_at_every_depth_all_stay_reusable", "one_changed_token_ends_the_hit"),

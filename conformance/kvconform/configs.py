@@ -59,7 +59,7 @@ _SETTINGS = {
     "memory_fraction": "free_gpu_memory_fraction",
 }
 
-_FIELDS = "connector", "store", "max_drafts", "ranks", "store_blocks"
+_FIELDS = "connector", "store", "max_drafts", "ranks", "store_blocks", "replicas"
 
 SNAPSHOTS: dict[str, Callable[[int], dict[str, Any]]] = {
     "usual": lambda block: {

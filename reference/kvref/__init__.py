@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from kvref.notices import Notice
     from kvref.pages import Copy, Usage
     from kvref.stats import Stats
-    from kvref.step import Step
+    from kvref.step import SlotCopy, Step
 
 __all__ = [
     "CommittedBlockRecord",
@@ -44,6 +44,7 @@ __all__ = [
     "RequestTooLongError",
     "ReuseScope",
     "SlidingWindow",
+    "SlotCopy",
     "Stats",
     "Step",
     "Stored",

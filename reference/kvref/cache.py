@@ -93,6 +93,13 @@ class PrefixCache:
         request.table.grow(length, vacancies)
         return Growth(pages, copies and block is not None)
 
+    def has_room_for_prompts(self, requests: Iterable[Request]) -> bool:
+        room = [group.pool.available for group in self._groups]
+        for request in requests:
+            for group, cells in request.table.vacancies(request.prompt_length, loading=False):
+                room[group.index] -= len(cells)
+        return min(room) >= 0
+
     def add_block(self, requests: Sequence[Request]) -> Sequence[Request]:
         """Give one more block to each request that there is room for, and return those.
 
@@ -134,6 +141,7 @@ class PrefixCache:
         return CommittedBlockRecord(self._tree, self._groups, stored) if complete else None
 
     def clear(self) -> None:
+        self._duplicates.clear()
         self._tree.clear()
 
     def _stored(self, request: Request) -> Match:

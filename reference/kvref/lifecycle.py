@@ -41,6 +41,10 @@ class Lifecycle:
         self.leaving: dict[RequestId, Request] = {}
         """Released requests whose pages a transfer still uses."""
 
+    @property
+    def transferring(self) -> set[RequestId]:
+        return self.link.transferring if self.link else set()
+
     def begin(self, request: Request, conversation: str | None) -> None:
         self._look_up(request)
         if self.link:
@@ -127,12 +131,14 @@ class Lifecycle:
         self._free_leavers()
 
     def clear(self) -> None:
-        """Forget all KV. Live requests begin again."""
-        for request in self.live.values():
+        """Forget all KV. Live requests begin again, once no load writes to their pages."""
+        loading = self.transferring
+        restarted = [request for request in self.live.values() if request.id not in loading]
+        for request in restarted:
             request.table.truncate(0)
         self.conversations.close_all()
         self.cache.clear()
-        for request in self.live.values():
+        for request in restarted:
             self._restart(request)
 
     def begin_step(self, grants: list[Grant]) -> list[Grant]:
@@ -195,7 +201,8 @@ class Lifecycle:
         """Find pages for the tokens that the connector loads, if the request has none yet."""
         end = request.history + request.external
         if request.reserved < end:
-            if not self._allocate(request, range(request.history, end), loading=True):
+            span = range(request.history, end)
+            if self._would_starve(request) or not self._allocate(request, span, loading=True):
                 return False
             # What is stale by then is not loaded, so a page that was hit in part stays half full.
             for group in self._freeing:
@@ -204,6 +211,11 @@ class Lifecycle:
                 self.link.pages_are_ready(request)
         # Only one step may build on a load that could still fail.
         return request.reserved == end and not (self.link and request.id in self.link.loading)
+
+    def _would_starve(self, loader: Request) -> bool:
+        """A load is not preempted, so several begin only if all their prompts can be finished."""
+        rivals = self.link.rivals(loader) if self.link else []
+        return bool(rivals) and not self.cache.has_room_for_prompts([loader, *rivals])
 
     def _allocate(self, request: Request, span: range, *, loading: bool = False) -> range | None:
         if (growth := self.cache.allocate(request, span.stop, loading=loading)) is None:
@@ -222,7 +234,7 @@ class Lifecycle:
     def _restart_failed_loads(self, link: ConnectorLink) -> set[RequestId]:
         """Loaded pages are private until their step has run, so no other request has read them."""
         failed = link.failed_loads()
-        for request in (self.live[i] for i in failed if i in self.live):
+        for request in [r for r in self.live.values() if r.id in failed] if failed else ():
             self._restart(request)
         return failed
 
@@ -234,8 +246,6 @@ class Lifecycle:
         self._look_up(request)
 
     def _free_leavers(self) -> None:
-        for request_id in list(self.leaving):
-            if not (
-                self.link and (request_id in self.link.saving or request_id in self.link.loading)
-            ):
-                self.cache.release(self.leaving.pop(request_id))
+        busy = self.transferring if self.leaving else ()
+        for request_id in [name for name in self.leaving if name not in busy]:
+            self.cache.release(self.leaving.pop(request_id))

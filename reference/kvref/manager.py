@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from kvref import notices
 from kvref.config import LlmArgs
 from kvref.connectors.hooks import KvCacheLayout
-from kvref.connectors.link import ConnectorLink, Halves, load_connector
+from kvref.connectors.link import Allgather, ConnectorLink, Halves, load_connector
 from kvref.conversations import CommittedBlockRecord
 from kvref.errors import (
     DuplicateRequestError,
@@ -54,6 +54,7 @@ class KVCacheManager:
         model: str | None = None,
         rank: tuple[int, int] = (0, 1),
         connector: Halves | None = None,
+        allgather: Allgather | None = None,
         on_notice: Callable[[Notice], None] = notices.log,
     ) -> None:
         """With `tensors=False` the manager only keeps the books, and never imports torch.
@@ -61,6 +62,7 @@ class KVCacheManager:
         `kv_layout` says whether a page has its slots (N) or its heads (H) outermost in memory.
         For connectors, `model` names the weights, and `rank` is this tensor-parallel rank and their
         number. `connector` stands in for the scheduler and worker of `kv_connector_config`.
+        With `allgather`, which returns every rank's argument, the ranks agree on transfers.
         """
         self.llm_args = read_settings(llm_args, layers, on_notice)
         config = self.llm_args.kv_cache_config
@@ -76,7 +78,7 @@ class KVCacheManager:
             self.groups = make_groups(config, layers, None, self._copies)
         halves = connector or load_connector(self.llm_args)
         layout = KvCacheLayout(model, layers, self.groups, self._storage, rank)
-        link = ConnectorLink(halves, layout) if halves else None
+        link = ConnectorLink(halves, layout, allgather) if halves else None
         self._requests = Lifecycle(self.groups, config, link, on_notice)
         self._cache, self._live = self._requests.cache, self._requests.live
         self.policy = self._requests.policy
@@ -91,8 +93,7 @@ class KVCacheManager:
     @property
     def transferring(self) -> set[RequestId]:
         """The requests, live or released, that a connector is still loading or saving."""
-        link = self._requests.link
-        return {*link.loading, *link.saving} if link else set()
+        return self._requests.transferring
 
     def probe_reuse(
         self, scope: ReuseScope | None, tokens: Tokens, media: Iterable[Media] = ()
@@ -273,11 +274,11 @@ class KVCacheManager:
         """The weights have changed, or a LoRA id's have. Every live request begins again from 0.
 
         `model` names the new ones for a connector. The old name would find the old KV in a store.
+        A load that is under way counts as failed when it ends.
         """
-        live = self._live.values()
-        unsettled = (r.id for r in live if r.drafts or r.reserved > r.history + r.external)
-        if busy := [*self.transferring, *unsettled]:
-            raise InvalidRequestError(f"{busy[0]!r} has a step, drafts or a transfer under way")
+        for request in self._live.values():
+            if request.drafts or request.reserved > request.history + request.external:
+                raise InvalidRequestError(f"{request.id!r} has a step or drafts under way")
         if self._requests.link:
             self._requests.link.register(model)
         self._requests.clear()

@@ -28,7 +28,10 @@ _CHAPTERS = (
     "scale",
     "forks",
     "speculation",
+    "first_states",
     "weights",
+    "replicas",
+    "disaggregation",
 )
 
 

@@ -31,6 +31,7 @@ _PREFIXES: dict[str, dict[str, Any]] = {
     "store": {"store": True},
     "synchronous": {"connector": True},
     "asynchronous": {"connector": True},
+    "prefill-server": {"connector": True},
 }
 _DISTURBANCES: dict[str, set[Capability]] = {
     "none": set(),
@@ -95,6 +96,7 @@ _CHAPTERS = [
     "conversations",
     "forks",
     "weights",
+    "speculation",
 ]
 _LEFT_OUT = {
     # They are about one size or one order of calls, or too long to be told a dozen times.
@@ -103,10 +105,12 @@ _LEFT_OUT = {
     *("thue_morse_prompts_do_not_collide", "memory_stays_flat_in_a_long_request"),
     *("abandoned_conversations_never_cause_a_refusal", "reuse_can_be_turned_off"),
     # All that they check is their own expectation.
-    "forks_share_their_whole_blocks",
+    *("forks_share_their_whole_blocks", "drafts_past_the_stop_cost_no_snapshot"),
+    "weights_change_under_a_transfer",
     *("prompt_that_fills_the_pool_comes_twice", "overriding_the_policy_gives_a_warning"),
     *("listed_pages_are_evicted_last", "probe_holds_no_page", "probe_does_not_renew_a_prefix"),
 }
+_TREE_STORY, _STATE_STORY = "accepted_path_moves_up", "state_of_the_last_accepted_token_goes_on"
 _PAGES = 28
 _WITH_A_STORE = {"prefix": "store", "saving": False}
 
@@ -126,11 +130,23 @@ def portable(stories: Sequence[Story]) -> dict[str, list[Story]]:
 def is_possible(row: Row) -> bool:
     """The same for a row that is not complete yet."""
     has_tiers = row.get("prefix") in ("host", "disk") or row.get("disturbance") == "suspended"
-    return not (
+    return _can_have_drafts(row) and not (
         (row.get("disturbance") == "drafts" and "state" in row.get("model", ""))
         or (row.get("saving") and row.get("prefix") == "store")
         or (row.get("setting") == "pool_ratio" and has_tiers)
         or (row.get("setting") == "rewind" and row.get("policy") in POLICIES[1:])
+    )
+
+
+def _can_have_drafts(row: Row) -> bool:
+    """Of a story that proposes its own. On a recurrent model those rule out a connector."""
+    story, model = row.get("story"), row.get("model")
+    return story not in (_TREE_STORY, _STATE_STORY) or not (
+        row.get("saving")
+        or row.get("prefix", "device") not in ("device", "host", "disk")
+        or row.get("disturbance") in ("ahead", "drafts")
+        or (model and story == _TREE_STORY and "compressed" in model)
+        or (model and story == _STATE_STORY and "state" not in model)
     )
 
 
@@ -144,18 +160,23 @@ def conditioned_cases(stories: Sequence[Story]) -> Iterator[Case]:
     for number, row in enumerate(rows()):
         story = by_name[row["story"]][number % len(by_name[row["story"]])]
         name = f"under_conditions[{row['story']},row={number}]"
-        plain = {factor: values[0] for factor, values in FACTORS.items()}
         yield replace(
-            _case(story, name, number, plain),
+            _case(story, name, number, _plainest(row)),
             is_thorough=row["thorough"],
             fit=partial(_fit, story, name, number, row),
         )
 
 
+def _plainest(row: Row) -> dict[str, Any]:
+    """A row that is there for a decode server is of no use without one."""
+    needed = {"prefix": row["prefix"]} if row["prefix"] == "prefill-server" else {}
+    return {factor: values[0] for factor, values in FACTORS.items()} | needed
+
+
 def _fit(story: Story, name: str, number: int, row: Row, declared: Declaration) -> Case:
     """Each condition is kept if the backend can take it together with those before it."""
-    kept = {factor: values[0] for factor, values in FACTORS.items()}
-    if declared.connector:
+    kept = _plainest(row)
+    if declared.connector and kept["prefix"] == "device":
         # Some connectors find a prefix by its full-attention blocks, and take no other models.
         model = "+".join(dict.fromkeys([*row["model"].split("+"), "full"]))
         row, kept = {**row, **_WITH_A_STORE, "model": model}, kept | _WITH_A_STORE
@@ -196,10 +217,11 @@ def _case(story: Story, name: str, number: int, row: Row) -> Case:
         chosen["max_drafts"] = block + 1
     case = story.case(name, chosen, layers)
     conditions = Conditions(**{field.name: row[field.name] for field in fields(Conditions)})
+    of_prefix = {Capability.DISAGGREGATED} if row["prefix"] == "prefill-server" else set()
     return replace(
         case,
         script=partial(_tell, case),
-        capabilities=case.capabilities | _DISTURBANCES[row["disturbance"]],
+        capabilities=case.capabilities | _DISTURBANCES[row["disturbance"]] | of_prefix,
         sim=partial(Disturbed, conditions),
         conditions=", ".join(f"{k}={row[k]}" for k in FACTORS if row[k] != FACTORS[k][0]),
     )

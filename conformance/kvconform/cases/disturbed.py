@@ -162,7 +162,9 @@ class Disturbed(Sim):
         self._elder = None
 
     def _offer(self, tokens: Sequence[int], details: dict[str, Any]) -> dict[str, Any]:
-        """The scripted connector has every whole block that an earlier request has computed."""
+        """A store has each whole block that has been computed, and a prefill server all."""
+        if self._conditions.prefix == "prefill-server":
+            return {"external": len(tokens) - 1, "load": "asynchronous"}
         if self._conditions.prefix not in ("synchronous", "asynchronous"):
             return {}
         keys, scope = token_keys(tokens, details.get("media", ())), details.get("scope", Scope())

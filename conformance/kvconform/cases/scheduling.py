@@ -43,6 +43,20 @@ def rejected_drafts_are_rewound_across_every_edge(sim: Sim, loading: bool = Fals
         sim.decode(alice, bob)
 
 
+@reaches("drafts")
+@case("DRAFT-1", shape=REWINDABLE[:2], computed=[0, 1, 3], max_drafts=5)
+def step_has_room_for_only_some_drafts(sim: Sim, computed: int) -> None:
+    """More are rejected than ever had KV."""
+    alice = sim.prefill("alice", sim.tokens(-1, blocks=2))
+    with sim.blame("DRAFT-1", "CALL-2", "KV-1", "PAGE-1"):
+        for accepted in (0, min(1, computed)):
+            sim.sample(alice)
+            sim.do(Propose(alice.name, sim.tokens(sim.config.max_drafts)))
+            sim.advance(alice, count=1 + computed)
+            sim.do(Accept(alice.name, accepted))
+        sim.decode(alice, steps=2)
+
+
 @reaches("drafts", "hit on a reply")
 @case(
     "DRAFT-2",

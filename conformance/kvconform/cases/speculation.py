@@ -19,6 +19,7 @@ _WRONG = "KV-1", "KV-2", "PAGE-1", "REUSE-1", "HYB-1", "SNAP-2"
     edge=EDGES,
     draft=[0, 1, 5, 6],
     max_drafts=len(TREE),
+    chunk="whole",
     pages=24,
 )
 def accepted_path_moves_up(sim: Sim, edge: int, draft: int) -> None:
@@ -43,6 +44,7 @@ def accepted_path_moves_up(sim: Sim, edge: int, draft: int) -> None:
     edge=EDGES,
     accepted=[0, 2, 5],
     max_drafts=5,
+    chunk="whole",
     pages=24,
 )
 def state_of_the_last_accepted_token_goes_on(sim: Sim, edge: int, accepted: int) -> None:
@@ -55,3 +57,21 @@ def state_of_the_last_accepted_token_goes_on(sim: Sim, edge: int, accepted: int)
             sim.serve(f"follows-the-reply-{turn}", alice.tokens + sim.tokens(1))
             sim.overwrite_idle_memory()
         sim.decode(alice)
+
+
+@reaches("drafts")
+@case("DRAFT-5", shape=["mamba-hybrid", "state-only"], max_drafts=5, pages=32)
+def drafts_past_the_stop_cost_no_snapshot(sim: Sim) -> None:
+    """Two replies of one length. The second ends with drafts that cross a block boundary."""
+    hits = []
+    for name in ("plain", "drafted"):
+        seq = sim.prefill(name, sim.tokens(-1, blocks=2))
+        sim.decode(seq, steps=sim.block + 1)
+        if name == "plain":
+            sim.decode(seq)
+        else:
+            speculate(sim, {seq: 0})
+        sim.finish(seq)
+        hits.append(sim.serve(f"after-{name}", seq.tokens + sim.tokens(2)).hit or 0)
+    message = "drafts that were not kept have cost the next turn its hit"
+    sim.expect("DRAFT-5", hits[1] >= hits[0], message, expected=hits[0], found=hits[1])

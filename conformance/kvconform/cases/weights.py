@@ -1,7 +1,9 @@
 """New weights, for the model or for one LoRA id."""
 
 from kvconform.cases.registry import case, reaches
+from kvconform.cases.transfers import occupy_all_idle_memory, start_load
 from kvconform.ops.serving import UpdateWeights
+from kvconform.ops.transfers import Transfer
 from kvconform.protocol import Capability, Scope
 from kvconform.sim.sim import Sim
 
@@ -12,9 +14,11 @@ _STALE = "KV-1", "KV-2", "REUSE-1", "SCOPE-1", "STORE-2", "CALL-2"
 
 def update(sim: Sim, lora_id: int | None) -> None:
     """A manager that refuses is drained first."""
-    sim.end_transfers()
+    if not sim.driver.settings.traits.updates_under_transfers:
+        sim.end_transfers()
     if not (sim.do(UpdateWeights(lora_id)) or {})["updated"]:
         sim.abort_all()
+        sim.end_transfers()
         sim.do(UpdateWeights(lora_id))
 
 
@@ -58,3 +62,54 @@ def live_request_begins_again_with_new_weights(sim: Sim, moment: str, then: str)
             sim.decode(alice)
         sim.abort_all()
         sim.serve("bob", alice.tokens + sim.tokens(1))
+
+
+@reaches("new weights")
+@case(
+    "WEIGHT-1",
+    "PAGE-3",
+    needs=[*UPDATES, Capability.REUSE],
+    traits={"updates_under_transfers": True},
+    shape=SHAPES,
+    transfer=["load", "save"],
+    connector=True,
+    pages=16,
+)
+def weights_change_under_a_transfer(sim: Sim, transfer: str) -> None:
+    """It goes on using its pages, and what it brings or leaves behind is outdated."""
+    prompt = sim.tokens(2, blocks=3)
+    if transfer == "load":
+        start_load(sim, "alice", prompt, 2)
+    else:
+        sim.release("finished", sim.prefill("alice", prompt), save=True)
+    update(sim, None)
+    with sim.blame("WEIGHT-1", "CONN-7", *_STALE):
+        if sim.driver.connector.is_busy_with("alice"):
+            fillers = occupy_all_idle_memory(sim)
+            sim.do(Transfer("alice", f"{transfer}-ends"))  # type: ignore[arg-type]
+            sim.idle()
+            sim.abort(*fillers)
+        sim.advance(*sim.live.values())
+        sim.serve("bob", prompt)
+
+
+@reaches("new weights", "turn ends")
+@case(
+    "WEIGHT-1",
+    needs=[*UPDATES, Capability.CONVERSATIONS],
+    shape=SHAPES[1:],
+    policy="per_conversation",
+    pages=24,
+)
+def weights_change_during_a_turn(sim: Sim) -> None:
+    """The records of earlier turns list pages that are no more."""
+    prompt = sim.serve("turn-0", sim.tokens(1, blocks=3), conversation="chat").tokens
+    turn = sim.admit("turn-1", prompt + sim.tokens(blocks=2), conversation="chat")
+    sim.advance(turn, count=sim.block)
+    update(sim, None)
+    with sim.blame("WEIGHT-1", *_STALE):
+        if turn.name in sim.live:
+            sim.advance(turn)
+            sim.finish(turn)
+        for number in 2, 3:
+            turn = sim.serve(f"turn-{number}", turn.tokens + sim.tokens(1), conversation="chat")

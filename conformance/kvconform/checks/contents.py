@@ -20,13 +20,16 @@ class ContentCheck:
         self._planes: dict[int, list[tuple[int, int]]] = {}
         self._bad_read: tuple[str, int, int] | None = None
 
-    def observe(self, event: events.Wrote | events.Read) -> None:
+    def observe(self, event: events.Wrote | events.Read | events.Beginning) -> None:
+        if isinstance(event, events.Beginning):
+            return self._require_zeros(event)
         self._history.append(Entry(self._state.step, event))
         if isinstance(event, events.Read):
             self._planes[event.group] = list(event.found)
             for plane, found in event.found.items():
                 if (wrong := found != event.values).any():
                     raise self._explain(event, plane, int(wrong.argmax()))
+        return None
 
     def timeline(self) -> Timeline | None:
         return timeline(self._state, self._history, self._bad_read)
@@ -40,6 +43,21 @@ class ContentCheck:
             for access in event.accesses
             for page in np.unique(access.slots // widths[event.group]).tolist()
         }
+
+    def _require_zeros(self, event: events.Beginning) -> None:
+        seq, slots = event.access.seq, event.access.slots
+        for bits in filter(np.any, event.found):
+            index = int(np.flatnonzero(bits)[0])
+            page = int(slots[index]) // self._state.page_widths[event.group]
+            self._bad_read = seq.name, event.group, page
+            raise Violation(
+                "STATE-1",
+                f"{seq} begins from what its state page held before",
+                request=seq,
+                position=f"0 (group {event.group}, page {page}), read in step {self._state.step}",
+                expected="zeros",
+                found=self._describe(bits[index], int(slots[index]))[0] or f"{bits[index]:#018x}",
+            )
 
     def _explain(self, read: events.Read, plane: tuple[int, int], index: int) -> Violation:
         seq = [access.seq for access in read.accesses for _ in access.slots][index]

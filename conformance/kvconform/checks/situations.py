@@ -60,8 +60,8 @@ class Situations:
                 yield "abort", reason == "aborted"
                 yield "preemption", reason == "preempted"
                 yield "save", seq.name in state.connector.saves
-            case events.Requeueing(after_failed_load=after_failed_load):
-                yield "failed load", after_failed_load and not state.updates
+            case events.Requeueing(has_wrong_kv=has_wrong_kv):
+                yield "failed load", has_wrong_kv and not state.updates
             case events.Emptied():
                 yield "new weights", state.updates
             case events.Announced(kv_events):

@@ -30,6 +30,7 @@ class StatsCheck:
         self._commits_at_lookup: dict[Seq, int] = {}
         self._queried: dict[Seq, int] = {}
         """The length of each request at its first grant, until that step has run."""
+        self._preempted: set[Seq] = set()
         self._reported: Counter[str] = Counter()
         self._has_run = False
         """Whether any request has run since the last count."""
@@ -39,13 +40,16 @@ class StatsCheck:
         match event:
             case _ if self._has_lost_count or not self._model.state.keeps_stats:
                 pass
-            case events.Abandoned() | events.Requeueing(after_failed_load=True):
+            case events.Abandoned() | events.Requeueing(has_wrong_kv=True):
                 self._has_lost_count = self._model.allowances.use(Allowance.UNCOUNTED_STEP)
+            case events.Requeueing(seq):
+                self._preempted.add(seq)
             case events.Scheduled(loads=loads):
                 for span in loads:  # Its pages may count even if its request never runs.
                     self._count_load(None, span.stop)
                     longest = max(len(seq.tokens) for seq in self._model.state.live.values())
-                    self._add(self._possible, None, queried_tokens=longest, hit_tokens=span.start)
+                    hits = {"hit_tokens": span.start, "new_hit_tokens": span.start}
+                    self._add(self._possible, None, queried_tokens=longest, **hits)
             case events.Granted(seq) if not seq.first_step:
                 self._queried.setdefault(seq, len(seq.tokens))
             case events.LookedUp(seq, hit) if hit % self._settings.block:
@@ -73,7 +77,8 @@ class StatsCheck:
                 has_loaded = span.start and (seq.is_looked_up_unseen or span.start > seq.local_hit)
                 if is_first:
                     sure = self._possible if seq.is_looked_up_unseen else self._certain
-                    self._add(sure, seq, hit_tokens=seq.local_hit)
+                    new_hit = 0 if seq in self._preempted else seq.local_hit
+                    self._add(sure, seq, hit_tokens=seq.local_hit, new_hit_tokens=new_hit)
                     sure = self._certain if self._settings.reuse else self._possible
                     self._add(sure, seq, queried_tokens=self._queried.pop(seq))
                 if is_first and has_loaded:

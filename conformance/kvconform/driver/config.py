@@ -39,6 +39,7 @@ class Config:
     other_layout: bool = False
     ranks: int = 1
     store_blocks: int | None = None
+    replicas: int = 1
 
     def setting(self, path: str, default: Any = None) -> Any:
         """The value at a dotted path below `kv_cache_config`."""
@@ -103,6 +104,7 @@ class Config:
             self.other_layout,
             self.ranks,
             self.store_blocks,
+            self.replicas,
         )
 
     def needs(self) -> set[Capability]:
@@ -118,6 +120,7 @@ class Config:
             Capability.STORE: self.store,
             Capability.LAYOUTS: self.other_layout,
             Capability.RANKS: self.ranks > 1,
+            Capability.REPLICAS: self.replicas > 1,
             Capability.HOST_TIER: self.setting("host_cache_size"),
             Capability.DISK_TIER: self.setting("disk_cache_size"),
             Capability.DRAFTS: self.max_drafts,

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,8 +40,17 @@ class KnownTables:
         )
 
 
+@dataclass
+class _Unheard:
+    """The ends that one rank has yet to report."""
+
+    saved: set[str] = field(default_factory=set)
+    loaded: set[str] = field(default_factory=set)
+    failed: dict[str, list[int]] = field(default_factory=dict)
+
+
 class ScriptedConnector:
-    def __init__(self) -> None:
+    def __init__(self, ranks: int = 1) -> None:
         # The script, by request id.
         self.offers: dict[str, int] = {}
         """How many of its leading tokens the store has."""
@@ -60,10 +70,16 @@ class ScriptedConnector:
         """The asynchronous loads that are under way."""
         self.saves: dict[str, KnownTables] = {}
 
-        # What it has yet to hear.
-        self.saved: set[str] = set()
-        self.loaded: set[str] = set()
-        self.failed: dict[str, list[int]] = {}
+        self.ended_on: dict[tuple[str, str], int] = {}
+        """The rank on which a `load` or a `save` of a request has ended ahead of the others."""
+        self.spoiled: dict[str, list[int]] = {}
+        """The pages in which a load has left garbage, until every rank has reported its end."""
+        self._unheard = [_Unheard() for _ in range(ranks)]
+
+    @property
+    def failed(self) -> list[str]:
+        """The requests that have to begin again once the next step is reported."""
+        return [request for request in self.spoiled if request not in self.loads]
 
     def offered(self, request: str) -> range:
         """The tokens with which the last question about this request was answered."""
@@ -74,8 +90,29 @@ class ScriptedConnector:
 
     def is_busy_with(self, request: str) -> bool:
         """Whether a transfer is under way, as far as the manager can know."""
-        stages = self.loads, self.saves, self.saved, self.loaded, self.failed
-        return any(request in stage for stage in stages)
+        is_unheard = any(request in {*r.saved, *r.loaded, *r.failed} for r in self._unheard)
+        return is_unheard or request in self.loads or request in self.saves
+
+    def end(self, transfer: str, request: str, rank: int | None) -> None:
+        """On this rank, or on all on which it is still under way."""
+        ahead = self.ended_on.pop((transfer, request), None)
+        ranks = [r for r in range(len(self._unheard)) if r != ahead] if rank is None else [rank]
+        if rank is not None:
+            self.ended_on[transfer, request] = rank
+        for report in (self._unheard[r] for r in ranks):
+            if transfer == "save":
+                report.saved.add(request)
+            elif request not in report.failed:
+                report.loaded.add(request)
+
+    def fail(self, request: str, pages: list[int], rank: int | None = None) -> None:
+        """Before the load's `end`. By default on the last rank on which it is under way."""
+        ahead = self.ended_on.get(("load", request))
+        last = max(r for r in range(len(self._unheard)) if r != ahead)
+        self.spoiled[request] = self._unheard[last if rank is None else rank].failed[request] = (
+            pages
+        )
+        self.offers.pop(request, None)
 
     def register_kv_caches(self, tokens_per_block: int) -> None:
         self.tokens_per_block = tokens_per_block
@@ -104,7 +141,8 @@ class ScriptedConnector:
             self.saves[request] = KnownTables(tables)
         return request in self.saves
 
-    def get_finished(self) -> Finished:
-        finished = Finished(self.saved, self.loaded, self.failed)
-        self.saved, self.loaded, self.failed = set(), set(), {}
-        return finished
+    def get_finished(self, rank: int = 0) -> Finished:
+        report, self._unheard[rank] = self._unheard[rank], _Unheard()
+        if rank == len(self._unheard) - 1:
+            self.spoiled = {name: row for name, row in self.spoiled.items() if name in self.loads}
+        return Finished(**vars(report))

@@ -25,7 +25,7 @@ _NO_COUNTS = Stats()
 class Driver(State):
     def __init__(self, subject: Subject, config: Config, folder: Path | None) -> None:
         """`folder` is for a disk tier or a store."""
-        connector = ScriptedConnector()
+        connector = ScriptedConnector(config.replicas)
         self.backend = Backend(subject, config.setup(subject, connector, folder))
         super().__init__(config, subject.declaration, self.backend.layout, connector)
         self.forward = Forward(self, self.backend)
@@ -73,7 +73,7 @@ class Driver(State):
         for seq in (self.live[name] for name in answer.preempted):
             self._denied(f"{seq} is preempted")
             self._abandon(seq, writes.get(seq, ()))
-            self._requeue(seq, after_failed_load=False)
+            self._requeue(seq, has_wrong_kv=False)
         granted = {self.live[name]: span for name, span in answer.granted.items()}
         loads = [span for name, span in self.connector.loads.items() if name not in loads_before]
         self.emit(events.Scheduled(granted, loads))
@@ -103,7 +103,7 @@ class Driver(State):
         self.store.end_step(was_empty=not granted)
         # A manager may look these up again before it commits the rest of the step.
         for seq in (restarted := dict.fromkeys(tainted + failed)):
-            self._requeue(seq, after_failed_load=True)
+            self._requeue(seq, has_wrong_kv=True)
         for seq, span in granted.items():
             if seq not in restarted:
                 seq.last_start, seq.position, seq.suspended = span.start, span.stop, False
@@ -142,13 +142,13 @@ class Driver(State):
     def update_weights(self, lora_id: int | None) -> bool:
         model = f"{self.config.model}, update {self.updates.total() + 1}"
         if not self.backend.call("update_weights", model, lora_id):
-            if not self.live:
-                raise Violation("WEIGHT-2", "new weights are refused, although no request is live")
+            if not (self.holders() or self.is_transferring):
+                raise Violation("WEIGHT-2", "new weights are refused, although no page is in use")
             return False
         self.updates[lora_id] += 1
-        self.connector.offers.clear()
+        self.transfers.outdate()
         for seq in self.live.values():
-            self._requeue(seq, after_failed_load=True)
+            self._requeue(seq, has_wrong_kv=True)
             seq.use_weights(self.weights_of(seq.scope))
         self.emit(events.Emptied(lora_id))
         return True
@@ -264,9 +264,9 @@ class Driver(State):
             del step.granted[seq]
             self.emit(events.Abandoned())
 
-    def _requeue(self, seq: Seq, *, after_failed_load: bool) -> None:
-        self.emit(events.Requeueing(seq, after_failed_load))
-        seq.queue(unseen=after_failed_load or self.config.store)
+    def _requeue(self, seq: Seq, *, has_wrong_kv: bool) -> None:
+        self.emit(events.Requeueing(seq, has_wrong_kv))
+        seq.queue(unseen=has_wrong_kv or self.config.store)
 
     def _denied(self, what: str, newcomer: Seq | None = None) -> None:
         self.emit(events.Denied(what, self.backend.usage(), newcomer))

@@ -81,6 +81,15 @@ class Read(NamedTuple):
     is_save: bool
 
 
+class Beginning(NamedTuple):
+    """A step from position 0 is about to go on from what its state page holds."""
+
+    group: int
+    access: Access
+    found: Sequence[Fingerprints]
+    """The raw bits of each plane."""
+
+
 class Copied(NamedTuple):
     copies: Sequence[Copy]
 
@@ -142,8 +151,8 @@ class Requeueing(NamedTuple):
     """A live request is about to begin again: it is preempted, or its KV has become wrong."""
 
     seq: Seq
-    after_failed_load: bool
-    """A load has failed, or the weights have changed. The manager may look it up at once."""
+    has_wrong_kv: bool
+    """As after a failed load, or new weights. The manager may then look it up at once."""
 
 
 class Released(NamedTuple):

@@ -8,7 +8,7 @@ import numpy as np
 
 from kvconform.driver.backend import Backend
 from kvconform.driver.errors import Violation
-from kvconform.driver.events import Copied, Inspected, Read, Wrote
+from kvconform.driver.events import Beginning, Copied, Inspected, Read, Wrote
 from kvconform.driver.fingerprints import Fingerprints, plane_mask
 from kvconform.driver.memory import BackendMemory, SuiteMemory
 from kvconform.driver.state import Access, Grants, Seq, Slots, State
@@ -38,6 +38,8 @@ class Forward:
         # Groups may share memory, so each phase ends for all of them before the next begins.
         for group in groups:
             self.read(group, [access for plan in plans[group] for access in plan.read_before])
+            if self._state.rules[group].is_state and self._state.settings.traits.clears_states:
+                self._read_first_states(group, {s: granted[s] for s in spans if s in granted})
         for group in groups:
             self.write(group, [access for plan in plans[group] for access in plan.written])
         pages: dict[int, set[int]] = defaultdict(set)
@@ -110,6 +112,13 @@ class Forward:
         found = {p: self.memory.read(p, slots) ^ plane_mask(*p) for p in self.memory.planes[group]}
         self._state.emit(Read(group, accesses, slots, values, found, is_save))
         return slots
+
+    def _read_first_states(self, group: int, granted: Grants) -> None:
+        for access in (
+            self.access(s, group, span[-1:]) for s, span in granted.items() if 0 in span
+        ):
+            found = [self.memory.read(plane, access.slots) for plane in self.memory.planes[group]]
+            self._state.emit(Beginning(group, access, found))
 
 
 def _joined(accesses: Sequence[Access]) -> tuple[Slots, Fingerprints]:

@@ -34,9 +34,10 @@ class SuiteMemory:
 
     def apply(self, copies: Sequence[Copy]) -> None:
         for copy in copies:
-            moved = self._pools[copy.pool][copy.source : copy.source + copy.count]
             target = self._pools[copy.pool if copy.target_pool is None else copy.target_pool]
-            target[copy.target : copy.target + copy.count] = moved
+            target[copy.target : copy.target + copy.count] = (
+                0 if copy.source is None else self._pools[copy.pool][copy.source :][: copy.count]
+            )
 
 
 class BackendMemory:

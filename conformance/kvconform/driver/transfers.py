@@ -15,6 +15,12 @@ class Transfers:
         self._due: dict[Seq, range] = {}
         """The synchronous loads that come with each request's first step."""
         self._landed: set[Seq] = set()
+        self._outdated: set[Seq] = set()
+        """Those whose load brings the KV of earlier weights."""
+
+    def outdate(self) -> None:
+        self._connector.offers.clear()
+        self._outdated |= {s for s in self._state.live.values() if s.name in self._connector.loads}
 
     def first_grant(self, seq: Seq) -> None:
         if (offered := self._connector.offered(seq.name)) and seq not in self._landed:
@@ -49,18 +55,17 @@ class Transfers:
 
     def land(self, seq: Seq, *, again: bool) -> None:
         """An asynchronous load writes its data. The manager does not know yet."""
-        if again or seq not in self._landed:
-            self._write(seq, self._connector.loads[seq.name])
+        if (again or seq not in self._landed) and seq.name not in self._connector.spoiled:
+            self._write(seq, self._connector.loads[seq.name], garbage=seq in self._outdated)
         self._landed.add(seq)
 
-    def fail(self, seq: Seq, loaded: range) -> list[Access]:
+    def fail(self, seq: Seq, loaded: range, rank: int | None = None) -> list[Access]:
         """All but the last block arrives. The store has lost the request's tokens after that."""
         self._write(seq, loaded)
         last_block = (loaded.stop - 1) // self._state.block * self._state.block
         spoiled = self._write(seq, range(max(loaded.start, last_block), loaded.stop), garbage=True)
         pages = {int(slot) // self._state.page_widths[0] for a in spoiled for slot in a.slots}
-        self._connector.failed[seq.name] = sorted(pages)
-        self._connector.offers.pop(seq.name, None)
+        self._connector.fail(seq.name, sorted(pages), rank)
         self._landed.discard(seq)
         return spoiled
 

@@ -41,6 +41,9 @@ _THEMES = (
     "pressure",
     "scale",
     "serving",
+    "replies",
+    "ranks",
+    "disaggregation",
     "config",
 )
 

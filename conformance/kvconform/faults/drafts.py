@@ -224,3 +224,15 @@ class KeepsDraftsOnceWindowIsFull(Hooked):
         if any(drafter.history >= window for window in window_sizes(self.setup)):
             count = max(count, drafter.history - len(drafter.tokens) + drafter.drafts)
         super().accept(request, count)
+
+
+@fault("D3", "DRAFT-1", "step_has_room_for_only_some_drafts[shape=llama,computed=3]", "transformers#47433")
+class RewindWrapsRound(Hooked):
+    """All rejected drafts are cut from those that have KV. Where that is more than there are, the
+    negative length counts from the end, and some stay."""
+
+    def accept(self, request: str, count: int) -> None:
+        drafter = self.live[request]
+        computed = range(len(drafter.tokens) - drafter.drafts, drafter.history)
+        length = len(computed) - (drafter.drafts - count)
+        super().accept(request, len(computed[:length]) if length < 0 else count)

@@ -74,8 +74,8 @@ class FailedLoadCountsAsDone(Relaying):
     """A load that has failed is taken for one that has ended."""
 
     class relay(Relay):
-        def get_finished(self) -> Finished:
-            finished = self.connector.get_finished()
+        def get_finished(self, rank: int = 0) -> Finished:
+            finished = self.connector.get_finished(rank)
             return Finished(finished.saved, [*finished.loaded, *finished.failed])
 
 

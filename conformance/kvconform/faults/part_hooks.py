@@ -23,6 +23,13 @@ class Linked(Hooked):
     def poll(self) -> list[Request]:
         return self._poll()
 
+    def let_loads_begin_freely(self) -> None:
+        divert(self._lifecycle._would_starve, lambda loader: False)
+
+    def trust_loads_under_way(self) -> None:
+        if self.link:
+            self.link._spoiled.clear()
+
     def has_reported_table(self, request: Request) -> bool:
         return self.link is not None and request in self.link._allocated
 

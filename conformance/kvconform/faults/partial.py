@@ -45,7 +45,7 @@ class CopySpillsOver(Hooked):
 
     def _spilt(self, copy: protocol.Copy) -> protocol.Copy:
         group = self.groups[copy.pool % len(self.groups)]
-        fits = max(copy.source, copy.target) + 2 * copy.count <= group.pool.size * copy.count
+        fits = max(copy.source or 0, copy.target) + 2 * copy.count <= group.pool.size * copy.count
         keys_only = all(self.setup.layers[layer].keys_only for layer in group.layers)
         return replace(copy, count=2 * copy.count) if keys_only and fits else copy
 

@@ -8,6 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from kvconform import protocol
+from kvconform.faults import variants
 from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import Variant, fault
 from kvconform.faults.variants import DECLARES_LITTLE, DeclaresLittle
@@ -235,3 +236,12 @@ class EachAttemptCountsItsTokens(CountsTokens):
         answer = super().admit(request)
         self.count(request.id)
         return answer
+
+
+@fault("T2", "STAT-1", "warm_walks[number=0]", "vllm#25780, vllm#25787", variants.COUNTS_TOKENS)
+class OwnBlocksCountAsHits(variants.CountsTokens):
+    """A request that was preempted finds its own blocks again, and they count as a new hit."""
+
+    def preempt(self, victim: Request) -> str:
+        self.expect_a_hit(str(victim.id))
+        return super().preempt(victim)

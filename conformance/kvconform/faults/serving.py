@@ -1,11 +1,10 @@
-"""Managers that go wrong with forks, trees of drafts, new weights and replicas."""
-
-from collections.abc import Mapping
+"""Managers that go wrong with forks, trees of drafts and new weights."""
 
 import numpy as np
 
 from kvconform import protocol
 from kvconform.faults.hooks import Hooked, divert
+from kvconform.faults.part_hooks import Linked
 from kvconform.faults.registry import WITH_TENSORS, fault
 from kvref.pages import present
 
@@ -176,9 +175,26 @@ class CachedPagesCountAsBusy(Hooked):
         return not is_busy and super().update_weights(model, lora_id)
 
 
-@fault("batch-in-the-order-of-a-set", "REPLICA-1", "replicas_agree")
-class BatchInTheOrderOfASet(Hooked):
-    """Requests are served in the order of their ids' hashes, which differs between processes."""
+@fault(
+    "load-outlives-the-weights",
+    "WEIGHT-1",
+    "weights_change_under_a_transfer[shape=llama,transfer=load]",
+)
+class LoadOutlivesTheWeights(Linked):
+    """A request whose load was under way at an update goes on with what it brings."""
 
-    def reserve(self, wanted: Mapping[str, int]) -> protocol.Reservation:
-        return super().reserve({name: wanted[name] for name in set(wanted)})
+    def update_weights(self, model: str, lora_id: int | None) -> bool:
+        super().update_weights(model, lora_id)
+        self.trust_loads_under_way()
+        return True
+
+
+@fault("turn-outlives-the-weights", "WEIGHT-1", "weights_change_during_a_turn[shape=gemma]")
+class TurnOutlivesTheWeights(Hooked):
+    """The active turn of a conversation is kept elsewhere, and an update passes it over."""
+
+    def update_weights(self, model: str, lora_id: int | None) -> bool:
+        turns = {name: self.live.pop(name) for name, r in [*self.live.items()] if r.conversation}
+        super().update_weights(model, lora_id)
+        self.live.update(turns)
+        return True

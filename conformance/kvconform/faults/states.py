@@ -194,3 +194,36 @@ class ConnectorAssumedToBringState(Hooked):
                 self.start_from(request, length, table)
                 group.pool.unlock(blank)
         return branch
+
+
+@fault(
+    "M4",
+    "STATE-1",
+    "first_state_is_zeros[shape=state-only,first_chunk=1]",
+    "vllm#32118",
+    variants.CLEARS_STATES,
+)
+class OneTokenIsTakenForDecode(variants.ClearsStates):
+    """A first chunk of one token is taken for a decode step, so its state page is not cleared."""
+
+    def begins_anew(self, request: str, span: range) -> bool:
+        return span.start == 0 and len(span) > 1
+
+
+@fault(
+    "resumed-state-is-not-cleared",
+    "STATE-1",
+    "first_state_is_zeros[shape=state-only,first_chunk=2]",
+    base=variants.CLEARS_STATES,
+)
+class ResumedStateIsNotCleared(variants.ClearsStates):
+    """A state page is cleared for a new request, and not for one that was preempted."""
+
+    _preempted: frozenset[str] = frozenset()
+
+    def release(self, request: str, reason: Reason) -> None:
+        self._preempted |= {request} if reason == "preempted" else set()
+        super().release(request, reason)
+
+    def begins_anew(self, request: str, span: range) -> bool:
+        return span.start == 0 and request not in self._preempted

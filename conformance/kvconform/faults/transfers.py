@@ -83,8 +83,8 @@ class SavesEndInOrder(Relaying):
                 self._saves.append(request)
             return keeps
 
-        def get_finished(self) -> Finished:
-            finished = self.connector.get_finished()
+        def get_finished(self, rank: int = 0) -> Finished:
+            finished = self.connector.get_finished(rank)
             return replace(finished, saved=[self._saves.pop(0) for _ in finished.saved])
 
 

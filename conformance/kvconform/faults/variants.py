@@ -18,7 +18,7 @@ from kvref.cache import Growth
 from kvref.eviction import EvictionQueue
 from kvref.group import Group
 from kvref.pages import Pages
-from kvref.request import Request
+from kvref.request import Request, RequestId
 
 
 class PublishesOnReserve(Publishing):
@@ -200,6 +200,68 @@ class WithoutPolicies(Hooked):
     declares: ClassVar = {"retention": "unspecified"}
 
 
+class SnapshotsReplies(WithoutPolicies):
+    """Also keeps the state at each block boundary at which a reply comes to stand."""
+
+    declares: ClassVar = {**WithoutPolicies.declares, "reuses_generated": True}
+
+    def commit_end(self, request: Request, *, closing: bool) -> int:
+        end = request.history
+        is_due = end > request.prompt_length and not (end % self.block or request.drafts)
+        has_state = self.states and self.reuses
+        return end if is_due and has_state else super().commit_end(request, closing=closing)
+
+    def reserve(self, wanted: Mapping[str, int]) -> protocol.Reservation:
+        for request in self.live.values() if self.states else ():
+            request.fast_path_end = 0
+        return super().reserve(wanted)
+
+
+class ClearsStates(Hooked):
+    """Lists a zeroing of the state page for each step from position 0."""
+
+    declares: ClassVar = {"clears_states": True}
+
+    def reserve(self, wanted: Mapping[str, int]) -> protocol.Reservation:
+        step = super().reserve(wanted)
+        zeroings = [
+            protocol.Copy(None, int(self.slots(name, g.index, span[-1], span.stop)[0]), 1, g.index)
+            for name, span in step.granted.items()
+            for g in (self.states if self.begins_anew(name, span) else ())
+        ]
+        return replace(step, copies=[*step.copies, *zeroings])
+
+    def begins_anew(self, request: str, span: range) -> bool:
+        return span.start == 0
+
+
+class CountsTokens(Preempts):
+    """Counts the tokens of first hits, and no blocks."""
+
+    declares: ClassVar = {**Preempts.declares, "counters": ["new_hit_tokens"]}
+
+    def __init__(self, setup: protocol.Setup) -> None:
+        super().__init__(setup)
+        self._uncounted: set[RequestId] = set()
+        self._hits = 0
+
+    def admit(self, request: protocol.Request) -> int | protocol.Admission:
+        self.expect_a_hit(request.id)
+        return super().admit(request)
+
+    def expect_a_hit(self, request: str) -> None:
+        self._uncounted.add(request)
+
+    def computed(self, granted: Mapping[str, range]) -> None:
+        self._hits += sum(span.start for name, span in granted.items() if name in self._uncounted)
+        self._uncounted -= granted.keys()
+        super().computed(granted)
+
+    def take_stats(self) -> protocol.Stats:
+        hits, self._hits = self._hits, 0
+        return protocol.Stats(new_hit_tokens=hits)
+
+
 class DeclaresLittle(Hooked):
     """Names no order of eviction and no list of quirks, as an adapter does by default."""
 
@@ -288,7 +350,9 @@ _ALL_BUT_LAYER_KINDS = frozenset(Capability) - {
     Capability.RECURRENT,
     Capability.COMPRESSED,
 }
-_NOT_QUEUED = frozenset({Capability.CONNECTOR, Capability.CONNECTOR_MIXES, Capability.SUSPEND})
+_NOT_QUEUED = frozenset(
+    {Capability.CONNECTOR, Capability.CONNECTOR_MIXES, Capability.DISAGGREGATED, Capability.SUSPEND}
+)
 _ALL_BUT_PLAIN_REUSE = frozenset(Capability) - {
     Capability.REUSE,
     Capability.ENABLE_BLOCK_REUSE,
@@ -311,6 +375,11 @@ PREEMPTS = Variant(
 )
 DECLARES_LITTLE = Variant("declares-little", DeclaresLittle, frozenset({Capability.PRIORITIES}))
 WITHOUT_POLICIES = Variant("without-policies", WithoutPolicies, frozenset(_OF_POLICIES))
+SNAPSHOTS_REPLIES = Variant("snapshots-replies", SnapshotsReplies, frozenset(_OF_POLICIES))
+CLEARS_STATES = Variant("clears-states", ClearsStates)
+COUNTS_TOKENS = Variant(
+    "counts-tokens", CountsTokens, PREEMPTS.lacks - {Capability.STATS} | {Capability.REVERT}
+)
 SHARES_LOADS = Variant(
     "shares-loads",
     SharesLoads,
@@ -326,6 +395,9 @@ VARIANTS = {
         PREEMPTS,
         DECLARES_LITTLE,
         WITHOUT_POLICIES,
+        SNAPSHOTS_REPLIES,
+        CLEARS_STATES,
+        COUNTS_TOKENS,
         SHARES_LOADS,
         LOADS_SLOWLY,
         Variant("without-reuse", WithoutReuse, _ALL_BUT_LAYER_KINDS),

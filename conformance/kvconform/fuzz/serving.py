@@ -19,8 +19,10 @@ from kvconform.driver.fingerprints import digest
 from kvconform.fuzz.configs import any_config, with_drafts
 from kvconform.fuzz.walks import SMALL_POOLS, WARM_MOVES, walk, with_declared_block
 from kvconform.ops.drafts import AcceptPath
+from kvconform.ops.requests import Admit
 from kvconform.ops.serving import Fork, UpdateWeights
 from kvconform.ops.stable_random import StableRandom
+from kvconform.ops.transfers import Transfer
 from kvconform.protocol import Capability
 from kvconform.sim.case import Case
 from kvconform.sim.loop import Failure, Loop
@@ -31,8 +33,13 @@ _CLAUSES = {
     Capability.TREE_DRAFTS: "DRAFT-3",
     Capability.RECURRENT_DRAFTS: "DRAFT-4",
     Capability.WEIGHT_UPDATES: "WEIGHT-1",
+    Capability.REPLICAS: "REPLICA-2",
+    Capability.DISAGGREGATED: "DISAGG-1",
 }
-_MOVES = (*WARM_MOVES, Fork.draw, AcceptPath.draw, UpdateWeights.draw)
+_MOVES = (
+    *(*WARM_MOVES, Fork.draw, AcceptPath.draw, UpdateWeights.draw),
+    *(Transfer.draw_for_one_rank, Admit.draw_from_a_prefill_server),
+)
 """Baselines list these walks, so neither their moves nor their order may change."""
 _WALKS, _LENGTH = 8, 50
 _POOLS = (*SMALL_POOLS[2:], 160)
@@ -66,6 +73,9 @@ def _draw(subject: Subject, about: Capability, spare: int) -> Iterator[tuple[Sta
             config = with_drafts(any_config(random, declared, _POOLS), declared)
             if config.max_drafts and (about == Capability.TREE_DRAFTS or config.has_state):
                 break
+        if about in (Capability.REPLICAS, Capability.DISAGGREGATED) and not config.store:
+            linked = replace(config, connector=True, replicas=1 + (about == Capability.REPLICAS))
+            config = linked if linked.needs() <= set(declared.capabilities) else config
         yield random, config.with_more_pages(spare)
 
 

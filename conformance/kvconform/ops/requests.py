@@ -62,6 +62,16 @@ class Admit(Lookup):
             ending = walk.prompts.tokens(walk.random.below(2))
             _admit(walk, replace(prompt, tokens=[*prompt.tokens, *ending]))
 
+    @move(6, Capability.DISAGGREGATED, suits=lambda driver: driver.config.connector)
+    @staticmethod
+    def draw_from_a_prefill_server(walk: Walk) -> None:
+        if len(walk.driver.live) >= _MOST_LIVE:
+            Release.draw.make(walk)
+        prompt, name = walk.prompts.draw(), next(walk.names)
+        external = len(prompt.tokens) - 1
+        walk.do(Admit(**vars(prompt), request=name, external=external, load="asynchronous"))
+        walk.do(Step({name: 1}))
+
 
 def _admit(walk: Walk, prompt: Prompt, chat: str | None = None, name: str = "") -> None:
     driver, random, name = walk.driver, walk.random, name or next(walk.names)

@@ -55,12 +55,15 @@ class UpdateWeights(Op):
         return [Capability.WEIGHT_UPDATES, *[Capability.LORA] * (self.lora_id is not None)]
 
     def precondition(self, driver: Driver) -> str | None:
-        is_loading = any(map(driver.connector.is_busy_with, driver.live))
-        if driver.pending or driver.leaving or driver.is_transferring or is_loading:
-            return "a step or a transfer is under way"
-        if any(seq.drafts or seq.request.conversation for seq in driver.live.values()):
-            return "a request has drafts, or is a turn of a conversation"
-        return None
+        is_busy = any(driver.connector.is_busy_with(seq.name) for seq in driver.holders())
+        if (
+            is_busy or driver.is_transferring
+        ) and not driver.settings.traits.updates_under_transfers:
+            return "a transfer is under way"
+        has_drafts = any(seq.drafts for seq in driver.live.values())
+        return (
+            "a step is pending, or a request has drafts" if driver.pending or has_drafts else None
+        )
 
     def apply(self, driver: Driver) -> Measures:
         return {"updated": driver.update_weights(self.lora_id)}

@@ -7,50 +7,65 @@ from typing import Any, Literal
 from kvconform.driver import events
 from kvconform.driver.driver import Driver
 from kvconform.ops.base import Op
-from kvconform.ops.fields import Name
+from kvconform.ops.fields import Count, Name
 from kvconform.ops.walk import Walk, move
 
 
 @dataclass(frozen=True)
 class Transfer(Op):
+    """With `rank`, it ends on that rank alone. A later such operation ends it on the others."""
+
     request: Name
     op: Literal["load-writes", "load-ends", "load-fails", "save-reads", "save-ends"]
+    rank: Count | None = None
 
     def needs(self) -> Iterable[str]:
         return ["recovers_async_loads"] * (self.op == "load-fails")
 
     def precondition(self, driver: Driver) -> str | None:
-        under_way = driver.connector.loads if self.op.startswith("load") else driver.connector.saves
-        return None if self.request in under_way else f"{self.request!r} has no such transfer"
+        connector, ranks = driver.connector, driver.config.replicas
+        transfer = self.op.partition("-")[0]
+        if self.request not in (connector.loads if transfer == "load" else connector.saves):
+            return f"{self.request!r} has no such transfer"
+        is_first = ranks > 1 and (transfer, self.request) not in connector.ended_on
+        if self.rank is not None and not (is_first and self.rank < ranks):
+            return "only one of the `replicas` can end a transfer ahead of the other"
+        return None
 
     def apply(self, driver: Driver) -> None:
         name, connector = self.request, driver.connector
         seq = driver.live.get(name) or driver.leaving[name]
-        match self.op:
-            case "load-writes":
-                driver.transfers.land(seq, again=True)
-            case "load-ends":
-                driver.transfers.land(seq, again=False)
-                connector.loaded.add(name)
-                driver.emit(events.LoadEnded(seq, connector.loads.pop(name)))
-            case "load-fails":
-                driver.transfers.fail(seq, connector.loads[name])
-                driver.emit(events.LoadEnded(seq, connector.loads.pop(name)))
-            case "save-reads":
-                driver.transfers.read_for_save(seq)
-            case "save-ends":
-                driver.transfers.read_for_save(seq)
+        transfer, _, moment = self.op.partition("-")
+        if transfer == "save":
+            driver.transfers.read_for_save(seq)
+        elif moment == "fails":
+            driver.transfers.fail(seq, connector.loads[name], self.rank)
+        elif self.rank is None:  # The data is whole only once every rank has written its share.
+            driver.transfers.land(seq, again=moment == "writes")
+        if moment in ("ends", "fails"):
+            connector.end(transfer, name, self.rank)
+            if self.rank is None and transfer == "save":
                 del connector.saves[name]
-                connector.saved.add(name)
+            elif self.rank is None:
+                driver.emit(events.LoadEnded(seq, connector.loads.pop(name)))
 
     @move(10, suits=lambda driver: driver.config.connector)
     @staticmethod
     def draw(walk: Walk) -> None:
-        script = walk.driver.connector
-        fails = ["load-fails"] if walk.driver.settings.traits.recovers_async_loads else []
-        moments: list[tuple[str, Any]] = [
-            *((name, op) for name in script.loads for op in ("load-writes", "load-ends", *fails)),
-            *((name, op) for name in script.saves for op in ("save-reads", "save-ends")),
-        ]
-        if moments:
+        if moments := _moments(walk.driver):
             walk.do(Transfer(*walk.random.pick(moments)))
+
+    @move(10, suits=lambda driver: driver.config.replicas > 1)
+    @staticmethod
+    def draw_for_one_rank(walk: Walk) -> None:
+        if moments := _moments(walk.driver):
+            rank = walk.random.below(walk.driver.config.replicas)
+            walk.do(Transfer(*walk.random.pick(moments), rank))
+
+
+def _moments(driver: Driver) -> list[tuple[str, Any]]:
+    script, fails = driver.connector, ["load-fails"] * driver.settings.traits.recovers_async_loads
+    return [
+        *((name, op) for name in script.loads for op in ("load-writes", "load-ends", *fails)),
+        *((name, op) for name in script.saves for op in ("save-reads", "save-ends")),
+    ]

@@ -48,5 +48,5 @@ class Connector(Protocol):
     def request_finished(self, request: str, tables: Tables) -> bool:
         """When a request ends. True asks the manager to keep its pages for a save."""
 
-    def get_finished(self) -> Finished:
-        """In every `computed`, even of an empty step."""
+    def get_finished(self, rank: int = 0) -> Finished:
+        """In every `computed`, even of an empty step: for each of `Setup.replicas`, in order."""

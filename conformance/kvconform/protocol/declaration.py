@@ -91,7 +91,11 @@ class Capability(str, Enum):
     WEIGHT_UPDATES = "weight_updates"
     """The manager is `Updating`."""
     REPLICAS = "replicas"
-    """Copies of the manager in separate processes agree. The implementation can be pickled."""
+    """Copies of the manager in separate processes agree, and `Setup.replicas` takes effect. The
+    implementation can be pickled."""
+    DISAGGREGATED = "disaggregated"
+    """It can be a prefill or a decode server: a load may end inside a block, and loads do not
+    starve each other. Needs `CONNECTOR`."""
     HOST_TIER = "host_tier"
     """`host_cache_size` takes effect."""
     DISK_TIER = "disk_tier"
@@ -177,6 +181,10 @@ class Traits:
     """Whether events announce and remove each copy of a block, so that a router counts them."""
     publishes_past_forks: bool = True
     """If not, nothing is owed of a prompt whose hit stopped short for want of window pages."""
+    clears_states: bool = False
+    """Whether it zeroes the state page of a step from position 0. If not, its model ignores it."""
+    updates_under_transfers: bool = False
+    """Whether it can be given new weights while a load or a save is under way."""
 
 
 @dataclass(frozen=True)

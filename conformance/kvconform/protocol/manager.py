@@ -59,6 +59,9 @@ class Setup:
     """How many tensor-parallel ranks it has. Each keeps its own share of every slot's bytes."""
     store_blocks: int | None = None
     """A limit on the blocks in its store, where one can be set. No hit is then owed from there."""
+    replicas: int = 1
+    """How many ranks the suite's connector reports for. A transfer may end in another step on each,
+    or fail on one. Pass their reports to the code with which the backend's ranks agree."""
 
     @property
     def tokens_per_block(self) -> int:

@@ -71,7 +71,8 @@ class Admission(Enum):
 class Copy:
     """Copy the `count` slots from `source` on to those from `target` on."""
 
-    source: int
+    source: int | None
+    """`None` fills them with zeros."""
     target: int
     count: int
     pool: int = 0

@@ -23,6 +23,8 @@ class Stats:
     """The tokens of each request that has been looked up. Read only if `Traits.counters` has it."""
     hit_tokens: int = 0
     """Those of them that the manager's own cache had. Likewise."""
+    new_hit_tokens: int = 0
+    """The same without the requests that it has preempted, which hit their own blocks. Likewise."""
 
 
 @dataclass(frozen=True)

@@ -127,6 +127,9 @@ class Scenario(Part):
     max_drafts: Annotated[int, Field(ge=0, le=MAX_TOKENS)] = 0
     ranks: Ranks = 1
     store_blocks: Positive | None = None
+    replicas: Literal[1, 2] = Field(
+        default=1, description="How many ranks the suite's connector reports for."
+    )
     managers: dict[Name, OtherManager] = {}
     lenient: bool = Field(
         default=False,
@@ -180,7 +183,7 @@ def scenario_of(failure: Failure) -> Document:
     found_as, clause = failure.violation.found_as, failure.violation.finding.clause
     optional = {
         "blame": {found_as: clause} if found_as != clause else {},
-        **_unusual(config, "connector", "store", "max_drafts", "ranks", "store_blocks"),
+        **_unusual(config, "connector", "store", "max_drafts", "ranks", "store_blocks", "replicas"),
         "managers": {name: _other(c, config) for name, c in failure.loop.configs.items() if name},
     }
     brief: Any = {"mode": "json", "exclude_defaults": True}

@@ -28,7 +28,7 @@ def as_case(scenario: Scenario, case_id: str) -> Case:
     if not scenario.lenient:
         _check_order(scenario)
     llm_args, layers = scenario.llm_args.value(), tuple(scenario.layers)
-    fields = {"connector", "store", "max_drafts", "ranks", "store_blocks"}
+    fields = {"connector", "store", "max_drafts", "ranks", "store_blocks", "replicas"}
     config = Config(llm_args, layers, **scenario.model_dump(include=fields))
     clauses = tuple(scenario.clauses) or ("KV-1",)
     script = partial(play, scenario)

@@ -20,7 +20,8 @@ _BY_PROFILE = {
         "stats": "stats events",
         "connector": "connector connector_mixes store",
         "tiers": "host_tier disk_tier suspend priorities reset drafts run_ahead revert",
-        "serving": "dtype layouts ranks fork tree_drafts recurrent_drafts weight_updates replicas",
+        "serving": "dtype layouts ranks fork tree_drafts recurrent_drafts weight_updates replicas "
+        "disaggregated",
     }.items()
 }
 """A case that needs a capability is in its profile at least, so `core` needs none.

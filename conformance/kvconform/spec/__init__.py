@@ -24,8 +24,10 @@ CHAPTERS: tuple[Chapter, ...] = (
     tiers.SCHEDULING,
     serving.FORKS,
     serving.DRAFTS,
+    serving.STATES,
     serving.WEIGHTS,
     serving.REPLICAS,
+    serving.DISAGGREGATION,
     config.CONFIGURATION,
 )
 CLAUSES: dict[str, Clause] = {

@@ -16,7 +16,8 @@ STATISTICS = Chapter(
             "partial; a private copy of a partial one is copied and allocated; and each new block "
             "is allocated, as a miss in prefill and as generation afterwards. "
             "Three quirks excuse other counts. A manager that counts tokens instead counts each "
-            "request's tokens and its local hit, once for each time that it begins to run.",
+            "request's tokens and its local hit, once for each time that it begins to run. "
+            "`new_hit_tokens` leaves out what a request hits after the manager has preempted it.",
             "Operators size their caches by the hit rate.",
         ),
         Clause(

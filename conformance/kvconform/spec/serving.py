@@ -1,4 +1,4 @@
-"""Forks, richer drafts, new weights and replicas."""
+"""Forks, richer drafts, cleared states, new weights, replicas and disaggregation."""
 
 from kvconform.spec.clause import Chapter, Clause
 
@@ -45,6 +45,30 @@ DRAFTS = Chapter(
             "last accepted token goes on, and no other of them becomes a snapshot.",
             "A state cannot be rewound.",
         ),
+        Clause(
+            "DRAFT-5",
+            "MUST",
+            "serving",
+            "Drafts that are not kept cost no snapshot: a next turn hits as much as it would if "
+            "they had not been proposed.",
+            "A reply ends at its stop token, wherever in a run of drafts that falls.",
+        ),
+    ),
+)
+
+STATES = Chapter(
+    "First states",
+    "A recurrent request that begins from nothing gets a page that another has used. Either the "
+    "model ignores what it holds, or the manager clears it.",
+    (
+        Clause(
+            "STATE-1",
+            "MUST",
+            "serving",
+            "Under the trait `clears_states`, a step from position 0 finds zeros in its state "
+            "page: however short it is, and after a preemption too.",
+            "A kernel that always goes on from its page would begin with a stranger's state.",
+        ),
     ),
 )
 
@@ -57,14 +81,15 @@ WEIGHTS = Chapter(
             "MUST",
             "serving",
             "No KV of the old weights is read afterwards: from no tier, from no store, and by no "
-            "request that was live or waiting. Where one adapter has changed, other KV may stay.",
+            "request that was live, waiting or loading. Where one adapter has changed, other KV "
+            "may stay.",
             "The tokens are the same, so only the update tells the old KV from the new.",
         ),
         Clause(
             "WEIGHT-2",
             "MUST",
             "serving",
-            "A manager may refuse new weights only while a request is live.",
+            "A manager may refuse new weights only while a request is live or in a transfer.",
             "Some servers drain first, but every one has to be able to go on.",
         ),
     ),
@@ -81,6 +106,47 @@ REPLICAS = Chapter(
             "Given the same calls, copies in processes with different hash seeds give the same "
             "hits, grants, preemptions and page counts.",
             "Ranks that disagree on a batch wait for each other for ever.",
+        ),
+        Clause(
+            "REPLICA-2",
+            "MUST",
+            "serving",
+            "A transfer counts as ended only once every rank has reported its end. A load that has "
+            "failed on one rank has failed on all.",
+            "Each rank moves its own share, at its own pace.",
+        ),
+    ),
+)
+
+DISAGGREGATION = Chapter(
+    "Disaggregation",
+    "One manager prefills a prompt, and keeps its pages as for a save. Another, perhaps with "
+    "another block size, loads all but its request's last token asynchronously, and decodes. Each "
+    "is addressed by the tables that it has told its connector.",
+    (
+        Clause(
+            "DISAGG-1",
+            "MUST",
+            "serving",
+            "The KV arrives whole for each layer kind: with a last block that is partly filled, "
+            "and after a local hit, whose cached pages the load leaves as they are.",
+            "A store moves whole blocks, and a prefill server all that it has computed.",
+        ),
+        Clause(
+            "DISAGG-2",
+            "MUST",
+            "serving",
+            "Either side may abort, and the transfer may fail, at any point. Neither gives away a "
+            "page while the transfer may use it, and neither loses one.",
+            "The two servers learn of each other's troubles late.",
+        ),
+        Clause(
+            "DISAGG-3",
+            "MUST",
+            "serving",
+            "Loads do not starve each other. Requests that each fit the pool alone all get through "
+            "their prompts, if each is released when it has.",
+            "A request that waits for a load holds pages, and most engines cannot preempt it.",
         ),
     ),
 )

@@ -1,10 +1,10 @@
 """The manager's side of a connector: what it has been told, and which transfers are under way."""
 
-from collections import deque
-from collections.abc import Callable, Collection, Mapping
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,17 @@ from kvref.request import Request, RequestId
 Halves = tuple[KvCacheConnectorScheduler, KvCacheConnectorWorker]
 
 
+class Ends(NamedTuple):
+    """The requests whose transfers have just ended on one rank."""
+
+    saved: list[RequestId]
+    loaded: list[RequestId]
+    failed: list[RequestId]
+
+
+Allgather = Callable[[Ends], Sequence[Ends]]
+
+
 def load_connector(llm_args: LlmArgs) -> Halves | None:
     if (config := llm_args.kv_connector_config) is None:
         return None
@@ -37,10 +48,10 @@ def load_connector(llm_args: LlmArgs) -> Halves | None:
 
 
 class ConnectorLink:
-    def __init__(self, halves: Halves, layout: KvCacheLayout) -> None:
+    def __init__(self, halves: Halves, layout: KvCacheLayout, allgather: Allgather | None) -> None:
         self._scheduler, self.worker = halves
+        self._allgather: Allgather = allgather or (lambda ends: [ends])
         self._layout, self._groups = layout, layout.groups
-        self.register(layout.model)
         self._tokens_per_block = layout.groups[0].tokens_per_block
         self._told: dict[Request, Tables] = {}
         self._allocated: set[Request] = set()
@@ -51,6 +62,15 @@ class ConnectorLink:
         self._new_loads: list[RequestId] = []
         self.loading: dict[RequestId, Request] = {}
         self.saving: dict[RequestId, Request] = {}
+        self._ranks_saved: Counter[RequestId] = Counter()
+        self._ranks_loaded: Counter[RequestId] = Counter()
+        self._spoiled: set[RequestId] = set()
+        """Those whose load is of no use, though it may still be writing."""
+        self.register(layout.model)
+
+    @property
+    def transferring(self) -> set[RequestId]:
+        return {*self.loading, *self.saving}
 
     @property
     def stream(self) -> object:
@@ -62,6 +82,7 @@ class ConnectorLink:
 
     def register(self, model: str | None) -> None:
         """At the start, and again whenever the weights change."""
+        self._spoiled.update(self.loading)
         for half in self._scheduler, self.worker:
             half.register_kv_cache_layout(replace(self._layout, model=model))
 
@@ -78,6 +99,11 @@ class ConnectorLink:
         request.external = count
         if later:
             self._asynchronous.add(request)
+
+    def rivals(self, request: Request) -> list[Request]:
+        """If its load is asynchronous: those that have begun one, and not finished their prompt."""
+        loaders = self._asynchronous & self._allocated if request in self._asynchronous else ()
+        return [other for other in loaders if other.reserved < other.prompt_length]
 
     def pages_are_ready(self, request: Request) -> None:
         """The request has pages for its external tokens. A synchronous load waits for its step."""
@@ -128,15 +154,23 @@ class ConnectorLink:
         """The requests whose asynchronous load is complete. Finished saves leave `saving`."""
         saved, loaded = self.worker.get_finished(self._new_saves, self._new_loads)
         self._new_saves, self._new_loads = [], []
-        for request_id in saved:
-            self.saving.pop(request_id, None)
-        return [self.loading.pop(i) for i in loaded if i in self.loading]
+        return self._agree(saved, loaded)
 
     def failed_loads(self) -> set[RequestId]:
-        failed = set(self.worker.get_failed_loads())
-        for request_id in failed:
-            self.loading.pop(request_id, None)
+        self._agree((), ())
+        failed = self._spoiled - self.loading.keys()
+        self._spoiled -= failed
         return failed
+
+    def _agree(self, saved: Iterable[RequestId], loaded: Iterable[RequestId]) -> list[Request]:
+        """A transfer has ended once it has on every rank, and failed if it has on any."""
+        reports = self._allgather(Ends([*saved], [*loaded], [*self.worker.get_failed_loads()]))
+        for ends in reports:
+            self._ranks_saved.update(ends.saved)
+            self._ranks_loaded.update({*ends.loaded, *ends.failed})
+            self._spoiled.update(ends.failed)
+        _take_ended(self.saving, self._ranks_saved, len(reports))
+        return _take_ended(self.loading, self._ranks_loaded, len(reports))
 
     def _announce(self, request: Request) -> None:
         if request not in self._allocated:
@@ -168,6 +202,15 @@ class ConnectorLink:
         tokens = request.tokens[: len(request.tokens) - request.drafts].tolist()
         hashes = self._hashes(request, len(tokens))
         return RequestInfo(request.id, tokens, request.scope, request.media, hashes)
+
+
+def _take_ended(
+    under_way: dict[RequestId, Request], ends: Counter[RequestId], ranks: int
+) -> list[Request]:
+    due = [name for name, count in ends.items() if count >= ranks or name not in under_way]
+    for name in due:
+        del ends[name]
+    return [under_way.pop(name) for name in due if name in under_way]
 
 
 def _common_length(old: list[int], new: list[int]) -> int:

@@ -13,6 +13,7 @@ from kvref.connectors import (
     SchedulerOutput,
     Tables,
 )
+from kvref.connectors.link import Ends
 
 
 class Scheduler(KvCacheConnectorScheduler):
@@ -46,9 +47,12 @@ class Scheduler(KvCacheConnectorScheduler):
 
 
 class Worker(KvCacheConnectorWorker):
-    def __init__(self, suite: protocol.Connector) -> None:
-        self._suite = suite
+    """Of rank 0. It also hears what the other ranks' workers would report."""
+
+    def __init__(self, suite: protocol.Connector, ranks: int) -> None:
+        self._suite, self._ranks = suite, ranks
         self._failed: Collection[str] = ()
+        self._of_others: list[Ends] = []
 
     def start_load_kv(self, stream: Any) -> None:
         """The suite moves the data itself."""
@@ -59,10 +63,16 @@ class Worker(KvCacheConnectorWorker):
     def get_finished(
         self, finished_gen_req_ids: list[Any], started_loading_req_ids: list[Any]
     ) -> tuple[Collection[str], Collection[str]]:
-        finished = self._suite.get_finished()
-        self._failed = finished.failed
-        return finished.saved, finished.loaded
+        own = self._suite.get_finished()
+        others = map(self._suite.get_finished, range(1, self._ranks))
+        self._of_others = [Ends([*its.saved], [*its.loaded], [*its.failed]) for its in others]
+        self._failed = own.failed
+        return own.saved, own.loaded
 
     def get_failed_loads(self) -> Collection[str]:
         failed, self._failed = self._failed, ()
         return failed
+
+    def allgather(self, own: Ends) -> list[Ends]:
+        others, self._of_others = self._of_others, []
+        return [own, *(others or [Ends([], [], [])] * (self._ranks - 1))]

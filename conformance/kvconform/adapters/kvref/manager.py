@@ -11,7 +11,7 @@ from kvconform import protocol
 from kvconform.adapters.kvref import connector, values
 from kvconform.adapters.kvref.ranks import RankSetup
 from kvref.connectors.folder import folder_config
-from kvref.connectors.link import Halves
+from kvref.connectors.link import Ends, Halves
 from kvref.sizing import lower_tiers
 
 
@@ -27,8 +27,10 @@ class Manager:
         self._notices: list[kvref.Notice] = []
         layers = [values.to_layer(layer, setup) for layer in setup.layers]
         store = {"kv_connector_config": folder_config(setup.store)} if setup.store else {}
+        self.worker = None
         if suite := setup.connector:
-            halves: Halves | None = connector.Scheduler(suite), connector.Worker(suite)
+            self.worker = connector.Worker(suite, setup.replicas)
+            halves: Halves | None = connector.Scheduler(suite), self.worker
         else:
             halves = self.own_connector(setup) if setup.store else None
         self.backend = kvref.KVCacheManager(
@@ -40,6 +42,7 @@ class Manager:
             model=setup.model,
             rank=(setup.rank, setup.ranks) if isinstance(setup, RankSetup) else (0, 1),
             connector=halves,
+            allgather=self.allgather,
             on_notice=self._notices.append,
         )
         self._tiers: list[Any] = ["device", *lower_tiers(self.backend.llm_args.kv_cache_config)]
@@ -49,6 +52,9 @@ class Manager:
     def own_connector(self, setup: protocol.Setup) -> Halves | None:
         """One to use in place of the folder connector."""
         return None
+
+    def allgather(self, own: Ends) -> list[Ends]:
+        return self.worker.allgather(own) if self.worker else [own]
 
     def layout(self) -> protocol.Layout:
         """The pools are listed tier by tier, so a group's device pool has the group's index."""
@@ -64,6 +70,7 @@ class Manager:
             recovers_async_loads=True,
             recovers_sync_loads=True,
             quirks=(),
+            updates_under_transfers=True,
         )
         members = [protocol.Group(group.layers, pool=group.index) for group in groups]
         return protocol.Layout(groups[0].tokens_per_block, pools, members, traits)

@@ -39,7 +39,9 @@ def chunk_end(request: Any, wanted_end: int, page: int, *, on_pages: bool) -> in
 
 
 def restored(batch: Any, pool: int) -> list[Copy]:
-    """The copy that gives a request the state of its hit."""
+    """The copy that gives a request the state of its hit, or zeros."""
+    if batch.mamba_clear_indices is not None:
+        return [Copy(None, int(batch.mamba_clear_indices), 1, pool)]
     if batch.mamba_cow_src_indices is None:
         return []
     return [Copy(int(batch.mamba_cow_src_indices), int(batch.mamba_cow_dst_indices), 1, pool)]

@@ -43,7 +43,7 @@ _COMMON = {
 # It is the scheduler that calls connectors, and that ends chunks where Mamba states are cached.
 _SCHEDULER_ONLY = {
     *(Capability.CONNECTOR, Capability.CONNECTOR_MIXES, Capability.RECURRENT),
-    *(Capability.STATS, Capability.EVENTS, Capability.DRAFTS),
+    *(Capability.STATS, Capability.EVENTS, Capability.DRAFTS, Capability.DISAGGREGATED),
 }
 _HYBRIDS = {Capability.WINDOW, Capability.WINDOW_MIXES, Capability.RECURRENT}
 _WITH_WORKERS = {
@@ -80,7 +80,7 @@ class Implementation:
             raise ValueError(f"{connector.connector}: {registry.NOT_RUN[connector.connector]}")
         # A connector's events and hits are about its own store.
         lacking = {Capability.EVENTS, Capability.STATS}
-        lacking |= {Capability.WEIGHT_UPDATES, Capability.REPLICAS}
+        lacking |= {Capability.WEIGHT_UPDATES, Capability.REPLICAS, Capability.DISAGGREGATED}
         lacking |= set() if takes_hybrids(connector) else _HYBRIDS
         warnings += [_WORKERS, *registry.replace_devices(connector)]
         capabilities = capabilities - lacking | _WITH_WORKERS

@@ -2,12 +2,13 @@
 
 from typing import Any
 
+from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorMetadata,
     SupportsHMA,
 )
-from vllm.v1.outputs import KVConnectorOutput
+from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 
 from kvconform import protocol
 from kvconform.adapters.vllm.driver import name_of
@@ -20,8 +21,9 @@ def _tables(block_ids: Any) -> list[list[int]]:
 
 
 class Relay(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
-    def attach(self, suite: protocol.Connector) -> None:
-        self._suite = suite
+    def attach(self, suite: protocol.Connector, ranks: int) -> None:
+        self._suite, self._ranks = suite, ranks
+        self._aggregator = KVOutputAggregator(ranks)
         self._lengths: dict[str, list[int]] = {}
         """How many blocks of each table vLLM has sent. It sends later ones without a position."""
         self._is_async: dict[str, bool] = {}
@@ -63,8 +65,12 @@ class Relay(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return self._suite.request_finished(name, _tables(block_ids)), None
 
     def worker_output(self) -> Any:
-        """What the worker half would report after a step."""
-        finished = self._suite.get_finished()
+        """What the workers would report after a step, as vLLM's executor sums it up."""
+        reports = (self._translate(self._suite.get_finished(r)) for r in range(self._ranks))
+        outputs = [ModelRunnerOutput([], {}, kv_connector_output=report) for report in reports]
+        return self._aggregator.aggregate(outputs).kv_connector_output
+
+    def _translate(self, finished: protocol.Finished) -> Any:
         ended = {self._ids[name] for name in finished.failed if self._is_async[name]}
         saved, loaded = ({self._ids[n] for n in done} for done in (finished.saved, finished.loaded))
         output = KVConnectorOutput(saved, ended | loaded)

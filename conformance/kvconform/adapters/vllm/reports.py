@@ -1,5 +1,6 @@
 """vLLM's statistics and KV events, in the protocol's terms."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -7,24 +8,26 @@ from vllm.distributed.kv_events import BlockRemoved, BlockStored
 
 from kvconform import protocol
 
-COUNTERS = ("queried_tokens", "hit_tokens")
+COUNTERS = ("queried_tokens", "hit_tokens", "new_hit_tokens")
 
 
 class Counts:
     def __init__(self) -> None:
-        self._queries = self._hits = 0
+        self._counts: Counter[str] = Counter()
 
     def add(self, outputs: Mapping[int, Any]) -> None:
         for output in outputs.values():
             if output.scheduler_stats:
                 stats = output.scheduler_stats.prefix_cache_stats
-                self._queries += stats.queries + stats.preempted_queries
-                self._hits += stats.hits + stats.preempted_hits
+                self._counts.update(
+                    queried_tokens=stats.queries + stats.preempted_queries,
+                    hit_tokens=stats.hits + stats.preempted_hits,
+                    new_hit_tokens=stats.hits,
+                )
 
     def take(self) -> protocol.Stats:
-        stats = protocol.Stats(queried_tokens=self._queries, hit_tokens=self._hits)
-        self._queries = self._hits = 0
-        return stats
+        counts, self._counts = self._counts, Counter()
+        return protocol.Stats(**counts)
 
 
 class Events:

@@ -56,7 +56,7 @@ class SchedulerDriver(Driver):
         self.scheduler.kv_event_publisher = self._events = reports.Events()
         self._counts = reports.Counts()
         if setup.connector:
-            self.scheduler.connector.attach(setup.connector)
+            self.scheduler.connector.attach(setup.connector, setup.replicas)
         self.steps: deque[Any] = deque()
         self._outputs: dict[str, _Output] = {}
         self._restarted: set[str] = set()

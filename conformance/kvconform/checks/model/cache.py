@@ -105,9 +105,9 @@ class CacheModel:
             case events.Suspended(seq):
                 self.budget.send_below(pages := blocks_for(seq.position, size))
                 self._allocated(pages)
-            case events.Requeueing(seq, after_failed_load):
+            case events.Requeueing(seq, has_wrong_kv):
                 self._released(seq, "preempted")
-                if after_failed_load or self.state.config.store:
+                if has_wrong_kv or self.state.config.store:
                     self._looked_up_unseen(seq)
             case events.Admitted(seq) if seq.is_looked_up_unseen:
                 self._looked_up_unseen(seq)

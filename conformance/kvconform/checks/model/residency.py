@@ -71,10 +71,10 @@ class Residency:
                 self._write(event)
             case events.Copied(copies):
                 for copy in copies:
-                    target = self._shadows[
-                        copy.pool if copy.target_pool is None else copy.target_pool
-                    ]
-                    target.copy(self._shadows[copy.pool], copy.source, copy.target, copy.count)
+                    pool = copy.pool if copy.target_pool is None else copy.target_pool
+                    if copy.source is not None:  # The step then writes where it has cleared.
+                        source = self._shadows[copy.pool]
+                        self._shadows[pool].copy(source, copy.source, copy.target, copy.count)
             case events.Emptied():
                 self._pages.clear()
 

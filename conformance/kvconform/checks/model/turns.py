@@ -29,7 +29,7 @@ class Turns:
                 pass
             case events.Admitted(seq):
                 self._arrive(seq)
-            case events.Requeueing(seq, after_failed_load=False):
+            case events.Requeueing(seq, has_wrong_kv=False):
                 self._end(seq)
                 self._arrive(seq)
             case events.LookedUp(seq) if seq in self._undecided and not self._is_reserving:
@@ -46,6 +46,8 @@ class Turns:
                     self._attempt(seq)
             case events.Released(seq):
                 self._end(seq)
+            case events.Emptied() if self._active:  # A turn that begins again may cease to be one.
+                self._active, self.is_certain = dict.fromkeys(self._active, False), False
             case events.ConversationClosed(name):
                 self._active = {s: sure for s, sure in self._active.items() if _of(s) != name}
 
