@@ -21,18 +21,15 @@ ATTRIBUTE = "kvconform_implementation"
 SUBMODULE = "kvconform_adapter"
 
 BUILT_IN = {
-    "kvref": "It comes with kvconform, so install that again.",
-    "sglang": (
-        "Install it with `pip install sglang==0.5.23`. In a checkout of kvconform, "
-        "`nox -s backends -- sglang` makes a smaller install for the CPU and runs it."
-    ),
-    "transformers": "Install it with `pip install transformers==5.19.0 psutil`.",
-    "vllm": (
-        "Install it with `pip install vllm==0.33.0`. In a checkout of kvconform, "
-        "`nox -s backends -- vllm` makes a smaller install for the CPU and runs it."
-    ),
+    "kvref": "kvref",
+    "lmdeploy": "lmdeploy",
+    "mlx-lm": "mlx_lm",
+    "sglang": "sglang",
+    "tokenspeed": "tokenspeed_scheduler",
+    "transformers": "transformers",
+    "vllm": "vllm",
 }
-"""Each name is a backend's package and a module of `kvconform.adapters`, with how to get it."""
+"""Each adapter in `kvconform.adapters`, with the package that it drives."""
 
 
 class LoadError(Exception):
@@ -93,7 +90,7 @@ def _find(name: str) -> object:
     if spec is not None and _has_adapter_submodule(spec):
         return _exported_by(f"{name}.{SUBMODULE}")
     if name in BUILT_IN:
-        return _from_backend(name, spec)
+        return _from_backend(name)
     if spec is None:
         raise LoadError(
             f"Cannot find {name!r}: it is not an installed package, a module in {Path.cwd()}, "
@@ -128,13 +125,18 @@ def _entry_point(name: str) -> str | None:
     return next(iter(targets), None)
 
 
-def _from_backend(name: str, spec: ModuleSpec | None) -> object:
+def _from_backend(name: str) -> object:
+    spec = _locate(package := BUILT_IN[name])
     # A folder that merely has the backend's name is found as a package without an origin.
     if spec is None or spec.origin is None:
-        raise LoadError(f"The package {name!r} is not installed. {BUILT_IN[name]}")
-    if _may_export(Path(spec.origin)) and hasattr(importlib.import_module(name), ATTRIBUTE):
-        return _exported_by(name)
-    return _exported_by(f"kvconform.adapters.{name}")
+        raise LoadError(
+            f"The package {package!r} is not installed. Install it with "
+            f"`pip install {package.replace('_', '-')}`. In a checkout of kvconform, "
+            f"`nox -s backends -- {name}` makes a smaller install for the CPU and runs it."
+        )
+    if _may_export(Path(spec.origin)) and hasattr(importlib.import_module(package), ATTRIBUTE):
+        return _exported_by(package)
+    return _exported_by(f"kvconform.adapters.{name.replace('-', '_')}")
 
 
 def _may_export(source: Path) -> bool:
