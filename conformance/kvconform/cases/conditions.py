@@ -176,7 +176,11 @@ def _plainest(row: Row) -> dict[str, Any]:
 def _fit(story: Story, name: str, number: int, row: Row, declared: Declaration) -> Case:
     """Each condition is kept if the backend can take it together with those before it."""
     kept = _plainest(row)
-    if declared.connector and kept["prefix"] == "device":
+    if (
+        declared.connector
+        and kept["prefix"] == "device"
+        and is_possible({"story": row["story"], **_WITH_A_STORE})
+    ):
         # Some connectors find a prefix by its full-attention blocks, and take no other models.
         model = "+".join(dict.fromkeys([*row["model"].split("+"), "full"]))
         row, kept = {**row, **_WITH_A_STORE, "model": model}, kept | _WITH_A_STORE

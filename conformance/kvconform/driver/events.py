@@ -92,6 +92,8 @@ class Beginning(NamedTuple):
 
 class Copied(NamedTuple):
     copies: Sequence[Copy]
+    in_place: bool
+    """Whether they move a request's own KV within its own pages."""
 
 
 class Inspected(NamedTuple):

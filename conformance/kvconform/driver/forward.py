@@ -48,10 +48,10 @@ class Forward:
             pages[self._state.layout.groups[group].pool].update((slots // width).tolist())
         return {pool: len(used) for pool, used in pages.items()}
 
-    def copy(self, copies: Sequence[Copy]) -> None:
+    def copy(self, copies: Sequence[Copy], *, in_place: bool = False) -> None:
         if copies:
             self.memory.apply(copies)
-            self._state.emit(Copied(list(copies)))
+            self._state.emit(Copied(list(copies), in_place))
 
     def inspect(self) -> None:
         memory = []

@@ -40,6 +40,10 @@ class LoadsSlowly(Storing):
             self.cancel_load(request)
         super().release(request, reason)
 
+    def update_weights(self, model: str, lora_id: int | None) -> bool:
+        self._offered.clear()
+        return super().update_weights(model, lora_id)
+
     def cancel_load(self, request: str) -> None:
         self._loads = [load for load in self._loads if load[1].request_id != request]
 

@@ -69,12 +69,13 @@ class Residency:
                 self._states_read.update((a.seq, group, int(a.slots[0])) for a in accesses)
             case events.Wrote():
                 self._write(event)
-            case events.Copied(copies):
+            case events.Copied(copies, in_place):
                 for copy in copies:
                     pool = copy.pool if copy.target_pool is None else copy.target_pool
                     if copy.source is not None:  # The step then writes where it has cleared.
-                        source = self._shadows[copy.pool]
-                        self._shadows[pool].copy(source, copy.source, copy.target, copy.count)
+                        target = self._shadows[pool]
+                        make = target.move if in_place else target.copy
+                        make(self._shadows[copy.pool], copy.source, copy.target, copy.count)
             case events.Emptied():
                 self._pages.clear()
 

@@ -29,10 +29,15 @@ class Shadow:
             self._entered[block], self.now[:, block] = True, 0
         self.now[row, slots] = self._raw[row, slots] = values
 
+    def move(self, source: "Shadow", start: int, target: int, count: int) -> None:
+        for theirs, ours in (source._raw, self._raw), (source.now, self.now):
+            ours[0, target : target + count] = theirs[0, start : start + count]
+
     def copy(self, source: "Shadow", start: int, target: int, count: int) -> None:
-        raw, now = (a[0, start : start + count].copy() for a in (source._raw, source.now))
-        self.now[0, target : target + count - (target + count) % -self._run] = 0
-        self._raw[0, target : target + count], self.now[0, target : target + count] = raw, now
+        """A move by which the target's pages pass to a new owner."""
+        self.move(source, start, target, count)
+        end = target + count
+        self.now[0, end : end - end % -self._run] = 0
         pages = range(target // self._page_width, -(-(target + count) // self._page_width))
         self._copied_to.update(pages)
 
