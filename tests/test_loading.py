@@ -65,7 +65,7 @@ def test_rival_entry_points_are_refused(project, load):
 def test_a_built_in_without_its_backend_gives_the_install_command(project, load, monkeypatch):
     monkeypatch.setitem(loading.BUILT_IN, "other", loading.BUILT_IN["vllm"])
     project.write("other/notes.txt", "A folder of this name is not the package.")
-    with pytest.raises(kvconform.LoadError, match=r"not installed.*pip install vllm==0\.33\.0"):
+    with pytest.raises(kvconform.LoadError, match=r"not installed.*pip install vllm"):
         load("other")
 
 

@@ -18,8 +18,8 @@ PUBLIC = {
     "kvref": """
         CommittedBlockRecord Compressed ConnectorError Copy DuplicateRequestError FullAttention
         InvalidRequestError InvalidSetupError KVCacheError KVCacheManager Layer LlmArgs Media
-        Notice Recurrent Removed RequestTooLongError ReuseScope SlidingWindow Stats Step Stored
-        UnknownRequestError Usage
+        Notice Recurrent Removed RequestTooLongError ReuseScope SlidingWindow SlotCopy Stats Step
+        Stored UnknownRequestError Usage
     """,
     "kvref.config": """
         UPSTREAM_VERSION BlockReuseConfig ConfigWarning CpConfig KvCacheConfig
