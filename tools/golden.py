@@ -10,6 +10,7 @@ import backend_table
 import covering
 from kvconform.config import golden as config
 from kvconform.config import manifest
+from kvconform.process import messages
 from kvconform.report import baseline, model
 from kvconform.scenario.format import json_schema as scenario_schema
 from kvconform.spec import render
@@ -58,6 +59,7 @@ GENERATED: dict[str, Callable[[], str]] = {
     "schemas/llm_args.schema.json": as_json(config.llm_args_schema),
     "docs/spec.md": render.markdown,
     "schemas/baseline.schema.json": as_json(baseline.json_schema),
+    "schemas/process.schema.json": as_json(messages.json_schema),
     "schemas/report.schema.json": as_json(model.json_schema),
     "schemas/scenario.schema.json": as_json(scenario_schema),
 }

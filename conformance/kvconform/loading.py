@@ -24,12 +24,13 @@ BUILT_IN = {
     "kvref": "kvref",
     "lmdeploy": "lmdeploy",
     "mlx-lm": "mlx_lm",
+    "process": "kvconform.process",
     "sglang": "sglang",
     "tokenspeed": "tokenspeed_scheduler",
     "transformers": "transformers",
     "vllm": "vllm",
 }
-"""Each adapter in `kvconform.adapters`, with the package that it drives."""
+"""Each with the package that it needs. Unless that has an adapter, `kvconform.adapters` has one."""
 
 
 class LoadError(Exception):
@@ -89,7 +90,7 @@ def _find(name: str) -> object:
     spec = _locate(name)
     if spec is not None and _has_adapter_submodule(spec):
         return _exported_by(f"{name}.{SUBMODULE}")
-    if name in BUILT_IN:
+    if name in BUILT_IN and not _exports(spec):
         return _from_backend(name)
     if spec is None:
         raise LoadError(
@@ -134,16 +135,19 @@ def _from_backend(name: str) -> object:
             f"`pip install {package.replace('_', '-')}`. In a checkout of kvconform, "
             f"`nox -s backends -- {name}` makes a smaller install for the CPU and runs it."
         )
-    if _may_export(Path(spec.origin)) and hasattr(importlib.import_module(package), ATTRIBUTE):
-        return _exported_by(package)
-    return _exported_by(f"kvconform.adapters.{name.replace('-', '_')}")
+    return _exported_by(
+        package if _exports(spec) else f"kvconform.adapters.{name.replace('-', '_')}"
+    )
 
 
-def _may_export(source: Path) -> bool:
+def _exports(spec: ModuleSpec | None) -> bool:
+    if spec is None or spec.origin is None:
+        return False
     # Reading beats importing: our adapter may have to set things up before its backend loads.
-    if source.suffix != ".py" or not source.is_file():
-        return True
-    return re.search(rf"{ATTRIBUTE}|import \*".encode(), source.read_bytes()) is not None
+    source, pattern = Path(spec.origin), rf"{ATTRIBUTE}|import \*".encode()
+    if source.suffix == ".py" and source.is_file() and not re.search(pattern, source.read_bytes()):
+        return False
+    return hasattr(importlib.import_module(spec.name), ATTRIBUTE)
 
 
 def _locate(module: str) -> ModuleSpec | None:

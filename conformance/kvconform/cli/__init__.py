@@ -12,6 +12,7 @@ from kvconform.cli.manifest import manifest
 from kvconform.cli.merge import merge
 from kvconform.cli.replay import replay
 from kvconform.cli.run import run
+from kvconform.cli.serve import serve
 from kvconform.cli.simulate import simulate, sweep
 from kvconform.cli.traits import traits
 
@@ -21,6 +22,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 app.command()(run)
 app.command()(replay)
 app.command()(merge)
+app.command()(serve)
 app.command()(init)
 app.command()(traits)
 app.command()(bench)

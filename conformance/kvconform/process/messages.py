@@ -1,0 +1,165 @@
+"""The protocol's calls and values as JSON. Their forms follow from its type annotations."""
+
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import MISSING, fields, is_dataclass
+from functools import cache, cached_property, partial
+from pathlib import Path
+from types import UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import AfterValidator, ConfigDict, Field, StrictBool, StrictInt, TypeAdapter
+from pydantic_core import to_json
+from typing_extensions import NotRequired, TypedDict
+
+from kvconform import protocol
+from kvconform.jsonfiles import DIALECT
+from kvconform.protocol.manager import INTERFACES
+
+VERSION = 1
+MAX_LINE_BYTES = 64 * 2**20
+
+_DERIVED = {"tokens_per_block": int, "blocks": int, "max_requests": int, "block_bytes": int}
+"""The properties of a `Setup`. They are sent, so that no program has to work them out."""
+
+
+def _array(dtype: type, least: int, bound: int) -> Any:
+    item = Annotated[StrictInt, Field(ge=least, lt=bound)]
+    return Annotated[list[item], AfterValidator(partial(np.array, dtype=dtype))]
+
+
+_FORMS: dict[Any, Any] = {
+    int: StrictInt,
+    bool: StrictBool,
+    range: Annotated[tuple[StrictInt, StrictInt], AfterValidator(lambda ends: range(*ends))],
+    bytes: Annotated[str, Field(pattern="^([0-9a-f]{2})*$"), AfterValidator(bytes.fromhex)],
+    Hashable: StrictInt | str,
+    NDArray[np.int64]: _array(np.int64, 0, 2**63),
+    NDArray[np.uint64]: _array(np.uint64, 0, 2**64),
+    Sequence[int] | NDArray[np.integer[Any]]: list[StrictInt],
+    Path | protocol.Entries: Path,
+    protocol.Connector | None: StrictBool,
+    protocol.Manager: None,
+}
+
+
+@cache
+def _form(hint: Any) -> Any:
+    """A type that pydantic can read from JSON, and that gives a value of this one."""
+    origin, parts = get_origin(hint), get_args(hint)
+    if hint in _FORMS:
+        return _FORMS[hint]
+    if is_dataclass(hint):
+        return _value(hint)
+    if origin in (Union, UnionType):
+        return Union[tuple(map(_form, parts))]  # noqa: UP007
+    if origin in (Sequence, Collection, list, Mapping, dict):
+        container: Any = dict if len(parts) == 2 else list
+        return container[tuple(map(_form, parts))]
+    return hint
+
+
+def _value(kind: Any) -> Any:
+    hints = get_type_hints(kind)
+    optional = {f.name for f in fields(kind) if (f.default, f.default_factory) != (MISSING,) * 2}
+    forms = {name: _form(hint) for name, hint in hints.items()}
+    forms |= {name: NotRequired[forms[name]] for name in optional}
+    form = _object(kind.__name__, forms | (_DERIVED if kind is protocol.Setup else {}))
+    return Annotated[form, AfterValidator(lambda given: kind(**_only(given, hints)))]
+
+
+def _only(given: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    return {name: value for name, value in given.items() if name in names}
+
+
+def _object(name: str, forms: Mapping[str, Any]) -> Any:
+    form = TypedDict(name, forms)  # type: ignore[operator]
+    form.__pydantic_config__ = ConfigDict(extra="forbid")
+    return form
+
+
+class Call:
+    """One method of the protocol."""
+
+    def __init__(self, interface: type, name: str) -> None:
+        hints = get_type_hints(getattr(interface, name))
+        self.name, self._returns, self._hints = name, hints.pop("return"), hints
+        self.has_result = self._returns is not type(None)
+        self.is_on_a_manager = interface not in (protocol.Implementation, protocol.Parsing)
+
+    def named(self, arguments: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(self._hints, arguments, strict=False))
+
+    def read_arguments(self, named: object) -> list[Any]:
+        valid = self._arguments.validator.validate_python(named)
+        return [valid[name] for name in self._hints]
+
+    @cached_property
+    def form_of_arguments(self) -> Any:
+        return _object(f"{self.name}_args", {name: _form(x) for name, x in self._hints.items()})
+
+    @cached_property
+    def _arguments(self) -> TypeAdapter[Any]:
+        return TypeAdapter(self.form_of_arguments)
+
+    @cached_property
+    def result(self) -> TypeAdapter[Any]:
+        return TypeAdapter(_form(self._returns))
+
+
+def _calls(*interfaces: type) -> dict[str, Call]:
+    return {n: Call(its, n) for its in interfaces for n in vars(its) if not n.startswith("_")}
+
+
+TO_PROGRAM = _calls(
+    *(protocol.Implementation, protocol.Parsing),
+    *(protocol.Manager, *INTERFACES.values(), protocol.Transferring),
+)
+TO_SUITE = _calls(protocol.Connector)
+
+
+def line_of(message: Mapping[str, Any]) -> bytes:
+    return to_json(message, bytes_mode="hex", fallback=_plain) + b"\n"
+
+
+def setup_to_send(setup: protocol.Setup) -> dict[str, Any]:
+    derived = {name: getattr(setup, name) for name in _DERIVED}
+    return vars(setup) | derived | {"connector": setup.connector is not None}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, range):
+        return [value.start, value.stop] + [value.step] * (value.step != 1)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    return list(value) if isinstance(value, Collection) else repr(value)
+
+
+def json_schema() -> dict[str, Any]:
+    """The content of `schemas/process.schema.json`."""
+    calls = [*TO_PROGRAM.values(), *TO_SUITE.values()]
+    kinds = NotRequired[Literal["device", "refusal"]]
+    messages = [
+        *map(_message, calls),
+        _object("result", {"id": int, "result": Any}),
+        _object("error", {"id": int, "error": str, "kind": kinds}),
+    ]
+    adapters = {"line": TypeAdapter[Any](Union[tuple(messages)])}  # noqa: UP007
+    adapters |= {f"{call.name}_result": call.result for call in calls}
+    found, shared = TypeAdapter.json_schemas([(k, "validation", v) for k, v in adapters.items()])
+    schemas = {name: schema for (name, _), schema in found.items()}
+    return DIALECT | {
+        "title": f"One line to or from a program under kvconform, version {VERSION}",
+        "description": "The `result` that answers a call has the form `$defs/CALL_result`.",
+        **schemas.pop("line"),
+        "$defs": shared["$defs"] | schemas,
+    }
+
+
+def _message(call: Call) -> Any:
+    forms = {"id": int, "call": Literal[call.name], "args": call.form_of_arguments}
+    forms |= {"manager": int} if call.is_on_a_manager or call.name == "create" else {}
+    return _object(call.name, forms | ({"version": Literal[1]} if call.name == "declare" else {}))
