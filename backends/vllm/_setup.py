@@ -15,6 +15,7 @@ from vllm import config as configs
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.utils.hashing import sha256
 from vllm.v1 import kv_cache_interface as specs
+from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
@@ -26,11 +27,18 @@ NULL_BLOCK = 0
 PROMPT = list(range(5 * BLOCK + 2))
 
 _HEADS = {"block_size": BLOCK, "num_kv_heads": 1, "head_size": 4, "dtype": torch.half}
-FULL = specs.FullAttentionSpec(**_HEADS)
-WINDOW = specs.SlidingWindowSpec(**_HEADS, sliding_window=BLOCK)
-MAMBA = specs.MambaSpec(
-    block_size=BLOCK, shapes=((8 * BLOCK,),), dtypes=(torch.half,), mamba_cache_mode="align"
-)
+_STATE = {"block_size": BLOCK, "shapes": ((8 * BLOCK,),), "dtypes": (torch.half,)}
+if hasattr(specs, "KVCacheGroupSpec"):
+    FULL = specs.FullAttentionSpec(**_HEADS)
+    WINDOW = specs.SlidingWindowSpec(**_HEADS, sliding_window=BLOCK)
+    MAMBA = specs.MambaSpec(**_STATE, mamba_cache_mode="align")
+else:  # From 0.35.0 on, a layer names its manager.
+    _PAGE = specs.AttentionSpec(**_HEADS)
+    FULL = managers.FullAttentionManager.layer_config(_PAGE)
+    WINDOW = managers.SlidingWindowManager.layer_config(_PAGE, sliding_window=BLOCK)
+    MAMBA = managers.MambaManager.layer_config(
+        specs.MambaSpec(**_STATE), enable_prefix_caching=True
+    )
 
 
 class EmptyForCausalLM(torch.nn.Module):
@@ -71,6 +79,12 @@ vllm.ModelRegistry.register_model(EmptyForCausalLM.__name__, EmptyForCausalLM)
 init_none_hash(sha256)
 
 
+def _group(name: str, layer: Any) -> Any:
+    if hasattr(specs, "KVCacheGroupSpec"):
+        return specs.KVCacheGroupSpec([name], layer)
+    return specs.KVCacheGroup.from_layers({name: layer})
+
+
 def new_scheduler(
     *groups: Any,
     policy: str = "fail",
@@ -95,7 +109,7 @@ def new_scheduler(
                 kv_load_failure_policy=policy,
             ),
         )
-    layers = [specs.KVCacheGroupSpec([f"layer.{n}"], spec) for n, spec in enumerate(groups)]
+    layers = [_group(f"layer.{n}", layer) for n, layer in enumerate(groups)]
     cache = specs.KVCacheConfig(free_blocks + 1, [], layers)  # One more is the null block.
     config.cache_config.num_gpu_blocks = cache.num_blocks
     config.cache_config.mamba_cache_mode = "align" if cache.has_mamba_layers else "none"
@@ -118,18 +132,22 @@ def table(scheduler: Any, name: str) -> list[int]:
     return list(scheduler.kv_cache_manager.get_block_ids(name)[0])
 
 
+def end_step(scheduler: Any, step: Any, **from_connector: object) -> None:
+    """Each request of the step samples a token."""
+    names = list(step.num_scheduled_tokens)
+    fields = {"sampled_token_ids": [[7] for _ in names], "req_ids": names}
+    index = {"req_id_to_index": {name: row for row, name in enumerate(names)}}
+    has_index = "req_id_to_index" in ModelRunnerOutput.__annotations__  # Before 0.35.0.
+    output = ModelRunnerOutput(**fields, **index if has_index else {})
+    output.kv_connector_output = KVConnectorOutput(**from_connector)
+    scheduler.update_from_output(step, output)
+
+
 def fail_load(scheduler: Any, step: Any) -> set[int]:
     """End the step as a worker does that could not load alice's blocks. Returns those."""
     invalid = set(table(scheduler, "alice")[:LOADED_BLOCKS]) - {NULL_BLOCK}
-    names = list(step.num_scheduled_tokens)
-    output = ModelRunnerOutput(
-        names, {name: n for n, name in enumerate(names)}, sampled_token_ids=[[7] for _ in names]
-    )
-    output.kv_connector_output = KVConnectorOutput(
-        finished_recving={"alice"} if scheduler.connector.is_async else None,
-        invalid_block_ids=invalid,
-    )
-    scheduler.update_from_output(step, output)
+    loaded = {"alice"} if scheduler.connector.is_async else None
+    end_step(scheduler, step, finished_recving=loaded, invalid_block_ids=invalid)
     return invalid
 
 

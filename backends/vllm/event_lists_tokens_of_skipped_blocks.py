@@ -9,16 +9,16 @@ import sys
 from _setup import BLOCK, FULL, MAMBA, add, new_scheduler, verdict
 
 
-def has_surplus_tokens(spec: object) -> bool:
+def has_surplus_tokens(kind: str, spec: object) -> bool:
     scheduler = new_scheduler(spec)
     scheduler.kv_cache_manager.block_pool.enable_kv_cache_events = True
     add(scheduler, "bob")
     scheduler.schedule()
     (event,) = scheduler.kv_cache_manager.block_pool.take_events()
     hashes, tokens = len(event.block_hashes), len(event.token_ids)
-    print(f"{type(spec).__name__}: {hashes} hashes for {tokens} tokens, in blocks of {BLOCK}")
+    print(f"{kind}: {hashes} hashes for {tokens} tokens, in blocks of {BLOCK}")
     return tokens > hashes * BLOCK
 
 
 if __name__ == "__main__":
-    sys.exit(verdict(not has_surplus_tokens(FULL) and has_surplus_tokens(MAMBA)))
+    sys.exit(verdict(not has_surplus_tokens("full", FULL) and has_surplus_tokens("mamba", MAMBA)))

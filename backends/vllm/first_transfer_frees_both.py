@@ -6,8 +6,7 @@ save. The scheduler frees them when either transfer ends, without asking about t
 
 import sys
 
-from _setup import FULL, abort, add, new_scheduler, verdict
-from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from _setup import FULL, abort, add, end_step, new_scheduler, verdict
 
 FREE_BLOCKS = 32
 
@@ -18,9 +17,7 @@ def blocks_held_for_the_load(*, saves: bool) -> int:
     add(scheduler, "alice")
     step = scheduler.schedule()
     abort(scheduler, "alice")
-    output = ModelRunnerOutput([], {})
-    output.kv_connector_output = KVConnectorOutput(finished_sending={"alice"} if saves else None)
-    scheduler.update_from_output(step, output)
+    end_step(scheduler, step, finished_sending={"alice"} if saves else None)
     held: int = FREE_BLOCKS - scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
     print(f"{'after a save' if saves else 'with no save'}, the running load has {held} blocks")
     return held

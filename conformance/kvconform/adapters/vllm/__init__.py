@@ -1,6 +1,6 @@
 """`--impl=vllm`: vLLM's own cache manager and scheduler, unpatched, on the CPU.
 
-docs/backends.md has its options, and docs/connectors.md those for a real connector.
+backends/vllm/README.md has its options, and docs/connectors.md those for a real connector.
 """
 
 import os
@@ -15,7 +15,7 @@ import vllm
 
 from kvconform.adapters import check_options, untried
 from kvconform.adapters.connectors import ConnectorOptions
-from kvconform.adapters.vllm import registry
+from kvconform.adapters.vllm import registry, release
 from kvconform.adapters.vllm.manager import ManagerDriver
 from kvconform.adapters.vllm.scheduler import SchedulerDriver
 from kvconform.adapters.vllm.timed import TimedCache
@@ -63,7 +63,9 @@ def _is_async(options: Mapping[str, str]) -> bool:
 
 class Implementation:
     def declare(self, options: Mapping[str, str]) -> Declaration:
-        warnings = untried("vLLM", vllm.__version__, "0.33.0")
+        warnings = untried("vLLM", vllm.__version__, *release.TRIED)
+        if options.get("retention", "every_block") != "every_block" and not release.HAS_RETENTION:
+            raise ValueError(f"vLLM {vllm.__version__} has no `prefix_cache_retention_interval`")
         capabilities = _COMMON | (set() if options.get("driver") == "manager" else _SCHEDULER_ONLY)
         # An asynchronous scheduler reserves for drafts before anyone has proposed them.
         capabilities -= {Capability.DRAFTS} if _is_async(options) else set()
@@ -71,6 +73,8 @@ class Implementation:
         if "connector" not in options:
             check_options("vllm", options, _OPTIONS)
             return plain
+        if not release.HOSTS_CONNECTORS:
+            raise ValueError(f"a real connector needs vLLM 0.33.0, and this is {vllm.__version__}")
 
         from kvconform.adapters.vllm.hosting import takes_hybrids
 

@@ -10,6 +10,7 @@ from typing import Any
 from vllm import ModelRegistry
 from vllm import config as configs
 
+from kvconform.adapters.vllm import release
 from kvconform.adapters.vllm.model import (
     HEAD_SIZE,
     HEADS,
@@ -52,11 +53,10 @@ def _template(longest: int, step_tokens: int, is_async: bool, max_drafts: int) -
         config.speculative_config = configs.SpeculativeConfig(
             method="ngram",
             num_speculative_tokens=max_drafts,
-            # With a fixed number, vLLM pads a prompt's last token with drafts of its own.
-            num_speculative_tokens_per_batch_size=[(1, MAX_REQUESTS, max_drafts)],
             prompt_lookup_max=1,
             target_model_config=model,
             target_parallel_config=config.parallel_config,
+            **release.unpadded_drafts(MAX_REQUESTS, max_drafts),
         )
     return config
 

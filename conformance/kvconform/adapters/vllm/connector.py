@@ -8,9 +8,10 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorMetadata,
     SupportsHMA,
 )
-from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.outputs import KVConnectorOutput
 
 from kvconform import protocol
+from kvconform.adapters.vllm import release
 from kvconform.adapters.vllm.driver import name_of
 
 _NULL_BLOCK = 0
@@ -52,10 +53,13 @@ class Relay(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         updates = []
         for data in scheduler_output.scheduled_new_reqs:
             updates += self._updates(data.req_id, data.block_ids, replaces=True)
-        cached = scheduler_output.scheduled_cached_reqs
+        cached, resumed = (
+            scheduler_output.scheduled_cached_reqs,
+            release.resumed_in(scheduler_output),
+        )
         for name, block_ids in zip(cached.req_ids, cached.new_block_ids, strict=True):
             if block_ids:
-                updates += self._updates(name, block_ids, replaces=name in cached.resumed_req_ids)
+                updates += self._updates(name, block_ids, replaces=name in resumed)
         self._suite.build_connector_meta(updates)
         return KVConnectorMetadata()
 
@@ -67,7 +71,7 @@ class Relay(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def worker_output(self) -> Any:
         """What the workers would report after a step, as vLLM's executor sums it up."""
         reports = (self._translate(self._suite.get_finished(r)) for r in range(self._ranks))
-        outputs = [ModelRunnerOutput([], {}, kv_connector_output=report) for report in reports]
+        outputs = [release.runner_output([], [], report) for report in reports]
         return self._aggregator.aggregate(outputs).kv_connector_output
 
     def _translate(self, finished: protocol.Finished) -> Any:

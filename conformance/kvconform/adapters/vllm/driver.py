@@ -1,6 +1,5 @@
 """What both drivers share: vLLM's description of a model, its requests, tables and pool."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,11 +9,11 @@ from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.utils.hashing import sha256
-from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.request import Request
 
 from kvconform import protocol
+from kvconform.adapters.vllm import release
 from kvconform.adapters.vllm.model import HEAD_SIZE, HEADS, dtype_of, layer_name, max_model_len
 from kvconform.adapters.vllm.reports import COUNTERS
 
@@ -27,19 +26,13 @@ def name_of(its_id: str) -> str:
     return its_id.rpartition("#")[0]
 
 
-def _spec(layer: protocol.Layer, setup: protocol.Setup, state_block: int, caching: bool) -> Any:
+def _page(layer: protocol.Layer, setup: protocol.Setup, state_block: int) -> dict[str, Any]:
     """Pages of all kinds have one size, as vLLM's planner would pad them to."""
     block, heads, dtype = setup.tokens_per_block, HEADS // setup.ranks, dtype_of(setup)
     if layer.kind == "recurrent":
-        mode = "align" if caching else "none"
-        shapes = ((2 * block * heads * HEAD_SIZE,),)
-        return specs.MambaSpec(
-            block_size=state_block, shapes=shapes, dtypes=(dtype,), mamba_cache_mode=mode
-        )
-    shape = {"block_size": block, "num_kv_heads": heads, "head_size": HEAD_SIZE, "dtype": dtype}
-    if layer.kind == "window":
-        return specs.SlidingWindowSpec(**shape, sliding_window=layer.window)
-    return specs.FullAttentionSpec(**shape)
+        shape = (2 * block * heads * HEAD_SIZE,)
+        return {"block_size": state_block, "shapes": (shape,), "dtypes": (dtype,)}
+    return {"block_size": block, "num_kv_heads": heads, "head_size": HEAD_SIZE, "dtype": dtype}
 
 
 class Driver:
@@ -55,21 +48,18 @@ class Driver:
         self.members: dict[protocol.Layer, list[int]] = {}
         for index, layer in enumerate(setup.layers):
             self.members.setdefault(layer, []).append(index)
+        pages = {layer: _page(layer, setup, state_block) for layer in self.members}
         groups = [
-            specs.KVCacheGroupSpec(
-                list(map(layer_name, indices)), _spec(layer, setup, state_block, self.caching)
-            )
+            release.group(list(map(layer_name, indices)), layer, pages[layer], caching=self.caching)
             for layer, indices in self.members.items()
         ]
-        self.common_block = math.lcm(*(group.kv_cache_spec.block_size for group in groups))
-        # All groups draw on one pool, whose first block is the null block.
-        self.cache_config = specs.KVCacheConfig(setup.blocks * len(groups) + 1, [], groups)
+        self.block_sizes = [page["block_size"] for page in pages.values()]
         retention = setup.options.get("retention", "every_block")
-        self.keeps_every_block = retention == "every_block"
         interval = int(retention) if retention.isdecimal() else 0
-        self.cache_config.prefix_cache_retention_interval = (
-            None if self.keeps_every_block else interval
-        )
+        self.retention = None if retention == "every_block" else interval
+        # All groups draw on one pool, whose first block is the null block.
+        blocks = setup.blocks * len(groups) + 1
+        self.cache_config = release.cache_config(blocks, groups, self.retention)
         self.requests: dict[str, Any] = {}
         self._draft_pages = -(-setup.max_drafts // self.block)
         is_hashed = self.caching or setup.store
@@ -117,8 +107,8 @@ class Driver:
                 publishes="reserved",
                 reuses_generated=True,
                 eviction="lru",
-                retention="every_block" if self.keeps_every_block else "prompt_end",
-                recovers_async_loads=True,
+                retention="every_block" if self.retention is None else "prompt_end",
+                recovers_async_loads=len(self.members) == 1 or release.FAILS_LOADS_BY_REQUEST,
                 # With several groups vLLM refuses, by design, to hear of single failed blocks.
                 recovers_sync_loads=len(self.members) == 1,
                 # The pages of rejected drafts stay, for the next.
@@ -132,7 +122,7 @@ class Driver:
     def slots(self, request: str, group: int, start: int, stop: int) -> NDArray[np.int64]:
         its_id = self.requests[request].request_id
         table = np.array(self.manager.get_block_ids(its_id)[group], np.int64)
-        size = self.cache_config.kv_cache_groups[group].kv_cache_spec.block_size
+        size = self.block_sizes[group]
         positions = np.arange(start, min(stop, len(table) * size))
         return np.asarray(table[positions // size] * self.block + positions % self.block)
 
@@ -147,7 +137,9 @@ class Driver:
         self, scope: protocol.Scope, tokens: list[int], media: Sequence[protocol.Media]
     ) -> int:
         request = self.translate(protocol.Request("probe", tokens, scope, media))
-        return int(self.manager.get_computed_blocks(request, len(tokens))[1])
+        # `get_computed_blocks` leaves out the last token, and has counted its calls as queries.
+        found = self.manager.coordinator.find_longest_cache_hit(request.block_hashes, len(tokens))
+        return int(found[1])
 
     def reset(self) -> None:
         self.manager.reset_prefix_cache()

@@ -2,22 +2,18 @@
 
 from collections.abc import Mapping
 
-from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.request import RequestStatus
 
 from kvconform import protocol
+from kvconform.adapters.vllm import release
 from kvconform.adapters.vllm.driver import Driver
 
 
 class ManagerDriver(Driver):
     def __init__(self, setup: protocol.Setup) -> None:
         super().__init__(setup)
-        self.manager = KVCacheManager(
-            self.cache_config,
-            self.max_model_len,
-            self.block,
-            self.block,
-            enable_caching=self.caching,
+        self.manager = release.new_manager(
+            self.cache_config, self.max_model_len, self.block, caching=self.caching
         )
 
     def admit(self, request: protocol.Request) -> protocol.Admission:
@@ -34,22 +30,18 @@ class ManagerDriver(Driver):
         for name, count in wanted.items():
             request, blocks, hit = self.requests[name], None, 0
             if request.status == RequestStatus.WAITING:
-                blocks, hit, request.shared_prefix_boundary = self.manager.get_computed_blocks(
-                    request
-                )
+                blocks, hit = release.look_up(self.manager, request)
             start = request.num_computed_tokens + hit
             span = range(start, min(start + count, request.num_tokens))
             if self.manager.allocate_slots(request, len(span), hit, blocks) is not None:
                 request.status, request.num_computed_tokens = RequestStatus.RUNNING, span.stop
-                request.num_in_flight_tokens += len(span)
+                release.add_in_flight(request, len(span))
                 granted[name] = span
-        copies, retained = self.manager.take_kv_cache_block_copies()
-        self.manager.block_pool.free_blocks(retained)
-        return protocol.Reservation(granted, copies=self.copies(copies))
+        return protocol.Reservation(granted, copies=self.copies(release.take_copies(self.manager)))
 
     def computed(self, granted: Mapping[str, range]) -> None:
         for name, span in granted.items():
-            self.requests[name].num_in_flight_tokens -= len(span)
+            release.add_in_flight(self.requests[name], -len(span))
 
     def update_weights(self, model: str, lora_id: int | None) -> bool:
         return bool(self.manager.reset_prefix_cache())

@@ -1,6 +1,6 @@
 """Drives vLLM's scheduler. It picks its own batches, within the token budget that is wanted."""
 
-import sys
+import math
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,12 +9,12 @@ from uuid import uuid4
 
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
+from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.request import RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
 from kvconform import protocol
-from kvconform.adapters.vllm import connector, reports
+from kvconform.adapters.vllm import connector, release, reports
 from kvconform.adapters.vllm.config import engine_config, transfer_config
 from kvconform.adapters.vllm.driver import Driver, name_of
 
@@ -39,15 +39,15 @@ class SchedulerDriver(Driver):
         self._is_async = is_async
         self.config = config = engine_config(setup, is_async=is_async)
         config.cache_config.num_gpu_blocks = self.cache_config.num_blocks
-        retention = self.cache_config.prefix_cache_retention_interval
-        config.cache_config.prefix_cache_retention_interval = retention
+        config.cache_config.prefix_cache_retention_interval = self.retention
+        self._least_budget = release.least_budget(config)
         self.attach_connector(setup)
         self.scheduler = config.scheduler_config.get_scheduler_cls()(
             config,
             self.cache_config,
             StructuredOutputManager(config),
-            block_size=self.common_block,
-            log_stats=True,
+            block_size=math.lcm(*self.block_sizes),
+            **release.COUNT_HITS,
         )
         self.manager = self.scheduler.kv_cache_manager
         # The encoder budget that a multimodal model would bring.
@@ -59,8 +59,6 @@ class SchedulerDriver(Driver):
             self.scheduler.connector.attach(setup.connector, setup.replicas)
         self.steps: deque[Any] = deque()
         self._outputs: dict[str, _Output] = {}
-        self._restarted: set[str] = set()
-        """The next step lists these as preempted, which the suite knows already."""
 
     def attach_connector(self, setup: protocol.Setup) -> None:
         if setup.connector:
@@ -97,26 +95,25 @@ class SchedulerDriver(Driver):
 
     def reserve(self, wanted: Mapping[str, int]) -> protocol.Reservation:
         """An asynchronous scheduler plans this step before it hears the tokens of the last."""
-        for name, request in self.requests.items():
-            output, known = self._outputs[name], len(self._outputs[name].tokens)
-            lacks_token = request.num_tokens + request.num_output_placeholders > known
-            waits = lacks_token and request.num_computed_tokens >= request.num_tokens
-            request.next_decode_eligible_step = sys.maxsize * bool(waits or output.computed_drafts)
         limit = self.scheduler.scheduler_config.max_num_batched_tokens
-        self.scheduler.max_num_scheduled_tokens = min(sum(wanted.values()), limit)
-        self.steps.append(step := self.scheduler.schedule())
+        budget = max(sum(wanted.values()), self._least_budget) if any(wanted.values()) else 0
+        self.scheduler.max_num_scheduled_tokens = min(budget, limit)
+        idle = [request for name, request in self.requests.items() if self._is_idle(name)]
+        # New weights or a failed load have restarted these, which the suite knows already.
+        restarted = release.preempted_since_step(self.scheduler)
+        with release.holding_back(self.scheduler, idle):
+            self.steps.append(step := self.scheduler.schedule())
         granted = {}
         for its_id, count in step.num_scheduled_tokens.items():
             stop = self.scheduler.requests[its_id].num_computed_tokens
             granted[name_of(its_id)] = range(stop - count, stop)
         for name in self.requests:
             self._deliver(name)
-        preempted = sorted(map(name_of, set(step.preempted_req_ids or ()) - self._restarted))
-        self._restarted = set()
+        preempted = sorted(map(name_of, set(step.preempted_req_ids or ()) - restarted))
         return protocol.Reservation(granted, preempted, self.listed_copies(step))
 
     def listed_copies(self, step: Any) -> list[protocol.Copy]:
-        return self.copies(step.kv_cache_block_copies or ())
+        return self.copies(release.copies_in(step))
 
     def computed(self, granted: Mapping[str, range]) -> None:
         step = self.steps.popleft()
@@ -142,9 +139,7 @@ class SchedulerDriver(Driver):
         """As `pause_generation` does with `clear_cache`, and with the requests kept."""
         for name in self.requests:
             self._deliver(name)
-        is_reset = self.scheduler.reset_prefix_cache(reset_running_requests=True)
-        self._restarted = set(self.scheduler.reset_preempted_req_ids)
-        return bool(is_reset)
+        return bool(self.scheduler.reset_prefix_cache(reset_running_requests=True))
 
     def take_stats(self) -> protocol.Stats:
         return self._counts.take()
@@ -168,20 +163,25 @@ class SchedulerDriver(Driver):
             step, its_id = SchedulerOutput.make_empty(), request.request_id
             step.num_scheduled_tokens[its_id] = 1
             step.scheduled_spec_decode_tokens[its_id] = output.computed_drafts
-            request.num_in_flight_tokens += 1
+            release.add_in_flight(request, 1)
             self._report(step, [tokens if output.computed_drafts else tokens[:1]])
             output.computed_drafts = []
         elif not (is_running and (request.num_output_placeholders or output.computed_drafts)):
             request.append_output_token_ids(tokens)
             output.computed_drafts, output.has_token = [], True
 
-    @staticmethod
-    def _awaits_output(request: Any) -> bool:
-        has_run = request.num_computed_tokens - request.num_in_flight_tokens >= request.num_tokens
+    def _is_idle(self, name: str) -> bool:
+        """Whether the suite has yet to tell what its next step would compute."""
+        request, output = self.requests[name], self._outputs[name]
+        lacks_token = request.num_tokens + request.num_output_placeholders > len(output.tokens)
+        waits = lacks_token and request.num_computed_tokens >= request.num_tokens
+        return bool(waits or output.computed_drafts)
+
+    def _awaits_output(self, request: Any) -> bool:
+        in_flight = sum(step.num_scheduled_tokens.get(request.request_id, 0) for step in self.steps)
+        has_run = request.num_computed_tokens - in_flight >= request.num_tokens
         return bool(has_run and request.status == RequestStatus.RUNNING)
 
     def _report(self, step: Any, sampled: list[list[int]], from_connector: Any = None) -> None:
-        ids = list(step.num_scheduled_tokens)
-        output = ModelRunnerOutput(ids, {its: index for index, its in enumerate(ids)}, sampled)
-        output.kv_connector_output = from_connector
+        output = release.runner_output(list(step.num_scheduled_tokens), sampled, from_connector)
         self._counts.add(self.scheduler.update_from_output(step, output))

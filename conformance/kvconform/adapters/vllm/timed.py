@@ -7,6 +7,7 @@ from vllm.utils.hashing import xxhash
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher
 from vllm.v1.request import Request, RequestStatus
 
+from kvconform.adapters.vllm import release
 from kvconform.adapters.vllm.driver import SAMPLING
 from kvconform.adapters.vllm.manager import ManagerDriver
 from kvconform.protocol import Setup
@@ -22,10 +23,10 @@ class TimedCache:
         new = Request(request, tokens, SAMPLING, None, block_hasher=self._hasher)
         self._requests[request] = new
         self._manager.new_step_starts()
-        blocks, hit, _ = self._manager.get_computed_blocks(new)
+        blocks, hit = release.look_up(self._manager, new)
         self._manager.allocate_slots(new, len(tokens) - hit, hit, blocks)
         new.status, new.num_computed_tokens = RequestStatus.RUNNING, len(tokens)
-        return int(hit)
+        return hit
 
     def decode(self, sampled: Mapping[str, int]) -> None:
         manager, requests = self._manager, self._requests

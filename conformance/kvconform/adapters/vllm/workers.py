@@ -13,11 +13,11 @@ from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.forward_context import set_forward_context
-from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.utils import allocate_kv_cache
 
+from kvconform.adapters.vllm import release
 from kvconform.adapters.vllm.config import with_sections
 from kvconform.adapters.vllm.model import HEAD_SIZE, HEADS, layer_name
 
@@ -113,7 +113,7 @@ class Worker:
         self._runner.finish_forward()
         output = self._runner.post_forward(step.finished_req_ids)
         output.invalid_block_ids |= self._failed
-        return ModelRunnerOutput([], {}, kv_connector_output=output)
+        return release.runner_output([], [], output)
 
     def _layers_run(self, step: Any) -> dict[str, object]:
         """Each with its attention metadata, which is empty: no kernel needs any."""

@@ -1,0 +1,148 @@
+"""Every difference between vLLM's releases, found by looking, so that a checkout works too."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from copy import copy
+from importlib.util import find_spec
+from inspect import signature
+from typing import Any
+
+from vllm import envs
+from vllm.config import SpeculativeConfig
+from vllm.v1 import kv_cache_interface as specs
+from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.core.kv_cache_manager import KVCacheManager
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.request import RequestStatus
+
+from kvconform.protocol import Layer
+
+TRIED = ("0.22.1", "0.28.0", "0.33.0", "0.35.0", "0.36.0")
+
+# Later releases apply the level only when their engine starts.
+logging.getLogger("vllm").setLevel(envs.VLLM_LOGGING_LEVEL)
+
+
+def _takes(function: Callable[..., Any], parameter: str) -> bool:
+    return parameter in signature(function).parameters
+
+
+HAS_RETENTION = _takes(specs.KVCacheConfig, "prefix_cache_retention_interval")
+FAILS_LOADS_BY_REQUEST = _takes(KVConnectorOutput, "failed_recving")
+"""Without it, a failed load can be reported only for a model with one group."""
+SPECS_NAME_THEIR_POLICY = hasattr(specs, "KVCacheGroupSpec")
+"""Later, a spec has only the shape of a page, and its layer names a manager."""
+HOSTS_CONNECTORS = SPECS_NAME_THEIR_POLICY and bool(find_spec("vllm.v1.core.kv_cache_planning"))
+"""The workers' side is written for the planner and the model runner of 0.33.0."""
+COUNT_HITS = {"log_stats" if _takes(Scheduler, "log_stats") else "collect_stats": True}
+_INDEXES_OUTPUT = _takes(ModelRunnerOutput, "req_id_to_index")
+
+
+def group(names: list[str], layer: Layer, page: dict[str, Any], *, caching: bool) -> Any:
+    """`page` has the fields of the layers' spec that say how large a page is."""
+    window = {"sliding_window": layer.window} if layer.kind == "window" else {}
+    if SPECS_NAME_THEIR_POLICY:
+        if layer.kind == "recurrent":
+            spec = specs.MambaSpec(**page, mamba_cache_mode="align" if caching else "none")
+        else:
+            spec = (specs.SlidingWindowSpec if window else specs.FullAttentionSpec)(
+                **page, **window
+            )
+        return specs.KVCacheGroupSpec(names, spec)
+    if layer.kind == "recurrent":
+        spec = specs.MambaSpec(**page)
+        config = managers.MambaManager.layer_config(spec, enable_prefix_caching=caching)
+    else:
+        manager = managers.SlidingWindowManager if window else managers.FullAttentionManager
+        config = manager.layer_config(specs.AttentionSpec(**page), **window)
+    return specs.KVCacheGroup.from_layers(dict.fromkeys(names, config))
+
+
+def cache_config(blocks: int, groups: list[Any], retention: int | None) -> Any:
+    config = specs.KVCacheConfig(blocks, [], groups)
+    if HAS_RETENTION:
+        config.prefix_cache_retention_interval = retention
+    if _takes(specs.KVCacheConfig, "needs_kv_cache_zeroing"):
+        config.needs_kv_cache_zeroing = config.has_mamba_layers
+    return config
+
+
+def unpadded_drafts(max_requests: int, max_drafts: int) -> dict[str, Any]:
+    """With a fixed number of drafts, vLLM may pad a prompt's last token with drafts of its own."""
+    setting = "num_speculative_tokens_per_batch_size"
+    return {setting: [(1, max_requests, max_drafts)]} if _takes(SpeculativeConfig, setting) else {}
+
+
+def least_budget(config: Any) -> int:
+    """Of tokens in a step. A release that cannot split a Mamba block refuses to start with less."""
+    trial = copy(config)
+    trial.scheduler_config = copy(config.scheduler_config)
+    trial.scheduler_config.max_num_batched_tokens = 1
+    try:
+        trial.validate_block_size()
+    except AssertionError:
+        return int(config.cache_config.block_size)
+    return 1
+
+
+def new_manager(config: Any, max_model_len: int, block: int, *, caching: bool) -> Any:
+    sizes = [block] * (1 + _takes(KVCacheManager, "scheduler_block_size"))
+    return KVCacheManager(config, max_model_len, *sizes, enable_caching=caching)
+
+
+def look_up(manager: Any, request: Any) -> tuple[Any, int]:
+    blocks, hit, *junction = manager.get_computed_blocks(request)
+    if junction:
+        (request.shared_prefix_boundary,) = junction
+    return blocks, hit
+
+
+def add_in_flight(request: Any, tokens: int) -> None:
+    if hasattr(request, "num_in_flight_tokens"):
+        request.num_in_flight_tokens += tokens
+
+
+def runner_output(ids: list[str], sampled: list[list[int]], from_connector: Any) -> Any:
+    index = [{its_id: row for row, its_id in enumerate(ids)}] * _INDEXES_OUTPUT
+    return ModelRunnerOutput(ids, *index, sampled, kv_connector_output=from_connector)
+
+
+def take_copies(manager: Any) -> Sequence[Any]:
+    if not hasattr(manager, "take_kv_cache_block_copies"):
+        return ()
+    copies, retained = manager.take_kv_cache_block_copies()
+    manager.block_pool.free_blocks(retained)
+    return list(copies)
+
+
+def copies_in(step: Any) -> Sequence[Any]:
+    return getattr(step, "kv_cache_block_copies", None) or ()
+
+
+def resumed_in(step: Any) -> set[str]:
+    """Later, a request that resumes is listed among the new ones."""
+    return set(getattr(step.scheduled_cached_reqs, "resumed_req_ids", ()))
+
+
+def preempted_since_step(scheduler: Any) -> set[str]:
+    """Those that the next step will list as preempted."""
+    return set(getattr(scheduler, "reset_preempted_req_ids", ()))
+
+
+@contextmanager
+def holding_back(scheduler: Any, requests: list[Any]) -> Iterator[None]:
+    """Has `schedule` pass over these requests. They keep their place, and may be preempted."""
+    if hasattr(scheduler, "current_step"):
+        values = {"next_decode_eligible_step": scheduler.current_step + 2}
+    else:
+        # It passes over a request whose last token is about to be sampled.
+        values = {"num_output_placeholders": 1, "max_tokens": 0}
+    running = [request for request in requests if request.status == RequestStatus.RUNNING]
+    before = [(request, name, getattr(request, name)) for request in running for name in values]
+    for request, name, _ in before:
+        setattr(request, name, values[name])
+    yield
+    for request, name, value in before:
+        setattr(request, name, value)
