@@ -5,18 +5,20 @@ from collections.abc import Mapping
 import transformers
 
 from kvconform.adapters import check_options, untried
+from kvconform.adapters.transformers import release
 from kvconform.adapters.transformers.manager import CacheDriver
 from kvconform.protocol import Capability, Declaration, DeviceError, Manager, Setup
 
+_TRIED = ("5.10.2", "5.15.1", "5.17.0", "5.19.0", "5.27.1")
 _CAPABILITIES = {
     Capability.REUSE,
     Capability.ENABLE_BLOCK_REUSE,
     Capability.WINDOW,
     Capability.TENSORS,
-    Capability.RESET,
     Capability.RUN_AHEAD,
     Capability.FORK,
     Capability.REPLICAS,
+    *release.Cache.capabilities,
 }
 # transformers refuses pages of fewer than 4 tokens. The protocol needs a list of the others.
 _BLOCK_SIZES = (4, 5, 8, 16, 32, 64, 128, 256)
@@ -26,7 +28,7 @@ class Implementation:
     def declare(self, options: Mapping[str, str]) -> Declaration:
         check_options("transformers", options, {})
         version = transformers.__version__
-        warnings = untried("transformers", version, "5.19.0")
+        warnings = untried("transformers", version, *_TRIED)
         return Declaration("transformers", version, _CAPABILITIES, _BLOCK_SIZES, warnings=warnings)
 
     def create(self, setup: Setup) -> Manager:

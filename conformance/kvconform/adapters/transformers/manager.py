@@ -1,28 +1,22 @@
-"""Drives transformers' scheduler and `update_batch`, on the suite's batches.
-
-Full and sliding layers draw sectors from one pool, and cut them into blocks of different sizes.
-So the protocol's page is a sector, and its slot is transformers' own index of a row.
-"""
+"""Drives transformers' scheduler and `update_batch`, on the suite's batches."""
 
 import itertools
 import sys
 from collections import deque
 from collections.abc import Mapping
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from transformers.generation.continuous_batching.continuous_api import ContinuousBatchProcessor
 from transformers.generation.continuous_batching.requests import (
     TMP_TOKEN_ID,
     RequestState,
     RequestStatus,
 )
-from transformers.generation.continuous_batching.scheduler import FIFOScheduler
 
 from kvconform import protocol
-from kvconform.adapters.transformers.cache import ROW_BYTES, new_cache
+from kvconform.adapters.transformers import release
+from kvconform.adapters.transformers.processor import Processor
 
 
 class _Step(NamedTuple):
@@ -32,9 +26,9 @@ class _Step(NamedTuple):
 
 class CacheDriver:
     def __init__(self, setup: protocol.Setup) -> None:
-        self._cache = new_cache(setup)
-        self._allocators = list(self._cache.cache_allocators.values())
-        self._scheduler = FIFOScheduler(self._cache, safety_margin=0, max_requests_per_batch=1)
+        self._cache = release.Cache(setup)
+        self._scheduler = release.new_scheduler(self._cache.cache)
+        self._processor = Processor(self._scheduler)
         self._states: dict[str, Any] = {}
         self._sampled: dict[str, list[int]] = {}
         """By transformers' id. It wants each with its step, which is before the suite tells it."""
@@ -43,32 +37,23 @@ class CacheDriver:
         """Reserved and not yet run. There are two under asynchronous batching."""
         self._fingerprints = {
             (layer, plane): rows.numpy().view(np.uint64)[:, 0, 0]
-            for allocator in self._allocators
-            for layer, planes in allocator._kv_token_views.items()
-            for plane, rows in enumerate(planes)
+            for layer in range(len(setup.layers))
+            for plane, rows in enumerate(self._cache.planes(layer))
         }
 
     def layout(self) -> protocol.Layout:
-        pool, rows = self._cache.pool, self._cache.bytes_per_sector // ROW_BYTES
-        return protocol.Layout(
-            self._allocators[0].tokens_per_page,
-            [protocol.Pool(pool.num_sectors, rows, reserved=pool.num_reserved_sectors)],
-            [
-                protocol.Group(a.layer_indices, ring=a.layer_type == "sliding_attention")
-                for a in self._allocators
-            ],
-            protocol.Traits(
-                reuses_generated=True, retention="unspecified", keeps_preempted=False, quirks=()
-            ),
-        )
+        return self._cache.layout()
 
     def admit(self, request: protocol.Request) -> protocol.Admission:
-        # The suite may use an id again while a step of its last owner is pending.
-        unique = f"{request.id}#{next(self._serial)}"
-        self._states[request.id] = RequestState(unique, list(request.tokens), max_new_tokens=None)
-        self._scheduler.add_waiting_request(self._states[request.id])
-        self._sampled[unique] = []
+        self._submit(request.id, list(request.tokens))
         return protocol.Admission.QUEUED
+
+    def _submit(self, name: str, prompt: list[int]) -> None:
+        # The suite may use an id again while a step of its last owner is pending.
+        unique = f"{name}#{next(self._serial)}"
+        self._states[name] = RequestState(unique, prompt, max_new_tokens=None)
+        self._scheduler.add_waiting_request(self._states[name])
+        self._sampled[unique] = []
 
     def append(self, sampled: Mapping[str, int]) -> None:
         for name, token in sampled.items():
@@ -80,28 +65,35 @@ class CacheDriver:
 
     def reserve(self, wanted: Mapping[str, int]) -> protocol.Reservation:
         """Evicts where `prepare_next_batch` does. Whom to preempt is left to the suite."""
+        failed = self._resubmit_failed()
+        wanted = {name: count for name, count in wanted.items() if name not in failed}
         batch = self._schedule(wanted)
-        if wanted and not batch and self._cache.evict_cached_blocks():
+        if wanted and not batch and self._cache.evict():
             batch = self._schedule(wanted)
         left_out = [self._states[name] for name in wanted if name not in batch]
         if any(state.status != RequestStatus.PENDING for state in left_out):
-            self._cache.evict_cached_blocks()
+            self._cache.evict()
         self._batches.append(batch)
-        return protocol.Reservation({name: step.span for name, step in batch.items()})
+        return protocol.Reservation({name: step.span for name, step in batch.items()}, failed)
+
+    def _resubmit_failed(self) -> list[str]:
+        """`update_batch` may end a request that fills the whole cache, as if it preempted it."""
+        failed = [name for name, s in self._states.items() if s.status == RequestStatus.FAILED]
+        for name in failed:
+            state = self._states[name]
+            self._submit(name, state.initial_tokens + self._sampled[state.request_id])
+        return failed
 
     def _schedule(self, wanted: Mapping[str, int]) -> dict[str, _Step]:
         """One candidate at a time, so that each has a token budget of its own."""
         batch, started = {}, set[str]()
         for name, count in wanted.items():
             state = self._states[name]
-            for future in self._scheduler._process_candidates([state], count, sys.maxsize, started)[
-                0
-            ]:
+            futures, *_ = self._scheduler._process_candidates([state], count, sys.maxsize, started)
+            for future in futures:
                 # The inputs move a request on as they are built.
-                start, state.position_offset = (
-                    state.position_offset,
-                    state.position_offset + future.query_length,
-                )
+                start = state.position_offset
+                state.position_offset += future.query_length
                 if future.has_new_token:
                     state.tokens_to_process = [TMP_TOKEN_ID]
                 batch[name] = _Step(future, range(start, state.position_offset))
@@ -110,7 +102,7 @@ class CacheDriver:
 
     def slots(self, request: str, group: int, start: int, stop: int) -> list[int]:
         """A step's own positions come from its write indices, and earlier ones from its reads."""
-        allocator, state = self._allocators[group], self._states[request]
+        allocator, state = self._cache.allocators[group], self._states[request]
         steps = (batch[request] for batch in self._batches if request in batch)
         span = next((step.span for step in steps if step.future.state is state), None)
         past = span.start if span else state.current_len()
@@ -123,46 +115,29 @@ class CacheDriver:
     def computed(self, granted: Mapping[str, range]) -> None:
         futures = [step.future for step in self._batches.popleft().values()]
         tokens = [self._next_token(future.state) for future in futures if future.has_new_token]
-        outputs = SimpleNamespace(prepare_batch_update=lambda: (futures, tokens, None))
-        processor = SimpleNamespace(
-            cache=self._cache,
-            scheduler=self._scheduler,
-            inputs_and_outputs=outputs,
-            use_async_batching=True,
-        )
-        ContinuousBatchProcessor.update_batch(processor)
+        self._processor.update(futures, tokens)
 
     def _next_token(self, state: Any) -> int:
         """0 stands in for one that `append` has yet to bring."""
         return next(iter(self._sampled[state.request_id][len(state.generated_tokens) :]), 0)
 
     def release(self, request: str, reason: protocol.Reason) -> None:
-        state, scheduler = self._states.pop(request), self._scheduler
+        state = self._states.pop(request)
         if reason == "aborted" or state.status == RequestStatus.PENDING:
-            scheduler.set_request_cancellation(state.request_id)
-            scheduler.clear_cancelled_requests()
+            self._cancel(state.request_id)
             return
         # Its loop ends a request at a stop token, and preempts one of its own choice.
         state.status = RequestStatus.FINISHED
         if reason == "preempted":
-            self._cache.free_blocks(state.request_id, no_cache=True)
-        scheduler.finish_request(state.request_id)
+            self._cache.free_preempted(state.request_id)
+        self._scheduler.finish_request(state.request_id)
+
+    def _cancel(self, request_id: str) -> None:
+        self._scheduler.set_request_cancellation(request_id)
+        self._scheduler.clear_cancelled_requests()
 
     def usage(self) -> list[protocol.Usage]:
-        """A sector is free if all its blocks are, and cached if the others are."""
-        pool = self._cache.pool
-        free, cached = pool.num_free_sectors, 0
-        for allocator in self._allocators:
-            size, trees = allocator.blocks_per_sector, pool._free_blocks[allocator.index].trees
-            free += sum(len(blocks) == size for blocks in trees.values())
-            cached += len({block // size for block in allocator.ledger.cached_blocks})
-        in_use = {
-            block // allocator.blocks_per_sector
-            for allocator in self._allocators
-            for table in allocator.block_table.values()
-            for block in table
-        }
-        return [protocol.Usage(len(in_use), cached, free)]
+        return [self._cache.usage()]
 
     def write(
         self, layer: int, plane: int, slots: NDArray[np.int64], fingerprints: NDArray[np.uint64]
@@ -173,19 +148,24 @@ class CacheDriver:
         return np.asarray(self._fingerprints[layer, plane][slots])
 
     def fork(self, request: str, child: str) -> bool:
-        """As the end of `update_batch`, which itself forks a request only once."""
-        parent, unique = self._states[request], f"{child}#{next(self._serial)}"
-        copies: dict[str, Any] = {name: ([], []) for name in self._cache.cache_allocators}
-        self._cache.pool.try_to_free_sectors()
-        if not self._cache.prepare_fork_request(parent, [unique], copies):
+        parent, scheduler = self._states[request], self._scheduler
+        parent.num_children = 1
+        scheduler._requests_to_fork.append(parent)
+        self._processor.update([], [])
+        born = f"{parent.request_id}__child#0"
+        if born in scheduler.waiting_requests:
+            self._cancel(born)
             return False
-        self._states[child] = self._scheduler.active_requests[unique] = parent.fork(unique)
-        self._sampled[unique] = list(self._sampled[parent.request_id])
-        self._cache.perform_cache_copy(copies)
+        # transformers forks a request only once, so its next child would have the same id.
+        state = self._states[child] = scheduler.active_requests[born]
+        state.request_id = f"{child}#{next(self._serial)}"
+        for by_id in scheduler.active_requests, *(a.block_table for a in self._cache.allocators):
+            by_id[state.request_id] = by_id.pop(born)
+        self._sampled[state.request_id] = list(self._sampled[parent.request_id])
         return True
 
     def reset(self) -> None:
-        self._cache.reset()
+        self._cache.cache.reset()
 
     def close(self) -> None:
         """The cache holds nothing but Python objects and a CPU tensor."""
