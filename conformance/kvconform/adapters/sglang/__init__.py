@@ -1,11 +1,12 @@
 """`--impl=sglang`: SGLang's `UnifiedRadixCache` and `ScheduleBatch`, unpatched, on the CPU.
 
-By default the tree's core is the one in Rust. `--impl-option core=python` takes the other.
+`--impl-option core=rust` or `core=python` picks the tree's core, in place of the release's default.
 With `chunks=any` a Mamba model's chunks may end inside a page, as under `--enable-mixed-chunk`.
 """
 
 import os
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from kvconform.adapters import check_options, untried
 from kvconform.adapters.connectors import ConnectorOptions
@@ -16,17 +17,23 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 # At the default of 128 tokens, few cases would decode long enough for a window page to be freed.
 os.environ.setdefault("SGLANG_SWA_EVICTION_INTERVAL", "1")
 
+# SGLang imports torchvision. Transformers has to see first that it is missing.
+from transformers.utils import is_torchvision_available
+
+if not is_torchvision_available():
+    stand_in_if_missing("torchvision")
+
 import sglang
 
-# Its model configs import this. By now transformers has seen that it is missing.
-stand_in_if_missing("torchvision")
+from kvconform.adapters.sglang import release
+from kvconform.adapters.sglang.driver import Driver
+from kvconform.protocol import Capability, Declaration, DeviceError, Manager, Setup
 
-from kvconform.adapters.sglang.driver import Driver  # noqa: E402
-from kvconform.adapters.sglang.timed import TimedCache  # noqa: E402
-from kvconform.protocol import Capability, Declaration, DeviceError, Manager, Setup  # noqa: E402
+if TYPE_CHECKING:
+    from kvconform.adapters.sglang.timed import TimedCache
 
-_TRIED_VERSION = "0.5.23"
-_OPTIONS = {"core": ("rust", "python"), "chunks": ("pages", "any"), "connector": ("HiCache",)}
+_TRIED = ("0.5.13.post1", "0.5.19", "0.5.23", "1.0.1")
+_OPTIONS = {"core": release.CORES, "chunks": ("pages", "any"), "connector": ("HiCache",)}
 # There is no `probe`, because every lookup renews what it finds in the order of eviction.
 _CAPABILITIES = {
     Capability.REUSE,
@@ -49,11 +56,13 @@ _WITH_HICACHE = {
 class Implementation:
     def declare(self, options: Mapping[str, str]) -> Declaration:
         version = sglang.__version__
-        warnings = untried("SGLang", version, _TRIED_VERSION)
+        warnings = untried("SGLang", version, *_TRIED)
         if "connector" not in options:
             check_options("sglang", options, _OPTIONS)
             return Declaration("sglang", version, _CAPABILITIES, warnings=warnings)
 
+        if not release.RUNS_HICACHE:
+            raise ValueError(f"HiCache cannot be driven in SGLang {version}. Install 0.5.23.")
         from kvconform.adapters.sglang.hicache import REPLACED
 
         connector, others = ConnectorOptions.take(options)
@@ -64,15 +73,19 @@ class Implementation:
     def create(self, setup: Setup) -> Manager:
         if setup.device not in (None, "cpu"):
             raise DeviceError("the sglang adapter runs on the CPU alone")
-        core = setup.options.get("core", "rust")
+        core = setup.options.get("core", release.DEFAULT_CORE)
         if "connector" in setup.options:
             from kvconform.adapters.sglang.hicache import Host
 
             return Host(setup, core, ConnectorOptions.take(setup.options)[0])
         return Driver(setup, core)
 
-    def create_timed(self, setup: Setup) -> TimedCache:
-        return TimedCache(setup, setup.options.get("core", "rust"))
+    def create_timed(self, setup: Setup) -> "TimedCache":
+        if not release.CAN_BE_TIMED:
+            raise ValueError(f"SGLang {sglang.__version__} is too old to be timed. Install 0.5.23.")
+        from kvconform.adapters.sglang.timed import TimedCache
+
+        return TimedCache(setup, setup.options.get("core", release.DEFAULT_CORE))
 
 
 kvconform_implementation = Implementation()

@@ -2,6 +2,7 @@
 
 import json
 from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,18 +12,16 @@ from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 from sglang.srt.mem_cache.memory_pool import HybridReqToTokenPool, MHATokenToKVPool, ReqToTokenPool
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
-from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
-from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
-from sglang.srt.runtime_context import get_context, get_parallel, get_server_args
 
 from kvconform.adapters.connectors import ConnectorOptions
+from kvconform.adapters.sglang import release
 from kvconform.protocol import DeviceError, Setup
 
 # The running state, the slot for its next snapshot, and the snapshot that it keeps locked.
 _STATES_PER_REQUEST = 3
 
 
-def build_cache(setup: Setup, core: str) -> Any:
+def build_cache(setup: Setup, core: str, *, takes_media: bool = True) -> Any:
     """A `UnifiedRadixCache`, through which its pools can be reached."""
     page = setup.tokens_per_block
     kinds = {layer.kind for layer in setup.layers}
@@ -36,11 +35,6 @@ def build_cache(setup: Setup, core: str) -> Any:
     window_tokens = _pages(setup, "window") * page if has_windows else 0
 
     publish_server_args(setup)
-    present = {
-        ComponentType.FULL: True,
-        ComponentType.SWA: has_windows,
-        ComponentType.MAMBA: has_states,
-    }
     # SGLang has one window for all layers, and does not count the token being computed in it.
     window = max(layer.window for layer in setup.layers) - 1
     tensors = _tensors(setup, tokens) if "connector" in setup.options else None
@@ -51,15 +45,21 @@ def build_cache(setup: Setup, core: str) -> Any:
         page_size=page,
         enable_mamba_extra_buffer=has_states and caching,
         sliding_window_size=window if has_windows else None,
-        tree_components=tuple(kind for kind, is_present in present.items() if is_present),
-        tree_core_backend=core,
+        **(release.MEDIA_OPTIONS if takes_media else {}),
     )
-    cache = UnifiedRadixCache(params)
-    if setup.store:
-        cache.init_hicache(get_server_args(), params)
-    if ("rust" in type(cache.tree_core).__module__) != (core == "rust"):
+    context = SimpleNamespace(
+        server_args=release.published(),
+        params=params,
+        is_hybrid_swa=has_windows,
+        is_hybrid_ssm=has_states,
+        enable_hierarchical_cache=bool(setup.store),
+        model_config=None,
+        tp_worker=SimpleNamespace(register_hicache_layer_transfer_counter=lambda counter: None),
+    )
+    cache = release.new_cache(context, core)
+    if release.core_of(cache) != core:
         raise DeviceError(
-            f"SGLang cannot use its {core} core here, and took {type(cache.tree_core).__name__}. "
+            f"SGLang cannot use its {core} core here, and took the other. "
             "Pass --impl-option core=python to test that one."
         )
     return cache
@@ -98,19 +98,17 @@ def _is_caching(setup: Setup) -> bool:
 @lru_cache(maxsize=1)
 def _publish(page: int, caching: bool, has_states: bool, **hicache: Any) -> None:
     """States may be kept at every page, so that short cases reach snapshots."""
-    get_context().override_server_args(
+    release.publish(
         device="cpu",
         attention_backend="torch_native",
         page_size=page,
         disable_radix_cache=not caching,
         disable_overlap_schedule=True,
-        mamba_radix_cache_strategy="extra_buffer" if has_states else "no_buffer",
+        mamba_strategy="extra_buffer" if has_states else "no_buffer",
         mamba_track_interval=page,
-        _mamba_cache_chunk_size=page,
+        mamba_chunk=page,
         **hicache,
-    ).install()
-    ranks = ("tp_rank", "pp_rank", "attn_tp_rank", "attn_cp_rank", "attn_dcp_rank")
-    get_parallel().override_permanently(**dict.fromkeys(ranks, 0))
+    )
 
 
 def _pages(setup: Setup, kind: str) -> int:
@@ -141,9 +139,8 @@ def _tensors(setup: Setup, tokens: int) -> Any:
 def _allocator(tokens: int, window_tokens: int, page: int, tensors: Any) -> Any:
     if window_tokens:
         sizes = (tokens, window_tokens, page, torch.half)
-        return SWATokenToKVPoolAllocator(
-            *sizes, "cpu", SWAKVPool(*sizes, 1, 1, [0], [1], "cpu"), False
-        )
+        pool = SWAKVPool(*sizes, 1, 1, [0], [1], device="cpu", **release.WINDOW_POOL_OPTIONS)
+        return SWATokenToKVPoolAllocator(*sizes, "cpu", pool, False)
     if page == 1:
         return TokenToKVPoolAllocator(tokens, torch.half, "cpu", tensors, False)
     return PagedTokenToKVPoolAllocator(tokens, page, torch.half, "cpu", tensors, False)
@@ -168,11 +165,11 @@ def _rows(setup: Setup, width: int, has_states: bool) -> Any:
         # A checkpoint takes one more, before it unlocks the last snapshot.
         mamba_size=running * _STATES_PER_REQUEST + 1,
         mamba_spec_state_size=0,
-        max_context_len=width,
         device="cpu",
         enable_memory_saver=False,
         cache_params=Mamba2CacheParams(shape=shape, layers=[0]),
         mamba_layer_ids=[0],
         enable_mamba_extra_buffer=_is_caching(setup),
         enable_overlap_schedule=False,
+        **{release.ROW_WIDTH: width},
     )

@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from sglang.srt.managers.schedule_batch import FINISH_ABORT, FINISH_LENGTH, ScheduleBatch
-from sglang.srt.mem_cache.common import checkpoint_kv_cache, release_kv_cache
+from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from kvconform import protocol
-from kvconform.adapters.sglang import states
+from kvconform.adapters.sglang import release, states
 from kvconform.adapters.sglang.build import build_cache, publish_server_args
 from kvconform.adapters.sglang.pools import StatePool, pool_of
 from kvconform.adapters.sglang.requests import translate
@@ -27,6 +26,7 @@ class Driver:
         self._on_pages = setup.options.get("chunks") != "any"
         self._model = SimpleNamespace(
             vocab_size=2**31,
+            token_id_vocab_size=2**31,
             is_encoder_decoder=False,
             hf_text_config=SimpleNamespace(mamba_chunk_size=self._page),
         )
@@ -36,6 +36,7 @@ class Driver:
         # Layers have tensors of their own, so groups that share an allocator share no memory.
         self._pools = [pool_of(cache, layer) for layer in self._members]
         self._state_pools = [i for i, pool in enumerate(self._pools) if isinstance(pool, StatePool)]
+        self._takes_snapshots = bool(self._state_pools) and not cache.disable
         self._requests: dict[str, Any] = {}
         self._batches: dict[str, Any] = {}
         """The latest batch of each request that has begun to run."""
@@ -43,7 +44,7 @@ class Driver:
 
     def layout(self) -> protocol.Layout:
         # A chunk that begins inside a page has no snapshot on a boundary.
-        keeps_end = self._on_pages or not self._state_pools
+        keeps_end = not self._state_pools or (self._on_pages and release.keeps_prompt_states())
         traits = protocol.Traits(
             reuses_generated=True,
             retention="prompt_end" if keeps_end else "unspecified",
@@ -88,8 +89,8 @@ class Driver:
             for pool in self._state_pools:
                 self._copies += states.saved(batch, pool)
             if batch.forward_mode.is_extend():
-                checkpoint_kv_cache(self._requests[name], self._cache)
-            elif self._cache.enable_mamba_extra_buffer:
+                release.checkpoint(self._requests[name], self._cache)
+            elif self._takes_snapshots:
                 states.record_decode_snapshot(batch)
 
     def release(self, request: str, reason: protocol.Reason) -> None:
@@ -98,12 +99,12 @@ class Driver:
         if self._batches.pop(request, None) is None:
             return
         if reason == "finished":
-            ended.finished_reason = FINISH_LENGTH(len(ended.output_ids))
+            ended.finished_reason = release.request_types.FINISH_LENGTH(len(ended.output_ids))
         elif reason == "aborted":
-            ended.finished_reason = FINISH_ABORT()
+            ended.finished_reason = release.request_types.FINISH_ABORT()
         # The scheduler publishes nothing more of a request that it retracts or aborts in prefill.
-        is_prefilled = ended.kv.kv_committed_len >= len(ended.origin_input_ids)
-        release_kv_cache(ended, self._cache, checkpoint=ended.finished() and is_prefilled)
+        is_prefilled = release.held(ended).kv_committed_len >= len(ended.origin_input_ids)
+        release.free(ended, self._cache, keep=ended.finished() and is_prefilled)
 
     def usage(self) -> list[protocol.Usage]:
         return [pool.usage() for pool in self._pools]
@@ -124,10 +125,10 @@ class Driver:
         self._cache.sanity_check()
 
     def _decode(self, name: str) -> range | None:
-        batch, position = self._batches[name], self._requests[name].kv.kv_committed_len
+        batch, position = self._batches[name], release.held(self._requests[name]).kv_committed_len
         if not batch.check_decode_mem():
             return None
-        with states.WithoutPinning() if self._cache.enable_mamba_extra_buffer else nullcontext():
+        with states.WithoutPinning() if self._takes_snapshots else nullcontext():
             batch.prepare_for_decode()
         return range(position, position + 1)
 
@@ -138,23 +139,24 @@ class Driver:
                 return None
         else:
             request.init_next_round_input()
-        span = range(request.prefix_len, min(request.prefix_len + count, request.seqlen))
-        if self._cache.enable_mamba_extra_buffer:
+        start = release.prefix_len(request)
+        span = range(start, min(start + count, request.seqlen))
+        if self._takes_snapshots:
             end = states.chunk_end(request, span.stop, self._page, on_pages=self._on_pages)
             span = range(span.start, end)
         if not self._has_room_for(span):
             if is_new:
                 self._undo_lookup(request)
             return None
-        request.extend_end = span.stop
+        release.set_chunk(request, span)
         batch = self._batches[name] = ScheduleBatch.init_new(
             [request],
             self._rows,
             self._allocator,
             self._cache,
             self._model,
-            enable_overlap=False,
             spec_algorithm=SpeculativeAlgorithm.NONE,
+            **release.BATCH_OPTIONS,
         )
         batch.prepare_for_extend()
         for pool in self._state_pools:
@@ -164,7 +166,7 @@ class Driver:
     def _look_up(self, request: Any) -> bool:
         """Find and lock its hit. False if it has to wait."""
         request.init_next_round_input(self._cache)
-        request.lock = self._cache.lock(request.last_node)
+        release.lock(request, self._cache)
         return True
 
     def _has_room_for(self, span: range) -> bool:
@@ -174,7 +176,8 @@ class Driver:
         return all(pages <= usage.free + usage.cached for usage in usages)
 
     def _undo_lookup(self, request: Any) -> None:
-        self._cache.unlock(request.lock)
-        request.lock = request.kv.mamba_cow_src_index = None
-        if request.kv.holds_mamba:
-            release_kv_cache(request, self._cache, checkpoint=False)
+        release.unlock(request, self._cache)
+        held = release.held(request)
+        held.mamba_cow_src_index = None
+        if held.mamba_pool_idx is not None:
+            release.free(request, self._cache, keep=False)

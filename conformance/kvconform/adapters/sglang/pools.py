@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kvconform.adapters.sglang.release import evictable_window_slots, held
 from kvconform.protocol import Layer, Pool, Usage
 
 
@@ -25,8 +26,8 @@ class FullPool:
         return np.asarray(self._row(request, start, stop).numpy(), np.int64)
 
     def _row(self, request: Any, start: int, stop: int) -> Any:
-        table = self.cache.req_to_token_pool.req_to_token
-        return table[request.kv.req_pool_idx, start : min(stop, request.kv.kv_allocated_len)]
+        table, kv = self.cache.req_to_token_pool.req_to_token, held(request)
+        return table[kv.req_pool_idx, start : min(stop, kv.kv_allocated_len)]
 
     def _sizes(self) -> tuple[int, int, int]:
         """In slots: all, those that can be evicted, and the free."""
@@ -40,7 +41,7 @@ class WindowPool(FullPool):
 
     def _sizes(self) -> tuple[int, int, int]:
         allocator = self.allocator.swa_attn_allocator
-        return allocator.size, self.cache.swa_evictable_size(), allocator.available_size()
+        return allocator.size, evictable_window_slots(self.cache), allocator.available_size()
 
 
 class StatePool(FullPool):
@@ -48,7 +49,7 @@ class StatePool(FullPool):
         return Pool(self._sizes()[0], 1, reserved=1)
 
     def slots(self, request: Any, start: int, stop: int) -> NDArray[np.int64]:
-        state = self.cache.req_to_token_pool.get_mamba_indices(request.kv.req_pool_idx)
+        state = self.cache.req_to_token_pool.get_mamba_indices(held(request).req_pool_idx)
         return np.full(stop - start, int(state), np.int64)
 
     def _sizes(self) -> tuple[int, int, int]:

@@ -5,9 +5,10 @@ from hashlib import sha256
 from typing import Any
 from uuid import uuid4
 
-from sglang.srt.managers.schedule_batch import Modality, MultimodalDataItem, Req
+from sglang.srt.managers.schedule_batch import Req
 from sglang.srt.sampling.sampling_params import SamplingParams
 
+from kvconform.adapters.sglang import release
 from kvconform.protocol import Request
 
 SAMPLING = SamplingParams(max_new_tokens=2**30, ignore_eos=True)
@@ -23,18 +24,24 @@ def token_array(tokens: list[int]) -> "array[int]":
 
 def translate(request: Request) -> Any:
     tokens = token_array(request.tokens)
+    items = []
     # SGLang keys media by putting ids that it derives from their identity in their place.
     for media in request.media:
-        item = MultimodalDataItem(modality=Modality.IMAGE)
-        item.set_identity(sha256(media.digest).digest())
-        padding = item.padding_sequence(media.stop - media.start)
+        item = release.request_types.MultimodalDataItem(
+            modality=release.request_types.Modality.IMAGE, offsets=[(media.start, media.stop - 1)]
+        )
+        padding = release.identify(item, sha256(media.digest).digest(), media.stop - media.start)
         tokens[media.start : media.stop] = array("q", padding)
+        items.append(item)
     lora = request.scope.lora_id
-    return Req(
+    translated = Req(
         f"{request.id}#{uuid4().hex[:8]}",
         "",
         tokens,
         SAMPLING,
         lora_id=None if lora is None else str(lora),
-        cache_salt=request.scope.salt,
+        **{release.SALT: request.scope.salt},
     )
+    if items:
+        release.attach_media(translated, items)
+    return translated

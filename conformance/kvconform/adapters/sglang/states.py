@@ -8,13 +8,17 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
+from sglang.srt.managers.scheduler_components.batch_result_processor import (
+    SchedulerBatchResultProcessor,
+)
 from torch.overrides import TorchFunctionMode
 
+from kvconform.adapters.sglang.release import prefix_len
 from kvconform.protocol import Copy
 
 
 class WithoutPinning(TorchFunctionMode):
-    """A decode batch with snapshots pins a mask, which torch refuses where there is no GPU."""
+    """A decode batch with snapshots pins tensors, which torch refuses where there is no GPU."""
 
     def __torch_function__(
         self,
@@ -23,12 +27,14 @@ class WithoutPinning(TorchFunctionMode):
         args: tuple[Any, ...] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        return args[0] if func is torch.Tensor.pin_memory else func(*args, **(kwargs or {}))
+        if func is torch.Tensor.pin_memory:
+            return args[0]
+        return func(*args, **{k: v for k, v in (kwargs or {}).items() if k != "pin_memory"})
 
 
 def chunk_end(request: Any, wanted_end: int, page: int, *, on_pages: bool) -> int:
     """With `on_pages`, only a prompt's last chunk may end inside a page."""
-    start, branch = request.prefix_len, request.mamba_branching_seqlen or 0
+    start, branch = prefix_len(request), request.mamba_branching_seqlen or 0
     end = min(max(wanted_end, start + page), request.seqlen) if on_pages else wanted_end
     if end - start < page:
         return int(end)
@@ -56,9 +62,7 @@ def saved(batch: Any, pool: int) -> list[Copy]:
 
 
 def record_decode_snapshot(batch: Any) -> None:
-    """A prefill batch records its own. Without overlap there is one slot for them, and no swap."""
-    if batch.mamba_track_mask:
-        held = batch.reqs[0].kv
-        held.mamba_last_track_idx = batch.mamba_track_buffer_indices[0]
-        held.mamba_prev_track_seqlen = held.mamba_last_track_seqlen
-        held.mamba_last_track_seqlen = held.kv_committed_len
+    """A prefill batch records its own. Of the frozen processor, this needs only the cache."""
+    processor = object.__new__(SchedulerBatchResultProcessor)
+    object.__setattr__(processor, "tree_cache", batch.tree_cache)
+    processor._mamba_prefix_cache_update(batch.reqs[0], batch, None, 0)

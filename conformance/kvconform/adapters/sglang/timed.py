@@ -5,20 +5,21 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from sglang.srt.managers.schedule_batch import FINISH_LENGTH, Req
+from sglang.srt.managers.schedule_batch import Req
 from sglang.srt.mem_cache.allocation import alloc_for_decode_default, alloc_req_slots
 from sglang.srt.mem_cache.base_prefix_cache import MatchPrefixParams
 from sglang.srt.mem_cache.common import checkpoint_kv_cache, evict_from_tree_cache, release_kv_cache
 from sglang.srt.mem_cache.radix_cache import RadixKey
 
 from kvconform.adapters.sglang.build import build_cache
+from kvconform.adapters.sglang.release import request_types
 from kvconform.adapters.sglang.requests import SAMPLING, token_array
 from kvconform.protocol import Setup
 
 
 class TimedCache:
     def __init__(self, setup: Setup, core: str) -> None:
-        self._cache = cache = build_cache(setup, core)
+        self._cache = cache = build_cache(setup, core, takes_media=False)
         self._rows, self._allocator = cache.req_to_token_pool, cache.token_to_kv_pool_allocator
         self._requests: dict[str, Any] = {}
         self._batch: Any = None
@@ -50,7 +51,7 @@ class TimedCache:
 
     def release(self, request: str) -> object:
         finished = self._requests.pop(request)
-        finished.finished_reason = FINISH_LENGTH(len(finished.output_ids))
+        finished.finished_reason = request_types.FINISH_LENGTH(len(finished.output_ids))
         release_kv_cache(finished, self._cache, checkpoint=True)
         self._batch = None
         return finished

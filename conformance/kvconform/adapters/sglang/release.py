@@ -1,0 +1,197 @@
+"""All that differs between SGLang's releases, told by what the installed one has.
+
+Each function tries the newest interface first. One that is not known here raises.
+"""
+
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext
+from importlib import import_module
+from importlib.util import find_spec
+from inspect import signature
+from typing import Any
+from unittest.mock import MagicMock
+
+try:
+    import_module("sglang.srt.configs")
+except ValueError as error:
+    # It registers a speech model's config under a name that a later transformers has taken.
+    if "qwen3_asr" not in str(error):
+        raise
+    sys.modules["sglang.srt.configs.qwen3_asr"] = MagicMock()
+
+from sglang.srt import server_args
+from sglang.srt.environ import envs
+from sglang.srt.managers import schedule_batch
+from sglang.srt.mem_cache import cache_init_params, common, memory_pool, registry, swa_memory_pool
+from sglang.srt.mem_cache.allocator import paged
+
+
+def _module(name: str, otherwise: Any = None) -> Any:
+    return import_module(name) if find_spec(name) else otherwise
+
+
+def _takes(function: Callable[..., Any], keyword: str) -> bool:
+    return keyword in signature(function).parameters
+
+
+def _keyword(function: Callable[..., Any], new: str, old: str) -> str:
+    return new if _takes(function, new) else old
+
+
+def _if_taken(function: Callable[..., Any], **options: bool) -> dict[str, bool]:
+    return {keyword: value for keyword, value in options.items() if _takes(function, keyword)}
+
+
+request_types = _module("sglang.srt.managers.req_types", schedule_batch)
+"""The module that has media items and the reasons for finishing."""
+_context = _module("sglang.srt.runtime_context")
+_CORE = "SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND"
+
+CORES = ("rust", "python") if hasattr(envs, _CORE) else ("python",)
+DEFAULT_CORE: str = getattr(envs, _CORE).default if hasattr(envs, _CORE) else "python"
+_HAS_CHECKPOINTS = hasattr(common, "checkpoint_kv_cache")
+CAN_BE_TIMED = _HAS_CHECKPOINTS
+# Once requests have a module of their own, the scheduler's no longer loads without torchvision.
+RUNS_HICACHE = _HAS_CHECKPOINTS and request_types is schedule_batch
+SALT = _keyword(schedule_batch.Req, "cache_salt", "extra_key")
+ROW_WIDTH = _keyword(memory_pool.HybridReqToTokenPool, "row_width", "max_context_len")
+BATCH_OPTIONS = _if_taken(schedule_batch.ScheduleBatch.init_new, enable_overlap=False)
+WINDOW_POOL_OPTIONS = _if_taken(swa_memory_pool.SWAKVPool, enable_kvcache_transpose=False)
+MEDIA_OPTIONS = _if_taken(cache_init_params.CacheInitParams, enable_media_prefix=True)
+_CHECKPOINT = _keyword(common.release_kv_cache, "checkpoint", "is_insert")
+
+
+def publish(*, mamba_strategy: str, mamba_chunk: int, **fields: Any) -> None:
+    """Set the global server arguments, for a single rank."""
+    if _context is None:
+        args = server_args.ServerArgs("dummy", mamba_scheduler_strategy=mamba_strategy, **fields)
+        args._mamba_cache_chunk_size = mamba_chunk
+        server_args.set_global_server_args_for_scheduler(args)
+        return
+    _context.get_context().override_server_args(
+        mamba_radix_cache_strategy=mamba_strategy, _mamba_cache_chunk_size=mamba_chunk, **fields
+    ).install()
+    if hasattr(parallel := _context.get_parallel(), "override_permanently"):
+        ranks = ("tp_rank", "pp_rank", "attn_tp_rank", "attn_cp_rank", "attn_dcp_rank")
+        parallel.override_permanently(**dict.fromkeys(ranks, 0))
+
+
+def published() -> Any:
+    return _context.get_server_args() if _context else server_args.get_global_server_args()
+
+
+def keeps_prompt_states() -> bool:
+    """Below level 3 it keeps states only at forks and at requests' ends, about one to a path."""
+    return getattr(published(), "hybrid_cache_checkpoints_level", 3) >= 3
+
+
+def new_cache(context: Any, core: str) -> Any:
+    rows, allocator = context.params.req_to_token_pool, context.params.token_to_kv_pool_allocator
+    if hasattr(allocator, "state"):
+        # What its `KVCacheConfigurator` and `build_kv_cache` do before they make the tree.
+        allocator.state = rows.state
+        storage = common.kv_storage_of(rows, allocator)
+        storage.bind_window_retention(context.params.sliding_window_size, None)
+    with getattr(envs, _CORE).override(core) if hasattr(envs, _CORE) else nullcontext():
+        if hasattr(registry, "create_unified_radix_cache"):
+            return registry.create_unified_radix_cache(context)
+        return registry._create_unified_radix_cache(context, context.server_args, context.params)
+
+
+def core_of(cache: Any) -> str:
+    return "rust" if "rust" in type(getattr(cache, "tree_core", cache)).__module__ else "python"
+
+
+def identify(item: Any, digest: bytes, count: int) -> list[int]:
+    """Give a media item its SHA-256. Returns the ids that take the place of its placeholders."""
+    if hasattr(item, "set_identity"):
+        item.set_identity(digest)
+        return list(item.padding_sequence(count))
+    item.hash = int.from_bytes(digest[:8], "big")
+    item.set_pad_value()
+    return [item.pad_value] * count
+
+
+def attach_media(request: Any, items: list[Any]) -> None:
+    """Where the tree can key media itself, do as for a model that lets it, such as Qwen2.5-VL."""
+    inputs = request_types.MultimodalInputs(mm_items=items)
+    if MEDIA_OPTIONS:
+        request.media_prefix_enabled = inputs.causal_media_prefix = True
+    request.extend_image_inputs(inputs)
+
+
+def evictable_window_slots(cache: Any) -> int:
+    if hasattr(cache, "window_evictable_size"):
+        return int(cache.window_evictable_size(swa_memory_pool.SWAKVPool.WINDOW_SUB_POOL))
+    return int(cache.swa_evictable_size())
+
+
+def held(request: Any) -> Any:
+    """The record of its row, lengths and states."""
+    return getattr(request, "kv", request)
+
+
+def prefix_len(request: Any) -> int:
+    return int(
+        request.prefix_len if hasattr(request, "prefix_len") else len(request.prefix_indices)
+    )
+
+
+def set_chunk(request: Any, span: range) -> None:
+    if hasattr(request, "extend_end"):
+        request.extend_end = span.stop
+    elif hasattr(request, "set_extend_range"):
+        request.set_extend_range(span.start, span.stop)
+    else:
+        request.set_extend_input_len(len(span))
+        request.fill_len = span.stop
+
+
+def lock(request: Any, cache: Any) -> None:
+    if hasattr(cache, "lock"):
+        request.lock = cache.lock(request.last_node)
+    else:
+        request.lock = cache.inc_lock_ref(request.last_node)
+        request.swa_uuid_for_lock = request.lock.swa_uuid_for_lock
+
+
+def unlock(request: Any, cache: Any) -> None:
+    if hasattr(cache, "unlock"):
+        cache.unlock(request.lock)
+    else:
+        cache.dec_lock_ref(request.last_node, request.lock.to_dec_params())
+    request.lock = None
+
+
+def checkpoint(request: Any, cache: Any) -> None:
+    if _HAS_CHECKPOINTS:
+        common.checkpoint_kv_cache(request, cache)
+    else:
+        is_chunk = held(request).kv_committed_len < len(request.origin_input_ids)
+        common.maybe_cache_unfinished_req(request, cache, chunked=is_chunk)
+
+
+def free(request: Any, cache: Any, *, keep: bool) -> None:
+    """With `keep`, the tree first takes what it can."""
+    common.release_kv_cache(request, cache, **{_CHECKPOINT: keep})
+
+
+class _Kernel:
+    """Is launched as a Triton kernel is."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._function = function
+
+    def __getitem__(self, grid: object) -> Callable[..., None]:
+        return self._function
+
+
+def _alloc_extend(starts: Any, stops: Any, last: Any, pages: Any, out: Any, *sizes: int) -> None:
+    paged.alloc_extend_naive(starts, stops, last, pages, out, sizes[-1], "cpu")
+
+
+# Such a release launches Triton kernels even on a CPU, though it has the same in torch.
+if not hasattr(paged, "alloc_decode_naive"):
+    paged.alloc_extend_kernel = _Kernel(_alloc_extend)
+    paged.alloc_decode_kernel = _Kernel(lambda stops, *rest: _alloc_extend(stops - 1, stops, *rest))
