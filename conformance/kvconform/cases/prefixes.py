@@ -2,6 +2,7 @@
 
 from kvconform.cases.registry import BLOCKS, CHUNKS, EDGES, ON_OFF, case, reaches
 from kvconform.configs import POLICIES
+from kvconform.driver.state import Seq
 from kvconform.ops.steps import Revert
 from kvconform.protocol import Capability
 from kvconform.sim.sim import VOCABULARY, Sim
@@ -107,15 +108,19 @@ def padding_is_not_a_token(sim: Sim) -> None:
     sim.serve("zeros", [0] * (2 * sim.block + 1))
 
 
+def _expect_shared_stem(sim: Sim, first: Seq, other: Seq) -> None:
+    if sim.driver.layout.traits.has_pages:
+        tables = (sim.driver.pages(seq)[:2] for seq in (other, first))
+        sim.expect_equal("REUSE-5", f"{other}'s table", *tables)
+
+
 @reaches("hit on a live request", "eviction")
 @case("KV-2", "REUSE-5", needs=REUSE, block=BLOCKS, leaver=["alice", "bob"], policy=POLICIES)
 def shared_prefix_outlives_either_owner(sim: Sim, leaver: str) -> None:
     stem = sim.tokens(blocks=2)
     sim.serve("seed", stem + sim.tokens(1))
     alice, bob = (sim.prefill(name, stem + sim.tokens(1)) for name in ("alice", "bob"))
-    sim.expect_equal(
-        "REUSE-5", "bob's table", sim.driver.pages(bob)[:2], sim.driver.pages(alice)[:2]
-    )
+    _expect_shared_stem(sim, alice, bob)
     sim.finish(sim.live[leaver])
     sim.overwrite_idle_memory()
     sim.decode(*sim.live.values())
@@ -129,9 +134,7 @@ def hundreds_share_one_prefix(sim: Sim) -> None:
     sim.serve("seed", stem + sim.tokens(1))
     seqs = [sim.admit(f"r{n}", stem + sim.tokens(1)) for n in range(260)]
     sim.advance(*seqs)
-    sim.expect_equal(
-        "REUSE-5", "the last table", sim.driver.pages(seqs[-1])[:2], sim.driver.pages(seqs[0])[:2]
-    )
+    _expect_shared_stem(sim, seqs[0], seqs[-1])
     sim.finish(*seqs[:4])
     sim.overwrite_idle_memory()
     sim.finish(*seqs[4:-1])

@@ -2,7 +2,7 @@
 
 from kvconform.cases.registry import EDGES, ON_OFF, case, reaches
 from kvconform.configs import POLICIES
-from kvconform.ops.steps import Step
+from kvconform.ops.steps import Append, Step
 from kvconform.ops.transfers import Transfer
 from kvconform.protocol import Capability
 from kvconform.sim.sim import Sim
@@ -30,6 +30,18 @@ def every_victim_runs_to_its_end(sim: Sim, count: int, shared: bool) -> None:
             sim.sample(seq)
             sim.try_advance(seq)
         sim.release("aborted" if seq.remaining else "finished", seq)
+
+
+@reaches("no room", "decode into a new block")
+@case("KV-1", "KV-2", edge=EDGES, pages=[5, 6, 8])
+def twins_decode_alike_until_the_pool_is_full(sim: Sim, edge: int) -> None:
+    """Their replies are equal, and so may be merged. A victim is asked for again at once."""
+    prompt, tokens = sim.tokens(edge, blocks=1), sim.tokens(blocks=sim.driver.room + 2)
+    twins = [sim.prefill(name, prompt) for name in ("alice", "bob")]
+    for _ in range(len(tokens) - len(prompt)):
+        if sampled := {seq.name: tokens[len(seq.tokens)] for seq in twins if not seq.remaining}:
+            sim.do(Append(sampled))
+        sim.do(Step({seq.name: seq.remaining for seq in twins}))
 
 
 @reaches("eviction", "chunked prefill")

@@ -29,11 +29,13 @@ class Allowance(Enum):
 
     # Traits.
     HIT_GRANULARITY = "The trait `hit_granularity`."
+    RECOMPUTED_BLOCKS = "The trait `recomputed_blocks`."
     RETENTION = "The trait `retention`."
     STOPS_AT_FORKS = "The trait `publishes_past_forks` is off."
     DROPS_PREEMPTED = "The trait `keeps_preempted` is off."
     KEEPS_WINDOWS = "The trait `sheds_windows` is off."
     SPARE_PAGES = "The trait `spare_pages`."
+    NO_FREE_ENTRY = "The trait `has_pages` is off, and the cache has been full."
 
     # Quirks of TensorRT-LLM. Each excuses only a manager whose traits list it, or list nothing.
     CROWDED_BLOCK = "No partial match is sought among 32 or more sibling blocks."

@@ -50,7 +50,7 @@ class PageCheck:
                 clause, expected = "PAGE-3", f"{pool.pages} pages, none in use: no request is live"
             elif sum(counts) != pool.pages or min(counts) < 0:
                 clause, expected = "PAGE-4", f"counts that add up to {pool.pages} pages"
-            elif not least <= usage.in_use <= most:
+            elif layout.traits.has_pages and not least <= usage.in_use <= most:
                 groups = zip(layout.groups, self._state.rules, strict=True)
                 slides = any(group.pool == index and not rule.keeps_all for group, rule in groups)
                 clause = "HYB-3" if slides and usage.in_use > most else "PAGE-4"

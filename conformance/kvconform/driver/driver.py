@@ -44,7 +44,8 @@ class Driver(State):
             Capability.TENSORS in self.capabilities and len({p.tier for p in self.layout.pools}) > 1
         )
         is_small = sum(self.backend.slot_counts) <= _MOST_SLOTS_READ
-        self.sees_memory = self.polls and is_small and not (hides_tiers or self.tests_connector)
+        is_hidden = hides_tiers or self.tests_connector or not self.settings.traits.has_pages
+        self.sees_memory = self.polls and is_small and not is_hidden
         self.forward.inspect()
 
     def admit(self, request: Request) -> None:
@@ -68,12 +69,15 @@ class Driver(State):
         writes = {seq: self._pending_writes(seq) for step in self.pending for seq in step.granted}
         answer = self.backend.reserve({s.name: min(wanted[s.name], s.remaining) for s in seqs})
         self.store.follow()
-        if strays := {*answer.granted, *answer.preempted} - self.live.keys():
+        if strays := {*answer.granted, *answer.preempted, *answer.suspended} - self.live.keys():
             raise malformed("reserve", "live requests", sorted(strays))
         for seq in (self.live[name] for name in answer.preempted):
             self._denied(f"{seq} is preempted")
             self._abandon(seq, writes.get(seq, ()))
             self._requeue(seq, has_wrong_kv=False)
+        for seq in (self.live[name] for name in answer.suspended):
+            self._denied(f"{seq} is swapped out")
+            self.note_suspension(seq)
         granted = {self.live[name]: span for name, span in answer.granted.items()}
         loads = [span for name, span in self.connector.loads.items() if name not in loads_before]
         self.emit(events.Scheduled(granted, loads))
@@ -127,6 +131,10 @@ class Driver(State):
             self.leaving[seq.name] = seq
         self.emit(events.Released(seq, reason))
         self.count()
+
+    def note_suspension(self, seq: Seq) -> None:
+        seq.suspended = True
+        self.emit(events.Suspended(seq))
 
     def fork(self, parent: Seq, name: str) -> None:
         child = parent.fork(name)

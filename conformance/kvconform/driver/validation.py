@@ -76,6 +76,7 @@ _FORMS = {
         # A lazy mapping runs the backend's code, whose exceptions pydantic must not catch.
         granted=Annotated[_Grants, BeforeValidator(lambda m: {**m} if hasattr(m, "keys") else m)],
         preempted=list[str],
+        suspended=list[str],
         copies=_list_of(_form(protocol.Copy)),
         notices=_list_of(_form(protocol.Notice, message=str)),
     ),

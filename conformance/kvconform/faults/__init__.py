@@ -45,6 +45,7 @@ _THEMES = (
     "ranks",
     "disaggregation",
     "config",
+    "unpaged",
 )
 
 for _theme in _THEMES:

@@ -8,7 +8,7 @@ from kvconform import protocol
 from kvconform.adapters.kvref import Manager, kvconform_implementation, ranks
 from kvconform.protocol import Capability, Declaration, Parsed, Setup
 
-Broken = TypeVar("Broken", bound=type[Manager])
+Broken = TypeVar("Broken", bound=Callable[[Setup], protocol.Manager])
 Parse = Callable[[dict[str, Any]], Parsed]
 
 
@@ -52,7 +52,7 @@ class Fault:
     clause: str
     case: str
     """The id of one case that finds it to break that clause."""
-    manager: type[Manager]
+    manager: Callable[[Setup], protocol.Manager]
     base: Variant
     """What it is without the fault."""
     parse: Parse = kvconform_implementation.parse

@@ -12,6 +12,7 @@ from kvconform.faults.hooks import Hooked, divert, queued
 from kvconform.faults.private import WithoutReuse, WithRings
 from kvconform.faults.registry import PLAIN, Variant
 from kvconform.faults.slow_store import LOADS_SLOWLY
+from kvconform.faults.unpaged import WITHOUT_PAGES
 from kvconform.faults.upstream import NOT_UPSTREAM, LikeUpstream
 from kvconform.protocol import Capability, Layout
 from kvref.cache import Growth
@@ -118,6 +119,20 @@ class Preempts(LooksUpWhenScheduled):
     def _fit(self, decoding: Sequence[Request]) -> bool:
         pages = [self.pages_wanted(r, len(r.tokens), loading=False) for r in decoding]
         return all(sum(n[g.index] for n in pages) <= g.pool.available for g in self.groups)
+
+
+class Swaps(Hooked):
+    """When a request finds no room, another that is idle is moved to a lower tier."""
+
+    def reserve(self, wanted: Mapping[str, int]) -> protocol.Reservation:
+        step = super().reserve(wanted)
+        is_short = self.groups[0].pool.device.below and wanted.keys() - step.granted.keys()
+        is_full = not (self.link or any(group.pool.available for group in self.groups))
+        idle = (r for r in self.live.values() if r.resident and r.totals and not r.drafts)
+        victims = [str(r.id) for r in idle if r.reserved == r.history][: bool(is_short and is_full)]
+        for name in victims:
+            self.suspend(name)
+        return replace(step, suspended=victims)
 
 
 class LikeUpstreamQueued(LooksUpWhenScheduled, LikeUpstream):
@@ -400,8 +415,10 @@ VARIANTS = {
         COUNTS_TOKENS,
         SHARES_LOADS,
         LOADS_SLOWLY,
+        WITHOUT_PAGES,
         Variant("without-reuse", WithoutReuse, _ALL_BUT_LAYER_KINDS),
         Variant("with-rings", WithRings, _ALL_BUT_LAYER_KINDS),
+        Variant("swaps", Swaps),
         Variant("deduplicates", Deduplicating),
         Variant("evicts-at-random", EvictsAtRandom, frozenset({Capability.PRIORITIES})),
         Variant("publishes-after-prefill", PublishesAfterPrefill, frozenset(_OF_POLICIES)),

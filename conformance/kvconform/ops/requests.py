@@ -208,8 +208,7 @@ class Suspend(RequestOp):
 
     def apply(self, driver: Driver) -> None:
         driver.backend.call("suspend", self.request)
-        driver.live[self.request].suspended = True
-        driver.emit(events.Suspended(driver.live[self.request]))
+        driver.note_suspension(driver.live[self.request])
 
     @move(3, Capability.SUSPEND, suits=lambda driver: driver.config.has_tiers)
     @staticmethod

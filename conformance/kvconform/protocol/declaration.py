@@ -140,9 +140,10 @@ class Declaration:
 class Traits:
     """The valid choices that one manager makes. None of them weakens the content check."""
 
-    publishes: Literal["reserved", "computed", "prefilled", "finished"] = "computed"
-    """When prompt blocks become reusable: once their step is reserved, once it has run, once
-    their prompt's last chunk has run, or once their request has finished."""
+    publishes: Literal["reserved", "computed", "next_step", "prefilled", "finished"] = "computed"
+    """When prompt blocks become reusable: once their step is reserved, once it has run, once the
+    request's next step is reserved, once their prompt's last chunk has run, or once their request
+    has finished."""
     reuses_generated: bool = False
     """Whether generated tokens are reusable too, at the latest when their request has finished."""
     hit_granularity: int = 1
@@ -181,10 +182,15 @@ class Traits:
     """Whether events announce and remove each copy of a block, so that a router counts them."""
     publishes_past_forks: bool = True
     """If not, nothing is owed of a prompt whose hit stopped short for want of window pages."""
+    recomputed_blocks: int = 0
+    """No hit is required in this many last blocks of a match, as a draft model computes them."""
     clears_states: bool = False
     """Whether it zeroes the state page of a step from position 0. If not, its model ignores it."""
     updates_under_transfers: bool = False
     """Whether it can be given new weights while a load or a save is under way."""
+    has_pages: bool = True
+    """If not, each request owns its KV, and a hit is a copy. A pool then counts the entries of the
+    cache, and may lose any once `usage` shows none free. Needs `Capability.TENSORS`."""
 
 
 @dataclass(frozen=True)

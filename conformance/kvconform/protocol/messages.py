@@ -100,6 +100,8 @@ class Reservation:
     """Every copy decided since the last reservation. They run in order, before the step."""
     notices: Sequence[Notice] = ()
     """Every warning on these topics since the last reservation."""
+    suspended: Collection[str] = ()
+    """Requests whose pages the manager has swapped out. Their next grant goes on from there."""
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ Verdict = Literal["pass", "fail", "broken"]
 
 _TRAITS_THAT_EXCUSE_HITS = (
     "hit_granularity",
+    "recomputed_blocks",
     "retention",
     "drops_preempted",
     "spare_pages",

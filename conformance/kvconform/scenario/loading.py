@@ -10,6 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 from kvconform.driver.config import Config
 from kvconform.jsonfiles import UnreadableError, read_json
 from kvconform.ops.requests import Admit, Release
+from kvconform.ops.serving import Fork
 from kvconform.ops.steps import Reserve, Run
 from kvconform.protocol import Capability, Traits
 from kvconform.scenario.format import Scenario
@@ -92,6 +93,8 @@ def _check_order(scenario: Scenario) -> None:
             raise ScenarioError(f"steps[{index}]: {problems[0]}")
         if isinstance(step, Admit | Release):
             live ^= {(step.manager, step.request)}
+        elif isinstance(step, Fork):
+            live.add((step.manager, step.child))
 
 
 def _requirements(scenario: Scenario) -> tuple[frozenset[Capability], dict[str, object]]:

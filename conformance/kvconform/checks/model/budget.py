@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection
+from math import inf
 
 from kvconform.checks.allowances import Allowance, Allowances
 from kvconform.driver.rules import Rule, blocks_for
@@ -34,7 +35,7 @@ class Budget:
             tiers[pool.tier] += pool.pages * (pool.tier != "device")
         # A lower tier may hold copies of what the device holds, so their sizes do not add up.
         self._room_below = max(tiers.values()) // len(state.rules)
-        self.capacity = max(self._state.room, self._room_below)
+        self.capacity = max(self._state.room, self._room_below) if traits.has_pages else inf
         """How many pages each group can surely keep cached."""
 
     @property

@@ -86,7 +86,7 @@ class CacheModel:
                 self._allocated(self._copies_for(shared) * seq.may_borrow, again=True)
                 if seq.drafts and self.state.config.has_state:
                     self._allocated(len(span))
-                self._commit(seq, commits.on_reserved(self.settings, seq))
+                self._commit(seq, commits.on_reserved(self.settings, seq, span.start))
             case events.Reserved(waiting) if waiting:
                 self.passed_over.update(waiting)
                 if not self.budget.fits():
@@ -97,7 +97,7 @@ class CacheModel:
                 self._ran_out()
             case events.Computed(seq) | events.Accepted(seq) if seq in self.live and not seq.drafts:
                 self._commit(seq, commits.on_computed(self.settings, seq))
-            case events.LoadEnded(seq, span):
+            case events.LoadEnded(seq, span) if seq.weights == self.state.weights_of(seq.scope):
                 self._allow(seq, range(span.stop))
             case events.Reverted(granted):
                 for seq in granted:

@@ -38,11 +38,13 @@ def _by_retention(settings: Settings, length: int, clause: str, *, at_state: boo
     return Commit(length, clause, "all" if kept else "none", at_state)
 
 
-def on_reserved(settings: Settings, seq: Seq) -> Iterator[Commit]:
+def on_reserved(settings: Settings, seq: Seq, start: int) -> Iterator[Commit]:
     if settings.traits.publishes == "reserved" and not settings.min_snapshot:
         end = min(seq.reserved, len(seq.tokens) - seq.drafts)
         offset = end % settings.block
         yield _optional(settings, seq, end - offset, at_state=not offset)
+    elif settings.traits.publishes == "next_step" and start > seq.position:
+        yield _optional(settings, seq, start, at_state=True)  # Its last step has yet to run.
 
 
 def on_computed(settings: Settings, seq: Seq) -> Iterator[Commit]:
@@ -67,7 +69,7 @@ def _without_policy(settings: Settings, seq: Seq) -> Iterator[Commit]:
     end, prompt, block = seq.position, seq.prompt_length, settings.block
     yield _optional(settings, seq, end, at_state=True)
     publishes = settings.traits.publishes
-    is_early = publishes == "finished" or (publishes == "prefilled" and end < prompt)
+    is_early = publishes == "finished" or (publishes in ("next_step", "prefilled") and end < prompt)
     if seq.last_start >= prompt or is_early:
         return
     whole = min(end, prompt) // block * block

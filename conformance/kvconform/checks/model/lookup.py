@@ -176,6 +176,10 @@ class Lookup:
     def _excuse(self, length: int) -> Allowance | None:
         """Why a manager that has the pages for this length need not find it."""
         settings, allowances = self._settings, self._model.allowances
+        if length and (recomputed := settings.traits.recomputed_blocks):
+            kept = _longest(self._committed) // settings.block - recomputed
+            if length > kept * settings.block:
+                return Allowance.RECOMPUTED_BLOCKS
         if length % settings.block == 0:
             return None
         parent, blocks = self._ending_blocks(length)

@@ -55,6 +55,11 @@ class ShortageModel:
                     self._cache.ledger.excuse(unseen, Allowance.TAKEOVER)
                 self._without_room.clear()
                 self._have_run.clear()
+            case events.Polled(before, after) if not self._state.settings.traits.has_pages:
+                if not all(usage.free for usage in (*before, *after)):
+                    ledger = self._cache.ledger
+                    required = ledger.must_hit.keys() - ledger.excused.keys()
+                    ledger.excuse(required, Allowance.NO_FREE_ENTRY)
             case events.Polled(before, after):
                 if self._budget.has_been_short:
                     self._judge_copies(before, after)
