@@ -1,0 +1,78 @@
+"""TokenSpeed's configuration for a setup, and the layout that it results in."""
+
+from collections import defaultdict
+from typing import Any
+
+from tokenspeed_scheduler import AttnKind, CacheGroupConfig, SchedulerConfig
+
+from kvconform.protocol import Group, Layer, Layout, Pool, Setup, Traits
+
+DEVICE, HOST, SNAPSHOTS = range(3)
+"""The pools. All groups share each, and page 0 is the null page."""
+
+_KINDS = {
+    "full": AttnKind.Full,
+    "compressed": AttnKind.Full,
+    "window": AttnKind.SlidingWindow,
+    "recurrent": AttnKind.State,
+}
+
+
+def layer_groups(setup: Setup) -> dict[Layer, list[int]]:
+    groups = defaultdict(list)
+    for index, layer in enumerate(setup.layers):
+        groups[Layer(layer.kind, layer.window, ratio=layer.ratio)].append(index)
+    return groups
+
+
+def scheduler_config(setup: Setup) -> Any:
+    settings, layers = setup.llm_args["kv_cache_config"], layer_groups(setup)
+    host_blocks = (settings.get("host_cache_size") or 0) // setup.block_bytes
+    config = SchedulerConfig()
+    config.prefix_granularity = setup.tokens_per_block
+    config.num_device_pages = 1 + setup.blocks * len(layers)
+    config.num_host_pages = 1 + host_blocks * len(layers)
+    # A victim is swapped out to the snapshot pool, or aborted if that is full. Both happen with half.
+    config.num_snapshot_pages = 2 + config.num_device_pages // 2
+    config.max_retracted_requests = setup.blocks
+    config.cache_groups = [
+        CacheGroupConfig(
+            group_id=str(index),
+            block_granularity=0 if layer.kind == "recurrent" else setup.tokens_per_block,
+            total_pages=config.num_device_pages,
+            attn_kind=_KINDS[layer.kind],
+            sliding_window_tokens=layer.window or None,
+        )
+        for index, layer in enumerate(layers)
+    ]
+    config.decode_input_tokens = 1 + setup.max_drafts
+    config.overlap_schedule_depth = 1
+    config.enable_mixed_prefill_decode = True
+    # The budget is fixed, and idle requests use it too. This is the least that starves no request,
+    # as each has a page in each group. A larger one would chunk fewer prompts.
+    config.max_batch_size = setup.blocks + 1
+    config.max_scheduled_tokens = config.max_batch_size * config.decode_input_tokens
+    config.disable_prefix_cache = not settings.get("enable_block_reuse", True)
+    config.enable_kv_cache_events = bool(settings.get("event_buffer_max_size"))
+    return config
+
+
+def layout(setup: Setup, config: Any) -> Layout:
+    size = setup.tokens_per_block
+    pools = [
+        Pool(config.num_device_pages - 1, size, reserved=1),
+        Pool(config.num_host_pages - 1, size, reserved=1, tier="host"),
+        # It caches nothing, so its pages must not count as room for prefixes.
+        Pool(0, size, reserved=config.num_snapshot_pages, tier="host"),
+    ]
+    traits = Traits(
+        publishes="next_step",
+        reuses_generated=True,
+        hit_granularity=size,
+        retention="unspecified",
+        keeps_preempted=False,
+        spare_pages=(size > 1) + -(-2 * config.decode_input_tokens // size),
+        clears_states=True,
+        quirks=(),
+    )
+    return Layout(size, pools, list(map(Group, layer_groups(setup).values())), traits)
