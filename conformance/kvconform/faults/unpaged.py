@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
-from os.path import commonprefix
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +13,7 @@ from kvconform.faults.registry import Variant, fault
 from kvconform.protocol import Capability
 
 _LONGEST = _MOST_REQUESTS = 2**24
+_FULL_POOL = "full_pool_serves_what_it_has_not_evicted[shape=llama,edge=0,policy=all_reusable]"
 
 
 @dataclass
@@ -23,6 +23,11 @@ class _Sequence:
     position: int = 0
     kv: dict[int, dict[tuple[int, int], int]] = field(default_factory=lambda: defaultdict(dict))
     """By position, and then by layer and plane."""
+
+
+def _shared(left: Sequence[int], right: Sequence[int]) -> int:
+    most = min(len(left), len(right))
+    return next((index for index in range(most) if left[index] != right[index]), most)
 
 
 class WithoutPages:
@@ -45,7 +50,7 @@ class WithoutPages:
     def admit(self, request: protocol.Request) -> int:
         new = _Sequence(next(self._numbers), list(request.tokens))
         self._live[request.id] = self._by_number[new.number] = new
-        matches = [(len(commonprefix([e.tokens, new.tokens[:-1]])), e) for e in self.entries]
+        matches = [(_shared(e.tokens, new.tokens[:-1]), e) for e in self.entries]
         new.position, entry = max(matches, key=lambda match: match[0], default=(0, new))
         self.copy(entry, new)
         return new.position
@@ -103,7 +108,7 @@ WITHOUT_PAGES = Variant(
 )
 
 
-@fault("hit-is-not-a-copy", "KV-2", "CASE1", base=WITHOUT_PAGES)
+@fault("hit-is-not-a-copy", "KV-1", "pool_turns_over_many_times[block=4]", base=WITHOUT_PAGES)
 class HitIsNotACopy(WithoutPages):
     """A request goes on in the tensors of the entry that it hit."""
 
@@ -112,7 +117,7 @@ class HitIsNotACopy(WithoutPages):
             new.kv = entry.kv
 
 
-@fault("entries-go-while-some-are-free", "REUSE-3", "CASE2", base=WITHOUT_PAGES)
+@fault("entries-go-while-some-are-free", "REUSE-3", _FULL_POOL, base=WITHOUT_PAGES)
 class EntriesGoWhileSomeAreFree(WithoutPages):
     """Each new entry takes the place of all others."""
 
@@ -120,7 +125,7 @@ class EntriesGoWhileSomeAreFree(WithoutPages):
         self.entries = [ended]
 
 
-@fault("entries-are-never-evicted", "PAGE-4", "CASE3", base=WITHOUT_PAGES)
+@fault("entries-are-never-evicted", "PAGE-4", _FULL_POOL, base=WITHOUT_PAGES)
 class EntriesAreNeverEvicted(WithoutPages):
     """The cache outgrows its limit."""
 

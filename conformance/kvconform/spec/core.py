@@ -103,7 +103,8 @@ PAGES = Chapter(
             "MUST",
             "core",
             "The counts of `usage` add up to the pool. The pages in use are at least those that "
-            "requests read, and at most those that their reserved tokens need.",
+            "requests read, and at most those that their reserved tokens need. Without the trait "
+            "`has_pages`, the counts need only add up.",
             "Schedulers admit by these counts, and paging is pointless if requests hoard.",
         ),
         Clause(

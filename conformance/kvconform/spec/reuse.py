@@ -48,7 +48,8 @@ PREFIXES = Chapter(
             "REUSE-5",
             "MUST",
             "reuse",
-            "Live requests that hit the same whole blocks share their pages.",
+            "Live requests that hit the same whole blocks share their pages, unless the trait "
+            "`has_pages` is off.",
             "Many requests with one system prompt must fit where a few would without reuse.",
         ),
         Clause(
