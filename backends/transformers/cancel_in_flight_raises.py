@@ -12,12 +12,12 @@ from _loop import PAGE, Loop, verdict
 def raises(prompt_length: int) -> bool:
     loop = Loop()
     loop.add("alice", list(range(prompt_length)))
-    loop.prepare()
+    loop.prepare_next_batch()
     loop.add("bob", [7])
     loop.scheduler.set_request_cancellation("alice")
-    loop.prepare()
+    loop.prepare_next_batch()
     try:
-        loop.update()
+        loop.update_batch()
     except KeyError as error:
         print(f"{prompt_length} tokens: update_batch raises {error!r}")
         return True

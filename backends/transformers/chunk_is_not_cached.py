@@ -15,7 +15,7 @@ def hit_after(*calls: str) -> int:
     loop = Loop()
     loop.add("alice", PROMPT)
     for call in calls:
-        getattr(loop, call)()
+        {"prepare": loop.prepare_next_batch, "update": loop.update_batch}[call]()
     loop.scheduler.finish_request("alice")
     hit: int = loop.cache.search_prefix_match("bob", PROMPT)
     print(f"{', '.join(calls)}: bob reuses {hit} of {len(PROMPT)} tokens")
