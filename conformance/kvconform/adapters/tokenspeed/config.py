@@ -32,7 +32,7 @@ def scheduler_config(setup: Setup) -> Any:
     config.prefix_granularity = setup.tokens_per_block
     config.num_device_pages = 1 + setup.blocks * len(layers)
     config.num_host_pages = 1 + host_blocks * len(layers)
-    # A victim is swapped out to the snapshot pool, or aborted if that is full. Both happen with half.
+    # A victim is swapped out to this pool, or aborted if it does not fit. With half, both happen.
     config.num_snapshot_pages = 2 + config.num_device_pages // 2
     config.max_retracted_requests = setup.blocks
     config.cache_groups = [

@@ -109,7 +109,7 @@ class SchedulerDriver:
         )
 
     def _submit(self, states: Iterable[_Request]) -> None:
-        """A request arrives when the suite first asks for it, as the scheduler starts it at once."""
+        """A request arrives only when the suite asks for it, as the scheduler starts it at once."""
         for state in states:
             # Drafts can only be part of a decode step, and so can the token before them.
             prompt = state.tokens[: -state.drafts - 1] if state.drafts else state.tokens
