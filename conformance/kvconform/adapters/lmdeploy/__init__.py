@@ -1,0 +1,46 @@
+"""`--impl=lmdeploy`: the paging scheduler of LMDeploy's PyTorch engine, on the CPU.
+
+`--impl-option stats=hits` checks its count of hits too. That goes wrong at a preemption, and would
+end the cases that look for worse there.
+"""
+
+from collections.abc import Mapping
+
+import lmdeploy
+
+from kvconform.adapters import check_options, untried
+from kvconform.adapters.lmdeploy.driver import Driver
+from kvconform.protocol import Capability, Declaration, DeviceError, Manager, Setup
+
+# There is no `replicas`: one scheduler serves all ranks, and it evicts by the clock.
+_CAPABILITIES = {
+    Capability.REUSE,
+    Capability.PARTIAL_REUSE,
+    Capability.ENABLE_BLOCK_REUSE,
+    Capability.LORA,
+    Capability.MEDIA,
+    Capability.WINDOW,
+    Capability.RECURRENT,
+    Capability.DRAFTS,
+    Capability.RUN_AHEAD,
+    Capability.WEIGHT_UPDATES,
+}
+# `PytorchEngineConfig` takes only multiples of 16. The protocol needs a list.
+_BLOCK_SIZES = (16, 32, 64, 128)
+
+
+class Implementation:
+    def declare(self, options: Mapping[str, str]) -> Declaration:
+        check_options("lmdeploy", options, {"stats": ("hits",)})
+        capabilities = _CAPABILITIES | ({Capability.STATS} if "stats" in options else set())
+        version = lmdeploy.__version__
+        warnings = untried("LMDeploy", version, "0.18.0")
+        return Declaration("lmdeploy", version, capabilities, _BLOCK_SIZES, warnings=warnings)
+
+    def create(self, setup: Setup) -> Manager:
+        if setup.device not in (None, "cpu"):
+            raise DeviceError("the lmdeploy adapter runs on the CPU alone")
+        return Driver(setup)
+
+
+kvconform_implementation = Implementation()

@@ -1,0 +1,80 @@
+"""LMDeploy's blocks and states as the protocol's pools.
+
+One block table serves every attention layer. The protocol wants a group for each kind of layer, so
+each kind gets a pool of its own, and those pools are always alike.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvconform.adapters.lmdeploy.build import RESERVED
+from kvconform.protocol import Copy, Group, Pool, Setup, Usage
+
+
+class Table(NamedTuple):
+    blocks: NDArray[np.int64]
+    first: int
+    """The position at which its blocks begin. Earlier ones have left the window."""
+    state: int
+
+
+class Pools:
+    def __init__(self, setup: Setup, scheduler: Any) -> None:
+        self._scheduler, self._pages, self._block = scheduler, setup.blocks, setup.tokens_per_block
+        by_kind: dict[str, list[int]] = {}
+        for index, layer in enumerate(setup.layers):
+            by_kind.setdefault(layer.kind, []).append(index)
+        self.groups = [Group(layers, pool) for pool, layers in enumerate(by_kind.values())]
+        self._has_states = [kind == "recurrent" for kind in by_kind]
+        self.pools = [
+            Pool(self._pages, 1 if has_states else self._block, RESERVED)
+            for has_states in self._has_states
+        ]
+
+    def table(self, seq: Any) -> Table:
+        [blocks] = self._scheduler.get_block_tables([seq])
+        return Table(blocks, seq.num_ignored_history, seq.logical_state)
+
+    def slots(self, table: Table, group: int, start: int, stop: int) -> NDArray[np.int64]:
+        if self._has_states[group]:
+            return np.full(stop - start, table.state)
+        positions = np.arange(max(start, table.first), stop) - table.first
+        return table.blocks[positions // self._block] * self._block + positions % self._block
+
+    def copies(self, blocks: Any, states: Any) -> list[Copy]:
+        """Each plan is `None`, or a row of sources and a row of targets."""
+        return [
+            Copy(int(source) * size, int(target) * size, size, pool)
+            for pool, has_states in enumerate(self._has_states)
+            for plan, size in [(states, 1) if has_states else (blocks, self._block)]
+            if plan is not None
+            for source, target in zip(*plan, strict=True)
+        ]
+
+    def usage(self) -> list[Usage]:
+        blocks = self._block_usage()
+        return [self._state_usage() if has_states else blocks for has_states in self._has_states]
+
+    def _block_usage(self) -> Usage:
+        manager = self._scheduler.block_manager
+        references = manager.allocator.get_ref_count(np.fromiter(self._trie_blocks(), np.int64))
+        cached, free = int((references == 1).sum()), manager.get_num_free_gpu_blocks()
+        return Usage(self._pages - cached - free, cached, free)
+
+    def _trie_blocks(self) -> Iterator[int]:
+        """A checkpoint inside a block owns a frozen copy of that block."""
+        nodes = list(self._scheduler.block_trie._roots.values())
+        for node in nodes:
+            nodes += node.children.values()
+            if node.parent:
+                yield node.block_id
+            if node.state_checkpoint and node.state_checkpoint.frozen_block_id >= 0:
+                yield node.state_checkpoint.frozen_block_id
+
+    def _state_usage(self) -> Usage:
+        states = self._scheduler.state_manager
+        checkpoints = states.get_num_allocated_checkpoint_states()
+        return Usage(states.get_num_runtime_states(), checkpoints, states.get_num_free())
