@@ -1,6 +1,7 @@
 """What a plan has the workers copy and clear, in the order in which TokenSpeed's runtime does."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from graphlib import TopologicalSorter
 from itertools import chain
 from typing import Any
 
@@ -27,7 +28,7 @@ def copies(plan: Any, size: int) -> Iterator[Copy]:
         for batch in _batches(plan, kind):
             for source, target in _rows(batch.src_pages, batch.dst_pages):
                 yield page_copy(size, source, target, DEVICE, pool)
-    for source, target in chain(*plan.pages_to_copy.values()):
+    for source, target in _reads_first(list(chain(*plan.pages_to_copy.values()))):
         yield page_copy(size, source, target)
     for page in chain(*plan.pages_to_zero.values()):
         yield Copy(None, page * size, size)
@@ -49,6 +50,12 @@ def acknowledgements(plan: Any) -> Iterator[Any]:
             event = _DONE[type(batch)]()
             event.op_id = op_id
             yield event
+
+
+def _reads_first(pairs: Sequence[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+    """One plan may evict a copy's source, and make it the target of a copy in another group."""
+    readers = {pair: [other for other in pairs if other[0] == pair[1]] for pair in pairs}
+    return iter(TopologicalSorter(readers).static_order())
 
 
 def _batches(plan: Any, kind: type) -> list[Any]:
