@@ -151,8 +151,11 @@ def set_chunk(request: Any, span: range) -> None:
 def lock(request: Any, cache: Any) -> None:
     if hasattr(cache, "lock"):
         request.lock = cache.lock(request.last_node)
+        return
+    request.lock = cache.inc_lock_ref(request.last_node).to_dec_params()
+    if hasattr(request, "lock_receipt"):
+        request.lock_receipt = request.lock
     else:
-        request.lock = cache.inc_lock_ref(request.last_node)
         request.swa_uuid_for_lock = request.lock.swa_uuid_for_lock
 
 
@@ -160,7 +163,7 @@ def unlock(request: Any, cache: Any) -> None:
     if hasattr(cache, "unlock"):
         cache.unlock(request.lock)
     else:
-        cache.dec_lock_ref(request.last_node, request.lock.to_dec_params())
+        cache.dec_lock_ref(request.last_node, request.lock)
     request.lock = None
 
 

@@ -22,6 +22,11 @@ def token_array(tokens: list[int]) -> "array[int]":
     return signed
 
 
+def _identity(digest: bytes) -> bytes:
+    """SGLang takes 32 bytes. Hashing those again would hide that it drops some of them."""
+    return digest if len(digest) == sha256().digest_size else sha256(digest).digest()
+
+
 def translate(request: Request) -> Any:
     tokens = token_array(request.tokens)
     items = []
@@ -30,7 +35,7 @@ def translate(request: Request) -> Any:
         item = release.request_types.MultimodalDataItem(
             modality=release.request_types.Modality.IMAGE, offsets=[(media.start, media.stop - 1)]
         )
-        padding = release.identify(item, sha256(media.digest).digest(), media.stop - media.start)
+        padding = release.identify(item, _identity(media.digest), media.stop - media.start)
         tokens[media.start : media.stop] = array("q", padding)
         items.append(item)
     lora = request.scope.lora_id

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from sglang.srt.managers.schedule_batch import Req
-from sglang.srt.mem_cache.allocation import alloc_for_decode_default, alloc_req_slots
+from sglang.srt.mem_cache.allocation import alloc_for_decode_default
 from sglang.srt.mem_cache.base_prefix_cache import MatchPrefixParams
 from sglang.srt.mem_cache.common import checkpoint_kv_cache, evict_from_tree_cache, release_kv_cache
 from sglang.srt.mem_cache.radix_cache import RadixKey
@@ -34,7 +34,7 @@ class TimedCache:
         hit = len(reused)
         evict_from_tree_cache(cache, length - hit + cache.page_size)
         fresh = self._allocate(reused, length)
-        (row,) = alloc_req_slots(self._rows, [new], cache)
+        (row,) = self._rows.alloc([new])
         self._rows.write((row, slice(0, hit)), reused)
         self._rows.write((row, slice(hit, length)), fresh)
         new.extend_end = new.kv.kv_allocated_len = new.kv.kv_committed_len = length
