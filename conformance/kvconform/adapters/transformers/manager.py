@@ -45,15 +45,12 @@ class CacheDriver:
         return self._cache.layout()
 
     def admit(self, request: protocol.Request) -> protocol.Admission:
-        self._submit(request.id, list(request.tokens))
-        return protocol.Admission.QUEUED
-
-    def _submit(self, name: str, prompt: list[int]) -> None:
         # The suite may use an id again while a step of its last owner is pending.
-        unique = f"{name}#{next(self._serial)}"
-        self._states[name] = RequestState(unique, prompt, max_new_tokens=None)
-        self._scheduler.add_waiting_request(self._states[name])
+        unique = f"{request.id}#{next(self._serial)}"
+        self._states[request.id] = RequestState(unique, list(request.tokens), max_new_tokens=None)
+        self._scheduler.add_waiting_request(self._states[request.id])
         self._sampled[unique] = []
+        return protocol.Admission.QUEUED
 
     def append(self, sampled: Mapping[str, int]) -> None:
         for name, token in sampled.items():
@@ -65,8 +62,8 @@ class CacheDriver:
 
     def reserve(self, wanted: Mapping[str, int]) -> protocol.Reservation:
         """Evicts where `prepare_next_batch` does. Whom to preempt is left to the suite."""
-        failed = self._resubmit_failed()
-        wanted = {name: count for name, count in wanted.items() if name not in failed}
+        failed = self._drop_failed()
+        wanted = {name: count for name, count in wanted.items() if name in self._states}
         batch = self._schedule(wanted)
         if wanted and not batch and self._cache.evict():
             batch = self._schedule(wanted)
@@ -76,12 +73,11 @@ class CacheDriver:
         self._batches.append(batch)
         return protocol.Reservation({name: step.span for name, step in batch.items()}, failed)
 
-    def _resubmit_failed(self) -> list[str]:
-        """`update_batch` may end a request that fills the whole cache, as if it preempted it."""
+    def _drop_failed(self) -> list[str]:
+        """`update_batch` may fail a request that fills the cache. It would be refused again."""
         failed = [name for name, s in self._states.items() if s.status == RequestStatus.FAILED]
         for name in failed:
-            state = self._states[name]
-            self._submit(name, state.initial_tokens + self._sampled[state.request_id])
+            del self._states[name]
         return failed
 
     def _schedule(self, wanted: Mapping[str, int]) -> dict[str, _Step]:
@@ -122,7 +118,8 @@ class CacheDriver:
         return next(iter(self._sampled[state.request_id][len(state.generated_tokens) :]), 0)
 
     def release(self, request: str, reason: protocol.Reason) -> None:
-        state = self._states.pop(request)
+        if (state := self._states.pop(request, None)) is None:
+            return
         if reason == "aborted" or state.status == RequestStatus.PENDING:
             self._cancel(state.request_id)
             return
