@@ -115,7 +115,7 @@ class PromptCacheDriver:
         for stream, step in self._steps.items():
             stream.position = step.span.stop
             if stream.is_batchable and stream.position == stream.prompt_length - 1:
-                self._insert(stream)  # The end of a segment.
+                self._insert(stream, stream.tokens[:-1])  # The end of a segment.
         self._steps = {}
 
     def release(self, request: str, reason: protocol.Reason) -> None:
@@ -126,9 +126,7 @@ class PromptCacheDriver:
         # The server drops a cancelled request from its batch, and caches one that it serves alone.
         is_kept = reason == "finished" or not stream.is_batchable
         if is_kept and stream.position >= stream.prompt_length:
-            if stream.position == stream.prompt_length:
-                self._end_at_once(stream)
-            self._insert(stream)
+            self._insert(stream, self._end(stream))
         del self._live[request], self._by_number[stream.number]
 
     def reset(self) -> None:
@@ -146,15 +144,17 @@ class PromptCacheDriver:
             self._has_run = True
             self._batches.run(self._steps)
 
-    def _insert(self, stream: Stream) -> None:
-        tokens, cache = stream.tokens[: stream.position], self._batches.cache_of(stream)
-        self._prompt_cache.insert_cache(stream.model_key, tokens, cache)
+    def _insert(self, stream: Stream, key: list[int]) -> None:
+        self._prompt_cache.insert_cache(stream.model_key, key, self._batches.cache_of(stream))
 
-    def _end_at_once(self, stream: Stream) -> None:
-        """mlx-lm computes a token before it yields it, so no request ends with its prompt alone."""
+    def _end(self, stream: Stream) -> list[int]:
+        """The server's key: the prompt and every token that was yielded, of which there is one at
+        least. Only with a draft model is a token yielded before it has been computed."""
+        yielded = stream.tokens if self._setup.max_drafts else stream.tokens[: stream.position]
+        if len(yielded) > stream.prompt_length:
+            return yielded
         self._batches.run_alone(stream, Step(range(stream.position, stream.position + 1)))
-        stream.tokens[stream.position :] = [_END_OF_SEQUENCE]
-        stream.position += 1
+        return [*yielded, _END_OF_SEQUENCE]
 
     def _by_stream(self, slots: NDArray[np.int64]) -> Iterator[tuple[Stream, slice]]:
         """The suite names each request's slots together, and in order."""
