@@ -74,7 +74,9 @@ class Driver:
             eviction="lru",
             sheds_windows=False,
             spare_pages=-(-spare_tokens // config.block_size),
-            quirks=["one_snapshot_a_block"],
+            hits_inside_media=False,
+            quirks=(),
+            recomputed_blocks=int(self._maker.spec_decoding),
             counters=["new_hit_tokens"],
         )
         return protocol.Layout(config.block_size, self._pools.pools, self._pools.groups, traits)

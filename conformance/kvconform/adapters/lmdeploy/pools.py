@@ -4,7 +4,6 @@ One block table serves every attention layer. The protocol wants a group for eac
 each kind gets a pool of its own, and those pools are always alike.
 """
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,19 +59,18 @@ class Pools:
 
     def _block_usage(self) -> Usage:
         manager = self._scheduler.block_manager
-        references = manager.allocator.get_ref_count(np.fromiter(self._trie_blocks(), np.int64))
-        cached, free = int((references == 1).sum()), manager.get_num_free_gpu_blocks()
+        blocks = np.array(self._trie_blocks(), np.int64)
+        cached = int((manager.allocator.get_ref_count(blocks[blocks >= 0]) == 1).sum())
+        free = manager.get_num_free_gpu_blocks()
         return Usage(self._pages - cached - free, cached, free)
 
-    def _trie_blocks(self) -> Iterator[int]:
-        """A checkpoint inside a block owns a frozen copy of that block."""
+    def _trie_blocks(self) -> list[int]:
+        """With the frozen copy that a checkpoint inside a block owns. -1 stands for no block."""
         nodes = list(self._scheduler.block_trie._roots.values())
         for node in nodes:
             nodes += node.children.values()
-            if node.parent:
-                yield node.block_id
-            if node.state_checkpoint and node.state_checkpoint.frozen_block_id >= 0:
-                yield node.state_checkpoint.frozen_block_id
+        frozen = [node.state_checkpoint.frozen_block_id for node in nodes if node.state_checkpoint]
+        return [node.block_id for node in nodes] + frozen
 
     def _state_usage(self) -> Usage:
         states = self._scheduler.state_manager
