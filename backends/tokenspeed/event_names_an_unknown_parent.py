@@ -12,7 +12,7 @@ Exits with 0 if the bug shows. It needs no GPU and no model.
 import sys
 from typing import Any
 
-from _server import PAGE, new_scheduler, serve, verdict
+from _plans import PAGE, new_scheduler, serve, verdict
 from tokenspeed_scheduler import AttnKind
 
 PROMPT = list(range(1000))

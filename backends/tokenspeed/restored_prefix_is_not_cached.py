@@ -9,7 +9,7 @@ Exits with 0 if the bug shows. It needs no GPU and no model.
 
 import sys
 
-from _server import SAMPLE, new_scheduler, serve, verdict
+from _plans import SAMPLE, new_scheduler, serve, verdict
 
 PAGES = 200
 REPLY = 11000

@@ -11,7 +11,7 @@ Exits with 0 if the bug shows. It needs no GPU and no model.
 
 import sys
 
-from _server import new_scheduler, serve, verdict
+from _plans import new_scheduler, serve, verdict
 from tokenspeed_scheduler import AttnKind
 
 WINDOW = {"attn_kind": AttnKind.SlidingWindow, "sliding_window_tokens": 128}
