@@ -9,7 +9,7 @@ from kvconform.adapters.transformers import release
 from kvconform.adapters.transformers.manager import CacheDriver
 from kvconform.protocol import Capability, Declaration, DeviceError, Manager, Setup
 
-_TRIED = ("5.10.2", "5.15.1", "5.17.0", "5.19.0", "5.27.1")
+_TRIED = ("5.10.2", "5.17.0", "5.19.0", "5.27.1")
 _CAPABILITIES = {
     Capability.REUSE,
     Capability.ENABLE_BLOCK_REUSE,
