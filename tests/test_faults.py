@@ -49,7 +49,7 @@ GOLDEN = {
 }
 """For each golden scenario, a fault and the clause under which the scenario finds it."""
 
-PUBLIC_REPORTS = 139
+PUBLIC_REPORTS = 144
 """How many faults restate one. docs/evidence.md lists the reports that none does."""
 
 ADVISORIES = {

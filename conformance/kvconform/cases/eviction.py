@@ -9,6 +9,7 @@ from kvconform.sim.sim import Sim
 
 BY_AGE = {"eviction": ("lru", "leaf_lru")}
 lru_case = partial(case, needs=[Capability.REUSE], traits=BY_AGE, pages=16)
+use_case = partial(lru_case, traits={"eviction": ("lru", "leaf_lru", "by_use")}, uneven=True)
 tail_case = partial(lru_case, traits={"eviction": "lru"})
 
 
@@ -54,6 +55,37 @@ def hit_renews_only_the_blocks_that_it_matches(sim: Sim) -> None:
     sim.serve("fan", older[: sim.block] + sim.tokens(blocks=1))
     sim.leave_room_for(4)
     expect_kept(sim, "EVICT-1", "newer-again", newer, 2)
+
+
+@reaches("eviction")
+@use_case("EVICT-1", shape=["gemma"], pages=14)
+@use_case("EVICT-1", shape=["mamba-hybrid"], snapshots="aligned", chunk="block", pages=30)
+def what_a_hit_passes_over_goes_first(sim: Sim) -> None:
+    """A fan forks off an old prompt, or resumes from its last state. Strangers then come until a
+    newer prompt loses its hit. By then the rest of the old one, or its first state, has to be gone.
+    """
+    has_state, two = sim.config.has_state, 2 * sim.block
+    old, newer = sim.tokens(blocks=4 if has_state else 2), sim.tokens(two)
+    fan = (old if has_state else old[: sim.block]) + sim.tokens(blocks=1)
+
+    def is_hit(prompt: list[int], strangers: int) -> bool:
+        with sim.sibling() as other:
+            for name, tokens in ("old", old), ("newer", newer), ("fan", fan):
+                other.serve(name, tokens)
+            for number in range(strangers):
+                other.serve(f"stranger-{number}", sim.tokens(two))
+            # The fan has rightly renewed the old one's attention blocks, in a pool of their own.
+            groups, usages = other.driver.layout.groups, other.driver.usage()
+            full = next(
+                g.pool for g, r in zip(groups, other.driver.rules, strict=True) if r.keeps_all
+            )
+            is_own = sum(group.pool == full for group in groups) == 1
+            is_in_doubt = has_state and prompt is not newer and is_own and usages[full].free < 2
+            return other.visit("again", prompt + sim.tokens(1)) >= two and not is_in_doubt
+
+    count = next((n for n in range(sim.config.setting("max_tokens")) if not is_hit(newer, n)), 0)
+    message = f"after {count} strangers, a prompt is evicted while an older one's unused part stays"
+    sim.expect("EVICT-1", not (count and is_hit(old[:two], count)), message)
 
 
 @reaches("hit after eviction")

@@ -60,3 +60,18 @@ def forks_share_their_whole_blocks(sim: Sim, edge: int) -> None:
     most = before + len(samples) * len(sim.driver.rules) * (1 + sim.spare_pages)
     message, found = "each fork has its own copy of the prompt", sim.in_use()
     sim.expect("FORK-2", found <= most, message, expected=f"at most {most} pages", found=found)
+
+
+@reaches("fork", "no room")
+@case("FORK-1", "PAGE-3", needs=FORK, shape=SHAPES[:3], edge=EDGES, pages=5)
+def forks_outgrow_the_pool(sim: Sim, edge: int) -> None:
+    """A fork may be refused, or wait for the page of its copy. Each goes on when there is room."""
+    parent = sim.prefill("parent", sim.tokens(edge, blocks=2))
+    with sim.blame("FORK-1", *_WRONG):
+        for number in range(sum(pool.pages for pool in sim.driver.layout.pools) + 2):
+            sim.do(Fork(parent.name, f"child-{number}"))
+        sim.sample(*sim.live.values())
+        sim.try_advance(*sim.live.values())
+        for seq in list(sim.live.values()):
+            sim.try_advance(seq)
+            sim.abort(seq)

@@ -5,12 +5,13 @@ from kvconform.cases.transfers import start_load
 from kvconform.configs import POLICIES
 from kvconform.driver.state import Seq
 from kvconform.ops.drafts import Accept, Propose
-from kvconform.ops.steps import Reserve, Revert, Run
+from kvconform.ops.steps import Append, Reserve, Revert, Run
 from kvconform.protocol import Capability, Reason
 from kvconform.sim.sim import Sim
 
 REWINDABLE = ["llama", "short-window", "two-windows", "sinks", "deepseek-v4"]
 SHAPES = ["llama", "short-window", "two-windows", "mamba-hybrid"]
+SLIDING = ["mamba-hybrid", "state-only", "gemma"]
 
 
 def speculate(sim: Sim, accepted: dict[Seq, int]) -> list[int]:
@@ -136,6 +137,60 @@ def next_step_is_reserved_before_this_one_has_run(sim: Sim) -> None:
         sim.do(Run())
     sim.advance(alice)
     sim.serve("bob", alice.tokens + sim.tokens(1))
+
+
+@reaches("step reserved ahead", "chunked prefill")
+@case(
+    "HYB-3",
+    "AHEAD-1",
+    needs=[Capability.RUN_AHEAD],
+    shape=SLIDING,
+    blocks=[2, 3],
+    snapshots="none",
+    pages=40,
+)
+def long_prefill_is_always_a_step_ahead(sim: Sim, blocks: int) -> None:
+    """Chunks of several blocks leave gaps in a table of states."""
+    alice = sim.admit("alice", sim.tokens(1, blocks=10 * blocks))
+    for _ in range(32):
+        sim.do(Reserve({alice.name: blocks * sim.block}))
+        if len(sim.driver.pending) > 1:
+            sim.do(Run())
+
+
+@reaches("step reserved ahead")
+@case("AHEAD-1", "PAGE-2", needs=[Capability.RUN_AHEAD], left=[1, 2, 5], pages=4)
+def request_fills_the_pool_a_step_ahead(sim: Sim, left: int) -> None:
+    """Its last token takes the last slot, while the step before has yet to run."""
+    alice = sim.admit("alice", sim.tokens(-left, blocks=sim.pool_blocks))
+    sim.do(Reserve({alice.name: alice.remaining}))
+    for _ in range(left):
+        if not alice.remaining:
+            sim.sample(alice)
+        sim.do(Reserve({alice.name: alice.remaining}))
+        sim.do(Run())
+    sim.do(Run())
+    sim.advance(alice)
+
+
+@reaches("step reserved ahead", "hit on a live request")
+@case(
+    "KV-2", "AHEAD-1", needs=[Capability.RUN_AHEAD, Capability.REUSE], edge=EDGES, alike=[1, 2, 4]
+)
+def twins_part_ways_a_step_ahead(sim: Sim, edge: int, alike: int) -> None:
+    """Their replies begin alike, inside a block or up to its end."""
+    prompt = sim.prefill("earlier", sim.tokens(edge, blocks=2)).tokens
+    twins = [sim.admit(name, prompt) for name in ("alice", "bob")]
+    sim.do(Reserve({seq.name: seq.remaining for seq in twins}))
+    for step in range(alike + 2):
+        tokens = sim.tokens(1) * 2 if step < alike else sim.tokens(2)
+        if not any(seq.remaining for seq in twins):
+            sim.do(Append({seq.name: token for seq, token in zip(twins, tokens, strict=True)}))
+        sim.do(Reserve({seq.name: seq.remaining for seq in twins if seq.remaining}))
+        sim.do(Run())
+        if step == alike - 1:  # With no step pending, a manager may merge the two.
+            sim.do(Run())
+            sim.do(Reserve({}))
 
 
 @reaches("abandoned step")

@@ -167,3 +167,18 @@ def stream_of_images_turns_the_cache_over(sim: Sim) -> None:
         owner = sim.prefill(f"owner-{turn}", prompt, media=media)
         sim.serve(f"sharer-{turn}", prompt, media=media)
         sim.finish(owner)
+
+
+@reaches("hit on media", "decode")
+@case("MEDIA-1", "KV-1", needs=[Capability.REUSE, Capability.MEDIA], block=[4, 16], count=[2, 3])
+def images_share_the_block_that_decode_completes(sim: Sim, count: int) -> None:
+    """Each in turn is left out, or is another."""
+    media = [image(sim.block + at, 1, f"cat-{at}") for at in range(count)]
+    alice = sim.prefill("alice", sim.tokens(-1, blocks=2), media=media)
+    sim.decode(alice, steps=2)
+    sim.finish(alice)
+    for at in range(count):
+        for name, others in ("without", []), ("with-an-owl", [image(sim.block + at, 1, "owl")]):
+            changed = [*media[:at], *others, *media[at + 1 :]]
+            sim.serve(f"{name}-{at}", alice.tokens + sim.tokens(1), media=changed)
+    sim.serve("same", alice.tokens + sim.tokens(1), media=media)

@@ -121,6 +121,29 @@ def load_ends_inside_what_one_group_has_cached(sim: Sim, offered: int) -> None:
     sim.decode(sim.prefill("bob", stem + sim.tokens(2), external=offered * sim.block))
 
 
+@reaches("hit", "eviction")
+@connector_case(
+    "CONN-2",
+    "KV-1",
+    shape=SHAPES,
+    load=["synchronous", "asynchronous"],
+    local=[1, 2],
+    pages=12,
+)
+def load_extends_a_hit_that_is_next_to_be_evicted(sim: Sim, load: str, local: int) -> None:
+    """One group's pages for the load must not be those of another group's hit."""
+    prompt = sim.tokens(1, blocks=local + 1)
+    sim.serve("earlier", prompt[: local * sim.block])
+    sim.overwrite_idle_memory(but=local)
+    alice = sim.admit("alice", prompt, external=(local + 1) * sim.block, load=load)
+    for _ in range(2):
+        sim.do(Step({alice.name: len(prompt)}))
+    if alice.name in sim.driver.connector.loads:
+        sim.do(Transfer(alice.name, "load-ends"))
+    sim.advance(alice)
+    sim.decode(alice)
+
+
 @reaches("abort")
 @connector_case("CONN-8", "PAGE-3", offered=[0, 2], delayed=ON_OFF)
 @connector_case("CONN-7", "PAGE-3", offered=0, delayed=False, saved=[True])

@@ -29,6 +29,7 @@ class Allowance(Enum):
 
     # Traits.
     HIT_GRANULARITY = "The trait `hit_granularity`."
+    WHOLE_MEDIA = "The trait `hits_inside_media` is off."
     RECOMPUTED_BLOCKS = "The trait `recomputed_blocks`."
     RETENTION = "The trait `retention`."
     STOPS_AT_FORKS = "The trait `publishes_past_forks` is off."

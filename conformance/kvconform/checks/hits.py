@@ -14,6 +14,8 @@ class HitCheck:
         self._floors: dict[Seq, int] = {}
         """For a request whose hit is told late: the least that was required at any time at which
         it may have been looked up."""
+        self._loaded: set[Seq] = set()
+        """Those whose load has ended before their hit was told."""
         self._attempts_seen = 0
         """The allocations whose victims have been seen."""
         self._attempts_by_step: list[int] = []
@@ -29,11 +31,14 @@ class HitCheck:
             case events.LookedUp(seq, hit, rivals) if not seq.is_looked_up_unseen:
                 self._check_against_probe(event)
                 is_tight = bool(rivals) and not self._model.budget.is_ample_for([seq, *rivals])
-                self._judge(self._lookup(seq), hit, self._floors.pop(seq, None), is_tight)
+                floor, is_past = self._floors.pop(seq, None), seq in self._loaded
+                self._judge(self._lookup(seq), hit, floor, is_tight, is_past=is_past)
+            case events.LoadEnded(seq) if seq.hit is None:
+                self._loaded.add(seq)
             case events.Skipping(seq, start) if seq.is_looked_up_unseen:
                 is_tight = not self._model.budget.is_ample_for(self._state.live.values())
                 lookup, floor = self._lookup(seq), self._floors.pop(seq, None)
-                self._judge(lookup, start, floor, is_tight, restarted=not self._state.config.store)
+                self._judge(lookup, start, floor, is_tight, is_past=not self._state.config.store)
             case events.Admitted(seq) if seq.is_looked_up_unseen:
                 self._lower_floor(seq)
             case events.Requeueing(seq, failed) if failed or self._state.config.store:
@@ -77,10 +82,13 @@ class HitCheck:
         floor: int | None,
         is_tight: bool,
         *,
-        restarted: bool = False,
+        is_past: bool = False,
     ) -> None:
-        """With `is_tight`, others may have evicted pages earlier in the same call."""
-        if not restarted:  # One that goes on after a failed load may keep what it has computed.
+        """With `is_tight`, others may have evicted pages earlier in the same call.
+
+        With `is_past`, the request has loaded or computed since, and may hold other pages now.
+        """
+        if not is_past:
             lookup.check_may_hit(hit)
         if not lookup.matches_anything:
             return

@@ -116,6 +116,8 @@ class Driver(State):
                 self.emit(events.Computed(seq, span, is_first))
         self.leaving = {n: seq for n, seq in self.leaving.items() if self.connector.is_busy_with(n)}
         self.count(granted)
+        if self.config.has_events and Capability.PROBE not in self.capabilities:
+            self.emit(events.Announced(self.backend.call("take_events"), after_probe=False))
         self.poll()
 
     def release(self, seq: Seq, reason: Reason) -> None:

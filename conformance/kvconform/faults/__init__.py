@@ -44,6 +44,7 @@ _THEMES = (
     "replies",
     "ranks",
     "disaggregation",
+    "releases",
     "config",
     "unpaged",
 )

@@ -152,9 +152,10 @@ class Traits:
     """For a backend without policies: where windows and states stay reusable. `every_block` keeps
     each window page, and the state wherever a prefill step ends on a block boundary. `prompt_end`
     keeps those that the last boundary before a prompt's end needs."""
-    eviction: Literal["lru", "leaf_lru", "unspecified"] = "unspecified"
+    eviction: Literal["lru", "leaf_lru", "by_use", "unspecified"] = "unspecified"
     """`lru`: the prefix that was released longest ago loses its blocks first, from the tail.
-    `leaf_lru`: the same order, but a leaf of the tree goes whole."""
+    `leaf_lru`: the same order, but a leaf of the tree goes whole. `by_use`: as that, but a lookup
+    or a commit may count in place of the release."""
     keeps_preempted: bool = True
     """Whether the pages that only a preempted request holds stay reusable."""
     recovers_async_loads: bool = False
@@ -182,6 +183,8 @@ class Traits:
     """Whether events announce and remove each copy of a block, so that a router counts them."""
     publishes_past_forks: bool = True
     """If not, nothing is owed of a prompt whose hit stopped short for want of window pages."""
+    hits_inside_media: bool = True
+    """If not, no hit is required that ends inside a media item."""
     recomputed_blocks: int = 0
     """No hit is required in this many last blocks of a match, as a draft model computes them."""
     clears_states: bool = False

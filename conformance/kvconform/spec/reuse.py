@@ -162,14 +162,15 @@ PROBES = Chapter(
 EVICTION = Chapter(
     "Eviction order",
     "The order of eviction is a backend's own choice. These clauses bind only a manager that "
-    "declares the trait `eviction=lru`, or, for EVICT-1 and EVICT-3, `leaf_lru`.",
+    "declares the trait `eviction=lru`, or, for EVICT-1 and EVICT-3, `leaf_lru`. Under `by_use`, "
+    "EVICT-1 binds it where requests do not overlap.",
     (
         Clause(
             "EVICT-1",
             "MUST",
             "reuse",
-            "The prefix that was released longest ago is evicted first. A hit renews it. A "
-            "window page is released when it leaves the window.",
+            "The prefix that was released longest ago is evicted first. A hit renews what it "
+            "reads, and no more. A window page is released when it leaves the window.",
             "A system prompt that every request uses must outlive prompts that came once.",
         ),
         Clause(

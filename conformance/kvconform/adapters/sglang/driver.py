@@ -50,6 +50,7 @@ class Driver:
             retention="prompt_end" if keeps_end else "unspecified",
             sheds_windows=False,
             quirks=(),
+            eviction="by_use",
             clears_states=True,
             publishes_past_forks=not self._cache.supports_swa(),
         )

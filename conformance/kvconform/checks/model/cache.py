@@ -86,7 +86,7 @@ class CacheModel:
                 self._allocated(self._copies_for(shared) * seq.may_borrow, again=True)
                 if seq.drafts and self.state.config.has_state:
                     self._allocated(len(span))
-                self._commit(seq, commits.on_reserved(self.settings, seq, span.start))
+                self._commit(seq, commits.on_reserved(self.settings, seq))
             case events.Reserved(waiting) if waiting:
                 self.passed_over.update(waiting)
                 if not self.budget.fits():

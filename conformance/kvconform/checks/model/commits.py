@@ -38,13 +38,13 @@ def _by_retention(settings: Settings, length: int, clause: str, *, at_state: boo
     return Commit(length, clause, "all" if kept else "none", at_state)
 
 
-def on_reserved(settings: Settings, seq: Seq, start: int) -> Iterator[Commit]:
+def on_reserved(settings: Settings, seq: Seq) -> Iterator[Commit]:
+    end = min(seq.reserved, len(seq.tokens) - seq.drafts)
     if settings.traits.publishes == "reserved" and not settings.min_snapshot:
-        end = min(seq.reserved, len(seq.tokens) - seq.drafts)
         offset = end % settings.block
         yield _optional(settings, seq, end - offset, at_state=not offset)
-    elif settings.traits.publishes == "next_step" and start > seq.position:
-        yield _optional(settings, seq, start, at_state=True)  # Its last step has yet to run.
+    elif settings.traits.publishes == "next_step":  # That may be reserved before this one has run.
+        yield _optional(settings, seq, end, at_state=True)
 
 
 def on_computed(settings: Settings, seq: Seq) -> Iterator[Commit]:

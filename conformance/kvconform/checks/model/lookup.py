@@ -176,6 +176,9 @@ class Lookup:
     def _excuse(self, length: int) -> Allowance | None:
         """Why a manager that has the pages for this length need not find it."""
         settings, allowances = self._settings, self._model.allowances
+        splits_media = any(item.start < length < item.stop for item in self._prompt.media)
+        if splits_media and not settings.traits.hits_inside_media:
+            return Allowance.WHOLE_MEDIA
         if length and (recomputed := settings.traits.recomputed_blocks):
             kept = _longest(self._committed) // settings.block - recomputed
             if length > kept * settings.block:
