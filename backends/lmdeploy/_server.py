@@ -111,7 +111,8 @@ class Server:
         return asyncio.run(asyncio.wait_for(self._run(), timeout=60))
 
     async def _run(self) -> list[int]:
-        loop, hits = build_engine_loop(self), {}
+        hits: dict[int, int] = {}
+        loop = build_engine_loop(self)
         task = asyncio.create_task(loop.main_loop())
         while self.scheduler.sessions:
             for output in (await loop.resp_queue.get()).values():
