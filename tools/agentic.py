@@ -60,7 +60,7 @@ def sweep(trace: Path, options: str) -> Any:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("trace", type=Path, help="the agentic sessions, as JSON Lines")
+    parser.add_argument("trace", type=Path, help="the agentic sessions: a file or a folder")
     parser.add_argument("folder", type=Path, help="gets MODEL.json and MODEL.svg")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)

@@ -30,7 +30,7 @@ def test_mooncake_hits_are_exact(project, name, requests, tokens, blocks):
 
 @pytest.mark.parametrize(
     ("name", "requests"),
-    [("ragpulse/0_trace.jsonl.gz", 7_106), ("agentic/sessions_with_subagents.jsonl.gz", 29 + 56)],
+    [("ragpulse", 7_106), ("agentic/sessions_with_subagents.jsonl.gz", 29 + 56)],
 )
 def test_reference_reaches_the_ceiling(project, name, requests):
     result = simulate(project, name, "--check")

@@ -5,9 +5,7 @@ import json
 from pathlib import Path
 
 import pytest
-from typer.testing import CliRunner
 
-from kvconform.cli import app
 from kvconform.workloads import rows
 
 MOONCAKE = [
@@ -29,26 +27,6 @@ def session(name, *requests):
         for r in requests
     ]
     return {"id": name, "block_size": 4, "hash_id_scope": "local", "requests": entries}
-
-
-@pytest.fixture
-def command(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(verb, trace, *arguments, status=0):
-        """Gives the JSON, or with a `status` the complaint."""
-        content = trace if isinstance(trace, bytes) else lines(trace).encode()
-        Path("trace").write_bytes(content)
-        result = CliRunner().invoke(app, [verb, "trace", *arguments])
-        assert (result.exit_code, "Traceback" in result.output) == (status, False), result.output
-        return json.loads(result.stdout) if "--json" in arguments and not status else result.output
-
-    return run
-
-
-@pytest.fixture
-def reused(command):
-    return lambda *arguments: command("simulate", *arguments, "--json")["reused_tokens"]
 
 
 def test_mooncake(command, reused):

@@ -4,15 +4,42 @@ import json
 from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, BadParameter, Option
 
 from kvconform.cli import options
 from kvconform.cli.guard import guard
 
-TraceFile = Annotated[
-    Path, Argument(metavar="TRACE", help="Mooncake, RAGPulse or agentic rows, gzipped or not.")
+if TYPE_CHECKING:
+    from kvconform.workloads.survey import Survey
+    from kvconform.workloads.trace import Trace
+
+Traces = Annotated[
+    list[Path],
+    Argument(
+        metavar="TRACE...",
+        help="Files or folders of Mooncake, AIPerf, Dynamo, Bailian, RAGPulse or agentic rows, "
+        "gzipped or not. They are read in order, as one trace.",
+    ),
+]
+HashBlock = Annotated[
+    int | None,
+    Option(
+        "--hash-block",
+        metavar="TOKENS",
+        min=1,
+        help="The tokens that one of hash_ids stands for. By default the format's own.",
+    ),
+]
+ContextMode = Annotated[
+    str | None,
+    Option(
+        "--context-mode",
+        metavar="MODE",
+        help="As in AIPerf. By default a row extends the prompt of its session_id. "
+        "With message_array_with_responses it is a whole prompt.",
+    ),
 ]
 TokensPerBlock = Annotated[int, Option("--tokens-per-block", metavar="N", min=1)]
 Assignments = Annotated[
@@ -30,7 +57,7 @@ Decode = Annotated[bool, Option("--decode", help="Also generate each request's o
 
 
 def simulate(
-    file: TraceFile,
+    paths: Traces,
     impl: options.Impl = "kvref",
     impl_options: options.ImplOptions = None,
     tokens_per_block: TokensPerBlock = 32,
@@ -41,6 +68,8 @@ def simulate(
     assignments: Assignments = None,
     layers: Layers = "full",
     sessions: Sessions = 1,
+    hash_block: HashBlock = None,
+    context_mode: ContextMode = None,
     decode: Decode = False,
     check: Annotated[
         bool, Option("--check", help="Write fingerprints, and check all that each step reads.")
@@ -52,17 +81,19 @@ def simulate(
         from kvconform.cli.measuring import measuring, parse_capacity
         from kvconform.cli.terminal import tracked
         from kvconform.launcher.subjects import load_subject
+        from kvconform.workloads.formats.reader import Options
         from kvconform.workloads.replay import Replay
         from kvconform.workloads.settings import Settings, parse_layers
-        from kvconform.workloads.trace import Trace, survey
+        from kvconform.workloads.trace import Trace
 
         with measuring():
             size = None if capacity is None else parse_capacity(capacity)
             settings = Settings(parse_layers(layers), tokens_per_block, size, assignments or ())
             for warning in settings.warnings():
                 print(warning)
-            trace = Trace(file, sessions)
-            known = survey(tracked("reading", trace, None))
+            trace = Trace(paths, Options(sessions, hash_block, context_mode))
+            by_turns = any("per_conversation" in text for text in settings.assignments)
+            known = _survey(trace, decode=decode, needs_conversations=by_turns)
             subject = load_subject(impl, impl_options or ())
             replay = Replay(subject, settings.config(subject, known), check=check, decode=decode)
             totals = replay.run(trace, tracked(impl, trace, known.requests))
@@ -83,6 +114,21 @@ def simulate(
             print("Every read held the right KV.")
 
 
+def _survey(trace: "Trace", *, decode: bool, needs_conversations: bool) -> "Survey":
+    from kvconform.cli.terminal import tracked
+    from kvconform.workloads.survey import survey
+
+    known = survey(tracked("reading", trace, None), decode=decode)
+    for warning in trace.warnings():
+        print(warning)
+    if needs_conversations and not known.has_conversations:
+        print(
+            "warning: the trace has no conversations of more than one turn, so it says nothing "
+            "about per_conversation and max_num_turns."
+        )
+    return known
+
+
 def _can_plot(path: Path | None) -> Path | None:
     if path and path.suffix not in (".svg", ".png", ".pdf"):
         raise BadParameter("its name must end in .svg, .png or .pdf.")
@@ -94,7 +140,7 @@ def _can_plot(path: Path | None) -> Path | None:
 
 
 def sweep(
-    file: TraceFile,
+    paths: Traces,
     impls: options.Impls = None,
     tokens_per_block: TokensPerBlock = 32,
     capacities: Annotated[
@@ -111,6 +157,8 @@ def sweep(
     assignments: Assignments = None,
     layers: Layers = "full",
     sessions: Sessions = 1,
+    hash_block: HashBlock = None,
+    context_mode: ContextMode = None,
     decode: Decode = False,
     picture: Annotated[
         Path | None,
@@ -124,17 +172,18 @@ def sweep(
         from kvconform.cli.terminal import PlainConsole, tracked
         from kvconform.launcher.subjects import load_subject
         from kvconform.workloads import views
+        from kvconform.workloads.formats.reader import Options
         from kvconform.workloads.settings import Settings, parse_layers
         from kvconform.workloads.sweep import POLICIES, TURNS, Grid, capacities_for, run_sweep
-        from kvconform.workloads.trace import Trace, survey
+        from kvconform.workloads.trace import Trace
 
         with measuring():
             settings = Settings(parse_layers(layers), tokens_per_block, None, assignments or ())
             sizes = [parse_capacity(text) for text in capacities or ()]
             for warning in settings.warnings():
                 print(warning)
-            trace = Trace(file, sessions)
-            known = survey(tracked("reading", trace, None))
+            trace = Trace(paths, Options(sessions, hash_block, context_mode))
+            known = _survey(trace, decode=decode, needs_conversations=True)
             subjects = {impl: load_subject(impl) for impl in impls or ["kvref"]}
             grid = Grid(sizes or capacities_for(known), policies or POLICIES, turns or TURNS)
             points = list(grid.points(subjects, settings, known))

@@ -12,11 +12,9 @@ from kvconform.ops.cache import Shutdown
 from kvconform.ops.requests import Admit, Release
 from kvconform.ops.steps import Append, advance
 from kvconform.sim.loop import Loop
-from kvconform.workloads.formats import Turn
+from kvconform.workloads.formats.reader import Turn
 from kvconform.workloads.trace import Trace
 
-_GENERATED = 0
-"""The token that is sampled. A trace does not say what a reply was, so no prompt has this one."""
 _REMEMBERED_ACCESSES = 128
 
 
@@ -52,7 +50,8 @@ class Replay:
             totals.requests += 1
             name = f"request-{totals.requests}"
             self._loop.do(Admit(trace.tokens(turn), name, conversation=turn.conversation))
-            hit = self._serve(self._driver.live.get(name), turn.output if self._decode else 0)
+            output = turn.output if self._decode else 0
+            hit = self._serve(self._driver.live.get(name), output, trace.sampled_token(turn))
             totals.input_tokens += turn.length
             totals.reused_tokens += hit or 0
             totals.refused_requests += hit is None
@@ -60,13 +59,13 @@ class Replay:
         self._loop.do(Shutdown())
         return totals
 
-    def _serve(self, seq: Seq | None, output: int) -> int | None:
+    def _serve(self, seq: Seq | None, output: int, sampled: int) -> int | None:
         """The request's hit, or `None` if it could not run to its end."""
         if seq is None:
             return None
         # The last token that is sampled is never computed.
         while self._compute(seq) and len(seq.tokens) < seq.prompt_length + output - 1:
-            self._loop.do(Append({seq.name: _GENERATED}))
+            self._loop.do(Append({seq.name: sampled}))
         self._loop.do(Release(seq.name, "abort" if seq.remaining else "finish"))
         return None if seq.remaining else seq.hit
 

@@ -11,7 +11,7 @@ from kvconform.driver.config import MOST_BLOCKS, Config, Subject
 from kvconform.driver.errors import NoVerdict
 from kvconform.driver.rules import blocks_for
 from kvconform.protocol import Layer
-from kvconform.workloads.trace import Survey
+from kvconform.workloads.survey import Survey
 
 _TOKEN_BYTES = 16
 _SIMULATED = re.compile(

@@ -9,7 +9,8 @@ from kvconform.driver.errors import NoVerdict
 from kvconform.protocol import Capability
 from kvconform.workloads.replay import Replay
 from kvconform.workloads.settings import Settings
-from kvconform.workloads.trace import Survey, Trace
+from kvconform.workloads.survey import Survey
+from kvconform.workloads.trace import Trace
 
 POLICIES = ("all_reusable", "per_request", "per_conversation")
 TURNS = (1, 2, 4)

@@ -1,30 +1,39 @@
-"""A trace file as a stream of prompts, and what can be known of it without a manager."""
+"""The files of a trace as one stream of prompts."""
 
 import heapq
+import sys
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterable, Iterator
-from itertools import count, islice
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import chain, count, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import get_args
 
 from kvconform.driver.errors import NoVerdict
-from kvconform.workloads.formats import Reader, Turn, reader_for
-from kvconform.workloads.rows import read_rows
+from kvconform.workloads.formats import Format, format_of
+from kvconform.workloads.formats.mooncake import ContextMode
+from kvconform.workloads.formats.ragpulse import LENGTH_FILES
+from kvconform.workloads.formats.reader import Options, Turn
+from kvconform.workloads.rows import Row, read_rows
+
+_MOST_WARNINGS = 20
 
 
 class Trace:
-    """Can be read any number of times. It holds `sessions` rows, and a number for each piece."""
+    """Can be read any number of times. It holds the open sessions, and a number for each piece."""
 
-    def __init__(self, path: Path, sessions: int = 1) -> None:
-        if path.exists() and not path.is_file():
-            raise NoVerdict(f"{path} is no regular file. A trace is read more than once.")
-        self.path, self._sessions = path, sessions
+    def __init__(self, paths: Sequence[Path], options: Options) -> None:
+        if options.context_mode not in (None, *get_args(ContextMode)):
+            raise NoVerdict(f"--context-mode takes one of {', '.join(get_args(ContextMode))}.")
+        self._files = [file for path in paths for file in _files_at(path)]
+        self._options = options
         self._token_of: dict[Hashable, int] = defaultdict(count(1).__next__)
+        self._warnings: dict[str, str] = {}
 
     def __iter__(self) -> Iterator[Turn]:
         """A row keeps its order, and open rows take turns by time. As one ends, the next begins."""
         rows = enumerate(self._rows())
-        waiting = [(0.0, order, 0.0, turns) for order, turns in islice(rows, self._sessions)]
+        opening = islice(rows, min(self._options.sessions, sys.maxsize))
+        waiting = [(0.0, order, 0.0, turns) for order, turns in opening]
         while waiting:
             now, order, began, turns = heapq.heappop(waiting)
             yield turns.popleft()
@@ -35,58 +44,63 @@ class Trace:
 
     def tokens(self, turn: Turn) -> list[int]:
         """A piece repeats a token of its own, so two that differ share not even a first one."""
+        turns = [turn]
+        while earlier := turns[-1].extends:
+            turns.append(earlier)
         tokens: list[int] = []
-        for name, length in turn.pieces:
+        for name, length in chain.from_iterable(part.pieces for part in reversed(turns)):
             tokens += [self._token_of[name]] * length
         return tokens
 
+    def sampled_token(self, turn: Turn) -> int:
+        """No prompt has the token 0."""
+        return self._token_of[turn.reply] if turn.reply else 0
+
+    def warnings(self) -> list[str]:
+        """Of the rows that have been read. Each is given once, with the first row that has it."""
+        return [f"warning: {place}: {problem}." for problem, place in self._warnings.items()]
+
+    def _warn(self, row: Row, problem: str) -> None:
+        if len(self._warnings) >= _MOST_WARNINGS and problem not in self._warnings:
+            problem = "further warnings are left out"
+        self._warnings.setdefault(problem, row.place)
+
     def _rows(self) -> Iterator[deque[Turn]]:
-        read: Reader | None = None
-        for row in read_rows(self.path):
-            read = read or reader_for(row)
-            if turns := read(row):
+        rows = chain.from_iterable(map(read_rows, self._files))
+        if (first := next(rows, None)) is None:
+            return
+        format_ = format_of(first)
+        self._warn_of_idle_options(first, format_)
+        reader = format_.reader(self._options, self._warn)
+        for row in chain([first], rows):
+            if (other := format_of(row)) is not format_:
+                raise row.error(
+                    f"its format is {other.name}, and that of {first.place} is {format_.name}. "
+                    "Replay each format on its own."
+                )
+            if turns := reader.read(row):
                 yield deque(turns)
 
-
-class Survey(NamedTuple):
-    requests: int
-    input_tokens: int
-    output_tokens: int
-    longest: int
-    """The most tokens in one request, its output included."""
-    ceiling: int
-    """How many tokens a cache could reuse if it kept every token of every prompt."""
+    def _warn_of_idle_options(self, row: Row, format_: Format) -> None:
+        for name, given, default in zip(Options._fields, self._options, Options(), strict=True):
+            if given != default and name not in format_.options:
+                flag = name.replace("_", "-")
+                self._warn(row, f"--{flag} has no effect on the {format_.name} format")
 
 
-def survey(turns: Iterable[Turn]) -> Survey:
-    requests = inputs = outputs = longest = ceiling = 0
-    seen = _Prefixes()
-    for turn in turns:
-        requests, inputs, outputs = requests + 1, inputs + turn.length, outputs + turn.output
-        longest = max(longest, turn.length + turn.output)
-        ceiling += min(seen.add(turn), turn.length - 1)
-    if not requests:
-        raise NoVerdict("the trace has no requests")
-    return Survey(requests, inputs, outputs, longest, ceiling)
+def _files_at(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path]
+    if not path.exists():
+        raise NoVerdict(f"cannot read {path}: No such file or directory")
+    if not path.is_dir():
+        raise NoVerdict(f"{path} is no regular file. A trace is read more than once.")
+    if files := sorted(filter(_holds_rows, path.iterdir())):
+        return files
+    raise NoVerdict(f"the folder {path} has no trace: no .json or .jsonl file, gzipped or not.")
 
 
-class _Prefixes:
-    """A trie of pieces. Two prompts go on together only after equal amounts of the same piece."""
-
-    def __init__(self) -> None:
-        self._nodes: dict[tuple[int, Hashable, int], int] = {}
-        self._most: dict[tuple[int, Hashable], int] = {}
-
-    def add(self, turn: Turn) -> int:
-        """Returns how many of its leading tokens an earlier prompt had."""
-        node = shared = 0
-        for name, length in turn.pieces:
-            if (node, name, length) in self._nodes:
-                shared += length
-            else:
-                most = self._most.get((node, name), 0)
-                shared += min(most, length)
-                self._most[node, name] = max(most, length)
-                self._nodes[node, name, length] = len(self._nodes) + 1
-            node = self._nodes[node, name, length]
-        return shared
+def _holds_rows(path: Path) -> bool:
+    name = path.name.lower().removesuffix(".gz")
+    is_json = name.endswith((".json", ".jsonl"))
+    return is_json and not name.startswith(".") and name not in LENGTH_FILES and path.is_file()

@@ -1,0 +1,43 @@
+"""The trace formats. None has text: each names the pieces of which its prompts are made."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from kvconform.workloads.formats.agentic import Agentic
+from kvconform.workloads.formats.bailian import Bailian
+from kvconform.workloads.formats.mooncake import Mooncake
+from kvconform.workloads.formats.ragpulse import RagPulse
+from kvconform.workloads.formats.reader import Reader
+from kvconform.workloads.rows import Row
+
+
+class Format(NamedTuple):
+    name: str
+    fits: Callable[[Mapping[str, Any]], object]
+    reader: type[Reader]
+    options: tuple[str, ...]
+    """The fields of `Options` that mean something to it."""
+
+
+FORMATS = (  # A row is of the first that it fits.
+    Format("agentic", lambda row: "requests" in row, Agentic, ("hash_block", "sessions")),
+    Format("RAGPulse", lambda row: isinstance(row.get("hash_ids"), dict), RagPulse, ()),
+    Format("Bailian", lambda row: "chat_id" in row, Bailian, ("hash_block",)),
+    Format(
+        "Mooncake",
+        lambda row: row.keys() & {"input_length", "input_tokens", "hash_ids"},
+        Mooncake,
+        ("hash_block", "context_mode"),
+    ),
+)
+
+
+def format_of(row: Row) -> Format:
+    if found := next((format_ for format_ in FORMATS if format_.fits(row.fields)), None):
+        return found
+    if text := row.fields.keys() & {"messages", "text_input", "payload"}:
+        raise row.error(f"{min(text)} is text. A trace gives input_length and hash_ids instead")
+    raise row.error(
+        "this is no Mooncake, Bailian or RAGPulse row, which has input_length, and no agentic one, "
+        "which has requests"
+    )
