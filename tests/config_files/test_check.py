@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from kvconform.config.operator.sizing import first_value_over
 from kvref.config import UPSTREAM_VERSION
 
 BAD = "kv_cache_config:\n  # too small\n  tokens_per_block: 0\n"
@@ -39,7 +40,7 @@ def test_block_is_found_and_its_problem_placed(config, text, location, line, lin
 def test_every_problem_is_printed_at_once(config):
     config.holding(
         "max_batch_size: many\nnot_ours: [1]\nkv_cache_config:\n  enable_block_reus: true\n"
-        "  block_reuse_policy: per_request\n  '[red]x\\e': 1\n"
+        "  block_reuse_config: {block_reuse_policy: per_request}\n  '[red]x\\e': 1\n"
     )
     first, second, third, fourth, summary, version = config.run(
         "check", status=1
@@ -65,7 +66,7 @@ def test_connector_is_judged_without_a_block(config):
 def test_allow_unknown_spares_unknown_keys_but_not_renamed_ones(config):
     config.holding("kv_cache_config: {brand_new: 1}\n")
     assert config.only_problem("--allow-unknown", status=0)["severity"] == "warning"
-    config.holding("kv_cache_config: {block_reuse_policy: per_request}\n")
+    config.holding("kv_cache_config: {block_reuse_config: {block_reuse_policy: per_request}}\n")
     assert config.only_problem("--allow-unknown", status=1)["severity"] == "error"
 
 
@@ -140,6 +141,20 @@ def test_input_over_a_limit_gets_no_verdict(config, kind):
     assert phrase in config.run("migrate", "--write", status=2).output
 
 
+@pytest.mark.skipif(not yaml.__with_libyaml__, reason="the quick count needs libyaml")
+@pytest.mark.parametrize("kind", ["size", "values", "aliases", "merges"])
+def test_oversized_file_never_reaches_the_slow_parser(config, monkeypatch, kind):
+    monkeypatch.delattr("kvconform.config.operator.parsing.YAML")
+    text, phrase = OVER_LIMITS.get(kind, ("- 1\n" * 100_000, "100,000 values"))
+    assert phrase in config.holding(text).only_problem(status=2)["message"]
+
+
+def test_quick_count_refuses_nothing_within_the_limit():
+    text = "a: &a [1, 2]\nb: *a\n"
+    assert first_value_over(text, 9) is None
+    assert first_value_over(text, 8) == (text.index("*") if yaml.__with_libyaml__ else None)
+
+
 def test_unreadable_file_does_not_hide_the_others(config):
     records = json.loads(config.holding(BAD).run("check", "--json", "missing", status=2).stdout)
     assert "No such file" in records[0]["problems"][0]["message"]
@@ -156,8 +171,32 @@ def test_commands_import_nothing_heavy(config, command):
     assert not imported & {"torch", "pytest"}
 
 
-def test_pre_commit_hook_runs_the_check(config):
+@pytest.fixture
+def hook():
     (hook,) = yaml.safe_load((Path(__file__).parents[2] / ".pre-commit-hooks.yaml").read_text())
     program, group, *arguments = hook["entry"].split()
     assert (program, group) == ("kvconform", "config")
-    assert "tokens_per_block" in config.holding(BAD).run(*arguments, status=1).stdout
+    return arguments
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32-be"])
+def test_pre_commit_hook_runs_the_check(config, hook, encoding):
+    assert "tokens_per_block" in config.holding(BAD.encode(encoding)).run(*hook, status=1).stdout
+
+
+UNRELATED = {
+    "Helm": "{{- if .Values.x }}\nkind: Service\n{{- end }}\n",
+    "broken": "a: b: c\n",
+    "Latin-1": b"# caf\xe9\n",
+    "large": "a: 1\n" * (1 << 18),
+    "cycle": "a: &a [*a]\n",
+}
+
+
+@pytest.mark.parametrize("kind", UNRELATED)
+def test_pre_commit_hook_passes_files_without_cache_settings(config, hook, kind):
+    assert config.holding(UNRELATED[kind]).run(*hook, status=0).output == ""
+
+
+def test_pre_commit_hook_sees_a_block_that_straddles_the_size_limit(config, hook):
+    config.holding("#" * ((1 << 20) - 6) + "\n" + BAD).run(*hook, status=2)

@@ -127,7 +127,7 @@ def test_json_in_an_argument(config):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le"])
 def test_encoding_stays(config, bom, encoding):
     config.holding((bom + OLD).encode(encoding))
-    assert config.only_problem(status=1)["line"] == 3
+    assert config.only_problem(status=0)["line"] == 3
     assert config.migrate() == (bom + NEW).encode(encoding)
 
 

@@ -2,7 +2,8 @@
 
 from typing import Annotated
 
-from typer import Argument, Exit, Option, Typer
+from packaging.version import Version
+from typer import Argument, BadParameter, Exit, Option, Typer
 
 from kvconform.cli import options
 from kvconform.cli.guard import guard
@@ -16,15 +17,39 @@ config_app = Typer(
 Files = Annotated[list[str], Argument(metavar="FILE...", help="YAML or JSON.")]
 
 
+def _release(text: str) -> Version:
+    from kvconform.config.operator.releases import parse_release
+
+    try:
+        return parse_release(text)
+    except ValueError as error:
+        raise BadParameter(str(error)) from None
+
+
+Release = Annotated[
+    Version | None,
+    Option(
+        "--release",
+        metavar="VERSION",
+        parser=_release,
+        help="The release of TensorRT-LLM that is to read the files, such as 1.2.1 or 1.3.0rc24.",
+    ),
+]
+
+
 @config_app.command()
 def check(
     files: Files,
+    release: Release = None,
     as_json: options.Json = False,
     allow_unknown: Annotated[
-        bool, Option("--allow-unknown", help="Only warn of unknown keys. Renamed ones still fail.")
+        bool, Option("--allow-unknown", help="Only warn of keys that no known release has.")
     ] = False,
     skip_host_checks: Annotated[
         bool, Option("--skip-host-checks", help="Do not require disk_cache_path to exist here.")
+    ] = False,
+    skip_unrelated: Annotated[
+        bool, Option("--skip-unrelated", help="Pass over files that name no KV-cache settings.")
     ] = False,
 ) -> None:
     """Find each kv_cache_config and report its problems.
@@ -35,7 +60,12 @@ def check(
         from kvconform.config.operator.commands import check_files
 
         status = check_files(
-            files, as_json=as_json, allow_unknown=allow_unknown, check_host=not skip_host_checks
+            files,
+            as_json=as_json,
+            allow_unknown=allow_unknown,
+            check_host=not skip_host_checks,
+            skip_unrelated=skip_unrelated,
+            release=release,
         )
     raise Exit(status)
 
@@ -43,14 +73,15 @@ def check(
 @config_app.command()
 def migrate(
     files: Files,
+    release: Release = None,
     write: Annotated[bool, Option("--write", help="Replace the files.")] = False,
 ) -> None:
-    """Show a diff that brings renamed keys up to date.
+    """Show a diff that brings renamed keys up to date, or into line with one release.
 
     Exit status: 0 done or nothing to do, 1 refused, 2 a file could not be read or written.
     """
     with guard():
         from kvconform.config.operator.commands import migrate_files
 
-        status = migrate_files(files, write=write)
+        status = migrate_files(files, write=write, release=release)
     raise Exit(status)

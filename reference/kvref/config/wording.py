@@ -10,6 +10,7 @@ _NOUNS = {
     "integer": "an integer",
     "null": "null",
     "number": "a number",
+    "object": "a mapping",
     "string": "a string",
 }
 _BOUNDS = {"exclusiveMinimum": ">", "minimum": ">=", "maximum": "<="}

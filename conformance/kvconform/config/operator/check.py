@@ -1,13 +1,27 @@
 """Judging one file: the models' problems, placed at their lines, and what YAML adds to them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from packaging.version import Version
+
+from kvconform.config.operator.compatibility import clashes, misfits, reconcile, uses
 from kvconform.config.operator.files import read_file
-from kvconform.config.operator.findings import FileError, Finding, KeyPath, dotted, excerpt
+from kvconform.config.operator.findings import (
+    FileError,
+    Finding,
+    KeyPath,
+    TemplateError,
+    dotted,
+    excerpt,
+)
+from kvconform.config.operator.kinds import is_shell_script
 from kvconform.config.operator.nodes import Mapping, Node, Scalar, Sequence, descend, resolve
+from kvconform.config.operator.placement import with_better_hint
+from kvconform.config.operator.releases import Span
 from kvconform.config.operator.scalars import placeholder_in, read_scalar, surprise_in
-from kvconform.config.operator.search import BLOCK, Site, Survey, judged_keys
+from kvconform.config.operator.search import BLOCK, Site, Survey, first_setting, judged_keys
+from kvconform.config.operator.sources import Source
 from kvref.config import problems
 from kvref.config.renames import RENAMES
 
@@ -18,35 +32,60 @@ class Verdict:
     exit_status: int
     blocks: list[str]
     problems: list[Finding]
+    spans: frozenset[Span] = frozenset()  # of the keys of all its blocks
+    is_yaml: bool = True
 
 
-def check_file(name: str, *, allow_unknown: bool = False, check_host: bool = True) -> Verdict:
+def check_file(
+    name: str,
+    *,
+    allow_unknown: bool = False,
+    check_host: bool = True,
+    release: Version | None = None,
+) -> Verdict:
     try:
-        survey = Survey(read_file(Path(name)).text)
+        text = read_file(Path(name)).text
+        if is_shell_script(name, text):
+            return Verdict(name, 0, [], _settings_in_script(text), is_yaml=False)
+        survey = Survey(text)
     except FileError as error:
+        if isinstance(error, TemplateError) and first_setting(text) is None:
+            return Verdict(name, 0, [], [replace(error.finding, severity="warning")], is_yaml=False)
         return Verdict(name, error.exit_status, [], [error.finding])
     found = survey.faults
     for site in survey.sites:
-        found += _judge(site, allow_unknown, check_host) + _moved_into_block(site)
+        found += _judge(site, allow_unknown, check_host, release) + _moved_into_block(site)
     return Verdict(
         name,
         int(any(finding.severity == "error" for finding in found)),
         [dotted((*site.path, BLOCK)) for site in survey.sites if site.has_block],
         sorted(found, key=lambda finding: finding.line),
+        frozenset(use.span for site in survey.sites for use in uses(site)),
     )
 
 
-def _judge(site: Site, allow_unknown: bool, check_host: bool) -> list[Finding]:
+def _settings_in_script(text: str) -> list[Finding]:
+    message = "This is a shell script, so it was not checked. Check the YAML that it writes."
+    return [Finding("warning", Source(text).file_line(first_setting(text) or 0), "", message)]
+
+
+def _judge(
+    site: Site, allow_unknown: bool, check_host: bool, release: Version | None
+) -> list[Finding]:
     reading = _Reading(site)
     entries = site.mapping.entries
     document = {key: reading.value(entries[key].value, (key,)) for key in judged_keys(site.mapping)}
+    of_models = problems(document, allow_unknown=allow_unknown, check_host=check_host)
     found = []
-    for problem in problems(document, allow_unknown=allow_unknown, check_host=check_host):
+    for problem in map(with_better_hint, reconcile(site, document, of_models, release)):
         path, message = problem.path, problem.message
         if problem.severity == "error":
             cause = reading.unreadable.pop(path, None)
             message += f" {cause.message}" if cause else _boolean_hint(site, path)
         found.append(site.finding(problem.severity, path, message))
+    found += (
+        (site.finding(*misfit) for misfit in misfits(site, release)) if release else clashes(site)
+    )
     return [*found, *reading.unreadable.values(), *reading.surprises]
 
 

@@ -36,6 +36,14 @@ class Editor:
         continued = LINE_END.finditer(self.text, self.start, self.end)
         return edits + [Edit(line.end(), line.end(), indent) for line in continued]
 
+    def hoist(self, name: str) -> list[Edit]:
+        """Puts the only entry of this entry's mapping in its place, under a new name."""
+        section = self.entry.value
+        if not isinstance(section, Mapping) or len(section.written) != 1:
+            return []
+        (inner,) = section.written
+        return [Edit(self.start, inner.key.end, self._key(name)), Edit(self._end(inner), self.end)]
+
     def move(self, target: Mapping, name: str) -> list[Edit]:
         """Between block mappings, the comment at the end of the line goes along."""
         end = self.end if self.owner.flow or target.flow else self.source.line_end(self.end)

@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import json
 import os
+import re
 import stat
 import tempfile
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from kvconform.config.operator.findings import MAX_BYTES, FileError, NoVerdictEr
 from kvconform.jsonfiles import lines_before, why_undecodable
 
 _BIG_ENDIAN = {codecs.BOM_UTF16_BE: "utf-16-be", codecs.BOM_UTF32_BE: "utf-32-be"}
+_CACHE_WORDS = re.compile(rb"kv[-_ ]?(cache|connector)[-_ ]?conf")
+_OVERLAP = 32
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,20 @@ def _read_bytes(path: Path) -> bytes:
     if len(data) > MAX_BYTES:
         raise NoVerdictError(f"The file is larger than the limit of {MAX_BYTES >> 20} MiB.")
     return data
+
+
+def is_unrelated(path: Path) -> bool:
+    """Whether a file of any size or encoding names no block of ours. A pipe is left unread."""
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as stream:
+                seen = b""
+                while chunk := stream.read(MAX_BYTES):
+                    seen = seen[-_OVERLAP:] + chunk.replace(b"\0", b"").lower()
+                    if _CACHE_WORDS.search(seen):
+                        return False
+            return True
+    return False
 
 
 def replace_file(file: TextFile, text: str) -> None:

@@ -35,6 +35,10 @@ class NoVerdictError(FileError):
     exit_status = 2
 
 
+class TemplateError(FileError):
+    """The text is not YAML until it is rendered."""
+
+
 def dotted(path: KeyPath) -> str:
     """`[1].servers[0].kv_cache_config`, for (1, "servers", 0, "kv_cache_config")."""
     steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)

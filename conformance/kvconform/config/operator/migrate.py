@@ -4,13 +4,17 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from packaging.version import Version
+
+from kvconform.config.operator.compatibility import misfits, renames_for, uses
 from kvconform.config.operator.edits import Editor
 from kvconform.config.operator.findings import FileError, Finding, dotted
 from kvconform.config.operator.nodes import Mapping, Scalar, descend
+from kvconform.config.operator.releases import Span
 from kvconform.config.operator.search import BLOCK, Site, Survey
 from kvconform.config.operator.sources import Edit, Source
 from kvconform.config.operator.verify import Change, reads_back
-from kvref.config.renames import RENAMES, Rename
+from kvref.config.renames import Rename
 
 _USUAL_INDENT = 2
 # ruamel.yaml and PyYAML count columns differently after these, so reading back proves nothing.
@@ -40,17 +44,19 @@ class Migration:
     has_block: bool
     moves: list[Move]
     findings: list[Finding]
+    spans: frozenset[Span] = frozenset()  # of the keys in `text`
 
 
-def migrate(text: str) -> Migration:
+def migrate(text: str, release: Version | None = None) -> Migration:
+    renames = list(renames_for(release))
     survey = Survey(text)
     has_block = any(site.has_block for site in survey.sites)
     moves, findings = [], survey.faults
     for index, site in enumerate(survey.sites):
-        of_site = list(_moves(index, site))
+        of_site = list(_moves(index, site, renames))
         moves += of_site
         findings += _conflicts(site, of_site)
-    if any(finding.severity == "error" for finding in findings):
+    if _has_error(findings):
         return Migration(text, has_block, [], findings)
     if moves and (found := _DISPUTED_LINE_END.search(text)):
         raise FileError(
@@ -58,15 +64,38 @@ def migrate(text: str) -> Migration:
             "Remove or escape it, and run again.",
             Source(text).file_line(found.start()),
         )
-    for rename in RENAMES:
+    edited = text
+    for rename in renames:
         if batch := [move for move in moves if move.rename == rename]:
-            text = _carry_out(text, batch)
-    return Migration(text, has_block, sorted(moves, key=lambda move: move.line), findings)
+            edited = _carry_out(edited, batch)
+    sites = Survey(edited).sites if moves else survey.sites
+    if release:
+        for before, after in zip(survey.sites, sites, strict=True):
+            findings += (before.finding(*misfit) for misfit in misfits(after, release))
+    if _has_error(findings):
+        return Migration(text, has_block, [], findings)
+    spans = frozenset(use.span for site in sites for use in uses(site))
+    return Migration(edited, has_block, sorted(moves, key=lambda move: move.line), findings, spans)
 
 
-def _moves(index: int, site: Site) -> Iterator[Move]:
-    for rename in RENAMES:
+def _has_error(findings: list[Finding]) -> bool:
+    return any(finding.severity == "error" for finding in findings)
+
+
+def _is_hoist(old: tuple[str, ...], new: tuple[str, ...] | None) -> bool:
+    return new is not None and len(new) < len(old)
+
+
+def _moves(index: int, site: Site, renames: list[Rename]) -> Iterator[Move]:
+    for rename in renames:
         value = descend(site.mapping, rename.old)[1]
+        section = descend(site.mapping, rename.old[:-1])[1]
+        if (
+            _is_hoist(rename.old, rename.new)
+            and isinstance(section, Mapping)
+            and len(section.entries) > 1
+        ):
+            continue  # The release has no place for the section's other keys.
         if value is not None and site.has_block:
             # A null alias means "unset", which its new key spells by being absent.
             is_null = isinstance(value, Scalar) and value.is_null
@@ -111,6 +140,9 @@ def _carry_out(text: str, moves: list[Move]) -> str:
 
 
 def _edits(site: Site, old: tuple[str, ...], new: tuple[str, ...] | None) -> Iterator[Edit]:
+    hoists = _is_hoist(old, new)
+    if hoists:
+        old = old[:-1]
     holder = descend(site.mapping, old[:-1])[1]
     assert isinstance(holder, Mapping)
     # A merged key that is overridden must go too, or it would show through afterwards.
@@ -121,6 +153,9 @@ def _edits(site: Site, old: tuple[str, ...], new: tuple[str, ...] | None) -> Ite
             editor = Editor(site.source, owner, entry)
             if new is None:
                 yield from editor.remove()
+                continue
+            if hoists:
+                yield from editor.hoist(new[-1])
                 continue
             *parents, name = new[len(old) - 1 :]
             if not parents:

@@ -13,10 +13,13 @@ from kvconform.config.operator.findings import (
     MAX_VALUES,
     FileError,
     NoVerdictError,
+    TemplateError,
     excerpt,
 )
+from kvconform.config.operator.kinds import template_in
 from kvconform.config.operator.nodes import Alias, Entry, Mapping, Node, Scalar, Sequence, resolve
 from kvconform.config.operator.scalars import placeholder_in
+from kvconform.config.operator.sizing import first_value_over
 from kvconform.config.operator.sources import Source
 
 _CHARACTERS_PER_VALUE = 100
@@ -38,14 +41,20 @@ class Budget:
     def spend(self, values: int, source: Source, offset: int) -> None:
         self.spent += values
         if self.spent > MAX_VALUES:
-            raise NoVerdictError(
-                f"With its aliases expanded, the file is over the limit of {MAX_VALUES:,} values.",
-                source.file_line(offset),
-            )
+            raise _too_many_values(source, offset)
+
+
+def _too_many_values(source: Source, offset: int) -> NoVerdictError:
+    return NoVerdictError(
+        f"With its aliases expanded, the file is over the limit of {MAX_VALUES:,} values.",
+        source.file_line(offset),
+    )
 
 
 def parse(source: Source, budget: Budget, depth: int = 0) -> list[Node]:
     """The root of each document. `depth` is how deep the text itself lies in the file."""
+    if (offset := first_value_over(source.text, MAX_VALUES - budget.spent)) is not None:
+        raise _too_many_values(source, offset)
     reader = YAML(typ="safe", pure=True)
     reader.version = (1, 1)
     try:
@@ -63,6 +72,10 @@ def parse(source: Source, budget: Budget, depth: int = 0) -> list[Node]:
 
 
 def _syntax_error(source: Source, error: MarkedYAMLError) -> FileError:
+    if template := template_in(source.text):
+        kind, tag = template
+        message = f"This is {kind}, which is not YAML until it is rendered. Check its output."
+        return TemplateError(message, source.file_line(tag))
     marks = [mark.index for mark in (error.problem_mark, error.context_mark) if mark]
     offset = marks[0] if marks else 0
     # The parser often notices a fault a line or two late.
@@ -77,7 +90,10 @@ def _syntax_error(source: Source, error: MarkedYAMLError) -> FileError:
         if found := re.compile(pattern, re.M).search(source.text, start, source.line_end(offset)):
             return FileError(f"Not valid YAML: {cause}", source.file_line(found.start()))
     line = source.text[source.line_start(offset) : source.line_end(offset)]
-    if placeholder := placeholder_in(line):
+    if (placeholder := placeholder_in(line)) and placeholder.startswith("{{"):
+        message = f"This is a template: {placeholder} is unexpanded. Check the rendered file."
+        return TemplateError(message, source.file_line(offset))
+    if placeholder:
         message = f"Not valid YAML while {placeholder} is unexpanded. Check the rendered file."
     else:
         message = f"Not valid YAML: {error.problem}"

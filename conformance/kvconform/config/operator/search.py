@@ -14,6 +14,7 @@ from kvconform.config.operator.findings import (
 )
 from kvconform.config.operator.nodes import Mapping, Node, Scalar, Sequence, descend, resolve
 from kvconform.config.operator.parsing import Budget, parse
+from kvconform.config.operator.placement import home_of
 from kvconform.config.operator.sources import Source, StringSource
 from kvref.config import LlmArgs
 
@@ -42,6 +43,12 @@ class Site:
 
     def finding(self, severity: Severity, path: KeyPath, message: str) -> Finding:
         return Finding(severity, self.line(path), dotted(self.path + path), message)
+
+
+def first_setting(text: str) -> int | None:
+    """The offset of the first line that starts a block of ours, in text of any kind."""
+    found = _MENTION.search(text) and _MENTION_AS_KEY.search(text)
+    return found.start() if found else None
 
 
 def judged_keys(mapping: Mapping) -> list[str]:
@@ -102,14 +109,28 @@ class Survey:
                     f"line {source.file_line(first.key.start)}. Keep one of them.",
                 )
             )
+        follows_block = False
         for name, entry in node.entries.items():
-            if not ours and name == (BLOCK if BLOCK in judged else _CONNECTOR):
+            home = home_of(name) if not ours and (BLOCK in judged or follows_block) else None
+            if home:
+                message = f"Outside its block, this does not set {BLOCK}.{home}. Indent it."
+                line = source.file_line(entry.key.start)
+                self._note(Finding("warning", line, dotted((*path, name)), message))
+            elif not ours and name == (BLOCK if BLOCK in judged else _CONNECTOR):
                 self.sites.append(Site(source, path, node))
             elif not ours and name != BLOCK and _LOOKALIKE.fullmatch(name):
                 message = f"The server does not read {name!a}. Did you mean {BLOCK}?"
                 line = source.file_line(entry.key.start)
                 self._note(Finding("warning", line, dotted((*path, name)), message))
             self._search(source, entry.value, (*path, name), ours=ours or name in judged)
+            follows_block = bool(home) or self._ends_with_block(source, entry.value)
+
+    def _ends_with_block(self, source: Source, node: Node) -> bool:
+        """Whether a key after `node` may have lost more than one level of indentation."""
+        if not self.sites or self.sites[-1].source is not source:
+            return False
+        block = self.sites[-1].mapping.entries.get(BLOCK)
+        return block is not None and block.value.end == node.end
 
     def _search_string(self, source: Source, scalar: Scalar, path: KeyPath) -> None:
         sites, faults = len(self.sites), len(self._faults)

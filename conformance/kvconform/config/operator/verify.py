@@ -94,6 +94,8 @@ def _plain(node: Node) -> object:
 
 def _apply(data: dict[str, object], old: tuple[str, ...], new: tuple[str, ...] | None) -> None:
     value = _parent(data, old).pop(old[-1])
+    if new is not None and len(new) < len(old) and not _parent(data, old):
+        del _parent(data, old[:-1])[old[-2]]
     if new is not None:
         _parent(data, new)[new[-1]] = value
 

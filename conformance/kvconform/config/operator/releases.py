@@ -1,0 +1,89 @@
+"""The releases of TensorRT-LLM, and which keys of `kv_cache_config` each takes."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+
+import yaml
+from packaging.version import InvalidVersion, Version
+
+_DATA = yaml.safe_load(Path(__file__).with_suffix(".yaml").read_text(encoding="utf-8"))
+
+
+@dataclass(frozen=True)
+class Span:
+    """Seen in `first` and `last`, and seen to be absent from `before` and `after`."""
+
+    before: Version | None = None
+    first: Version | None = None
+    last: Version | None = None
+    after: Version | None = None
+
+    def covers(self, release: Version) -> bool | None:
+        """None where that is not known."""
+        if (self.before and release <= self.before) or self.ended_by(release):
+            return False
+        if self.first and self.first <= release <= (self.last or release):
+            return True
+        return None
+
+    def ended_by(self, release: Version) -> bool:
+        return self.after is not None and release >= self.after
+
+
+def _candidates_to(last: Version) -> list[Version]:
+    assert last.pre
+    return [Version(f"{last.base_version}rc{number}") for number in range(last.pre[1] + 1)]
+
+
+_FINALS = [Version(name) for name in _DATA["finals"]]
+RELEASES = sorted(
+    _FINALS + [each for last in _DATA["last_candidates"] for each in _candidates_to(Version(last))]
+)
+READ = sorted(Version(name) for name in _DATA["sources"])
+SPANS = {
+    key: Span(**{bound: Version(span[bound]) for bound in span.keys() - {"keys", "inferred"}})
+    for span in _DATA["spans"]
+    for key in span["keys"]
+}
+DEPRECATED_SINCE = {key: Version(name) for key, name in _DATA["deprecated"].items()}
+
+
+def parse_release(text: str) -> Version:
+    """Raises a `ValueError` that says which releases there are."""
+    known = (
+        f"The known ones are {', '.join(map(str, _FINALS))}, and the candidates up to "
+        f"{', '.join(_DATA['last_candidates'])}."
+    )
+    try:
+        release = Version(text)
+    except InvalidVersion:
+        raise ValueError(f"{text!r} is not a version of TensorRT-LLM. {known}") from None
+    base = Version(re.sub(r"\.post\d+$", "", str(release)))
+    if base not in RELEASES:
+        raise ValueError(f"{text} is not a known release of TensorRT-LLM. {known}")
+    return RELEASES[RELEASES.index(base)] if base == release else release
+
+
+def all_cover(spans: Collection[Span], release: Version) -> bool | None:
+    answers = {span.covers(release) for span in spans}
+    return False if False in answers else None if None in answers else True
+
+
+def takers(spans: Collection[Span]) -> list[Version]:
+    return [release for release in RELEASES if all_cover(spans, release)]
+
+
+def in_words(spans: Collection[Span]) -> str:
+    """The releases that take all of these, and the ones of which it is not known."""
+    known, unknown = "no release that could be read", []
+    for answer, run in groupby(RELEASES, lambda release: all_cover(spans, release)):
+        oldest, *others = run
+        words = f"{oldest} to {others[-1]}" if others else str(oldest)
+        if answer:
+            known = f"{oldest} and later" if RELEASES[-1] in others else words
+        elif answer is None:
+            unknown.append(words)
+    return f"{known} (not known for {' and '.join(unknown)})" if unknown else known
