@@ -2,9 +2,11 @@
 
 import errno
 import os
+import shutil
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -13,13 +15,14 @@ from serving import forward, make, serve
 import kvref
 from kvref.connectors import files
 from kvref.connectors.folder import folder_config
+from kvref.connectors.quota import Quota
 
 PROMPT = list(range(1, 15))
 
 
-def manager_on(folder, **settings):
+def manager_on(folder, max_bytes=None, **settings):
     settings = {"model": "m", "tensors": True, **settings}
-    return make(kv_connector_config=folder_config(folder), **settings)
+    return make(kv_connector_config=folder_config(folder, max_bytes), **settings)
 
 
 def stored(folder):
@@ -99,6 +102,57 @@ def test_writer_killed_in_mid_save_is_a_miss(tmp_path):
     assert not draft.exists()
 
 
+def test_full_store_evicts_the_tail_of_the_prompt_used_longest_ago(tmp_path):
+    other, third = ([token + n for token in PROMPT] for n in (20, 40))
+    serve(manager_on(tmp_path), "a", PROMPT)
+    notes = stored(tmp_path)[0].with_name("notes.txt")
+    limit = 8 * stored(tmp_path)[0].stat().st_size
+    notes.write_text("not an entry")
+    for prompt in other, PROMPT, third:
+        serve(manager_on(tmp_path, limit), "a", prompt)
+    hits = [manager_on(tmp_path).admit("a", prompt) for prompt in (PROMPT, other, third)]
+    assert (hits, notes.exists()) == ([12, 8, 12], True)
+
+
+def test_writers_of_several_models_keep_one_limit_together(tmp_path):
+    def write(model):
+        store = files.FileStore(tmp_path / f"v1-{model}", Quota(tmp_path, 2000))
+        for number in range(100):
+            store.write(f"{number:064x}.0", bytes(68))
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(write, range(4)))
+    assert 1800 <= sum(path.stat().st_size for path in stored(tmp_path)) <= 2000
+
+
+def test_store_comes_back_after_its_folder_is_removed(tmp_path, caplog):
+    manager = manager_on(tmp_path / "store", 2**20)
+    serve(manager, "a", PROMPT[::-1])
+    shutil.rmtree(tmp_path / "store")
+    serve(manager, "b", PROMPT)
+    assert (serve(manager_on(tmp_path / "store"), "c", PROMPT), caplog.records) == (12, [])
+
+
+@pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o007, 0o660)])
+def test_files_have_the_mode_that_the_umask_allows(tmp_path, umask, mode):
+    before = os.umask(umask)
+    try:
+        serve(manager_on(tmp_path, 2**20), "a", PROMPT)
+    finally:
+        os.umask(before)
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.rglob("*") if path.is_file()} == {mode}
+
+
+def test_entry_that_cannot_be_opened_is_no_hit_and_gives_one_warning(tmp_path, caplog):
+    serve(manager_on(tmp_path), "a", PROMPT)
+    for path in stored(tmp_path):
+        path.unlink()
+        path.symlink_to(path)  # Root can read a file of any mode, but not this.
+    manager = manager_on(tmp_path)
+    assert [manager.admit(name, PROMPT) for name in "ab"] == [0, 0]
+    assert ["cannot read KV" in record.getMessage() for record in caplog.records] == [True]
+
+
 def test_step_that_never_ran_saves_nothing(tmp_path):
     manager = manager_on(tmp_path)
     manager.admit("a", PROMPT)
@@ -114,6 +168,7 @@ def test_step_that_never_ran_saves_nothing(tmp_path):
     [
         ({"connector_module": "no_such_module"}, "no_such_module"),
         ({"connector_worker_class": "Nobody"}, "Nobody"),
+        ({"server_url": "file:///tmp?max_bytes=1G"}, "a whole number"),
         ({"server_url": "redis://somewhere"}, "file:///"),
     ],
 )

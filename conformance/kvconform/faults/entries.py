@@ -126,6 +126,9 @@ class Recycling:
         self._names[self._next], self._contents[self._next] = name, content
         self._next = (self._next + 1) % len(self._names)
 
+    def renew(self, names: object) -> None:
+        """The ring goes by the order of writing."""
+
 
 @fault(
     "entry-is-evicted-under-its-load",

@@ -4,9 +4,10 @@ kv_connector_config:
   connector_module: kvref.connectors.folder
   connector_scheduler_class: FolderScheduler
   connector_worker_class: FolderWorker
-  server_url: file:///var/cache/kv
+  server_url: file:///var/cache/kv?max_bytes=100000000000
 """
 
+import re
 from dataclasses import dataclass, field
 from hashlib import sha256
 from pathlib import Path
@@ -26,6 +27,7 @@ from kvref.connectors.hooks import (
     SchedulerOutput,
     Tables,
 )
+from kvref.connectors.quota import Quota
 from kvref.errors import InvalidSetupError
 from kvref.group import Group
 from kvref.request import RequestId
@@ -35,13 +37,14 @@ __all__ = ["FolderScheduler", "FolderWorker", "folder_config"]
 FORMAT_VERSION = 1
 
 
-def folder_config(folder: Path | str) -> dict[str, str]:
-    """The `kv_connector_config` for a store in this folder."""
+def folder_config(folder: Path | str, max_bytes: int | None = None) -> dict[str, str]:
+    """The `kv_connector_config` for a store in this folder, by default of any size."""
+    limit = "" if max_bytes is None else f"?max_bytes={max_bytes}"
     return {
         "connector_module": __name__,
         "connector_scheduler_class": FolderScheduler.__name__,
         "connector_worker_class": FolderWorker.__name__,
-        "server_url": Path(folder).resolve().as_uri(),
+        "server_url": Path(folder).resolve().as_uri() + limit,
     }
 
 
@@ -66,6 +69,10 @@ class _Folder:
         url = urlparse(config.server_url or "" if config else "")
         if url.scheme != "file" or url.netloc or not url.path:
             raise InvalidSetupError("the folder connector needs server_url: file:///some/folder")
+        if not (limit := re.fullmatch(r"(?:max_bytes=([1-9][0-9]{0,18}))?", url.query)):
+            raise InvalidSetupError(
+                f"the folder's server_url takes ?max_bytes= and a whole number, not ?{url.query}"
+            )
         if not layout.model or layout.storage is None:
             raise InvalidSetupError(
                 "the folder connector needs a manager with tensors, and with a `model` that names "
@@ -78,8 +85,9 @@ class _Folder:
         form = (self.storage.kv_layout, layout.rank)
         identity += form if form != ("NHD", (0, 1)) else ()
         name = f"v{FORMAT_VERSION}-{sha256(repr(identity).encode()).hexdigest()[:32]}"
+        root = Path(unquote(url.path))
         try:
-            self.files = FileStore(Path(unquote(url.path), name))
+            self.files = FileStore(root / name, Quota(root, int(limit[1])) if limit[1] else None)
         except OSError as error:
             raise InvalidSetupError(
                 f"the folder connector cannot use {url.path}: {error}"
@@ -131,6 +139,7 @@ class FolderScheduler(KvCacheConnectorScheduler):
 
     def request_finished(self, request: RequestInfo, cache_block_ids: Tables) -> bool:
         self._tables.pop(request.request_id, None)
+        self._folder.files.renew(_name(h, g) for h in request.block_hashes for g in self._groups)
         return False
 
     def _listed(self, data: RequestData, group: Group, blocks: list[int]) -> list[Transfer]:
@@ -170,7 +179,8 @@ class FolderWorker(KvCacheConnectorWorker):
                 self._failed.add(request_id)
 
     def wait_for_save(self, stream: Any) -> None:
-        for request_id, name, group, physical in self.metadata.saves:
+        """Heads are written last, as a full store evicts its oldest entries."""
+        for request_id, name, group, physical in reversed(self.metadata.saves):
             if request_id in self.computed_requests and not self._folder.files.has(
                 name, self._folder.page_bytes(group)
             ):

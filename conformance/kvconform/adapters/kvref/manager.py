@@ -1,6 +1,7 @@
 """One `kvref.KVCacheManager`, behind the protocol."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import kvref
 from kvconform import protocol
 from kvconform.adapters.kvref import connector, values
 from kvconform.adapters.kvref.ranks import RankSetup
+from kvref.connectors.files import DIGEST_BYTES
 from kvref.connectors.folder import folder_config
 from kvref.connectors.link import Ends, Halves
 from kvref.sizing import lower_tiers
@@ -21,12 +23,17 @@ def owns_tensors(options: Mapping[str, str]) -> bool:
     return options.get("memory") != "listed"
 
 
+def _store(folder: Path, setup: protocol.Setup) -> dict[str, str]:
+    entries = setup.ranks * (setup.block_bytes + DIGEST_BYTES * len(set(setup.layers)))
+    return folder_config(folder, setup.store_blocks and setup.store_blocks * entries)
+
+
 class Manager:
     def __init__(self, setup: protocol.Setup) -> None:
         self._owns_tensors = owns_tensors(setup.options) and not setup.books_only
         self._notices: list[kvref.Notice] = []
         layers = [values.to_layer(layer, setup) for layer in setup.layers]
-        store = {"kv_connector_config": folder_config(setup.store)} if setup.store else {}
+        store = {"kv_connector_config": _store(setup.store, setup)} if setup.store else {}
         self.worker = None
         if suite := setup.connector:
             self.worker = connector.Worker(suite, setup.replicas)
