@@ -128,6 +128,7 @@ class Driver(State):
         self.store.follow()
         seq.keep_drafts()
         del self.live[seq.name]
+        self._fruitless_steps = 0  # Those who wait may fit only now.
         self.connector.questions.pop(seq.name, None)
         if self.connector.is_busy_with(seq.name):
             self.leaving[seq.name] = seq

@@ -187,7 +187,7 @@ class AlignedPromptIsCreditedItsLastBlock(Hooked):
         return growth
 
 
-@fault("room-is-checked-for-one-window", "CALL-1", "warm_walks[number=22]", "vllm#17834")
+@fault("room-is-checked-for-one-window", "CALL-1", "warm_walks[number=18]", "vllm#17834")
 class RoomCheckedForOneWindow(Hooked):
     """In a model with one window for all layers, a first prefill step goes ahead if a window's
     worth of pages is available, though it takes a page for every block."""
