@@ -6,9 +6,11 @@ import shutil
 import subprocess
 import sys
 import textwrap
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import pytest
 
 ADAPTER = """\
@@ -96,6 +98,14 @@ class Project:
     def scenario(self, name: str = "story.json", **changes: object) -> str:
         self.write(name, json.dumps(SCENARIO | changes))
         return name
+
+    def survivors(self, name: str) -> list[int]:
+        """Those of the process ids in this file that still run."""
+        running = []
+        for pid in map(int, (self.folder / name).read_text().split()):
+            with suppress(psutil.NoSuchProcess):
+                running += [pid] * (psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+        return running
 
     def start(self, *arguments: str, python: tuple[str, ...] = ()) -> subprocess.Popen:
         verb, *rest = arguments

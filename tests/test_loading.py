@@ -63,9 +63,9 @@ def test_rival_entry_points_are_refused(project, load):
 
 
 def test_a_built_in_without_its_backend_gives_the_install_command(project, load, monkeypatch):
-    monkeypatch.setitem(loading.BUILT_IN, "other", loading.BUILT_IN["vllm"])
+    monkeypatch.setitem(loading.BUILT_IN, "other", "other")
     project.write("other/notes.txt", "A folder of this name is not the package.")
-    with pytest.raises(kvconform.LoadError, match=r"not installed.*pip install vllm"):
+    with pytest.raises(kvconform.LoadError, match=r"not installed.*pip install other"):
         load("other")
 
 
@@ -101,6 +101,26 @@ def test_an_adapter_that_cannot_be_imported_does_not_fall_through(project):
     project.write("vllm/kvconform_adapter.py", "import some_dependency")
     ran = project.command("run", "--impl=vllm")
     ran.expect(2, "No module named 'some_dependency'", "kvconform_adapter.py:1")
+
+
+OTHER_RELEASE = """
+    from unittest.mock import MagicMock
+
+    def __getattr__(name):
+        if name.startswith("__") or name == {missing!r}:
+            raise AttributeError(name)
+        return MagicMock()
+
+    def SchedulerConfig(page_size): ...
+"""
+
+
+@pytest.mark.parametrize(("missing", "piece"), [("Scheduler", "'Scheduler'"), ("", "'page_size'")])
+def test_a_release_that_an_adapter_cannot_drive_is_not_blamed(project, missing, piece):
+    project.write("tokenspeed_scheduler.py", OTHER_RELEASE.format(missing=missing))
+    project.write("tokenspeed_scheduler-9.dist-info/METADATA", "Version: 9")
+    ran = project.command("run", "--impl=tokenspeed").expect(2, "adapter cannot drive this", piece)
+    assert ran.outcomes in ([], ["error"])
 
 
 def test_exiting_with_0_at_import(project):

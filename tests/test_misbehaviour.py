@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvconform.launcher.progress import MOST_DEATHS, MOST_TIMEOUTS
+from kvconform.launcher.progress import MOST_DEATHS, MOST_FAILED_CREATIONS, MOST_TIMEOUTS
 
 ONE_SLOT = "def slots(self, request, group, start, stop): return [0] * (stop - start)"
 
@@ -11,14 +11,13 @@ def admit_does(statement):
     return f"def admit(self, request):\n    {statement}"
 
 
-def in_second_case(statement):
+def in_second_manager(statement):
     """Counts in a file, because the process may not last."""
     return f"""
         def __init__(self, setup):
             super().__init__(setup)
-            with open("cases", "a") as file:
-                print(os.environ["PYTEST_CURRENT_TEST"], file=file)
-            if len(set(pathlib.Path("cases").read_text().splitlines())) == 2:
+            print(file=open("managers", "a"))
+            if len(pathlib.Path("managers").read_text()) == 2:
                 {statement}
     """
 
@@ -79,11 +78,36 @@ def test_a_bad_part_of_a_reservation_fails_its_case(project, core_cases, change,
     ],
 )
 def test_a_lost_process_costs_only_its_case(project, core_cases, statement, phrases):
-    project.adapter(in_second_case(statement))
+    project.adapter(in_second_manager(statement))
     ran = project.command("run", "--impl=mine", "--timeout=3", *core_cases(3))
     ran.expect(1, "FAILED CALL-1", *phrases)
     assert ran.outcomes == ["passed", "failed", "passed"]
     assert ran.report["complete"]
+
+
+HELPERS = """
+import multiprocessing, subprocess
+def start_helpers():
+    forked = multiprocessing.get_context("fork").Process(target=time.sleep, args=[1000])
+    forked.start()
+    detached = subprocess.Popen(["sleep", "1000"], start_new_session=True)
+    print(forked.pid, detached.pid, file=open("helpers", "a"))
+"""
+
+
+@pytest.mark.parametrize("ending", ["time.sleep(1000)", "os.abort()"])
+def test_helpers_neither_hide_a_lost_process_nor_outlive_it(project, core_cases, ending):
+    project.adapter(in_second_manager(f"start_helpers(); {ending}"), then=HELPERS)
+    ran = project.command("run", "--impl=mine", "--timeout=3", *core_cases(3))
+    assert ran.expect(1, "FAILED CALL-1", "in __init__").outcomes == ["passed", "failed", "passed"]
+    assert project.survivors("helpers") == []
+
+
+def test_a_run_gives_up_on_an_adapter_whose_create_always_fails(project):
+    project.adapter("def __init__(self, setup): raise OSError('no driver')")
+    ran = project.command("run", "--impl=mine").expect(1, "`create` has failed every time")
+    assert ran.outcomes == ["failed"] * MOST_FAILED_CREATIONS
+    assert ran.output.count("create raised OSError") == 1
 
 
 def test_a_run_gives_up_on_an_adapter_that_always_hangs(project, core_cases):
@@ -117,9 +141,8 @@ def test_the_hosts_pytest_set_up_is_ignored(project, core_cases):
         """,
     )
     project.write("pytest.ini", "[pytest]\naddopts = -k nothing_at_all\n")
-    project.write("pytest.py", "raise SystemExit(0)")
+    project.write("psutil.py", "raise SystemExit(0)")
     project.environment |= {"PYTEST_ADDOPTS": "--collect-only", "PYTEST_PLUGINS": "conftest"}
-    # The session's own folder is then below the host's configuration.
     project.environment["TMPDIR"] = str(project.folder)
     before = sorted(project.folder.rglob("*"))
 

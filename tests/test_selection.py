@@ -30,6 +30,23 @@ def test_different_options_narrow_each_other():
     assert selected(clauses=[clause], profiles=["core", "reuse"]) == expected
 
 
+def test_k_takes_an_expression_over_ids_and_clauses():
+    ids = selected(keyword="Prefill_Then and not (block=1, or block=4) or probe-2")
+    usual = [case for case in catalog() if not case.is_thorough]
+    small = "block=1,", "block=4"
+    assert ids == [
+        case.id
+        for case in usual
+        if ("prefill_then" in case.id and not any(size in case.id for size in small))
+        or "PROBE-2" in case.clauses
+    ]
+
+
+def test_list_prints_one_id_a_line_and_loads_nothing(project):
+    ran = project.shell("kvconform run --impl=no_such_package --list --profile=core").expect(0)
+    assert ran.output.splitlines() == selected(profiles=["core"])
+
+
 def test_a_selection_that_matches_no_case(project, core_cases):
     project.command("run", "--profile=reuse", *core_cases(1)).expect(2, "No case matches")
 
@@ -48,7 +65,9 @@ def test_an_unknown_case_gets_the_nearest_name(project):
         ("--timeout=nan", "--timeout must be above 0"),
         ("--seed=-1", "--seed must be from 0"),
         ("--seed=many", "Invalid value for '--seed'"),
-        ("-n0", "-n must be at least 1"),
+        ("-n-1", "-n must be at least 0"),
+        ("-ka b", "-k takes words joined by"),
+        ("--scenarios=.", "has no .json file"),
         ("--colour", "No such option"),
     ],
 )

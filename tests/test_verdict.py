@@ -3,7 +3,7 @@
 import pytest
 
 from kvconform.launcher.arguments import Arguments
-from kvconform.launcher.journal import Died, Finished
+from kvconform.launcher.news import Died, Finished
 from kvconform.launcher.progress import Progress
 from kvconform.launcher.selection import select
 from kvconform.launcher.verdict import conclude
@@ -19,7 +19,7 @@ def full_run(outcome_of):
     for case in progress.selected.cases.values():
         if outcome := outcome_of(case):
             result = CaseResult(case.id, case.clauses, case.profile, outcome)
-            progress.note(Finished("gw0", result, ""))
+            progress.note(Finished(result))
     return progress
 
 
@@ -46,7 +46,7 @@ def test_a_missing_result_is_no_pass():
 
 def test_a_death_between_cases_is_no_pass():
     progress = full_run(lambda case: "passed")
-    progress.note(Died("gw0", -11, "", ""))
+    progress.note(Died(-11, "", ""))
     report = conclude(progress)
     assert report.verdict == "broken"
     assert "killed by signal 11" in report.reason

@@ -68,6 +68,31 @@ def test_page_marks_the_bad_read_on_its_timeline(project, browse):
     assert links == ["#KV-2"]
 
 
+def test_page_marks_the_release_and_the_write_behind_a_bad_read(project):
+    fault = FAULTS["merge-takes-no-reference"]
+    project.command("run", f"--impl=kvconform.faults:{fault.id}", f"--case={fault.case}").expect(1)
+    (row,) = [row for row in view(project, "index.html").split("<tr>") if 'class="bad"' in row]
+    assert re.search(
+        r"then release\(\w+, aborted\).*overwritten by filler-\d+.*bad read", row, re.S
+    )
+
+
+def test_page_folds_findings_with_one_cause(project, core_cases):
+    project.adapter("def admit(self, request): raise KeyError(request.tokens[0])")
+    project.command("run", "--impl=mine", *core_cases(30)).expect(1)
+    page = view(project, "index.html")
+    assert (page.count("<dl>"), page.count("<li><a ")) == (1, 29)
+
+
+def test_long_messages_are_cut_and_control_characters_escaped(project):
+    project.adapter("def admit(self, request): raise ValueError('\\x1b[2J\\0' + 'y' * 5_000_000)")
+    ran = project.command("run", "--impl=mine", SMALL).expect(1)
+    for text in ran.output, *(view(project, name) for name in ("index.html", "summary.md")):
+        assert "\\x1b[2J\\x00yyy" in text
+        assert len(text) < 50_000
+        assert not set(text) & set("\x1b\0")
+
+
 def test_hostile_text_stays_text(project, browse):
     project.adapter(
         f"def admit(self, request): raise ValueError({HOSTILE!r})",
@@ -105,6 +130,8 @@ def test_views_agree_with_the_verdict(project, arguments, status, words, counts)
     )
     junit = ElementTree.fromstring(view(project, "junit.xml"))
     assert tuple(junit.get(name) for name in ("tests", "failures", "errors")) == counts
+    # All that the schema of Jenkins's xUnit plugin allows there.
+    assert junit.attrib.keys() <= {"name", "time", "tests", "failures", "errors"}
     for name in ("summary.md", "index.html", "junit.xml"):
         assert all(word in view(project, name).lower() for word in words.split(", "))
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 ROOT = Path(__file__).resolve().parents[1]
-CARRIED = "jinja2 numpy pydantic pytest pytest-xdist pyyaml rich ruamel.yaml typer"
+CARRIED = "jinja2 numpy psutil pydantic pytest pyyaml rich ruamel.yaml typer"
 TARGET = "--python-version=3.12 --platform=manylinux_2_28_x86_64 --platform=manylinux2014_x86_64"
 TESTS = [f"tests/reference/test_{name}.py" for name in ("copy_order", "flex_attention", "tensors")]
 

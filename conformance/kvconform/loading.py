@@ -135,9 +135,10 @@ def _from_backend(name: str) -> object:
             f"`pip install {package.replace('_', '-')}`. In a checkout of kvconform, "
             f"`nox -s backends -- {name}` makes a smaller install for the CPU and runs it."
         )
-    return _exported_by(
-        package if _exports(spec) else f"kvconform.adapters.{name.replace('-', '_')}"
-    )
+    if _exports(spec):
+        return _exported_by(package)
+    with blaming(f"The built-in adapter cannot drive this install of {name}. Importing it"):
+        return _exported_by(f"kvconform.adapters.{name.replace('-', '_')}")
 
 
 def _exports(spec: ModuleSpec | None) -> bool:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 Outcome = Literal["passed", "failed", "advisory", "known_failure", "unsupported", "error"]
 
@@ -15,6 +15,13 @@ class Finding:
     message: str
     details: dict[str, str] = field(default_factory=dict)
     """Labelled lines, in the order to show them: request, position, expected, found and so on."""
+
+
+class Lines(NamedTuple):
+    """Of one source file."""
+
+    statements: list[int]
+    missed: set[int]
 
 
 @dataclass
@@ -47,6 +54,10 @@ class Cell:
     owners: list[str]
     writers: list[str]
     misread_by: str | None = None
+    overwritten_by: str | None = None
+    """Who made the write that the bad read found."""
+    then: list[str] = field(default_factory=list)
+    """The calls after this step by which a request that held the page gave its pages up."""
 
 
 @dataclass(frozen=True)

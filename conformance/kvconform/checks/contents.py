@@ -4,12 +4,14 @@ from collections import deque
 
 import numpy as np
 
-from kvconform.checks.timeline import Entry, timeline
+from kvconform.checks.timeline import BadRead, Entry, timeline
 from kvconform.driver import events
 from kvconform.driver.errors import Violation
 from kvconform.driver.fingerprints import plane_mask
 from kvconform.driver.state import State
 from kvconform.results import Timeline
+
+_Ending = events.Released | events.Requeueing | events.Suspended
 
 
 class ContentCheck:
@@ -18,21 +20,30 @@ class ContentCheck:
         self._state = state
         self._history: deque[Entry] = deque(maxlen=remembered)
         self._planes: dict[int, list[tuple[int, int]]] = {}
-        self._bad_read: tuple[str, int, int] | None = None
+        self._endings: deque[tuple[tuple[int, str], str]] = deque(maxlen=remembered)
+        self._bad_read: BadRead | None = None
 
-    def observe(self, event: events.Wrote | events.Read | events.Beginning) -> None:
-        if isinstance(event, events.Beginning):
-            return self._require_zeros(event)
-        self._history.append(Entry(self._state.step, event))
-        if isinstance(event, events.Read):
-            self._planes[event.group] = list(event.found)
-            for plane, found in event.found.items():
-                if (wrong := found != event.values).any():
-                    raise self._explain(event, plane, int(wrong.argmax()))
-        return None
+    def observe(self, event: events.Wrote | events.Read | events.Beginning | _Ending) -> None:
+        step = self._state.step
+        match event:
+            case events.Beginning():
+                self._require_zeros(event)
+            case events.Released(seq, reason):
+                self._endings.append(((step, seq.name), f"release({seq}, {reason})"))
+            case events.Requeueing(seq) | events.Suspended(seq):
+                how = "suspended" if isinstance(event, events.Suspended) else "queued again"
+                self._endings.append(((step, seq.name), f"{seq} is {how}"))
+            case events.Wrote():
+                self._history.append(Entry(step, event))
+            case events.Read():
+                self._history.append(Entry(step, event))
+                self._planes[event.group] = list(event.found)
+                for plane, found in event.found.items():
+                    if (wrong := found != event.values).any():
+                        raise self._explain(event, plane, int(wrong.argmax()))
 
     def timeline(self) -> Timeline | None:
-        return timeline(self._state, self._history, self._bad_read)
+        return timeline(self._state, self._history, dict(self._endings), self._bad_read)
 
     def last_holders(self) -> dict[tuple[int, int], str]:
         """By pool and page, the request that last read or wrote there, and the step."""
@@ -49,7 +60,7 @@ class ContentCheck:
         for bits in filter(np.any, event.found):
             index = int(np.flatnonzero(bits)[0])
             page = int(slots[index]) // self._state.page_widths[event.group]
-            self._bad_read = seq.name, event.group, page
+            self._bad_read = BadRead(seq.name, event.group, page)
             raise Violation(
                 "STATE-1",
                 f"{seq} begins from what its state page held before",
@@ -64,9 +75,9 @@ class ContentCheck:
         position = np.concatenate([access.positions for access in read.accesses])[index]
         slot, step, mask = int(read.slots[index]), self._state.step, plane_mask(*plane)
         page, offset = divmod(slot, self._state.page_widths[read.group])
-        self._bad_read = seq.name, read.group, page
-        expected, _ = self._describe(read.values[index] ^ mask, slot)
-        found, written_in = self._describe(read.found[plane][index] ^ mask, slot)
+        expected, *_ = self._describe(read.values[index] ^ mask, slot)
+        found, writer, written_in = self._describe(read.found[plane][index] ^ mask, slot)
+        self._bad_read = BadRead(seq.name, read.group, page, writer, written_in)
         if read.is_save:
             clause, message = "CONN-7", f"the save of {seq} reads pages that have been given away"
         elif written_in >= (seq.first_step or step):
@@ -84,8 +95,8 @@ class ContentCheck:
             found=found or f"{int(read.found[plane][index] ^ mask):#018x}, which no {who} wrote",
         )
 
-    def _describe(self, bits: np.uint64, slot: int) -> tuple[str, int]:
-        """Whose KV these bits are, and the step in which they were written to `slot`, or -1."""
+    def _describe(self, bits: np.uint64, slot: int) -> tuple[str, str | None, int]:
+        """Whose KV these bits are, who wrote them, and in which step to `slot`, or else -1."""
         sightings = [
             (step, write, access, layer, int(index))
             for step, write in reversed(self._history)
@@ -95,12 +106,13 @@ class ContentCheck:
             for index in np.flatnonzero(access.values ^ plane_mask(layer, plane) == bits)
         ]
         if not sightings:
-            return "", -1
+            return "", None, -1
         step, write, access, layer, index = min(sightings, key=lambda s: s[2].slots[s[4]] != slot)
         what = f"KV of layer {layer} for {access.seq}'s tokens [0, {access.positions[index] + 1})"
         elsewhere = "" if access.slots[index] == slot else f" to slot {access.slots[index]}"
         who = f"written by {write.writer or access.seq} in step {step}{elsewhere}"
         return (
             f"{'garbage' if write.is_garbage else what}, {who}",
+            write.writer or access.seq.name,
             step if slot in access.slots else -1,
         )

@@ -1,7 +1,7 @@
 """Who held and wrote each page in the steps before a failure."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from kvconform.driver import events
@@ -10,6 +10,8 @@ from kvconform.results import Cell, Row, Timeline
 
 Place = tuple[int, int]
 """A pool and a page."""
+Endings = Mapping[tuple[int, str], str]
+"""By the step before it and by request, a call that has taken the request's pages."""
 Names = dict[Place, dict[int, dict[str, None]]]
 
 _MOST_STEPS = _MOST_PAGES = 14
@@ -21,10 +23,17 @@ class Entry(NamedTuple):
     event: events.Read | events.Wrote
 
 
+class BadRead(NamedTuple):
+    reader: str
+    group: int
+    page: int
+    writer: str | None = None
+    written_in: int = -1
+
+
 def timeline(
-    state: State, history: Iterable[Entry], bad_read: tuple[str, int, int] | None
+    state: State, history: Iterable[Entry], endings: Endings, bad_read: BadRead | None
 ) -> Timeline | None:
-    """`bad_read` is the request, group and page of the read that failed."""
     steps = list(range(1, state.step + 1)[-_MOST_STEPS:])
     owners: Names = defaultdict(lambda: defaultdict(dict))
     writers: Names = defaultdict(lambda: defaultdict(dict))
@@ -34,7 +43,7 @@ def timeline(
             for page in set((access.slots // state.page_widths[event.group]).tolist()):
                 place = state.layout.groups[event.group].pool, page
                 names[place][step][writer or access.seq.name] = None
-    reader, group, page = bad_read or (None, 0, -1)
+    reader, group, page, overwriter, written_in = bad_read or BadRead("", 0, -1)
     bad = state.layout.groups[group].pool, page
 
     def distance(place: Place) -> tuple[object, ...]:
@@ -44,7 +53,11 @@ def timeline(
 
     def cell(place: Place, step: int) -> Cell:
         misread_by = reader if place == bad and step == steps[-1] else None
-        return Cell(step, _few(*owners[place][step]), _few(*writers[place][step]), misread_by)
+        overwritten_by = overwriter if (place, step) == (bad, written_in) else None
+        holders = owners[place][step] | writers[place][step]
+        calls = _few(*(endings[step, name] for name in holders if (step, name) in endings))
+        names = _few(*owners[place][step]), _few(*writers[place][step])
+        return Cell(step, *names, misread_by, overwritten_by, calls)
 
     rows = []
     for place in sorted(sorted(owners.keys() | writers.keys(), key=distance)[:_MOST_PAGES]):

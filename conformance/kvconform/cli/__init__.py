@@ -6,6 +6,7 @@ import typer
 
 from kvconform import __version__
 from kvconform.cli.bench import bench
+from kvconform.cli.compare import compare
 from kvconform.cli.config import config_app
 from kvconform.cli.init import init
 from kvconform.cli.manifest import manifest
@@ -22,6 +23,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 app.command()(run)
 app.command()(replay)
 app.command()(merge)
+app.command()(compare)
 app.command()(serve)
 app.command()(init)
 app.command()(traits)

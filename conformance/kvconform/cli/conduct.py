@@ -1,8 +1,10 @@
 """A run as the terminal sees it: progress, the report's files, and the summary."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from kvconform.cli.terminal import PlainConsole, progress_bar
@@ -32,7 +34,9 @@ def conduct(
     except UsageError as error:
         report = no_verdict(arguments, str(error))
     else:
-        report = merge(shards, arguments) if shards else _launch_with_progress(arguments)
+        report = (
+            merge(shards, arguments) if shards else launch(arguments, partial(_meter, arguments))
+        )
     _save(report, report_folder)
     if report_folder is None and any(case.scenario for case in report.cases):
         report_folder = Path(tempfile.mkdtemp(prefix="kvconform-failures-"))
@@ -49,9 +53,8 @@ def _save(report: Report, folder: Path | None) -> None:
             raise OSError(f"Cannot write the report in {folder}: {error.strerror}.") from error
 
 
-def _launch_with_progress(arguments: Arguments) -> Report:
-    with progress_bar() as progress:
+@contextmanager
+def _meter(arguments: Arguments) -> Iterator[Callable[[int, int], None]]:
+    with progress_bar(is_hidden=not arguments.captures) as progress:
         task = progress.add_task(arguments.impl, total=None)
-        return launch(
-            arguments, lambda done, total: progress.update(task, completed=done, total=total)
-        )
+        yield lambda done, total: progress.update(task, completed=done, total=total)

@@ -1,13 +1,14 @@
 """How `run`, `replay` and `merge` end."""
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
 from typer import Exit
 
-from kvconform.cli.guard import guard
-from kvconform.launcher.arguments import Arguments
+from kvconform.cli.guard import NO_VERDICT, drop_unwritable_output, guard
+from kvconform.launcher.arguments import Arguments, UsageError
 
 
 def execute(
@@ -22,3 +23,20 @@ def execute(
 
         status = conduct(arguments, option_pairs, report_folder, shards)
     raise Exit(status)
+
+
+def list_cases(arguments: Arguments) -> NoReturn:
+    with guard():
+        from kvconform.launcher.launch import baseline_for
+        from kvconform.launcher.selection import select
+        from kvconform.report.baseline import BaselineError
+
+        try:
+            arguments.check()
+            print(*select(arguments, baseline_for(arguments)).cases, sep="\n")
+        except (UsageError, BaselineError) as error:
+            print(f"error: {error}", file=sys.stderr)
+            raise Exit(NO_VERDICT) from None
+        except BrokenPipeError:  # As under `| head`.
+            drop_unwritable_output()
+    raise Exit

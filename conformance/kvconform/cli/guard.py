@@ -29,7 +29,7 @@ def guard() -> Iterator[None]:
         message = "The run was interrupted."
     except OSError as error:
         message = str(error)
-        _drop_unwritable_output()
+        drop_unwritable_output()
     except Exception:
         traceback.print_exc()
         message = "This is a fault of kvconform, not of what it was given."
@@ -37,7 +37,7 @@ def guard() -> Iterator[None]:
     raise Exit(NO_VERDICT)
 
 
-def _drop_unwritable_output() -> None:
+def drop_unwritable_output() -> None:
     """Python would try again as it exits, and then change the status."""
     try:
         sys.stdout.flush()

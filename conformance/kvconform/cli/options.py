@@ -44,8 +44,13 @@ Workers = Annotated[
         "-n",
         "--workers",
         metavar="N",
-        help="Run in N processes: by default 1, or 2 for a long run.",
+        help="Run in N processes: by default 1, or 2 for a long run. With 0, in this one.",
     ),
+]
+NoCapture = Annotated[bool, Option("-s", help="Show what the adapter prints, as it does so.")]
+Pdb = Annotated[
+    bool,
+    Option("--pdb", help="At each failure, debug the call that broke the clause. Implies -n 0."),
 ]
 ExitFirst = Annotated[bool, Option("-x", "--exit-first", help="Stop at the first failure.")]
 Timeout = Annotated[

@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from kvconform.cli import options
-from kvconform.cli.execute import execute
+from kvconform.cli.execute import execute, list_cases
 from kvconform.launcher.arguments import LOAD_TIMEOUT, TIMEOUT, Arguments
 
 Clauses = Annotated[
@@ -23,6 +23,19 @@ Cases = Annotated[
 Profiles = Annotated[
     list[str] | None,
     Option("--profile", metavar="NAME", help="Only cases of this profile. Repeatable."),
+]
+Keyword = Annotated[
+    str,
+    Option("-k", metavar="EXPR", help="Only cases whose id or clauses match, as in pytest."),
+]
+Scenarios = Annotated[
+    list[str] | None,
+    Option("--scenarios", metavar="PATH", help="Also this scenario file or folder. Repeatable."),
+]
+Listing = Annotated[bool, Option("--list", help="Print the ids of the selected cases, and stop.")]
+Covered = Annotated[
+    list[str] | None,
+    Option("--cov", metavar="PACKAGE", help="Show its lines that no case reached. Repeatable."),
 ]
 Required = Annotated[
     list[str] | None,
@@ -57,6 +70,10 @@ def run(
     clauses: Clauses = None,
     cases: Cases = None,
     profiles: Profiles = None,
+    keyword: Keyword = "",
+    scenarios: Scenarios = None,
+    listing: Listing = False,
+    covered: Covered = None,
     required: Required = None,
     baseline: BaselineFile = None,
     update_baseline: UpdateBaseline = False,
@@ -66,6 +83,8 @@ def run(
     seed: options.Seed = 0,
     device: options.Device = None,
     workers: options.Workers = None,
+    no_capture: options.NoCapture = False,
+    pdb: options.Pdb = False,
     exit_first: options.ExitFirst = False,
     timeout: options.Timeout = TIMEOUT,
     load_timeout: options.LoadTimeout = LOAD_TIMEOUT,
@@ -78,6 +97,9 @@ def run(
         clauses=clauses or (),
         cases=cases or (),
         profiles=profiles or (),
+        keyword=keyword,
+        scenarios=scenarios or (),
+        covered=covered or (),
         required=required or (),
         baseline=baseline,
         update_baseline=update_baseline,
@@ -85,8 +107,12 @@ def run(
         thorough=thorough,
         fuzz=fuzz,
         workers=workers,
+        captures=not no_capture,
+        pdb=pdb,
         exit_first=exit_first,
         timeout=timeout,
         load_timeout=load_timeout,
     )
+    if listing:
+        list_cases(arguments)
     execute(arguments, impl_options or (), report)

@@ -20,7 +20,7 @@ class PlainConsole(Console):
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
 
-def progress_bar(*, auto_refresh: bool = True) -> Progress:
+def progress_bar(*, auto_refresh: bool = True, is_hidden: bool = False) -> Progress:
     """On standard error, if that is a terminal."""
     console = PlainConsole(stderr=True)
     label = TextColumn("{task.description}", markup=False)
@@ -30,7 +30,7 @@ def progress_bar(*, auto_refresh: bool = True) -> Progress:
         transient=True,
         auto_refresh=auto_refresh,
         refresh_per_second=4,
-        disable=not console.file.isatty(),
+        disable=is_hidden or not console.file.isatty(),
     )
 
 

@@ -1,6 +1,6 @@
 """The only door to the implementation. Whatever a call raises or returns is checked here."""
 
-import traceback
+from bdb import BdbQuit
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -12,12 +12,13 @@ from kvconform import protocol
 from kvconform.driver import validation
 from kvconform.driver.config import Subject
 from kvconform.driver.errors import NoVerdict, Violation
+from kvconform.driver.raising import explain
 from kvconform.driver.state import Slots
-from kvconform.driver.validation import brief, malformed
+from kvconform.driver.validation import malformed
 
 T = TypeVar("T")
 
-_QUERIES = {
+QUERIES = {
     "layout",
     "slots",
     "usage",
@@ -37,16 +38,12 @@ def guarded(name: str, function: Callable[..., T], *arguments: object) -> T:
         return function(*arguments)
     except (Violation, KeyboardInterrupt):
         raise
+    except BdbQuit:
+        raise KeyboardInterrupt from None
     except protocol.DeviceError as error:
         raise NoVerdict(str(error)) from error
     except BaseException as error:
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        raise Violation(
-            "CALL-1",
-            f"{name} raised {type(error).__name__}: {error}",
-            call=f"{name}({', '.join(map(brief, arguments))})",
-            where=f"{frame.filename}:{frame.lineno} in {frame.name}: {frame.line}",
-        ) from error
+        raise explain(name, arguments, error) from error
 
 
 def validated(call: str, answer: object) -> Any:
@@ -71,7 +68,7 @@ class Backend:
         self.slot_counts = [(p.pages + p.reserved) * p.slots_per_page for p in self.layout.pools]
 
     def call(self, method: str, *arguments: object) -> Any:
-        self.changes += method not in _QUERIES
+        self.changes += method not in QUERIES
         answer = guarded(method, getattr(self._manager, method), *arguments)
         if method not in validation.ANSWERS:
             return answer

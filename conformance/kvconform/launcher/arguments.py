@@ -30,6 +30,9 @@ class Arguments:
     profiles: Sequence[str] = ()
     files: Sequence[str] = ()
     """Scenario files, to run instead of the catalog."""
+    scenarios: Sequence[str] = ()
+    """Scenario files and folders, to run beside the catalog."""
+    keyword: str = ""
     required: Sequence[str] = ()
     """Profiles in which an unsupported case fails."""
     baseline: str | None = None
@@ -40,24 +43,28 @@ class Arguments:
     fuzz: float | None = None
     """How many seconds each worker explores, besides the cases."""
     workers: int | None = None
-    """`None` leaves it to the launcher."""
+    """`None` leaves it to the launcher. With 0 the cases run in the launcher's own process."""
+    captures: bool = True
+    pdb: bool = False
+    covered: Sequence[str] = ()
+    """Packages whose lines are counted."""
     exit_first: bool = False
     timeout: float = TIMEOUT
     load_timeout: float = LOAD_TIMEOUT
 
     def check(self) -> None:
-        if self.workers is not None and self.workers < 1:
-            raise UsageError(f"-n must be at least 1, not {self.workers}.")
+        if self.workers is not None and self.workers < 0:
+            raise UsageError(f"-n must be at least 0, not {self.workers}.")
         if not 0 <= self.seed < 2**63:
             raise UsageError(f"--seed must be from 0 to 2**63 - 1, not {self.seed}.")
         if self.update_baseline and self.baseline is None:
             raise UsageError("--update-baseline needs --baseline FILE.")
         if self.update_baseline and (
-            self.clauses or self.cases or self.profiles or self.exit_first
+            self.clauses or self.cases or self.profiles or self.keyword or self.exit_first
         ):
             raise UsageError(
                 "--update-baseline needs a run of every case. "
-                "Leave out --clause, --case, --profile and -x."
+                "Leave out --clause, --case, --profile, -k and -x."
             )
         if self.shard is not None and self.fuzz is not None:
             raise UsageError("--fuzz is no part of a gate, so it takes no --shard. Vary --seed.")

@@ -5,10 +5,10 @@ import signal
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvconform.launcher.journal import Died
+from kvconform.launcher.news import Died
 
 FRAME = re.compile(r'^  File "(?P<file>.*)", line (?P<line>\d+) in (?P<function>.*)$', re.MULTILINE)
-FRAMES_SHOWN = 6
+FRAMES_SHOWN = 8
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,7 @@ def cause_of(death: Died) -> Cause:
     return Cause(death.stacks.startswith("Timeout ("), _ending(death.status), _frames(death.stacks))
 
 
-def _ending(status: int | None) -> str:
-    if status is None:
-        return "ended"
+def _ending(status: int) -> str:
     if status >= 0:
         return f"exited with status {status}"
     return f"was killed by signal {-status} ({signal.strsignal(-status)})"

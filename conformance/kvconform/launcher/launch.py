@@ -1,42 +1,55 @@
 """A whole run, from the arguments to the report."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 from kvconform.launcher.arguments import Arguments, UsageError
 from kvconform.launcher.gate import baseline_of, mismatches
+from kvconform.launcher.harness import Harness
+from kvconform.launcher.news import Covered, Finished, LoadFailed
+from kvconform.launcher.pool import Pool
 from kvconform.launcher.progress import Progress
 from kvconform.launcher.selection import Selected, select
-from kvconform.launcher.session import start_session
 from kvconform.launcher.verdict import conclude, why_no_verdict
-from kvconform.launcher.workspace import Plan
+from kvconform.loading import LoadError
 from kvconform.report.baseline import Baseline, BaselineError, read_baseline, write_baseline
 from kvconform.report.model import BaselineReport, Report
 
 _MOST_CASES_FOR_ONE_WORKER = 1000
 
-OnProgress = Callable[[int, int], None]
-"""Told how many cases are done, and out of how many."""
+Meter = Callable[[], AbstractContextManager[Callable[[int, int], None]]]
+"""Gives a function that is told how many cases are done, and out of how many."""
 
 
-def launch(arguments: Arguments, on_progress: OnProgress) -> Report:
+def launch(arguments: Arguments, meter: Meter) -> Report:
     """Bad arguments, a bad adapter and Ctrl-C all give a report too, with the verdict `broken`."""
+    has_workers = not arguments.pdb and arguments.workers != 0
+    with Pool(captures=arguments.captures) if has_workers else nullcontext() as pool:
+        try:
+            arguments.check()
+            arguments = replace(arguments, workers=_workers(arguments) if pool else 0)
+            baseline = baseline_for(arguments)
+            progress = Progress(arguments, select(arguments, baseline), baseline)
+        except (UsageError, BaselineError) as error:
+            return no_verdict(arguments, str(error))
+        if pool:
+            with _interruptible(progress):
+                _run_in_workers(progress, pool, meter)
+    if progress.wants_debugger or not pool:
+        with _interruptible(progress):
+            _run_here(progress)
+    return finish(progress)
+
+
+@contextmanager
+def _interruptible(progress: Progress) -> Iterator[None]:
     try:
-        arguments.check()
-        arguments = replace(arguments, workers=arguments.workers or _usual_workers(arguments))
-        baseline = baseline_for(arguments)
-        progress = Progress(arguments, select(arguments, baseline), baseline)
-    except (UsageError, BaselineError) as error:
-        return no_verdict(arguments, str(error))
-    try:
-        # pytest-xdist replaces a dead worker, but can itself fall over when two die at once.
-        while not progress.over:
-            _run_session(progress, on_progress)
+        yield
     except KeyboardInterrupt:
         progress.problem = "The run was interrupted."
-    return finish(progress)
 
 
 def finish(progress: Progress) -> Report:
@@ -52,8 +65,10 @@ def no_verdict(arguments: Arguments, reason: str) -> Report:
     return conclude(progress)
 
 
-def _usual_workers(arguments: Arguments) -> int:
+def _workers(arguments: Arguments) -> int:
     """A second process pays for its own start only on a long run."""
+    if arguments.workers:
+        return arguments.workers
     is_long = arguments.fuzz or len(select(arguments).cases) > _MOST_CASES_FOR_ONE_WORKER
     return min(2, os.cpu_count() or 1) if is_long else 1
 
@@ -85,19 +100,33 @@ def _update_baseline(progress: Progress, file: str) -> Report:
     return report.model_copy(update={"baseline": baseline, "notes": [*accepted, *report.notes]})
 
 
-def _run_session(progress: Progress, on_progress: OnProgress) -> None:
-    done_before = len(progress.results)
-    progress.new_session()
-    with start_session(Plan(progress.arguments, progress.remaining(), Path.cwd())) as session:
-        for event in session.events():
-            progress.note(event)
-            on_progress(len(progress.results), len(progress.selected.cases))
-            if progress.over:
+def _run_in_workers(progress: Progress, pool: Pool, meter: Meter) -> None:
+    with meter() as show:
+        for news in pool.news(progress.arguments, progress.selected.cases):
+            progress.note(news)
+            show(len(progress.results), len(progress.selected.cases))
+            if progress.is_cut_short or progress.wants_debugger:
                 break
-        if progress.complete:
-            session.let_finish()
-        elif not progress.over and len(progress.results) == done_before:
-            progress.problem = (
-                f"The workers gave no result for {progress.remaining()[0]}. "
-                f"pytest's last words were:\n{session.log()}"
-            )
+
+
+def _run_here(progress: Progress) -> None:
+    """With no isolation and no time-out, and with the terminal left to the adapter."""
+    try:
+        harness = Harness(progress.arguments)
+    except (LoadError, UsageError) as error:
+        progress.note(LoadFailed(str(error)))
+        return
+    progress.note(harness.loaded)
+    for case in progress.remaining():
+        progress.note(Finished(result := harness.run(case)))
+        if (
+            progress.arguments.pdb
+            and result.findings
+            and progress.gate.apply(result).outcome == "failed"
+        ):
+            from kvconform.launcher.debugging import debug
+
+            debug(progress.selected.cases[case], harness.subject, result.findings[0])
+        if progress.is_cut_short:
+            break
+    progress.note(Covered(harness.coverage.stop() if harness.coverage else {}))

@@ -6,14 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from kvconform.launcher.arguments import Arguments, UsageError, parse_shard
-from kvconform.launcher.journal import Finished, Loaded
 from kvconform.launcher.launch import baseline_for, finish, no_verdict
+from kvconform.launcher.news import Finished, Loaded
 from kvconform.launcher.progress import Progress
 from kvconform.launcher.selection import Selected, select
 from kvconform.report.baseline import BaselineError
+from kvconform.report.files import ReportError, read_report
 from kvconform.report.model import CaseReport, Report
 from kvconform.results import CaseResult, Finding
 
@@ -27,7 +26,7 @@ _MUST_AGREE = (
     "capabilities",
     "block_sizes",
 )
-_FILTERS = ("clauses", "cases", "profiles")
+_FILTERS = ("clauses", "cases", "profiles", "keyword", "scenarios")
 
 
 def merge(paths: Sequence[Path], gate: Arguments) -> Report:
@@ -42,17 +41,17 @@ def merge(paths: Sequence[Path], gate: Arguments) -> Report:
         progress = Progress(
             arguments, _selected(arguments, shards.values()), baseline_for(arguments)
         )
-    except (UsageError, BaselineError) as error:
+    except (UsageError, BaselineError, ReportError) as error:
         return no_verdict(arguments, str(error))
     for file, shard in shards.items():
         subject = shard.implementation
         declared = shard.capabilities, shard.block_sizes, shard.warnings, None, shard.connector
-        progress.loaded = Loaded("", subject.name, subject.version, *declared)
+        progress.loaded = Loaded(subject.name, subject.version, *declared)
         progress.earlier_traits += [{k: v} for k, values in shard.traits.items() for v in values]
         progress.hits.update(shard.hits.model_dump())
         progress.allowances.update(shard.allowances)
         for case in shard.cases:
-            progress.note(Finished("", _before_the_gate(case, file.parent), case.output))
+            progress.note(Finished(_before_the_gate(case, file.parent), case.output))
     return finish(progress)
 
 
@@ -70,16 +69,7 @@ def _selected(arguments: Arguments, shards: Collection[Report]) -> Selected:
 
 
 def _read(file: Path) -> Report:
-    try:
-        report = Report.model_validate(json.loads(file.read_bytes()))
-    except OSError as error:
-        raise UsageError(f"{file}: {error.strerror}.") from error
-    except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"]))
-        raise UsageError(f"{file} is no report of version 1: {where}: {first['msg']}.") from error
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{file} is not valid JSON: {error}.") from error
+    report = read_report(file)
     if not report.selection.shard:
         raise UsageError(f"{file} is not the report of a run with --shard.")
     return report

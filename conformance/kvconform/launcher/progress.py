@@ -1,4 +1,4 @@
-"""Folds the journal into results, and decides when a run stops early."""
+"""Folds the workers' news into results, and decides when a run stops early."""
 
 from collections import Counter
 from typing import Any
@@ -6,14 +6,15 @@ from typing import Any
 from kvconform.launcher.arguments import Arguments
 from kvconform.launcher.crash_report import Cause, cause_of
 from kvconform.launcher.gate import Gate
-from kvconform.launcher.journal import Died, Event, Finished, Loaded, LoadFailed, Loading, Started
+from kvconform.launcher.news import AtBreakpoint, Covered, Died, Finished, Loaded, LoadFailed, News
 from kvconform.launcher.selection import Selected
 from kvconform.report.baseline import Baseline
-from kvconform.results import CaseResult, Finding
+from kvconform.results import CaseResult, Finding, Lines
 
 RETURNS_CLAUSE = "CALL-1"
 MOST_TIMEOUTS = 3
 MOST_DEATHS = 25
+MOST_FAILED_CREATIONS = 12
 
 
 class Progress:
@@ -35,7 +36,10 @@ class Progress:
         """Why there can be no verdict."""
         self.stopped: str | None = None
         """Why a run that has already failed was cut short."""
-        self._activity: dict[str, Loading | Started] = {}
+        self.lines: dict[str, Lines] = {}
+        self.wants_debugger = False
+        self._failed_creations = 0
+        self._has_made_a_manager = False
         self._timeouts = 0
         self._deaths = 0
 
@@ -44,30 +48,28 @@ class Progress:
         return 0 < len(self.results) == len(self.selected.cases)
 
     @property
-    def over(self) -> bool:
-        return self.complete or self.problem is not None or self.stopped is not None
+    def is_cut_short(self) -> bool:
+        return self.problem is not None or self.stopped is not None
 
     def remaining(self) -> list[str]:
         return [case for case in self.selected.cases if case not in self.results]
 
-    def new_session(self) -> None:
-        """Workers' names start afresh in each session."""
-        self._activity.clear()
-
-    def note(self, event: Event) -> None:
-        match event:
-            case Loading() | Started():
-                self._activity[event.worker] = event
+    def note(self, news: News) -> None:
+        match news:
             case Loaded():
-                del self._activity[event.worker]
-                self.loaded = event
-            case LoadFailed():
-                self.problem = event.message
-            case Finished():
-                self._activity.pop(event.worker, None)
-                self._record(event.result, event.output)
+                self.loaded = news
+            case LoadFailed(message):
+                self.problem = message
+            case Finished(result, output):
+                self._record(result, output)
+            case Covered(files):
+                for file, (statements, missed) in files.items():
+                    earlier = self.lines[file].missed if file in self.lines else missed
+                    self.lines[file] = Lines(statements, missed & earlier)
+            case AtBreakpoint():
+                self.wants_debugger = True
             case Died():
-                self._bury(event)
+                self._bury(news)
 
     def _record(self, result: CaseResult, output: str) -> None:
         if result.id in self.results:
@@ -78,22 +80,27 @@ class Progress:
         self.allowances.update(result.allowances)
         if result.outcome == "error":
             self.problem = f"{result.reason}\n  in the case {result.id}"
-        elif self.gate.apply(result).outcome == "failed" and self.arguments.exit_first:
+        self._has_made_a_manager |= result.traits is not None
+        if self.gate.apply(result).outcome == "failed":
+            self._note_failure(result)
+
+    def _note_failure(self, result: CaseResult) -> None:
+        self._failed_creations += any(f.message.startswith("create ") for f in result.findings)
+        if self.arguments.exit_first:
             self._stop("-x stops at the first failure")
+        elif self._failed_creations >= MOST_FAILED_CREATIONS and not self._has_made_a_manager:
+            self._stop("`create` has failed every time")
 
     def _bury(self, death: Died) -> None:
         cause = cause_of(death)
-        match self._activity.pop(death.worker, None):
-            case Started(case=case):
-                result = self._fatal_result(case, cause)
-                self._record(result, death.output)
-                if self.gate.apply(result).outcome == "known_failure":
-                    return
-            case Loading():
-                self.problem = self._fatal_load(cause, death.output)
-            case None:
-                # No case is to blame, yet something in that process went badly wrong.
-                self.problem = f"A worker {cause.ending} outside any case.\n{death.output}".strip()
+        if death.case:
+            self._record(result := self._fatal_result(death.case, cause), death.output)
+            if self.gate.apply(result).outcome == "known_failure":
+                return
+        elif death.was_loading:
+            self.problem = self._fatal_load(cause, death.output)
+        else:  # No case is to blame, yet something in that process went badly wrong.
+            self.problem = f"A worker {cause.ending} outside any case.\n{death.output}".strip()
         self._timeouts += cause.timed_out
         self._deaths += not cause.timed_out
         if self._timeouts >= MOST_TIMEOUTS:

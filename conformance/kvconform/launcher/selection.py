@@ -1,12 +1,13 @@
 """Which cases the arguments mean."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kvconform.catalog import catalog, load_case
 from kvconform.fuzz.exploration import exploration_cases
 from kvconform.launcher.arguments import Arguments, UsageError, nearest, parse_shard
+from kvconform.launcher.keywords import matcher
 from kvconform.report.baseline import Baseline
 from kvconform.scenario.loading import ScenarioError
 from kvconform.sim.case import Case
@@ -28,10 +29,10 @@ def select(arguments: Arguments, baseline: Baseline | None = None) -> Selected:
     if arguments.files:
         return _from_files(arguments.files)
 
-    everything = [
-        *catalog(),
-        *exploration_cases(arguments.fuzz or 0, arguments.workers or 1),
-    ]
+    own = _from_files(file for path in arguments.scenarios for file in _files_in(Path(path)))
+    exploration = exploration_cases(arguments.fuzz or 0, arguments.workers or 1)
+    everything = [*catalog(), *own.cases.values(), *exploration]
+    matches = matcher(arguments.keyword)
     _require_known("clause", arguments.clauses, CLAUSES)
     _require_known("profile", [*arguments.profiles, *arguments.required], PROFILES)
     _require_known("case", arguments.cases, {name for case in everything for name in _names(case)})
@@ -44,12 +45,14 @@ def select(arguments: Arguments, baseline: Baseline | None = None) -> Selected:
         if _admits(arguments.clauses, case.clauses)
         and _admits(arguments.profiles, [case.profile])
         and _admits(arguments.cases, _names(case))
+        and (not arguments.keyword or matches(" ".join([case.id, *case.clauses])))
     }
     if not cases:
         asked = {
             "--clause": arguments.clauses,
             "--profile": arguments.profiles,
             "--case": arguments.cases,
+            "-k": [arguments.keyword] * bool(arguments.keyword),
         }
         flags = [f"{flag}={value}" for flag, values in asked.items() for value in values]
         raise UsageError(f"No case matches {' '.join(flags)}.")
@@ -60,7 +63,13 @@ def select(arguments: Arguments, baseline: Baseline | None = None) -> Selected:
                 f"--shard={arguments.shard} makes more shards than the {len(cases)} cases."
             )
         cases = dict(list(cases.items())[index - 1 :: count])
-    return Selected(cases, whole=cases.keys() >= {case.id for case in usual})
+    return Selected(cases, own.files, whole=cases.keys() >= {case.id for case in usual})
+
+
+def _files_in(path: Path) -> list[str]:
+    if not (files := sorted(path.rglob("*.json")) if path.is_dir() else [path]):
+        raise UsageError(f"--scenarios: {path} has no .json file.")
+    return list(map(str, files))
 
 
 def _from_files(files: Iterable[str]) -> Selected:
@@ -69,7 +78,7 @@ def _from_files(files: Iterable[str]) -> Selected:
     except ScenarioError as error:
         raise UsageError(str(error)) from error
     return Selected(
-        cases={case.id: case for case in loaded.values()},
+        cases={case.id: replace(case, is_thorough=False) for case in loaded.values()},
         files={case.id: file for file, case in loaded.items()},
     )
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 from dataclasses import asdict
+from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 from kvconform import __version__
@@ -12,6 +14,7 @@ from kvconform.report.model import (
     BaselineReport,
     CaseReport,
     ClauseText,
+    FileCoverage,
     FindingReport,
     Hits,
     Identity,
@@ -19,7 +22,7 @@ from kvconform.report.model import (
     Selection,
     Verdict,
 )
-from kvconform.results import CaseResult
+from kvconform.results import CaseResult, Lines
 from kvconform.runner import by_reference
 from kvconform.spec import CLAUSES
 
@@ -70,6 +73,8 @@ def _report(progress: Progress) -> Report:
             cases=list(arguments.cases),
             profiles=list(arguments.profiles),
             files=list(arguments.files),
+            keyword=arguments.keyword,
+            scenarios=list(arguments.scenarios),
             shard=arguments.shard or "",
         ),
         clauses={
@@ -80,13 +85,34 @@ def _report(progress: Progress) -> Report:
         cases=[_case_report(result, progress) for result in results],
         hits=Hits(**progress.hits),
         allowances=dict(sorted(progress.allowances.items())),
+        coverage={_shown(file): _coverage(lines) for file, lines in sorted(progress.lines.items())},
         required=list(arguments.required),
         warnings=list(loaded.warnings) if loaded else [],
         notes=[
             f"--require={profile} checked nothing: no selected case is in that profile."
             for profile in arguments.required
             if profiles and profile not in profiles
-        ],
+        ]
+        + ["--cov found no Python file of that name."]
+        * bool(arguments.covered and progress.complete and not progress.lines),
+    )
+
+
+def _shown(file: str) -> str:
+    return str(
+        path.relative_to(Path.cwd()) if (path := Path(file)).is_relative_to(Path.cwd()) else path
+    )
+
+
+def _coverage(lines: Lines) -> FileCoverage:
+    runs = [
+        list(run)
+        for is_missed, run in groupby(lines.statements, lines.missed.__contains__)
+        if is_missed
+    ]
+    spans = (f"{run[0]}-{run[-1]}" if len(run) > 1 else f"{run[0]}" for run in runs)
+    return FileCoverage(
+        statements=len(lines.statements), missed=len(lines.missed), lines=", ".join(spans)
     )
 
 

@@ -6,13 +6,34 @@ import re
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
+from kvconform.jsonfiles import UnreadableError, read_json
 from kvconform.report.junit import junit
 from kvconform.report.markdown import summary
 from kvconform.report.model import Report
 from kvconform.report.pages import badge, page
 
 _SCENARIO_SUFFIX = ".scenario.json"
+_MAX_BYTES = 2**29
 _VIEWS = {"junit.xml": junit, "summary.md": summary, "badge.svg": badge, "index.html": page}
+
+
+class ReportError(Exception):
+    """The file cannot be read as a report. The message says why."""
+
+
+def read_report(path: Path) -> Report:
+    """From its folder, or its file."""
+    file = path / "report.json" if path.is_dir() else path
+    try:
+        return Report.model_validate(read_json(file, _MAX_BYTES))
+    except UnreadableError as error:
+        raise ReportError(f"{file}: {error}.") from None
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))
+        raise ReportError(f"{file} is no report of version 1: {where}: {first['msg']}.") from None
 
 
 def write_report(report: Report, folder: Path) -> None:

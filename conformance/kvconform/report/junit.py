@@ -33,6 +33,7 @@ def junit(report: Report) -> str:
         group.set("tests", str(len(group.findall(".//testcase"))))
         for attribute, tag in ("failures", "failure"), ("errors", "error"), ("skipped", "skipped"):
             group.set(attribute, str(len(group.findall(f".//{tag}"))))
+    del root.attrib["skipped"]  # Jenkins's schema has it only on a suite.
     indent(root)
     return _NOT_XML.sub("\ufffd", tostring(root, "unicode", xml_declaration=False)) + "\n"
 

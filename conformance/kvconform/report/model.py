@@ -1,8 +1,9 @@
 """The content of `report.json`."""
 
-from typing import Any, Literal
+import re
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 from pydantic.json_schema import SkipJsonSchema
 
 from kvconform.jsonfiles import DIALECT
@@ -18,6 +19,19 @@ _TRAITS_THAT_EXCUSE_HITS = (
     "spare_pages",
     "stops_at_forks",
 )
+_MOST_CHARACTERS = 4200
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def _legible(text: str) -> str:
+    """Its middle is cut out if it is long, and no character of it can act on a terminal."""
+    kept = _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+    half = _MOST_CHARACTERS // 2 - 20
+    return kept if len(kept) <= _MOST_CHARACTERS else f"{kept[:half]} [... cut ...] {kept[-half:]}"
+
+
+Text = Annotated[str, AfterValidator(_legible)]
+"""From an adapter."""
 
 
 class _Record(BaseModel):
@@ -25,8 +39,8 @@ class _Record(BaseModel):
 
 
 class Identity(_Record):
-    name: str
-    version: str
+    name: Text
+    version: Text
 
 
 class Selection(_Record):
@@ -39,6 +53,9 @@ class Selection(_Record):
     cases: list[str]
     profiles: list[str]
     files: list[str]
+    keyword: str = ""
+    scenarios: list[str] = Field(default_factory=list)
+    """The files and folders that were added to the suite's cases."""
     shard: str = ""
     """`I/N`, if this is one shard of those cases."""
 
@@ -52,8 +69,8 @@ class FindingReport(_Record):
     """One clause that did not hold."""
 
     clause: str
-    message: str
-    details: dict[str, str]
+    message: Text
+    details: dict[str, Text]
     """Labelled lines, in the order to show them."""
 
 
@@ -65,9 +82,9 @@ class CaseReport(_Record):
     outcome: Outcome
     findings: list[FindingReport] = Field(default_factory=list)
     """The violated MUST first, if there is one, then each SHOULD that was missed."""
-    reason: str = ""
+    reason: Text = ""
     """Why the case is unsupported, what the error was, or the baseline's reason for a failure."""
-    output: str = ""
+    output: Text = ""
     """The end of what the adapter printed, after a failure or an error."""
     rerun: str = ""
     """The shell command that runs this case alone, unless it passed or is unsupported."""
@@ -112,12 +129,19 @@ class Hits(_Record):
     exact_after_eviction: int = 0
 
 
+class FileCoverage(_Record):
+    statements: int
+    missed: int
+    lines: str
+    """Those that no case reached, such as `3, 10-14`."""
+
+
 class Report(_Record):
     """One run of kvconform."""
 
     version: Literal[1]
     verdict: Verdict
-    reason: str
+    reason: Text
     """Why there is no verdict, or why a failing run was cut short."""
     complete: bool
     """Whether every selected case has an outcome."""
@@ -144,10 +168,12 @@ class Report(_Record):
     hits: Hits = Hits()
     allowances: dict[str, int] = Field(default_factory=dict)
     """How often each allowance has excused the implementation."""
+    coverage: dict[str, FileCoverage] = Field(default_factory=dict)
+    """With `--cov`, by source file."""
     required: list[str] = Field(default_factory=list)
     """The profiles in which an unsupported case has failed instead."""
     baseline: BaselineReport | None = None
-    warnings: list[str] = Field(default_factory=list)
+    warnings: list[Text] = Field(default_factory=list)
     """What the adapter has to say, such as that the backend's version has not been tried."""
     notes: list[str] = Field(default_factory=list)
     """Remarks on the baseline and the required profiles, which do not affect the verdict."""

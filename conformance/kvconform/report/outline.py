@@ -1,6 +1,7 @@
 """What every view of a report says: the headline, the counts, and the findings by clause."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple, get_args
@@ -55,6 +56,23 @@ def by_clause(report: Report) -> dict[str, list[Sighting]]:
     for sightings in groups.values():
         sightings.sort(key=lambda s: (s.case.outcome != "failed", s.size))
     return dict(sorted(groups.items(), key=lambda item: report.clauses[item[0]].level != "MUST"))
+
+
+def by_cause(sightings: list[Sighting]) -> list[list[Sighting]]:
+    """Those that differ only in their numbers and in the request's name are taken for one."""
+    groups: dict[tuple[object, ...], list[Sighting]] = {}
+    for sighting in sightings:
+        case, (details, message) = (
+            sighting.case,
+            (sighting.finding.details, sighting.finding.message),
+        )
+        name = re.escape(details.get("request", "0").partition(",")[0])
+        pattern = details.get("where") or re.sub(rf"(?<!\w){name}(?!\w)|\d+", "#", message)
+        hints = details.get("declaring"), details.get("at fault")
+        groups.setdefault((case.outcome, case.new, case.reason, pattern, hints), []).append(
+            sighting
+        )
+    return list(groups.values())
 
 
 def caveats(report: Report) -> list[str]:

@@ -32,6 +32,7 @@ def show(report: Report, console: Console, errors: Console, folder: Path | None 
         console.print(_by_profile(report), soft_wrap=False)
         _show_hits(report, console)
         console.print()
+    _show_coverage(report, console)
     _show_known_failures(report, console)
     for (clause, _), sightings in _to_show_in_full(report).items():
         _show_clause(report, clause, sightings, console, folder)
@@ -65,6 +66,19 @@ def _show_hits(report: Report, console: Console) -> None:
             f"{hits.exact / hits.judged:.0%} of {hits.judged:,}, and {after:.0%} after eviction"
         )
         console.print(Text(f" Hits judged exactly: {shares}", "dim"))
+
+
+def _show_coverage(report: Report, console: Console) -> None:
+    if statements := sum(file.statements for file in report.coverage.values()):
+        reached = statements - sum(file.missed for file in report.coverage.values())
+        console.print(
+            f"Reached {reached:,} of {statements:,} statements ({reached / statements:.0%})."
+        )
+        for name, file in report.coverage.items():
+            if file.missed:
+                lines = "any" if file.missed == file.statements else file.lines
+                console.print(Text(f"  {name}: not {lines}"), soft_wrap=True)
+        console.print()
 
 
 def _to_show_in_full(report: Report) -> dict[tuple[str, bool], list[Sighting]]:

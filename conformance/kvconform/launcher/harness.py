@@ -1,0 +1,59 @@
+"""Loads the adapter once, and runs cases on it: in a worker, or with `-n 0` in the launcher."""
+
+import gc
+import json
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+
+from kvconform.driver.config import Subject
+from kvconform.fuzz.exploration import SLICE_SECONDS
+from kvconform.launcher.arguments import Arguments
+from kvconform.launcher.declarations import declaration_of
+from kvconform.launcher.line_coverage import LineCoverage
+from kvconform.launcher.news import Loaded
+from kvconform.launcher.selection import select
+from kvconform.loading import load_implementation
+from kvconform.results import CaseResult
+from kvconform.runner import run_and_reproduce, run_case
+from kvconform.sim.case import Case
+
+Deadline = Callable[[float], AbstractContextManager[object]]
+
+
+class Harness:
+    def __init__(self, arguments: Arguments, deadline: Deadline = nullcontext) -> None:
+        """Raises `LoadError` or `UsageError`."""
+        self._arguments, self._deadline = arguments, deadline
+        with deadline(arguments.load_timeout):
+            self._selected = select(replace(arguments, thorough=True, shard=None))
+            self.coverage = LineCoverage(arguments.covered) if arguments.covered else None
+            implementation = load_implementation(arguments.impl)
+            declared = declaration_of(implementation, arguments.options)
+        self.subject = Subject(
+            implementation, declared, arguments.options, arguments.device, arguments.seed
+        )
+        self.loaded = Loaded(
+            declared.name,
+            declared.version,
+            sorted(capability.value for capability in declared.capabilities),
+            None if declared.block_sizes is None else sorted(declared.block_sizes),
+            declared.warnings,
+            declared.device,
+            declared.connector,
+        )
+        gc.freeze()  # Collections need not walk the backend's modules and the catalog again.
+
+    def run(self, case_id: str) -> CaseResult:
+        case, blames = self._selected.cases[case_id], bool(self.subject.declaration.connector)
+        if case_id in self._selected.files:
+            result = self._run(case)
+        else:
+            result = run_and_reproduce(case, self._run, self._arguments.seed, blames=blames)
+        # Traits are the adapter's own objects, and the launcher must not import it to read them.
+        return replace(result, traits=json.loads(json.dumps(result.traits, default=str)))
+
+    def _run(self, case: Case) -> CaseResult:
+        exploring = SLICE_SECONDS if case.is_random and self._arguments.fuzz else 0
+        with self._deadline(self._arguments.timeout * case.patience + exploring):
+            return run_case(case, self.subject)

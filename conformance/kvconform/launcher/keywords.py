@@ -1,0 +1,36 @@
+"""`-k`: words joined by `and`, `or`, `not` and parentheses, as in pytest."""
+
+import ast
+import re
+from collections.abc import Callable
+
+from kvconform.launcher.arguments import UsageError
+
+_SYNTAX = {"and", "or", "not", "(", ")"}
+
+
+def matcher(expression: str) -> Callable[[str], bool]:
+    """A word matches a text that has it, in any case. It may hold `=`, `,` and brackets."""
+    tokens = re.findall(r"[()]|[^\s()]+", expression) or [""]
+    source = " ".join(token if token in _SYNTAX else f"({token.casefold()!r},)" for token in tokens)
+
+    def holds(node: ast.expr, text: str) -> bool:
+        match node:
+            case ast.Tuple([ast.Constant(str(word))]):
+                return word in text
+            case ast.UnaryOp(operand=operand):
+                return not holds(operand, text)
+            case ast.BoolOp(join, values):
+                found = [holds(value, text) for value in values]
+                return all(found) if isinstance(join, ast.And) else any(found)
+        raise SyntaxError
+
+    try:
+        tree = ast.parse(source, mode="eval").body
+        holds(tree, "")
+    except (SyntaxError, RecursionError, MemoryError):
+        message = (
+            f"-k takes words joined by `and`, `or`, `not` and parentheses, not {expression!r}."
+        )
+        raise UsageError(message) from None
+    return lambda text: holds(tree, text.casefold())
