@@ -15,6 +15,9 @@ PUBLIC = {
         Scope Setup Speculating Stats Stored Suspending TableUpdate Tables Timed Timing Traits
         Usage Entries Transferring Forking SpeculatingOnTrees Updating
     """,
+    "kvconform.testing": """
+        Advisory Case Sim cases check story
+    """,
     "kvref": """
         CommittedBlockRecord Compressed ConnectorError Copy DuplicateRequestError FullAttention
         InvalidRequestError InvalidSetupError KVCacheError KVCacheManager Layer LlmArgs Media

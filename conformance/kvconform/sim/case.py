@@ -61,6 +61,9 @@ class Case:
     conditions: str = ""
     """What a finding should say of the form in which the case ran."""
 
+    def __str__(self) -> str:
+        return self.id
+
     @property
     def needs(self) -> frozenset[Capability]:
         """All that a backend must declare before it can run this case."""

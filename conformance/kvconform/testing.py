@@ -1,0 +1,83 @@
+"""The suite's cases, or your own stories, as ordinary pytest tests. See docs/pytest.md."""
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import cache, partial
+
+import pytest
+
+from kvconform.cases.registry import Story
+from kvconform.driver.config import Subject
+from kvconform.launcher.arguments import Arguments, UsageError
+from kvconform.launcher.declarations import declaration_of
+from kvconform.launcher.selection import select
+from kvconform.loading import load_implementation
+from kvconform.protocol import Capability, Implementation
+from kvconform.results import Finding
+from kvconform.runner import run_and_reproduce, run_case
+from kvconform.sim.case import Case
+from kvconform.sim.sim import Sim
+from kvconform.spec import CLAUSES
+
+__all__ = ["Advisory", "Case", "Sim", "cases", "check", "story"]
+
+
+class Advisory(UserWarning):
+    """A SHOULD was missed."""
+
+
+def cases(
+    *,
+    profiles: Iterable[str] = (),
+    clauses: Iterable[str] = (),
+    keyword: str = "",
+    scenarios: Iterable[str] = (),
+    thorough: bool = False,
+) -> list[Case]:
+    """Those that `kvconform run` selects with the options of these names. `str` gives an id."""
+    narrowing = {"profiles": [*profiles], "clauses": [*clauses], "keyword": keyword}
+    arguments = Arguments("", scenarios=[*map(str, scenarios)], thorough=thorough)
+    try:
+        return list(select(replace(arguments, **narrowing)).cases.values())  # type: ignore[arg-type]
+    except UsageError as error:
+        raise ValueError(str(error)) from None
+
+
+def story(
+    script: Callable[..., None], *, needs: Iterable[Capability | str] = (), **parameters: object
+) -> list[Case]:
+    """A case for each combination of the parameters that are lists. `script` is given a `Sim`."""
+    needed = frozenset(map(Capability, needs))
+    return list(Story(script, ("KV-1",), needed, {}, parameters).cases())
+
+
+def check(
+    case: Case,
+    impl: str | Implementation,
+    options: Mapping[str, str] | None = None,
+    *,
+    device: str | None = None,
+    seed: int = 0,
+) -> None:
+    """Fail the test on a MUST, warn of a SHOULD, and skip it if the case is unsupported."""
+    __tracebackhide__ = True
+    implementation = _load(impl) if isinstance(impl, str) else impl
+    declared = declaration_of(implementation, options or {})
+    subject = Subject(implementation, declared, options or {}, device, seed)
+    result = run_and_reproduce(case, partial(run_case, subject=subject), seed)
+    if result.outcome == "unsupported":
+        pytest.skip(result.reason)
+    if result.outcome in ("failed", "error"):
+        pytest.fail(result.reason or _text(result.findings[0]), pytrace=False)
+    for finding in result.findings:
+        warnings.warn(Advisory(_text(finding)), stacklevel=2)
+
+
+_load = cache(load_implementation)
+
+
+def _text(finding: Finding) -> str:
+    details = (f"  {label}: {text}" for label, text in finding.details.items())
+    heading = f"{finding.clause}: {CLAUSES[finding.clause].text}"
+    return "\n".join([heading, f"  {finding.message}", *details])
