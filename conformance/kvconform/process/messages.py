@@ -9,7 +9,15 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_typ
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import AfterValidator, ConfigDict, Field, StrictBool, StrictInt, TypeAdapter
+from pydantic import (
+    AfterValidator,
+    ConfigDict,
+    Field,
+    StrictBool,
+    StrictInt,
+    TypeAdapter,
+    with_config,
+)
 from pydantic_core import to_json
 from typing_extensions import NotRequired, TypedDict
 
@@ -74,9 +82,7 @@ def _only(given: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
 
 
 def _object(name: str, forms: Mapping[str, Any]) -> Any:
-    form = TypedDict(name, forms)  # type: ignore[operator]
-    form.__pydantic_config__ = ConfigDict(extra="forbid")
-    return form
+    return with_config(ConfigDict(extra="forbid"))(TypedDict(name, forms))  # type: ignore[operator]
 
 
 class Call:
@@ -89,7 +95,10 @@ class Call:
         self.is_on_a_manager = interface not in (protocol.Implementation, protocol.Parsing)
 
     def named(self, arguments: Sequence[Any]) -> dict[str, Any]:
-        return dict(zip(self._hints, arguments, strict=False))
+        named = dict(zip(self._hints, arguments, strict=False))
+        return (
+            named | {"granted": grants_to_send(named["granted"])} if "granted" in named else named
+        )
 
     def read_arguments(self, named: object) -> list[Any]:
         valid = self._arguments.validator.validate_python(named)
@@ -128,9 +137,15 @@ def setup_to_send(setup: protocol.Setup) -> dict[str, Any]:
     return vars(setup) | derived | {"connector": setup.connector is not None}
 
 
+def grants_to_send(granted: Mapping[str, Any]) -> dict[str, Any]:
+    """Any other `range` is a sequence of numbers, and is sent whole."""
+    return {
+        name: [span.start, span.stop] if isinstance(span, range) and span.step == 1 else repr(span)
+        for name, span in granted.items()
+    }
+
+
 def _plain(value: Any) -> Any:
-    if isinstance(value, range):
-        return [value.start, value.stop] + [value.step] * (value.step != 1)
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, Mapping):
@@ -147,7 +162,8 @@ def json_schema() -> dict[str, Any]:
         _object("result", {"id": int, "result": Any}),
         _object("error", {"id": int, "error": str, "kind": kinds}),
     ]
-    adapters = {"line": TypeAdapter[Any](Union[tuple(messages)])}  # noqa: UP007
+    any_message: Any = Union[tuple(messages)]  # noqa: UP007
+    adapters = {"line": TypeAdapter[Any](any_message)}
     adapters |= {f"{call.name}_result": call.result for call in calls}
     found, shared = TypeAdapter.json_schemas([(k, "validation", v) for k, v in adapters.items()])
     schemas = {name: schema for (name, _), schema in found.items()}

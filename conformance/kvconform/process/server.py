@@ -9,9 +9,9 @@ from dataclasses import replace
 from typing import Any
 
 from kvconform.loading import load_implementation
-from kvconform.process.messages import TO_PROGRAM, TO_SUITE, VERSION, line_of
+from kvconform.process.messages import TO_PROGRAM, TO_SUITE, VERSION, grants_to_send, line_of
 from kvconform.process.peer import MalformedError, Message, Peer
-from kvconform.protocol import DeviceError, Finished
+from kvconform.protocol import DeviceError, Finished, Reservation
 
 
 class RemoteConnector:
@@ -77,6 +77,8 @@ class Server(Peer):
         if call.name == "close":
             del self._managers[number]
         result = getattr(target, call.name)(*arguments)
+        if isinstance(result, Reservation):
+            return replace(result, granted=grants_to_send(result.granted))
         if call.name == "take_events":
             return [_with_plain_ids(event) for event in result]
         return result if call.has_result else None
