@@ -8,9 +8,12 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
 import nox
 from nox.command import CommandFailed
@@ -28,63 +31,28 @@ TORCH_CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 
 
 @dataclass(frozen=True)
-class Backend:
-    """A real backend, with just enough installed to run its cache manager on the CPU."""
+class Engine:
+    """The content of an `engine.toml`, which backends/README.md describes."""
 
-    with_dependencies: str
-    without_dependencies: str
-    runs: dict[str, list[str]]
-    """The arguments of the run for each baseline in `backends/NAME/`."""
+    folder: Path
+    package: str
+    version: str
+    dependencies: str = ""
+    bare: str = ""
+    arguments: str = ""
+    options: dict[str, str] = field(default_factory=dict)
+    releases: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
-BACKENDS = {
-    "sglang": Backend(
-        with_dependencies="""
-            transformers==5.19.0 pydantic msgspec orjson psutil pyzmq requests aiohttp pillow
-            pybase64 openai fastapi ipython dill sentencepiece==0.2.1 gguf einops loguru
-            triton==3.9.0 partial-json-parser
-        """,
-        without_dependencies="""
-            sglang==0.5.23 compressed-tensors==0.18.0 xgrammar==0.2.7 apache-tvm-ffi==0.1.11
-        """,
-        # Its longest cases pass the default limit on a busy machine.
-        runs={
-            "baseline.json": ["--timeout=120"],
-            "baseline-any-chunks.json": ["--timeout=120", "--impl-option=chunks=any"],
-            "baseline-python.json": ["--timeout=120", "--impl-option=core=python"],
-        },
-    ),
-    "transformers": Backend(
-        with_dependencies="transformers==5.19.0 psutil",
-        without_dependencies="",
-        runs={"baseline.json": []},
-    ),
-    "vllm": Backend(
-        with_dependencies="""
-            transformers==5.19.0 pydantic msgspec cbor2 xxhash psutil pyzmq cachetools requests
-            aiohttp pillow pybase64 openai oss-harmony fastapi uvloop py-cpuinfo cloudpickle
-            partial-json-parser prometheus_client einops
-        """,
-        without_dependencies="""
-            vllm==0.33.0 xgrammar==0.2.8 apache-tvm-ffi==0.1.11 llguidance==1.7.6
-        """,
-        runs={
-            "baseline.json": ["--require=core"],
-            "baseline-prompt-end.json": ["--require=core", "--impl-option=retention=prompt_end"],
-            "baseline-async.json": ["--require=core", "--impl-option=scheduling=async"],
-            "baseline-manager.json": ["--require=core", "--impl-option=driver=manager"],
-        },
-    ),
+ENGINES = {
+    file.parent.name: Engine(file.parent, **nox.project.load_toml(file))
+    for file in sorted(ROOT.glob("backends/*/engine.toml"))
 }
-LMCACHE = Backend(
-    with_dependencies="""
-        aiofile aiofiles blake3 cryptography httpx numba nvtx opentelemetry-api opentelemetry-sdk
-        opentelemetry-exporter-prometheus redis sortedcontainers uvicorn
-    """,
-    without_dependencies="lmcache==0.5.6",
-    runs={},
-)
-HICACHE = "ninja setproctitle"
+CONNECTOR_DEPENDENCIES = """
+    aiofile aiofiles blake3 cryptography httpx ninja numba nvtx opentelemetry-api opentelemetry-sdk
+    opentelemetry-exporter-prometheus redis setproctitle sortedcontainers uvicorn
+"""
+LMCACHE = "lmcache==0.5.6"
 NO_USAGE_REPORTS = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
 
 EXAMPLES = {
@@ -166,37 +134,71 @@ def mutation(session: nox.Session) -> None:
 
 @nox.session
 def backends(session: nox.Session) -> None:
-    """Install real backends and run the suite on them: `-- [NAME...] [--brief] [ARGS]`."""
-    arguments = [argument for argument in session.posargs if argument != "--brief"]
-    is_brief = "--brief" in session.posargs
-    names = []
-    while arguments and not arguments[0].startswith("-"):
-        names.append(arguments.pop(0))
-    if unknown := [name for name in names if name not in BACKENDS]:
-        session.error(f"No backend is called {unknown[0]!r}. There is: {', '.join(BACKENDS)}.")
-    for name in names or BACKENDS:
-        backend = BACKENDS[name]
-        environment = backend_environment(session, name)
-        command = [environment.python.with_name("kvconform"), "run", f"--impl={name}", "-n", "2"]
-        folder = ROOT / "backends" / name
-        with session.chdir(session.invoked_from):
-            for baseline, options in backend.runs.items():
-                gate = f"--baseline={folder / baseline}"
-                part = [f"--shard=1/{2 if baseline == 'baseline.json' else 12}"] * is_brief
-                session.run(*command, *options, gate, *part, *arguments, env=NO_USAGE_REPORTS)
-        # Each script shows a bug with the backend's calls alone, and fails once the bug is gone.
+    """Install real engines and run the suite on them: `-- [NAME...] [--brief] [ARGS]`."""
+    engines, arguments = chosen_engines(session)
+    is_brief = "--brief" in arguments
+    arguments = [argument for argument in arguments if argument != "--brief"]
+    for engine in engines:
+        python = backend_environment(session, engine.folder.name).python
+        gate(session, python, engine, "baseline.json", [*["--shard=1/3"] * is_brief, *arguments])
+        for name, option in engine.options.items():
+            own = [f"--impl-option={option}", *["--shard=1/24"] * is_brief]
+            gate(session, python, engine, f"baseline-{name}.json", [*own, *arguments])
+        # Each script shows a bug with the engine's calls alone, and fails once the bug is gone.
+        folder = engine.folder
         for script in sorted(folder.glob("_all.py")) or sorted(folder.glob("[!_]*.py")):
-            session.run(environment.python, script, env=NO_USAGE_REPORTS)
-        for test in ROOT.glob(f"tests/backends/test_{name}.py"):
-            session.run(environment.python, "-m", "pytest", "-q", test, env=NO_USAGE_REPORTS)
+            session.run(python, script, env=NO_USAGE_REPORTS)
+        for test in ROOT.glob(f"tests/backends/test_{folder.name}.py"):
+            session.run(python, "-m", "pytest", "-q", test, env=NO_USAGE_REPORTS)
+
+
+@nox.session
+def releases(session: nox.Session) -> None:
+    """Run the suite on each listed release of an engine: `-- [NAME[==VERSION]...] [ARGS]`."""
+    engines, arguments = chosen_engines(session)
+    for engine in engines:
+        name = engine.folder.name
+        asked = [
+            word.partition("==")[2] for word in session.posargs if word.startswith(f"{name}==")
+        ]
+        environment = backend_environment(session, name)
+        for version in asked or engine.releases:
+            packages = [f"{engine.package}=={version}"]
+            packages += engine.releases.get(version, {}).get("bare", "").split()
+            path = environment.install_apart(*packages)
+            baseline = "baseline.json" if version == engine.version else f"releases/{version}.json"
+            gate(session, environment.python, engine, baseline, arguments, PYTHONPATH=str(path))
+
+
+def chosen_engines(session: nox.Session) -> tuple[list[Engine], list[str]]:
+    """Those that the arguments begin with, or else all, and the other arguments."""
+    words = list(takewhile(lambda word: not word.startswith("-"), session.posargs))
+    names = dict.fromkeys(word.partition("==")[0] for word in words)
+    if unknown := [name for name in names if name not in ENGINES]:
+        session.error(f"No engine is called {unknown[0]!r}. There is: {', '.join(ENGINES)}.")
+    return [ENGINES[name] for name in names or ENGINES], session.posargs[len(words) :]
+
+
+def gate(
+    session: nox.Session, python: Path, engine: Engine, file: str, arguments: list[str], **env: str
+) -> None:
+    """A run against the baseline in this file, if there is one yet or it is to be written."""
+    baseline, is_updating = engine.folder / file, "--update-baseline" in arguments
+    with tempfile.TemporaryDirectory() as report, session.chdir(session.invoked_from):
+        command = [python.with_name("kvconform"), "run", f"--impl={engine.folder.name}", "-n", "2"]
+        command += [f"--baseline={baseline}"] * (baseline.exists() or is_updating)
+        command += [*engine.arguments.split(), *arguments, *[f"--report={report}"] * is_updating]
+        session.run(*command, env=NO_USAGE_REPORTS | env)
+        if is_updating:
+            session.run(python, ROOT / "tools/results.py", baseline, report)
 
 
 @nox.session
 def connectors(session: nox.Session) -> None:
     """Install real connectors and their servers, and test them: `-- [NAME...] [ARGS]`."""
     environment = backend_environment(session, "sglang", "vllm")
-    environment.install(*LMCACHE.with_dependencies.split(), *HICACHE.split())
-    environment.install("--no-deps", LMCACHE.without_dependencies)
+    environment.install(*CONNECTOR_DEPENDENCIES.split())
+    environment.install("--no-deps", LMCACHE)
     redis = ROOT / ".nox" / "redis"
     if not (shutil.which("redis-server") or redis.exists()):
         create = ["create", "--yes", f"--prefix={redis}", "--channel=conda-forge", "redis-server"]
@@ -267,10 +269,11 @@ def models(session: nox.Session) -> None:
 
 def backend_environment(session: nox.Session, *names: str) -> "Environment":
     environment = Environment(session, "-".join(names), sys.executable, linked=[])
-    for backend in (BACKENDS[name] for name in names):
-        environment.install("-e", str(ROOT), *backend.with_dependencies.split())
-        if backend.without_dependencies:
-            environment.install("--no-deps", *backend.without_dependencies.split())
+    for engine in (ENGINES[name] for name in names):
+        environment.install("-e", str(ROOT), *engine.dependencies.split())
+        environment.install(
+            "--no-deps", f"{engine.package}=={engine.version}", *engine.bare.split()
+        )
     return environment
 
 
@@ -319,6 +322,12 @@ class Environment:
         if not done.exists():
             self._pip_install(*arguments)
             done.touch()
+
+    def install_apart(self, *packages: str) -> Path:
+        """Without their dependencies, in a folder to put ahead of the others on `PYTHONPATH`."""
+        folder = self._folder / "apart" / digest(*packages)
+        self.install("--no-deps", "--upgrade", f"--target={folder}", *packages)
+        return folder
 
     def _stamp(self, kind: str, *inputs: str) -> Path:
         return self._folder / f".{kind}-{digest(*inputs)}"

@@ -13,6 +13,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import results
+
 FOLDER = Path(__file__).resolve().parents[1] / "backends" / "connectors"
 HOST = "127.0.0.1"
 START_SECONDS = 120
@@ -129,8 +131,12 @@ def gate(name: str, arguments: list[str]) -> int:
     ):
         options = [f"--impl-option={k}={v}" for k, v in (run.options | addresses).items()]
         command = [sys.executable, "-m", "kvconform", "run", f"--impl={run.impl}", *options]
-        status = subprocess.call([*command, f"--baseline={baseline}", *run.flags, *arguments])
-    if addresses and "--update-baseline" in arguments and baseline.exists():
+        command += [f"--baseline={baseline}", *run.flags, *arguments]
+        is_updating = "--update-baseline" in arguments
+        status = subprocess.call(command + [f"--report={folder}/report"] * is_updating)
+        if is_updating and not status:
+            results.record(baseline, Path(folder, "report"))
+    if addresses and is_updating and baseline.exists():
         # The next run has other ports and folders.
         document = json.loads(baseline.read_text()) | {"options": None}
         baseline.write_text(json.dumps(document, indent=1, ensure_ascii=False) + "\n")

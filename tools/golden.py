@@ -6,8 +6,9 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-import backend_table
+import connector_table
 import covering
+import results_page
 from kvconform.config import golden as config
 from kvconform.config import manifest
 from kvconform.process import messages
@@ -30,10 +31,10 @@ def config_page() -> str:
     return f"{prose}{TABLES_MARK}\n{config.field_tables()}"
 
 
-def with_table(page: str, table: Callable[[Path], str], folder: str) -> Callable[[], str]:
+def with_table(page: str, table: Callable[[], str]) -> Callable[[], str]:
     def produce() -> str:
         before, _, after = (ROOT / page).read_text(encoding="utf-8").split(TABLE_MARK)
-        return TABLE_MARK.join([before, f"\n{table(ROOT / folder)}\n", after])
+        return TABLE_MARK.join([before, f"\n{table()}\n", after])
 
     return produce
 
@@ -51,9 +52,10 @@ GENERATED: dict[str, Callable[[], str]] = {
     MANIFEST: lambda: config.manifest().text(),
     "golden/conditions.json": covering.text,
     "docs/config.md": config_page,
-    "docs/backends.md": with_table("docs/backends.md", backend_table.table, "backends"),
+    "README.md": with_table("README.md", results_page.summary),
+    "docs/results.md": results_page.page,
     "docs/connectors.md": with_table(
-        "docs/connectors.md", backend_table.connector_table, "backends/connectors"
+        "docs/connectors.md", lambda: connector_table.table(ROOT / "backends/connectors")
     ),
     "schemas/kv_cache_config.schema.json": as_json(config.cache_schema),
     "schemas/llm_args.schema.json": as_json(config.llm_args_schema),

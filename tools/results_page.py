@@ -1,0 +1,100 @@
+"""docs/results.md, and its summary in the README, from the results and baselines of backends/."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from packaging.version import Version
+
+from kvconform.report.baseline import read_baseline
+from kvconform.spec import CLAUSES, PROFILES
+from results import BACKENDS, Run, runs_of
+
+_INTRODUCTION = """\
+# Results
+
+<!-- Generated from backends/ by `nox -s golden`. -->
+
+Each row is a whole default run on unmodified code, on the CPU. A cell counts the cases that
+passed (✓), failed (✗) and were unsupported (○). Unsupported means that the adapter does not declare
+what the case needs: the engine may still have it. One bug can fail many cases, so the counts do not
+rank the engines. Each engine's page traces its failures.
+"""
+
+
+def page() -> str:
+    engines = [
+        [f"{_link(folder, '../')} {run['version']} {_options(run)}".strip(), *_cells(run)]
+        for folder in _engines()
+        for run in sorted(
+            runs_of(folder).values(), key=lambda r: (Version(r["version"]), _options(r))
+        )
+    ]
+    connectors = [
+        [f"`{Path(name).stem}`", *_cells(run)]
+        for name, run in runs_of(BACKENDS / "connectors").items()
+    ]
+    head = [f"`{profile}`" for profile in PROFILES]
+    parts = [_INTRODUCTION, "## Engines\n", markdown([["", *head], *engines])]
+    parts += ["## Connectors\n", "Only the cases with a store run on [these](connectors.md).\n"]
+    parts += [markdown([["", *head], *connectors]), *_by_release()]
+    return "\n".join(parts)
+
+
+def summary() -> str:
+    rows = [["Engine", "Releases run", "Newest: passed", "Failed", "Unsupported", "Bugs shown"]]
+    for folder in _engines():
+        runs = list(_releases(folder).values())
+        versions = " to ".join(dict.fromkeys([runs[0]["version"], runs[-1]["version"]]))
+        counts = sum(map(Counter, runs[-1]["profiles"].values()), Counter[str]())
+        newest = (f"{counts[kind]:,}" for kind in ("passed", "failed", "unsupported"))
+        bugs = str(len(list(folder.glob("[!_]*.py"))))
+        rows.append(
+            [_link(folder, ""), versions + f" ({len(runs)})" * (len(runs) > 1), *newest, bugs]
+        )
+    return markdown(rows)
+
+
+def markdown(rows: Sequence[Sequence[str]]) -> str:
+    head, *body = rows
+    return "".join(f"| {' | '.join(row)} |\n" for row in [head, ["---"] * len(head), *body])
+
+
+def _engines() -> list[Path]:
+    return [file.parent for file in sorted(BACKENDS.glob("*/engine.toml")) if runs_of(file.parent)]
+
+
+def _releases(folder: Path) -> dict[str, Run]:
+    """The runs with the default options, oldest first."""
+    plain = [(name, run) for name, run in runs_of(folder).items() if not run["options"]]
+    return dict(sorted(plain, key=lambda item: Version(item[1]["version"])))
+
+
+def _by_release() -> Iterator[str]:
+    for folder in (folder for folder in _engines() if len(_releases(folder)) > 1):
+        failures = {
+            run["version"]: Counter(e.clause for e in read_baseline(folder / name).known_failures)
+            for name, run in _releases(folder).items()
+        }
+        rows = [
+            [clause, *(str(counts[clause] or "") for counts in failures.values())]
+            for clause in CLAUSES
+            if any(clause in counts for counts in failures.values())
+        ]
+        yield f"## Failures of {folder.name}, by release\n"
+        yield f"[Its page](../backends/{folder.name}/README.md#releases) traces each change.\n"
+        yield markdown([["Clause", *failures], *rows])
+
+
+def _link(folder: Path, root: str) -> str:
+    return f"[{folder.name}]({root}backends/{folder.name}/README.md)"
+
+
+def _options(run: Run) -> str:
+    return " ".join(f"`{key}={value}`" for key, value in run["options"].items())
+
+
+def _cells(run: Run) -> Iterator[str]:
+    forms = {"passed": "{}\u00a0✓", "failed": "**{}\u00a0✗**", "unsupported": "{}\u00a0○"}
+    for counts in (run["profiles"].get(profile, {}) for profile in PROFILES):
+        yield " ".join(form.format(counts[kind]) for kind, form in forms.items() if kind in counts)
