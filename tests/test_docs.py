@@ -9,6 +9,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = [
     ROOT / "README.md",
     *ROOT.glob("examples/*/README.md"),
+    *ROOT.glob("backends/**/README.md"),
     *sorted((ROOT / "docs").glob("*.md")),
 ]
 

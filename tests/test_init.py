@@ -14,9 +14,9 @@ def files_of(project):
 def test_new_project_passes_through_its_own_nox_session(project):
     project.shell("kvconform init my_cache").expect(0, "wrote my_cache/kvconform_adapter.py")
     assert not any(b"naivekv" in text or b"mypkg" in text for text in files_of(project).values())
-    ran = project.shell(f"{sys.executable} -m nox -s conformance -- --require=core")
+    # test_releases makes a whole run of this manager.
+    ran = project.shell(f"{sys.executable} -m nox -s conformance -- --require=core --shard=1/4")
     ran.expect(0, "PASS my_cache")
-    assert "partial run" not in ran.output
 
 
 def test_workflow_passes_actionlint(project, program):
