@@ -46,7 +46,7 @@ def test_every_key_has_a_span_and_a_type():
         ("mixed_precision_first_n: 64", "1.4.0rc2 and later"),
         ("dtype: MIXED_nvfp4_fp8", "1.4.0rc4 and later"),
         ("block_reuse_config: {enable_branch_snapshot: true}", "1.4.0rc4 and later"),
-        ("remote_cache_config: {directory: /d}", "not known for 1.4.0rc5"),
+        ("remote_cache_config: {directory: /d}", "Nightly builds after 1.4.0rc4"),
         ("mamba_state_cache_interval: 256", "from 1.3.0rc24 on"),
     ],
 )

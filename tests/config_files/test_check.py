@@ -8,7 +8,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from kvconform.config.operator.sizing import first_value_over
+from kvconform.config.operator.findings import MAX_DEPTH, MAX_VALUES
+from kvconform.config.operator.search import Survey
+from kvconform.config.operator.sizing import refuse_oversized
+from kvconform.config.operator.sources import Source
 from kvref.config import UPSTREAM_VERSION
 
 BAD = "kv_cache_config:\n  # too small\n  tokens_per_block: 0\n"
@@ -142,17 +145,18 @@ def test_input_over_a_limit_gets_no_verdict(config, kind):
 
 
 @pytest.mark.skipif(not yaml.__with_libyaml__, reason="the quick count needs libyaml")
-@pytest.mark.parametrize("kind", ["size", "values", "aliases", "merges"])
+@pytest.mark.parametrize("kind", ["size", "values", "depth", "aliases", "merges"])
 def test_oversized_file_never_reaches_the_slow_parser(config, monkeypatch, kind):
     monkeypatch.delattr("kvconform.config.operator.parsing.YAML")
     text, phrase = OVER_LIMITS.get(kind, ("- 1\n" * 100_000, "100,000 values"))
     assert phrase in config.holding(text).only_problem(status=2)["message"]
 
 
-def test_quick_count_refuses_nothing_within_the_limit():
-    text = "a: &a [1, 2]\nb: *a\n"
-    assert first_value_over(text, 9) is None
-    assert first_value_over(text, 8) == (text.index("*") if yaml.__with_libyaml__ else None)
+def test_quick_pass_refuses_nothing_within_the_limits():
+    nine_values = Source("a: &a [1, 2]\nb: *a\n")
+    refuse_oversized(nine_values, MAX_VALUES - 9)
+    deepest = "[" * (MAX_DEPTH + 1) + "]" * (MAX_DEPTH + 1)
+    assert len(Survey(deepest).documents) == 1
 
 
 def test_unreadable_file_does_not_hide_the_others(config):

@@ -119,9 +119,9 @@ def _migrate_file(name: str, write: bool, release: Version | None) -> int:
 
 
 def _oldest_reader(spans: frozenset[Span]) -> str:
-    taken = f"the keys of the result are taken by {in_words(spans)}"
+    taken = f"the result's keys are taken by {in_words(spans)}"
     fitting = takers(spans)
-    return f"the oldest release known to read it is {fitting[0]}: {taken}" if fitting else taken
+    return f"{taken}, so the oldest release known to read it is {fitting[0]}" if fitting else taken
 
 
 def _diff(name: str, old: str, new: str) -> Iterator[str]:

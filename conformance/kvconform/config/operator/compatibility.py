@@ -149,6 +149,8 @@ def _subject(use: Use) -> str:
 
 
 def _fate(use: Use) -> str:
+    if use.span.first is None:
+        return f" Nightly builds after {use.span.before} have it."
     if not (rename := RENAMED.get(use.path)):
         return ""
     fate = f"renamed it to {dotted(rename.new)}" if rename.new else "removed it"

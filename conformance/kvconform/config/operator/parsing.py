@@ -19,7 +19,7 @@ from kvconform.config.operator.findings import (
 from kvconform.config.operator.kinds import template_in
 from kvconform.config.operator.nodes import Alias, Entry, Mapping, Node, Scalar, Sequence, resolve
 from kvconform.config.operator.scalars import placeholder_in
-from kvconform.config.operator.sizing import first_value_over
+from kvconform.config.operator.sizing import refuse_oversized, too_deep, too_many_values
 from kvconform.config.operator.sources import Source
 
 _CHARACTERS_PER_VALUE = 100
@@ -41,20 +41,12 @@ class Budget:
     def spend(self, values: int, source: Source, offset: int) -> None:
         self.spent += values
         if self.spent > MAX_VALUES:
-            raise _too_many_values(source, offset)
-
-
-def _too_many_values(source: Source, offset: int) -> NoVerdictError:
-    return NoVerdictError(
-        f"With its aliases expanded, the file is over the limit of {MAX_VALUES:,} values.",
-        source.file_line(offset),
-    )
+            raise too_many_values(source.file_line(offset))
 
 
 def parse(source: Source, budget: Budget, depth: int = 0) -> list[Node]:
     """The root of each document. `depth` is how deep the text itself lies in the file."""
-    if (offset := first_value_over(source.text, MAX_VALUES - budget.spent)) is not None:
-        raise _too_many_values(source, offset)
+    refuse_oversized(source, budget.spent)
     reader = YAML(typ="safe", pure=True)
     reader.version = (1, 1)
     try:
@@ -148,10 +140,7 @@ class _Builder:
         self.budget.spend(values, self.source, offset)
         self.deepest = max(self.deepest, depth)
         if depth > MAX_DEPTH:
-            raise NoVerdictError(
-                f"The file is nested deeper than the limit of {MAX_DEPTH} levels.",
-                self.source.file_line(offset),
-            )
+            raise too_deep(self.source.file_line(offset))
 
     def _alias(self, name: str, start: int, end: int, depth: int) -> Alias:
         anchored = self.anchors.get(name)

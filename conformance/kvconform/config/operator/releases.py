@@ -78,7 +78,7 @@ def takers(spans: Collection[Span]) -> list[Version]:
 
 def in_words(spans: Collection[Span]) -> str:
     """The releases that take all of these, and the ones of which it is not known."""
-    known, unknown = "no release that could be read", []
+    known, unknown = "no release for certain", []
     for answer, run in groupby(RELEASES, lambda release: all_cover(spans, release)):
         oldest, *others = run
         words = f"{oldest} to {others[-1]}" if others else str(oldest)

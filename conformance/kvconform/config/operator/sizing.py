@@ -1,21 +1,30 @@
-"""A quick count of a text's values, so that the slow parser never starts on too many."""
+"""A quick pass with libyaml, so that the slow parser never starts on a text over the limits."""
 
 import contextlib
 
 import yaml
 
-from kvconform.config.operator.findings import MAX_DEPTH
+from kvconform.config.operator.findings import MAX_DEPTH, MAX_VALUES, NoVerdictError
+from kvconform.config.operator.sources import Source
 
 
-def first_value_over(text: str, allowed: int) -> int | None:
-    """Its offset, with aliases expanded. None proves nothing: the parser still counts."""
+def too_many_values(line: int) -> NoVerdictError:
+    message = f"With its aliases expanded, the file is over the limit of {MAX_VALUES:,} values."
+    return NoVerdictError(message, line)
+
+
+def too_deep(line: int) -> NoVerdictError:
+    return NoVerdictError(f"The file is nested deeper than the limit of {MAX_DEPTH} levels.", line)
+
+
+def refuse_oversized(source: Source, count: int) -> None:
+    """`count` values came before this text. Passing proves nothing: the parser still counts."""
     if not yaml.__with_libyaml__:
-        return None
-    count = 0
+        return
     sizes: dict[str | None, int] = {}
     enclosing: list[tuple[str | None, int]] = []
     with contextlib.suppress(yaml.YAMLError, UnicodeError):
-        for event in yaml.parse(text, Loader=yaml.CSafeLoader):
+        for event in yaml.parse(source.text, Loader=yaml.CSafeLoader):
             if isinstance(event, yaml.ScalarEvent):
                 count += 1
                 sizes[event.anchor] = 1
@@ -27,8 +36,6 @@ def first_value_over(text: str, allowed: int) -> int | None:
             elif isinstance(event, yaml.CollectionEndEvent):
                 anchor, start = enclosing.pop()
                 sizes[anchor] = count - start
-            if count > allowed:
-                return int(event.start_mark.index)
-            if len(enclosing) > MAX_DEPTH:  # libyaml is quadratic in the depth
-                break
-    return None
+            if count > MAX_VALUES or len(enclosing) > MAX_DEPTH + 1:
+                line = source.file_line(event.start_mark.index if event.start_mark else 0)
+                raise too_many_values(line) if count > MAX_VALUES else too_deep(line)
