@@ -33,7 +33,7 @@ def every_victim_runs_to_its_end(sim: Sim, count: int, shared: bool) -> None:
 
 
 @reaches("no room", "decode into a new block")
-@case("KV-1", "KV-2", edge=EDGES, pages=[5, 6, 8])
+@case("KV-1", "KV-2", edge=EDGES, pages=[4, 5, 6])
 def twins_decode_alike_until_the_pool_is_full(sim: Sim, edge: int) -> None:
     """Their replies are equal, and so may be merged. A victim is asked for again at once."""
     prompt, tokens = sim.tokens(edge, blocks=1), sim.tokens(blocks=sim.driver.room + 2)

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from itertools import pairwise
 
 from kvconform import protocol
-from kvconform.faults.bases import Hoarding
+from kvconform.faults.bases import Hoarding, held
 from kvconform.faults.hooks import Hooked, queued
 from kvconform.faults.registry import fault
+from kvconform.faults.variants import PREEMPTS, Preempts
 from kvref.cache import Growth
 from kvref.pages import NO_PAGE, present
 from kvref.request import Request
@@ -138,3 +139,21 @@ class TwinsMergeAPartialBlock(Hooked):
                     group.pool.lock(shared := present(first.table.pages[group.index]))
                     group.pool.unlock(present(row))
                     row[row != NO_PAGE] = shared
+
+
+@fault(
+    "victim-frees-its-twins-reply",
+    "PAGE-4",
+    "twins_decode_alike_until_the_pool_is_full[edge=0,pages=5]",
+    base=PREEMPTS,
+)
+class VictimFreesItsTwinsReply(Preempts):
+    """Equal replies are known by one key, under which a preemption frees the pages of both."""
+
+    def preempt(self, victim: Request) -> str:
+        reply = range(victim.prompt_length // self.block, victim.history // self.block)
+        for twin in self.live.values():
+            if twin is not victim and twin.key(victim.history) == victim.key(victim.history):
+                for group in self.groups:
+                    group.pool.unlock(held(twin, group, reply))
+        return super().preempt(victim)
