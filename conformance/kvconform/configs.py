@@ -33,6 +33,7 @@ SHAPES: dict[str, Callable[[int], tuple[Layer, ...]]] = {
     "gemma": lambda block: (_window(2 * block), _window(2 * block), FULL),
     "mamba-hybrid": lambda block: (STATE, STATE, FULL),
     "deepseek-v4": _deepseek_v4,
+    "one-window": lambda block: (_window(2 * block), FULL),
     "short-window": lambda block: (FULL, _window(block // 2)),
     "block-window": lambda block: (FULL, _window(block)),
     "two-windows": lambda block: (_window(block + 1), _window(3 * block - 1)),

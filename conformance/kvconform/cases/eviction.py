@@ -58,8 +58,8 @@ def hit_renews_only_the_blocks_that_it_matches(sim: Sim) -> None:
 
 
 @reaches("eviction")
-@use_case("EVICT-1", shape=["gemma"], pages=14)
-@use_case("EVICT-1", shape=["mamba-hybrid"], snapshots="aligned", chunk="block", pages=30)
+@use_case("EVICT-1", shape=["gemma", "one-window"], pages=14)
+@use_case("EVICT-1", shape=["mamba-hybrid"], snapshots="aligned", chunk="block", pages=90)
 def what_a_hit_passes_over_goes_first(sim: Sim) -> None:
     """A fan forks off an old prompt, or resumes from its last state. Strangers then come until a
     newer prompt loses its hit. By then the rest of the old one, or its first state, has to be gone.
