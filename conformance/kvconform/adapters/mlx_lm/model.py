@@ -54,17 +54,21 @@ class Model:
             run(index, inputs, its_cache)
 
     def _attend(self, layer: int, inputs: Any, cache: Any) -> None:
-        rows, length = inputs.shape
-        mask = create_attention_mask(inputs, cache, window_size=self.layers[layer].window or None)
+        (rows, length), window = inputs.shape, self.layers[layer].window or None
+        # A mask grows with the square of a prompt. Without a window, its first row tells the rest.
+        queries = length if window else 1
+        mask = create_attention_mask(inputs[:, :queries], cache, window_size=window)
         positions = np.array(cache.offset).reshape(-1, 1) + np.arange(length)
         planes = (_columns(self._written((layer, plane), length), positions) for plane in (0, 1))
         fetched = [np.array(plane) for plane in cache.update_and_fetch(*planes)]
-        width = fetched[0].shape[2]
+        earlier = fetched[0].shape[2] - length
         if isinstance(mask, str):
-            mask = create_causal_mask(length, offset=width - length)
-        sees = np.broadcast_to(True if mask is None else np.asarray(mask), (rows, 1, length, width))
+            mask = create_causal_mask(queries, offset=earlier)
+        shape = rows, 1, queries, earlier + queries
+        sees = np.broadcast_to(True if mask is None else np.asarray(mask), shape)
         for row, step in enumerate(self.steps):
             seen = sees[row, 0, : len(step.span)].any(axis=0)
+            seen = np.append(seen, np.arange(queries, length) < len(step.span))
             for plane, columns in enumerate(fetched):
                 step.attended[layer, plane] = _in_order(columns[row, 0, seen])
 
