@@ -131,6 +131,19 @@ def loads_leave_room_for_each_other(sim: Sim, loaded: int, rest: int) -> None:
         prompt = sim.tokens(rest, blocks=loaded)
         external = min(loaded * sim.block, len(prompt) - 1)
         sim.admit(f"r{number}", prompt, external=external, load="asynchronous")
+    _all_get_to_run(sim)
+
+
+@reaches("asynchronous load")
+@disaggregated("DISAGG-3", shape=SHAPES, pages=12)
+def later_load_leaves_room_for_an_earlier_prompt(sim: Sim) -> None:
+    """Each fits when it is admitted, but the second load takes what the first will compute in."""
+    for name, loaded, length in ("alice", 2, 10), ("bob", 6, 7):
+        sim.admit(name, sim.tokens(blocks=length), external=loaded * sim.block, load="asynchronous")
+    _all_get_to_run(sim)
+
+
+def _all_get_to_run(sim: Sim) -> None:
     idle_steps = 0
     while sim.live:
         sim.do(Step({seq.name: seq.remaining for seq in sim.live.values()}))

@@ -194,6 +194,9 @@ def asynchronous_load_fails(sim: Sim, local: int, then: str) -> None:
     sharer=ON_OFF,
     then=["run", "abort"],
 )
+@connector_case(
+    "CONN-9", "KV-1", traits={"recovers_sync_loads": True}, sharer=[True], then=["abort"]
+)
 def synchronous_load_fails(sim: Sim, sharer: bool, then: str) -> None:
     """The step has run on garbage. Neither the loaded pages nor those it wrote may be reused."""
     prompt = sim.tokens(2, blocks=5)

@@ -60,3 +60,19 @@ class LoadsStarveEachOther(Linked):
     def __init__(self, setup: protocol.Setup) -> None:
         super().__init__(setup)
         self.let_loads_begin_freely()
+
+
+@fault(
+    "later-load-blocks-the-queue",
+    "DISAGG-3",
+    "later_load_leaves_room_for_an_earlier_prompt[shape=llama]",
+)
+class LaterLoadBlocksTheQueue(LoadsStarveEachOther):
+    """The same, where prompts are computed in the order of their arrival: the later one could
+    finish and make room, but never has its turn."""
+
+    def allocate(self, request: Request, length: int, *, loading: bool = False) -> Growth | None:
+        prefilling = [other for other in self.live.values() if other.reserved < other.prompt_length]
+        if request in prefilling[1:] and not loading:
+            return None
+        return super().allocate(request, length, loading=loading)
