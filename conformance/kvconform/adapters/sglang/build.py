@@ -57,7 +57,7 @@ def build_cache(setup: Setup, core: str, *, takes_media: bool = True) -> Any:
         tp_worker=SimpleNamespace(register_hicache_layer_transfer_counter=lambda counter: None),
     )
     cache = release.new_cache(context, core)
-    if release.core_of(cache) != core:
+    if release.has_tree(cache) and release.core_of(cache) != core:
         raise DeviceError(
             f"SGLang cannot use its {core} core here, and took the other. "
             "Pass --impl-option core=python to test that one."
@@ -104,7 +104,7 @@ def _publish(page: int, caching: bool, has_states: bool, **hicache: Any) -> None
         page_size=page,
         disable_radix_cache=not caching,
         disable_overlap_schedule=True,
-        mamba_strategy="extra_buffer" if has_states else "no_buffer",
+        mamba_strategy="extra_buffer" if has_states and caching else "no_buffer",
         mamba_track_interval=page,
         mamba_chunk=page,
         **hicache,

@@ -123,7 +123,8 @@ class Driver:
 
     def close(self) -> None:
         """The tree's own check of its locks, counts and eviction lists raises if it fails."""
-        self._cache.sanity_check()
+        if release.has_tree(self._cache):
+            self._cache.sanity_check()
 
     def _decode(self, name: str) -> range | None:
         batch, position = self._batches[name], release.held(self._requests[name]).kv_committed_len

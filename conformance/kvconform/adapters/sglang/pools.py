@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kvconform.adapters.sglang.release import evictable_window_slots, held
+from kvconform.adapters.sglang.release import evictable_window_slots, has_tree, held
 from kvconform.protocol import Layer, Pool, Usage
 
 
@@ -54,7 +54,8 @@ class StatePool(FullPool):
 
     def _sizes(self) -> tuple[int, int, int]:
         allocator = self.cache.req_to_token_pool.mamba_allocator
-        return allocator.size, self.cache.mamba_evictable_size(), allocator.available_size()
+        cached = self.cache.mamba_evictable_size() if has_tree(self.cache) else 0
+        return allocator.size, cached, allocator.available_size()
 
 
 def pool_of(cache: Any, layer: Layer) -> FullPool:

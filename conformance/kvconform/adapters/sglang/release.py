@@ -87,6 +87,11 @@ def keeps_prompt_states() -> bool:
 
 
 def new_cache(context: Any, core: str) -> Any:
+    if context.params.disable and (chunks := _module("sglang.srt.mem_cache.chunk_cache")):
+        # Such a release has no tree when reuse is off.
+        return (chunks.SWAChunkCache if context.is_hybrid_swa else chunks.ChunkCache)(
+            context.params
+        )
     rows, allocator = context.params.req_to_token_pool, context.params.token_to_kv_pool_allocator
     if hasattr(allocator, "state"):
         # What its `KVCacheConfigurator` and `build_kv_cache` do before they make the tree.
@@ -97,6 +102,10 @@ def new_cache(context: Any, core: str) -> Any:
         if hasattr(registry, "create_unified_radix_cache"):
             return registry.create_unified_radix_cache(context)
         return registry._create_unified_radix_cache(context, context.server_args, context.params)
+
+
+def has_tree(cache: Any) -> bool:
+    return hasattr(cache, "tree_components")
 
 
 def core_of(cache: Any) -> str:
