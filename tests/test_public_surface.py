@@ -13,6 +13,7 @@ PUBLIC = {
         DeviceError Finished Group Implementation Layer Layout Manager Media Notice OwningTensors
         Parsed Parsing Pool Probing Quirk Reason Removed Request Reservation Resetting Reverting
         Scope Setup Speculating Stats Stored Suspending TableUpdate Tables Timed Timing Traits
+        TimedWithSlots
         Usage Entries Transferring Forking SpeculatingOnTrees Updating
     """,
     "kvconform.testing": """
@@ -22,6 +23,7 @@ PUBLIC = {
         CommittedBlockRecord Compressed ConnectorError Copy DuplicateRequestError FullAttention
         InvalidRequestError InvalidSetupError KVCacheError KVCacheManager Layer LlmArgs Media
         Notice Recurrent Removed RequestTooLongError ReuseScope SlidingWindow SlotCopy Stats Step
+        StepArrays
         Stored UnknownRequestError Usage
     """,
     "kvref.config": """

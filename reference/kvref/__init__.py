@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from kvref.notices import Notice
     from kvref.pages import Copy, Usage
     from kvref.stats import Stats
-    from kvref.step import SlotCopy, Step
+    from kvref.step import SlotCopy, Step, StepArrays
 
 __all__ = [
     "CommittedBlockRecord",
@@ -47,6 +47,7 @@ __all__ = [
     "SlotCopy",
     "Stats",
     "Step",
+    "StepArrays",
     "Stored",
     "UnknownRequestError",
     "Usage",

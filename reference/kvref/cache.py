@@ -8,6 +8,7 @@ import numpy as np
 
 from kvref.config import KvCacheConfig
 from kvref.conversations import CommittedBlockRecord
+from kvref.duplicates import Twins
 from kvref.events import EventLog
 from kvref.group import Group
 from kvref.keys import Media, MediaSymbols, ReuseScope, TokenArray, encode
@@ -15,7 +16,7 @@ from kvref.matching import Match, Matcher
 from kvref.pages import NO_PAGE, Pages
 from kvref.request import Request
 from kvref.table import BlockTable
-from kvref.tree import Duplicates, PrefixTree
+from kvref.tree import PrefixTree
 
 
 class Growth(NamedTuple):
@@ -32,8 +33,7 @@ class PrefixCache:
         capacity = config.event_buffer_max_size
         self.events = EventLog(groups, capacity) if capacity else None
         self._tree = PrefixTree(groups, self.events.removed if self.events else None)
-        self._duplicates: dict[Request, list[Duplicates]] = {}
-        """Those that could not be merged when they were committed, as another request held them."""
+        self._twins = Twins(groups)
         self._matcher = Matcher(groups, config.enable_partial_reuse, config.copy_on_partial_reuse)
         # No more pieces of media can be cached than tokens.
         self.symbols = MediaSymbols(max(g.pool.total for g in groups) * config.tokens_per_block)
@@ -100,39 +100,30 @@ class PrefixCache:
                 room[group.index] -= len(cells)
         return min(room) >= 0
 
-    def add_block(self, requests: Sequence[Request]) -> Sequence[Request]:
-        """Give one more block to each request that there is room for, and return those.
-
-        Evicting for a whole batch costs little more than for one of its requests.
-        """
-        served = requests[: min(group.pool.available for group in self._groups)]
-        rows = [group.pool.allocate(len(served)).tolist() for group in self._groups]
-        for request, column in zip(served, zip(*rows, strict=True), strict=True):
-            request.table.append(column)
-        return served
-
     def commit(self, request: Request, end: int, *, copy_tail: bool) -> None:
         """Make the first `end` tokens reusable, as far as the request still holds their pages."""
         table = request.table.up_to(end)
-        if request.committed % self._tokens_per_block:
+        known, written = divmod(request.committed, self._tokens_per_block)
+        if written:
             # The request has written on in the tail that it shared. A page hangs in one place.
-            self._withdraw(table[:, request.committed // self._tokens_per_block])
+            self._withdraw(table[:, known])
         request.committed = end
         whole, offset = divmod(end, self._tokens_per_block)
         if not (copy_tail and offset):
-            self._insert(request, end, table)
+            self._insert(request, end, table, known)
             return
         # Whole blocks merge in the request's own table. Only then is a copy of the table offered.
-        self._insert(request, end - offset, table[:, :whole])
+        self._insert(request, end - offset, table[:, :whole], known)
         if all(g.pool.available for g in self._groups) and self._stored(request).length < end:
             tail = self._duplicate(table[:, whole])
             self._insert(request, end, np.column_stack((table[:, :whole], tail)))
             self._unlock(tail, request.priority)
 
     def release(self, request: Request) -> None:
+        pages = request.table.pages[:, : request.table.extent].copy()
         request.table.truncate(0)
-        self._duplicates.pop(request, None)
-        self._merge_idle_duplicates()
+        self._twins.wait(request)
+        self._merge_idle_duplicates(pages)
 
     def record(self, request: Request) -> CommittedBlockRecord | None:
         """`None` if the request has committed nothing, or if not all of that is still there."""
@@ -141,7 +132,7 @@ class PrefixCache:
         return CommittedBlockRecord(self._tree, self._groups, stored) if complete else None
 
     def clear(self) -> None:
-        self._duplicates.clear()
+        self._twins = Twins(self._groups)
         self._tree.clear()
 
     def _stored(self, request: Request) -> Match:
@@ -149,20 +140,21 @@ class PrefixCache:
         key = request.key(request.committed)
         return Matcher(self._groups).match(self._tree.path(request.scope, key), key)
 
-    def _insert(self, request: Request, length: int, table: Pages) -> None:
-        with self.events.storing(request, length, table) if self.events else nullcontext():
-            duplicates = self._tree.insert(request.scope, request.key(length), table)
-        if duplicates:
-            self._duplicates[request] = duplicates
-        else:
-            self._duplicates.pop(request, None)
+    def _insert(self, request: Request, length: int, table: Pages, known: int = 0) -> None:
+        """The first `known` blocks have been offered before. Duplicates are offered again."""
+        goes_on = known and request not in self._twins.awaited
+        after = self._tree.node_ending_with(table[:, known - 1]) if goes_on else None
+        first = known if after else 0
+        key = request.key(length, first * self._tokens_per_block)
+        with self.events.storing(request, length, table, first) if self.events else nullcontext():
+            duplicates = self._tree.insert(request.scope, key, table[:, first:], after)
+        self._twins.wait(request, duplicates)
 
-    def _merge_idle_duplicates(self) -> None:
+    def _merge_idle_duplicates(self, unlocked: Pages) -> None:
         """Evicting one would cut off the later blocks of the requests that have a copy of it."""
-        for other, duplicates in list(self._duplicates.items()):
-            if not all(group.pool.are_held(pages) for group, pages in duplicates):
-                whole = other.committed - other.committed % self._tokens_per_block
-                self._insert(other, whole, other.table.up_to(whole))
+        for heir in self._twins.heirs(unlocked):
+            whole = heir.committed - heir.committed % self._tokens_per_block
+            self._insert(heir, whole, heir.table.up_to(whole))
 
     def _holds_alone(self, request: Request, block: int) -> bool:
         return all(group.pool.locks[row[block]] == 1 for group, row in request.table.rows())
@@ -171,7 +163,7 @@ class PrefixCache:
         shared = request.table.pages[:, block].copy()
         request.table.pages[:, block] = self._duplicate(shared)
         self._unlock(shared, request.priority)
-        self._merge_idle_duplicates()
+        self._merge_idle_duplicates(shared[:, None])
         request.borrowed = None
 
     def _take_over(self, request: Request, block: int) -> None:

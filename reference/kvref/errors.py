@@ -21,8 +21,10 @@ class DuplicateRequestError(InvalidRequestError):
     """A live request already has this id."""
 
 
-class UnknownRequestError(KVCacheError, LookupError):
+class UnknownRequestError(KVCacheError, KeyError):
     """No live request has this id: it was never admitted, or it has been released."""
+
+    __str__ = Exception.__str__
 
 
 class ConnectorError(KVCacheError, RuntimeError):

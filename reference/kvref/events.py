@@ -47,34 +47,28 @@ class EventLog:
         self._hashes = [np.zeros(group.pool.total, np.uint64) for group in groups]
 
     @contextmanager
-    def storing(self, request: Request, length: int, table: Pages) -> Iterator[None]:
-        """Announce those pages of the request's first `length` tokens that enter the tree."""
-        rows = [(group, table[group.index].copy()) for group in self._groups]
+    def storing(self, request: Request, length: int, table: Pages, first: int) -> Iterator[None]:
+        """Announce those of the table's pages, from block `first` on, that enter the tree."""
+        rows = [(group, table[group.index, first:].copy()) for group in self._groups]
         private = [(row != NO_PAGE) & ~group.pool.cached[row] for group, row in rows]
         yield
         for (group, row), was_private in zip(rows, private, strict=True):
             if len(new := np.flatnonzero(was_private & group.pool.cached[row])):
-                self._stored(request, length, group, row, new)
+                self._stored(request, length, group, table[group.index], first + new)
 
     def _stored(self, request: Request, length: int, group: Group, row: Pages, new: Pages) -> None:
         """The blocks `new` of the request's first `length` tokens now have the pages in `row`."""
         size, first, last = group.tokens_per_block, int(new[0]), int(new[-1]) + 1
         if first and row[first - 1] == NO_PAGE:
             first = 0  # The block before may never have been announced.
-        hashes = [digest % 2**64 for digest in request.block_hashes(length, size)]
-        self._hashes[group.index][row[new]] = [hashes[block] for block in new]
-        self._events.append(
-            Stored(
-                next(self._ids),
-                group.index,
-                hashes[first - 1] if first else None,
-                hashes[first:last],
-                np.isin(np.arange(first, last), new).tolist(),
-                request.tokens[first * size : min(last * size, length)].tolist(),
-                request.scope,
-                request.media,
-            )
-        )
+        stop = min(last * size, length)
+        hashes = [digest % 2**64 for digest in request.block_hashes(stop, size, max(0, first - 1))]
+        parent = hashes.pop(0) if first else None
+        self._hashes[group.index][row[new]] = [hashes[block - first] for block in new]
+        has_page = np.isin(np.arange(first, last), new).tolist()
+        content = request.tokens[first * size : stop].tolist(), request.scope, request.media
+        event = Stored(next(self._ids), group.index, parent, hashes, has_page, *content)
+        self._events.append(event)
 
     def removed(self, group: Group, pages: Pages) -> None:
         hashes = self._hashes[group.index][pages].tolist()

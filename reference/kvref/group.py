@@ -29,7 +29,7 @@ class Group:
         return self.kind.slots_per_page(self.tokens_per_block)
 
     @cached_property
-    def _slot_in_page(self) -> NDArray[np.int64]:
+    def slot_in_page(self) -> NDArray[np.int64]:
         """For each position of a block."""
         size = self.tokens_per_block
         return np.arange(size, dtype=np.int64) * self.slots_per_page // size
@@ -46,8 +46,8 @@ class Group:
 
     def slots(self, pages: Pages) -> NDArray[np.int64]:
         """The slot of each position in these blocks; negative in a hole."""
-        physical = self.pool.physical_of(pages)[:, None].astype(np.int64)
-        return np.ravel(physical * self.slots_per_page + self._slot_in_page)
+        firsts = self.pool.physical[pages] * np.int64(self.slots_per_page)
+        return np.ravel(firsts[:, None] + self.slot_in_page)
 
     def stale(self, position: int) -> range:
         """The blocks that no token from `position` on will read."""
@@ -57,11 +57,8 @@ class Group:
 
     def next_stale(self, position: int) -> int:
         """No more blocks go stale between `position` and this later one."""
-        return (
-            position
-            + self.tokens_per_block
-            - self.kind.unread(position).stop % self.tokens_per_block
-        )
+        size = self.tokens_per_block
+        return position + size - self.kind.unread(position).stop % size
 
     def needed(self, position: int) -> Pages:
         """The blocks that a request must have in order to go on from `position`."""

@@ -63,12 +63,12 @@ def token_array(tokens: Tokens) -> TokenArray:
     return ids
 
 
-def encode(tokens: TokenArray, length: int, symbols: Mapping[int, int]) -> bytearray:
-    """What the prefix tree compares: the first tokens, with a symbol where media begins."""
-    key = bytearray(memoryview(tokens)[:length])
+def encode(tokens: TokenArray, stop: int, symbols: Mapping[int, int], start: int = 0) -> bytearray:
+    """What the prefix tree compares: these tokens, with a symbol where media begins."""
+    key = bytearray(memoryview(tokens)[start:stop])
     for position, symbol in symbols.items():
-        if position < length:
-            np.frombuffer(key, np.uint32)[position] = symbol
+        if start <= position < stop:
+            np.frombuffer(key, np.uint32)[position - start] = symbol
     return key
 
 

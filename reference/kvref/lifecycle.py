@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from kvref.cache import PrefixCache
 from kvref.config import KvCacheConfig
 from kvref.connectors.link import ConnectorLink
@@ -12,9 +14,10 @@ from kvref.conversations import Conversations
 from kvref.group import Group
 from kvref.notices import Notice
 from kvref.policy import CommitPolicy
-from kvref.request import LiveRequests, Request, RequestId
+from kvref.request import Request, RequestId
+from kvref.rows import Ints, LiveRequests
 from kvref.stats import StatsBook
-from kvref.step import Grant
+from kvref.step import Grant, Granted
 
 
 class Lifecycle:
@@ -27,17 +30,15 @@ class Lifecycle:
     ) -> None:
         self._groups = groups
         self._freeing = [group for group in groups if group.frees_blocks]
-        self._tokens_per_block = config.tokens_per_block
         self.link = link
         self.cache = PrefixCache(groups, config)
         self.policy = CommitPolicy(config, groups, notify)
         # More conversations than pages cannot all have one, so the rest are not worth tracking.
         capacity = max(1024, *(group.pool.total for group in groups))
-        self.conversations = Conversations(
-            config.block_reuse_config.max_num_turns, capacity, notify
-        )
+        turns = config.block_reuse_config.max_num_turns
+        self.conversations = Conversations(turns, capacity, notify)
         self.stats = StatsBook(groups)
-        self.live = LiveRequests()
+        self.live = LiveRequests(groups, self.stats)
         self.leaving: dict[RequestId, Request] = {}
         """Released requests whose pages a transfer still uses."""
 
@@ -60,23 +61,34 @@ class Lifecycle:
     def fork(self, parent: Request, child_id: RequestId) -> None:
         # With all that they share committed, neither has to know what the other commits later.
         self._commit(parent, closing=True)
-        parent.fast_path_end = 0
         own: dict[str, Any] = {"conversation": None, "pending": [], "totals": {}, "_hashes": []}
         self.live[child_id] = replace(parent, id=child_id, tokens=parent.tokens[:], **own)
         self.cache.share(parent, self.live[child_id])
 
-    def reserve(self, requests: Sequence[Request], counts: Iterable[int]) -> list[Grant]:
-        """On the decode fast path no page is needed, so only a count moves."""
-        self._refill([request for request in requests if request.reserved == request.fast_path_end])
-        grants = []
-        for request, count in zip(requests, counts, strict=True):
-            start = request.reserved
-            if (stop := start + count) <= request.fast_path_end and stop <= len(request.tokens):
-                request.reserved = stop
-                grants.append((request, start, stop))
-            elif span := self.grant(request, count):
-                grants.append((request, span.start, span.stop))
-        return grants
+    def append(self, request: Request, token: int) -> None:
+        request.tokens.append(token)
+        if (end := self.fast_path_end(request)) > request.reserved:
+            self.live.enter(request, end)
+
+    def fast_path_end(self, request: Request) -> int:
+        """Up to this length its steps leave nothing to commit, to copy or to free."""
+        is_ready = request.resident and request.borrowed is None and not request.pending
+        if self.link or request.history < request.prompt_length or not is_ready:
+            return 0
+        ends = [group.next_stale(request.history) - 1 for group in self._freeing]
+        return min([request.max_length, *ends])
+
+    def reserve(self, rows: Ints, counts: Sequence[int] | Ints) -> Granted:
+        starts, stops = (live := self.live).reserve(rows)
+        slow = (is_slow := starts == stops).nonzero()[0]
+        for index in slow.tolist():
+            if span := self.grant(live.leave(live.requests[rows[index]]), int(counts[index])):
+                starts[index], stops[index] = span.start, span.stop
+        served = (starts != stops).nonzero()[0]
+        granted = Granted(live, rows[served], starts[served], stops[served])
+        if len(slow) < len(rows):
+            granted.departures = np.where(is_slow, -1, live.departures[rows])[served]
+        return granted
 
     def grant(self, request: Request, count: int) -> range | None:
         """Reserve the request's next tokens, or none if there is no room or it has to wait."""
@@ -104,25 +116,19 @@ class Lifecycle:
         for group in self._freeing:
             if self.policy.rewind and settled <= request.prompt_length:
                 request.table.drop_expendable(group, self.policy.expendable(request, group))
-            request.table.drop(group, group.stale(settled))
+            request.table.slide(group, settled)
         if request.conversation and settled >= request.prompt_length:
             self.conversations.end_turn(request, self.cache.record(request))
         self.stats.publish(request)
-        request.fast_path_end = self._fast_path_end(request)
 
     def shrink(self, request: Request, length: int) -> None:
         """Give back the slots from `length` on."""
-        request.reserved, request.fast_path_end = length, 0
+        request.reserved = length
         request.table.truncate(length)
         self.stats.revert(request)
 
-    def suspend(self, request: Request) -> None:
-        request.table.offload()
-        request.resident, request.fast_path_end = False, 0
-
     def end(self, request: Request) -> None:
         self._commit(request, closing=True)
-        self.stats.catch_up(request)
         self.conversations.end_turn(request, None)
         if self.link:
             self.link.finish(request)
@@ -141,21 +147,19 @@ class Lifecycle:
         for request in restarted:
             self._restart(request)
 
-    def begin_step(self, grants: list[Grant]) -> list[Grant]:
-        """Returns those that stand: the load of a request may have failed already."""
+    def begin_step(self, granted: Granted) -> Granted:
+        """Returns what stands: the load of a request may have failed already."""
         if not self.link:
-            return grants
-        self.link.begin_step({request: range(start, stop) for request, start, stop in grants})
+            return granted
+        self.link.begin_step({request: range(*span) for request, *span in granted.grants()})
         failed = self._restart_failed_loads(self.link)
-        return [grant for grant in grants if grant[0].id not in failed]
+        return Granted.of({k: v for k, v in granted.items() if k not in failed}, self.live)
 
     def end_step(self, grants: Sequence[Grant]) -> set[RequestId]:
         """Returns the requests whose load has failed, and for which the step counts for nothing."""
         failed = self._end_transfers(self.link, grants) if self.link else set()
         for request, _, stop in grants:
-            if stop <= request.fast_path_end:
-                request.history = stop
-            elif request.id not in failed:
+            if request.id not in failed:
                 self.advance(request, stop)
         return failed
 
@@ -170,29 +174,7 @@ class Lifecycle:
         self._free_leavers()
         return failed
 
-    def _refill(self, halted: Iterable[Request]) -> None:
-        """Give a new block to each request whose pages are full, and that has one token left."""
-        size = self._tokens_per_block
-        if full := [
-            r for r in halted if 0 < r.reserved == r.table.extent * size == len(r.tokens) - 1
-        ]:
-            one_each = [1] * len(self._groups)
-            for request in self.cache.add_block(full):
-                self.stats.allocated(request, request.reserved, request.reserved + 1, one_each)
-                request.fast_path_end = self._fast_path_end(request)
-
-    def _fast_path_end(self, request: Request) -> int:
-        """In decode, nothing happens until the request's pages are full, or one goes stale."""
-        is_ready = request.resident and request.borrowed is None and not request.drafts
-        if request.history < request.prompt_length or not is_ready:
-            return 0
-        end = min(request.table.extent * self._tokens_per_block, request.max_length)
-        for group in self._freeing:
-            end = min(end, group.next_stale(request.history) - 1)
-        return end
-
     def _look_up(self, request: Request) -> None:
-        request.fast_path_end = 0
         branch = self.cache.look_up(request)
         request.commit_points = self.policy.commit_points(request.prompt_length, branch)
         self.stats.looked_up(request)
@@ -246,6 +228,6 @@ class Lifecycle:
         self._look_up(request)
 
     def _free_leavers(self) -> None:
-        busy = self.transferring if self.leaving else ()
+        busy = self.transferring
         for request_id in [name for name in self.leaving if name not in busy]:
             self.cache.release(self.leaving.pop(request_id))

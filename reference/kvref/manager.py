@@ -2,11 +2,11 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 
 from kvref import notices
 from kvref.config import LlmArgs
@@ -27,10 +27,11 @@ from kvref.lifecycle import Lifecycle
 from kvref.notices import Notice
 from kvref.pages import Copy, Usage
 from kvref.request import Request, RequestId
+from kvref.rows import Ints
 from kvref.settings import read_settings
 from kvref.sizing import make_groups
 from kvref.stats import Stats
-from kvref.step import Grant, Granted, SlotCopy, Step, block_table, grants_of, slot_mapping
+from kvref.step import Granted, SlotCopy, Step, StepArrays
 
 if TYPE_CHECKING:
     import torch
@@ -135,18 +136,10 @@ class KVCacheManager:
             raise InvalidRequestError(f"request {request_id!r} has a blank conversation id")
         self._check_fits(request_id, len(prompt))
         symbols = self._cache.symbols.intern(prompt, media) if media else {}
-        request = Request(
-            request_id,
-            prompt,
-            len(prompt),
-            scope or _NO_SCOPE,
-            media,
-            symbols,
-            len(prompt) if expected_prompt_length is None else expected_prompt_length,
-            prefill_only,
-            len(prompt) if prefill_only else self._max_length,
-            priority,
-        )
+        expected = len(prompt) if expected_prompt_length is None else expected_prompt_length
+        limits = expected, prefill_only, len(prompt) if prefill_only else self._max_length
+        identity = scope or _NO_SCOPE, media, symbols
+        request = Request(request_id, prompt, len(prompt), *identity, *limits, priority)
         self._requests.begin(request, conversation and conversation.strip())
         return request.history + request.external
 
@@ -159,14 +152,27 @@ class KVCacheManager:
             raise InvalidRequestError(f"request {request_id!r} has tokens left to compute")
         self._requests.fork(request, child_id)
 
+    def rows(self, request_ids: Iterable[RequestId]) -> Ints:
+        """The number by which the calls on arrays name each request, for as long as it is live."""
+        return np.fromiter(map(self._live.rows.__getitem__, request_ids), np.int64)
+
     def append(self, sampled: Mapping[Any, int]) -> None:
         """Add a generated token to each of these requests."""
-        requests, tokens = self._find(sampled), token_array(sampled.values())
-        for request in requests:
-            if len(request.tokens) >= request.fast_path_end:
-                self._check_can_generate(request, 1)
-        for request, token in zip(requests, tokens, strict=True):
-            request.tokens.append(token)
+        self._append(self.rows(sampled), list(sampled.values()))
+
+    def step(self, rows: Ints, counts: ArrayLike = 1, *, sampled: Tokens | None = None) -> Step:
+        """`reserve` on arrays, after an `append` of `sampled` if there is a token for each row."""
+        rows, counts, live = np.asarray(rows), np.full(len(rows), counts), self._live.is_live
+        is_valid = False
+        with suppress(TypeError, ValueError, MemoryError):
+            is_valid = not np.count_nonzero(np.bincount(rows, minlength=len(live)) > live)
+        if not is_valid or rows.dtype.kind != "i":
+            raise InvalidRequestError(f"these are not distinct rows of live requests: {rows}")
+        if counts.dtype.kind not in "iu" or np.count_nonzero(counts < 1):
+            raise InvalidRequestError(f"token counts must be positive integers: {counts}")
+        if sampled is not None:
+            self._append(rows, sampled)
+        return self._reserve(rows, counts)
 
     def propose(self, request_id: RequestId, drafts: Tokens) -> None:
         """Add draft tokens, to be reserved and computed like others, then settled by `accept`."""
@@ -175,7 +181,7 @@ class KVCacheManager:
             raise InvalidRequestError("a recurrent model with a connector takes no drafts")
         self._check_can_generate(request, len(tokens))
         request.tokens += tokens
-        request.drafts, request.fast_path_end = len(tokens), 0
+        request.drafts = len(tokens)
         request.table.expect_drafts(range(request.reserved, len(request.tokens)))
 
     def accept(self, request_id: RequestId, count: int) -> None:
@@ -213,14 +219,10 @@ class KVCacheManager:
         A request that does not fit gets nothing and keeps what it has. Those that decode one
         token at a time may be served ahead of their turn.
         """
-        requests = self._find(wanted)
-        if set(map(type, wanted.values())) - {int} or min(wanted.values(), default=1) < 1:
+        rows, counts = self.rows(wanted), list(wanted.values())
+        if set(map(type, counts)) - {int} or min(counts, default=1) < 1:
             raise InvalidRequestError(f"token counts must be positive integers: {dict(wanted)}")
-        grants = self._requests.reserve(requests, wanted.values())
-        copies, self._copies[:] = self._copies[:], []
-        if self._storage:
-            self._storage.run(copies)
-        return Step(Granted(self._requests.begin_step(grants), self._live), copies)
+        return self._reserve(rows, counts)
 
     @contextmanager
     def layer(self, index: int) -> Iterator["torch.Tensor"]:
@@ -237,15 +239,16 @@ class KVCacheManager:
 
         Returns the requests whose load has failed. Discard their output: they begin again.
         """
-        grants = self._grants(step)
+        grants = (granted := self._granted(step)).slow_grants(np.not_equal)
         for request, start, stop in grants:
             if not request.history + request.external == start < stop <= request.reserved:
                 raise self._misplaced(request, f"has no {range(start, stop)} next in line")
+        self._live.history[granted.rows] = granted.stops
         return self._requests.end_step(grants)
 
     def revert(self, step: Step) -> None:
         """Give back the last step that was reserved. It must not run, but its copies must."""
-        grants = self._grants(step)
+        grants = self._granted(step).grants()
         for request, start, stop in grants:
             if not request.history <= start < stop == request.reserved:
                 raise self._misplaced(request, f"did not reserve {range(start, stop)} last")
@@ -258,7 +261,8 @@ class KVCacheManager:
         """Move a request's own pages to a lower tier. Its next grant brings them back."""
         request = self._live[request_id]
         self._check_is_between_steps(request)
-        self._requests.suspend(request)
+        request.table.offload()
+        request.resident = False
 
     def release(self, request_id: RequestId) -> None:
         """End a request, whether it finished, was aborted or is preempted."""
@@ -293,16 +297,18 @@ class KVCacheManager:
 
     def take_stats(self) -> Stats:
         """The counts of the steps that have run since the last call."""
-        return self._requests.stats.take_iteration(self._live.values())
+        for request in self._live.requests[self._live.new_blocks > 0]:
+            self._live.leave(request)
+        return self._requests.stats.take_iteration()
 
     def request_stats(self, request_id: RequestId) -> Stats:
-        return self._requests.stats.totals(self._live[request_id])
+        return Stats(**self._live[request_id].totals)
 
     def take_events(self) -> list[Stored | Removed]:
         """The events since the last call. There are none unless `event_buffer_max_size` is set."""
         return self._cache.events.take() if self._cache.events else []
 
-    def slots(self, request_id: RequestId, group: int, start: int, stop: int) -> NDArray[np.int64]:
+    def slots(self, request_id: RequestId, group: int, start: int, stop: int) -> Ints:
         """The slot of each position in `[start, stop)`; negative where there is no page."""
         request = self._live[request_id]
         if not (0 <= start <= stop <= request.reserved and 0 <= group < len(self.groups)):
@@ -312,16 +318,29 @@ class KVCacheManager:
             )
         return request.table.slots(self.groups[group], start, stop)
 
+    def arrays(self, step: Step, group: int = 0) -> StepArrays:
+        """On the host, the slots and block tables of a step that is yet to run."""
+        granted, live = Granted.of(step.granted, self._live), self._live
+        for request, start, stop in granted.slow_grants(np.greater):
+            if not request.history <= start < stop <= request.reserved:
+                raise self._misplaced(request, f"has no step pending at {range(start, stop)}")
+        for request in granted.requests[~live.has_table[granted.rows]]:
+            live.write_table(request)
+        slots = granted.slots(self.groups[group])
+        return StepArrays(granted.rows, granted.starts, granted.stops, slots, live.tables[:, group])
+
     def block_table(self, step: Step, group: int = 0) -> "torch.Tensor":
         """On the device, the int32 `[request, block]` table that paged-attention kernels take.
 
         Rows are in the step's order. A block that is not read is page 0.
         """
-        return self.storage.upload(block_table(self._pending(step), self.groups[group]))
+        rows, _, stops, _, tables = self.arrays(step, group)
+        starts = np.arange(0, stops.max(initial=0), self.groups[group].tokens_per_block)
+        return self.storage.upload(tables[rows, : len(starts)] * (starts < stops[:, None]))
 
     def slot_mapping(self, step: Step, group: int = 0) -> "torch.Tensor":
         """On the device, the int64 slot of each token of the step, request after request."""
-        return self.storage.upload(slot_mapping(self._pending(step), self.groups[group]))
+        return self.storage.upload(self.arrays(step, group).slots)
 
     def usage(self, tier: int = 0) -> list[Usage]:
         """The page counts of each group: on the device, or in a tier below it."""
@@ -342,20 +361,30 @@ class KVCacheManager:
         if request_id in self._live or request_id in self._requests.leaving:
             raise DuplicateRequestError(f"request {request_id!r} is live, or still in a transfer")
 
-    def _find(self, ids: Iterable[RequestId]) -> list[Request]:
-        return list(map(self._live.__getitem__, ids))
+    def _append(self, rows: Ints, sampled: Tokens) -> None:
+        live, tokens = self._live, np.frombuffer(token_array(sampled), np.uint32)
+        if len(tokens) != len(rows):
+            raise InvalidRequestError(f"{len(tokens)} tokens were sampled for {len(rows)} rows")
+        is_slow = live.length[rows] >= live.end[rows]
+        if slow := list(map(live.leave, live.requests[rows[is_slow]])):
+            for request in slow:
+                self._check_can_generate(request, 1)
+            for request, token in zip(slow, tokens[is_slow].tolist(), strict=True):
+                self._requests.append(request, token)
+            rows, tokens = rows[~is_slow], tokens[~is_slow]
+        live.append(rows, tokens)
 
-    def _grants(self, step: Step) -> list[Grant]:
+    def _reserve(self, rows: Ints, counts: Sequence[int] | Ints) -> Step:
+        granted = self._requests.reserve(rows, counts)
+        copies, self._copies[:] = self._copies[:], []
+        if self._storage:
+            self._storage.run(copies)
+        return Step(self._requests.begin_step(granted), copies)
+
+    def _granted(self, step: Step) -> Granted:
         if self._requests.link and not self._requests.link.has_step:
             raise InvalidRequestError("no step is reserved")
-        return grants_of(step, self._live)
-
-    def _pending(self, step: Step) -> list[Grant]:
-        grants = grants_of(step, self._live)
-        for request, start, stop in grants:
-            if not request.history <= start < stop <= request.reserved:
-                raise self._misplaced(request, f"has no step pending at {range(start, stop)}")
-        return grants
+        return Granted.of(step.granted, self._live)
 
     def _misplaced(self, request: Request, problem: str) -> InvalidRequestError:
         """If the request has been released, looking it up says so."""

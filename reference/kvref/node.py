@@ -20,10 +20,8 @@ def shared_tokens(part: Key, key: Key, offset: int = 0) -> int:
     count = min(len(part), len(key) - offset) // TOKEN_BYTES
     if key.startswith(memoryview(part)[: count * TOKEN_BYTES], offset):
         return count
-    ours, theirs = (
-        np.frombuffer(part, np.uint32, count),
-        np.frombuffer(key, np.uint32, count, offset),
-    )
+    ours = np.frombuffer(part, np.uint32, count)
+    theirs = np.frombuffer(key, np.uint32, count, offset)
     return int((ours != theirs).argmax())
 
 

@@ -78,7 +78,8 @@ class PagePool:
         for upper, lower in pairwise(self.tiers):
             upper.below = lower
         self.device = self.tiers[0]
-        self.physical = np.arange(self.total, dtype=np.int32)
+        self.physical = np.append(np.arange(self.total, dtype=np.int32), np.int32(-1))
+        """By page. The last element is what `NO_PAGE` finds."""
         self.locks = np.zeros(self.total, np.int32)
         self.cached = np.zeros(self.total, np.bool_)
         self.priorities = np.zeros(self.total, np.uint8)
@@ -126,14 +127,6 @@ class PagePool:
         if len(unheld := pages[locks == 0]):
             self._shelve(unheld[::-1])
 
-    def are_held(self, pages: Pages) -> bool:
-        """Whether all of them are both in the tree and locked."""
-        return bool(np.count_nonzero(self.locks[pages] * self.cached[pages]) == len(pages))
-
-    def publish(self, pages: Pages) -> None:
-        """These locked pages are now in the tree."""
-        self.cached[pages] = True
-
     def withdraw(self, pages: Pages) -> None:
         """These pages have left the tree. One that is locked is freed when it is unlocked."""
         self.cached[pages] = False
@@ -156,10 +149,6 @@ class PagePool:
         self.lock(idle)
         self._swap(idle, duplicates)
         self.unlock(duplicates)
-
-    def physical_of(self, pages: Pages) -> PhysicalBlocks:
-        """-1 for a hole."""
-        return np.where(pages == NO_PAGE, np.int32(-1), self.physical[pages])
 
     def off_device(self, pages: Pages) -> Pages:
         return pages.compress(self.physical[pages] >= self.size)

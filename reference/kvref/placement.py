@@ -36,7 +36,7 @@ class Placement:
         pages = node.pages[group.index][columns]
         self._owners[group.index][pages] = node.number
         self._blocks[group.index][pages] = node.start + columns
-        group.pool.publish(pages)
+        group.pool.cached[pages] = True
 
     def move(self, table: Pages, node: Node) -> None:
         for index, owners in enumerate(self._owners):

@@ -3,7 +3,6 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-from kvref.errors import UnknownRequestError
 from kvref.keys import Media, ReuseScope, TokenArray, block_hash, encode
 from kvref.table import BlockTable
 
@@ -28,15 +27,13 @@ class Request:
     """How many tokens it may come to have."""
     priority: int
     table: BlockTable = field(init=False)
+    row: int = 0
     committed: int = 0
     """How many tokens have been offered to the prefix tree."""
     history: int = 0
     """How many tokens have their KV."""
     reserved: int = 0
     """How many tokens have slots."""
-    fast_path_end: int = 0
-    """Up to this length it may be given tokens, and its steps need no page and leave nothing to
-    commit or to free."""
     external: int = 0
     """How many tokens after `history` the connector has yet to load."""
     drafts: int = 0
@@ -58,23 +55,16 @@ class Request:
         """How many tokens have their KV and can no longer be rewound."""
         return min(self.history, len(self.tokens) - self.drafts)
 
-    def block_hashes(self, length: int, tokens_per_block: int) -> list[int]:
-        """A chained hash for each block of the first `length` tokens, whole or partial."""
-        whole = length // tokens_per_block
-        hashes = self._hashes[:whole]
-        for start in range(len(hashes) * tokens_per_block, length, tokens_per_block):
-            tokens = self.tokens[start : min(start + tokens_per_block, length)]
-            hashes.append(
-                block_hash(hashes[-1] if hashes else self.scope, tokens, start, self.media)
-            )
-        self._hashes[:whole] = hashes[:whole]
-        return hashes
+    def block_hashes(self, length: int, size: int, first: int = 0) -> list[int]:
+        """A chained hash for each block from `first` on, whole or partial, of `length` tokens."""
+        hashes, tail = self._hashes, list[int]()
+        for start in range(min(len(hashes), length // size) * size, length, size):
+            tokens = self.tokens[start : min(start + size, length)]
+            parent = hashes[start // size - 1] if start else self.scope
+            digest = block_hash(parent, tokens, start, self.media)
+            (hashes if len(tokens) == size else tail).append(digest)
+        return hashes[first : length // size] + tail
 
-    def key(self, length: int) -> bytearray:
-        """What the prefix tree compares for the first `length` tokens."""
-        return encode(self.tokens, length, self.symbols)
-
-
-class LiveRequests(dict[RequestId, Request]):
-    def __missing__(self, name: RequestId) -> Request:
-        raise UnknownRequestError(f"request {name!r} is not live")
+    def key(self, length: int, start: int = 0) -> bytearray:
+        """What the prefix tree compares for the tokens at `[start, length)`."""
+        return encode(self.tokens, length, self.symbols, start)

@@ -1,7 +1,7 @@
 """Counts of blocks and snapshots. They stay pending until their step has really run."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress
 
@@ -83,21 +83,9 @@ class StatsBook:
                 totals[name] = totals.get(name, 0) + count
                 self._iteration[name] += count
 
-    def catch_up(self, request: Request) -> None:
-        """Steps on the fast path leave their counts to whatever next reads or drops them."""
-        if request.history > request.prompt_length:
-            self.publish(request)
-
     def revert(self, request: Request) -> None:
-        self.catch_up(request)
         request.pending = [entry for entry in request.pending if entry[0] <= request.reserved]
 
-    def totals(self, request: Request) -> Stats:
-        self.catch_up(request)
-        return Stats(**request.totals)
-
-    def take_iteration(self, live: Iterable[Request]) -> Stats:
-        for request in live:
-            self.catch_up(request)
+    def take_iteration(self) -> Stats:
         counts, self._iteration = self._iteration, Counter()
         return Stats(**counts)

@@ -23,6 +23,7 @@ class BlockTable:
         self.drafted = range(0)
         """The positions that each have a state page of their own, as any may be the last kept."""
         self._draft_pages = self.pages[:, :0]
+        self._slid = [0] * len(groups)
         for group, row in self.rows():
             if stale := group.stale(hit.length):
                 row[stale.start : stale.stop] = NO_PAGE
@@ -54,11 +55,10 @@ class BlockTable:
             cells[:] = group.pool.allocate(len(cells))
         self.extent = max(self.extent, blocks_for(length, self._tokens_per_block))
 
-    def append(self, column: Iterable[int]) -> None:
+    def append(self, column: Pages) -> None:
         """Add a block, with a page of each group."""
         self._widen(self.extent + 1)
-        for index, page in enumerate(column):
-            self.pages[index, self.extent] = page
+        self.pages[: len(column), self.extent] = column
         self.extent += 1
 
     def expect_drafts(self, positions: range) -> None:
@@ -79,6 +79,12 @@ class BlockTable:
     def drop(self, group: Group, blocks: range) -> None:
         if blocks:
             self._vacate(group, self.pages[group.index, blocks.start : blocks.stop])
+
+    def slide(self, group: Group, position: int) -> None:
+        """Let go of the blocks that have gone stale since the last call."""
+        stale = group.stale(position)
+        self.drop(group, range(max(stale.start, self._slid[group.index]), stale.stop))
+        self._slid[group.index] = stale.stop
 
     def drop_expendable(self, group: Group, blocks: Pages) -> None:
         """They are evicted first, unless an earlier holder has given them its priority."""
@@ -115,14 +121,14 @@ class BlockTable:
 
     def physical(self, group: Group, length: int) -> PhysicalBlocks:
         """Where each block of the first `length` tokens lies in memory; -1 for a hole."""
-        return group.pool.physical_of(self.up_to(length)[group.index])
+        return group.pool.physical.take(self.up_to(length)[group.index])
 
     def slots(self, group: Group, start: int, stop: int) -> NDArray[np.int64]:
         """The slot of each position in `[start, stop)`; negative where there is no page."""
         first, offset = divmod(start, self._tokens_per_block)
         slots = group.slots(self.up_to(stop)[group.index, first:])[offset : offset + stop - start]
         for _, cells in (found for found in self._states(start, stop) if found[0] is group):
-            slots[-len(cells) :] = group.pool.physical_of(cells)
+            slots[-len(cells) :] = group.pool.physical[cells]
         return slots
 
     def _states(self, start: int, stop: int) -> list[tuple[Group, Pages]]:

@@ -30,31 +30,32 @@ class PrefixTree:
 
     def path(self, scope: ReuseScope, key: Key) -> Path:
         """Follow the whole blocks of `key`. Empty if nothing is cached in this scope."""
-        if (node := self._roots.get(scope)) is None:
-            return []
-        path, offset = [(node, 0)], 0
-        while len(block := key[offset : offset + self._block_bytes]) == self._block_bytes:
-            if (child := node.child_starting_with(block)) is None:
-                break
-            shared = shared_tokens(child.key, key, offset)
-            path.append((child, shared // self._tokens_per_block))
-            if shared * TOKEN_BYTES < len(child.key):
-                break
-            node, offset = child, offset + len(child.key)
-        return path
+        return self._follow(self._roots[scope], key) if scope in self._roots else []
 
-    def insert(self, scope: ReuseScope, key: Key, table: Pages) -> list[Duplicates]:
+    def node_ending_with(self, column: Pages) -> Node | None:
+        """The node, if any, whose last block has one of these pages, given by group."""
+        for group, page in zip(self._groups, column[:, None], strict=True):
+            if page != NO_PAGE and group.pool.cached[page]:
+                (node,) = self._placement.first_blocks(group, page)
+                return node if node.pages[group.index, -1] == page else None
+        return None
+
+    def insert(
+        self, scope: ReuseScope, key: Key, table: Pages, after: Node | None
+    ) -> list[Duplicates]:
         """Make the locked pages in `table` reusable for `key`, wherever the tree has none yet.
 
         Where it has an idle page already, the two merge, and `table` is updated to say so.
         Where it has one that another request holds, that page is returned.
+        `key` and `table` begin where the node `after` ends, or else at the root.
         """
-        path = self.path(scope, key) or [(self._plant(scope), 0)]
+        after = after or self._roots.get(scope) or self._plant(scope)
+        path, first = self._follow(after, key), after.start + after.blocks
         duplicates: list[Duplicates] = []
         for node, matched in path[1:]:
-            duplicates += self._fill(node, table[:, node.start : node.start + matched])
+            duplicates += self._fill(node, table[:, node.start - first :][:, :matched])
         node, matched = path[-1]
-        known, whole = node.start + matched, len(key) // self._block_bytes
+        known, whole = node.start + matched - first, len(key) // self._block_bytes
         if known < whole:
             run = key[known * self._block_bytes : whole * self._block_bytes]
             node = self._extend(self._split(node, matched), run, table[:, known:whole])
@@ -84,6 +85,18 @@ class PrefixTree:
         for root in list(self._scopes):
             self._placement.release(self._cut(root, 0))
             self._tidy(root)
+
+    def _follow(self, node: Node, key: Key) -> Path:
+        path, offset = [(node, node.blocks)], 0
+        while len(block := key[offset : offset + self._block_bytes]) == self._block_bytes:
+            if (child := node.child_starting_with(block)) is None:
+                break
+            shared = shared_tokens(child.key, key, offset)
+            path.append((child, shared // self._tokens_per_block))
+            if shared * TOKEN_BYTES < len(child.key):
+                break
+            node, offset = child, offset + len(child.key)
+        return path
 
     def _new_node(self, parent: Node, start: int, key: Key, pages: Pages) -> Node:
         node = Node(start, key, pages.copy(), self._block_bytes)

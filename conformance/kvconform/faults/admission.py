@@ -108,8 +108,10 @@ class RefusedDecodeIsNeverRetried(Hooked):
         span = None if request in self._skipped else super().grant(request, count)
         if not span and request.history >= request.prompt_length:
             self._skipped.add(request)
-            request.fast_path_end = 0
         return span
+
+    def fast_path_end(self, request: Request) -> int:
+        return 0 if request in self._skipped else super().fast_path_end(request)
 
 
 @fault("batch-is-granted-whole", "PAGE-1", "batch_that_only_partly_fits[block=4,chunk=long]")

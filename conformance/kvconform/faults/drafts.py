@@ -226,7 +226,12 @@ class KeepsDraftsOnceWindowIsFull(Hooked):
         super().accept(request, count)
 
 
-@fault("D3", "DRAFT-1", "step_has_room_for_only_some_drafts[shape=llama,computed=3]", "transformers#47433")
+@fault(
+    "D3",
+    "DRAFT-1",
+    "step_has_room_for_only_some_drafts[shape=llama,computed=3]",
+    "transformers#47433",
+)
 class RewindWrapsRound(Hooked):
     """All rejected drafts are cut from those that have KV. Where that is more than there are, the
     negative length counts from the end, and some stay."""

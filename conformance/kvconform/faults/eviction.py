@@ -1,6 +1,5 @@
 """Orders of eviction other than the declared one."""
 
-from collections.abc import Sequence
 from functools import partial
 from itertools import count
 
@@ -48,7 +47,7 @@ class Ranked(Hooked):
 
     def _victims(self, group: Group, count: int) -> Pages:
         pool = group.pool
-        idle = np.flatnonzero(pool.cached & (pool.locks == 0) & (pool.physical < pool.size))
+        idle = np.flatnonzero(pool.cached & (pool.locks == 0) & (pool.physical[:-1] < pool.size))
         return np.array(
             sorted(idle.tolist(), key=partial(self.rank, group.index))[:count], np.int64
         )
@@ -219,17 +218,16 @@ class EvictionCountsSkippedBlocks(Hooked):
         self.touch(self.live[request])
         super().release(request, reason)
 
-    def add_block(self, requests: Sequence[Request]) -> Sequence[Request]:
-        """Those that need an eviction go on to `allocate`."""
-        free = min((len(group.pool.device.free) for group in self._chains), default=len(requests))
-        return super().add_block(requests[:free])
+    def fast_path_end(self, request: Request) -> int:
+        """Every new page passes through `allocate`."""
+        return min(super().fast_path_end(request), request.table.extent * self.block)
 
     def allocate(self, request: Request, length: int, *, loading: bool = False) -> Growth | None:
         wanted = self.pages_wanted(request, length, loading=loading)
         for group in self._chains:
             pool, count = group.pool, wanted[group.index]
             if len(pool.device.free) < count <= pool.available:
-                indexed = np.flatnonzero(pool.cached & (pool.physical < pool.size))
+                indexed = np.flatnonzero(pool.cached & (pool.physical[:-1] < pool.size))
                 by_age = indexed[np.argsort(self._last_used[group.index][indexed])]
                 visited = by_age[: count - len(pool.device.free)]
                 if skipped := int(np.count_nonzero(pool.locks[visited])):

@@ -1,6 +1,6 @@
 """Where faults reach into kvref. Only this module and `part_hooks` use its private names."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -54,7 +54,7 @@ class Hooked(Manager):
         self._advance = divert(lifecycle.advance, self.advance)
         self._look_up = divert(self._cache.look_up, self.look_up)
         self._allocate = divert(self._cache.allocate, self.allocate)
-        self._add_block = divert(self._cache.add_block, self.add_block)
+        self._fast_path_end = divert(lifecycle.fast_path_end, self.fast_path_end)
         self._commit = divert(self._cache.commit, self.commit)
         self._take_over = divert(self._cache._take_over, self.take_over)
         self._clear = divert(self._cache.clear, self.clear)
@@ -76,9 +76,9 @@ class Hooked(Manager):
     def allocate(self, request: Request, length: int, *, loading: bool = False) -> Growth | None:
         return self._allocate(request, length, loading=loading)
 
-    def add_block(self, requests: Sequence[Request]) -> Sequence[Request]:
-        """A decode step on the fast path passes through this, if any, of these methods."""
-        return self._add_block(requests)
+    def fast_path_end(self, request: Request) -> int:
+        """A decode step short of this length may pass through none of these methods."""
+        return self._fast_path_end(request)
 
     def commit(self, request: Request, end: int, *, copy_tail: bool) -> None:
         self._commit(request, end, copy_tail=copy_tail)

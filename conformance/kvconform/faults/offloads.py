@@ -71,7 +71,7 @@ class Offloading(Tiered):
         if tier is not pool.device or len(tier.free) >= count:
             super().make_room(pool, tier, count)
             return
-        cached = np.flatnonzero(pool.cached & (pool.physical < pool.size))
+        cached = np.flatnonzero(pool.cached & (pool.physical[:-1] < pool.size))
         super().make_room(pool, tier, count)
         self.offloaded[pool] += len(pool.off_device(cached))
 

@@ -238,7 +238,13 @@ class EachAttemptCountsItsTokens(CountsTokens):
         return answer
 
 
-@fault("T2", "STAT-1", "warm_walks[number=0]", "vllm#25780, vllm#25787", variants.COUNTS_TOKENS)
+@fault(
+    "T2",
+    "STAT-1",
+    "twins_decode_alike_until_the_pool_is_full[edge=0,pages=5]",
+    "vllm#25780, vllm#25787",
+    variants.COUNTS_TOKENS,
+)
 class OwnBlocksCountAsHits(variants.CountsTokens):
     """A request that was preempted finds its own blocks again, and they count as a new hit."""
 

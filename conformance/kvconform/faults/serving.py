@@ -129,7 +129,7 @@ class NewWeightsLeaveTheLowerTiers(Hooked):
 
     def clear(self) -> None:
         for group in self.groups:
-            self.unindex(group, np.flatnonzero(group.pool.physical < group.pool.size))
+            self.unindex(group, np.flatnonzero(group.pool.physical[:-1] < group.pool.size))
 
 
 @fault(

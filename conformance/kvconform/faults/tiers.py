@@ -155,7 +155,7 @@ class ResetClearsOnlyTheDevice(Hooked):
 
     def clear(self) -> None:
         for group in self.groups:
-            self.unindex(group, np.flatnonzero(group.pool.physical < group.pool.size))
+            self.unindex(group, np.flatnonzero(group.pool.physical[:-1] < group.pool.size))
 
 
 @fault(

@@ -226,10 +226,8 @@ class SnapshotsReplies(WithoutPolicies):
         has_state = self.states and self.reuses
         return end if is_due and has_state else super().commit_end(request, closing=closing)
 
-    def reserve(self, wanted: Mapping[str, int]) -> protocol.Reservation:
-        for request in self.live.values() if self.states else ():
-            request.fast_path_end = 0
-        return super().reserve(wanted)
+    def fast_path_end(self, request: Request) -> int:
+        return 0 if self.states else super().fast_path_end(request)
 
 
 class ClearsStates(Hooked):
