@@ -56,6 +56,8 @@ class Change:
 
 def alternatives(clause: str, traits: Mapping[str, Any]) -> Iterator[Change]:
     """For a manager that has these traits and has broken this clause."""
+    if clause == "REUSE-2":  # No trait excuses a request that has no token left to compute.
+        return
     if clause.startswith(_QUIRK_CLAUSES) and (listed := traits["quirks"]) is not None:
         yield from (Change("quirks", (*listed, quirk)) for quirk in QUIRKS if quirk not in listed)
     if clause == "REUSE-1":
