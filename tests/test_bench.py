@@ -16,11 +16,12 @@ def test_every_operation_of_every_implementation_has_a_row(project):
     ran = bench(project, "--impl=kvref --impl=mine --json 2>/dev/null").expect(0)
     results = json.loads(ran.output)
     rows = {(row["impl"], row["operation"]): row for row in results["results"]}
-    operations = ("cold", "cached", "probe", "release", "decode")
+    steps = ("cold", "cached", "decode")
+    operations = (*steps, "probe", "release", *(f"{step}_with_slots" for step in steps))
     assert rows.keys() == {(impl, name) for impl in ("kvref", "mine") for name in operations}
     for (_, operation), row in rows.items():
         assert (row["tokens"], row["tokens_per_block"]) == (
-            512 if operation == "decode" else 64,
+            512 if operation.startswith("decode") else 64,
             16,
         )
         assert 0 < row["quartiles"][0] <= row["microseconds"] <= row["quartiles"][1]

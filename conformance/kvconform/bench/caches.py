@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partialmethod
 from typing import cast
 
 import numpy as np
@@ -60,20 +61,24 @@ class ThroughAdapter:
         used = {Capability.PROBE} if self._can_probe else ()
         require_methods(self._manager, replace(subject.declaration, capabilities=used))
 
-    def prefill(self, request: str, tokens: list[int]) -> int:
+    def prefill(self, request: str, tokens: list[int], *, slots: bool = False) -> int:
         length, answer = len(tokens), self._manager.admit(Request(request, tokens))
         if answer is Admission.REFUSED:
             raise Violation("PAGE-2", f"a prompt of {length} tokens is refused, although it fits")
-        first = span = self._step({request: length - (answer if isinstance(answer, int) else 0)})
+        hit = answer if isinstance(answer, int) else 0
+        first = span = self._step({request: length - hit}, slots)
         while (stop := span[request].stop) < length:
-            span = self._step({request: length - stop})
+            span = self._step({request: length - stop}, slots)
         return first[request].start
 
-    def decode(self, sampled: Mapping[str, int]) -> None:
+    def decode(self, sampled: Mapping[str, int], *, slots: bool = False) -> None:
         self._manager.append(sampled)
         wanted = dict.fromkeys(sampled, 1)
-        while len(granted := self._step(wanted)) < len(wanted):
+        while len(granted := self._step(wanted, slots)) < len(wanted):
             wanted = {request: 1 for request in wanted if request not in granted}
+
+    prefill_with_slots = partialmethod(prefill, slots=True)
+    decode_with_slots = partialmethod(decode, slots=True)
 
     def release(self, request: str) -> None:
         self._manager.release(request, "finished")
@@ -81,9 +86,12 @@ class ThroughAdapter:
     def probe(self, tokens: list[int]) -> int | None:
         return cast(Probing, self._manager).probe(Scope(), tokens, ()) if self._can_probe else None
 
-    def _step(self, wanted: dict[str, int]) -> Mapping[str, range]:
+    def _step(self, wanted: dict[str, int], slots: bool) -> Mapping[str, range]:
         for _ in range(PATIENCE):
             granted = self._manager.reserve(wanted).granted
+            for request, span in granted.items() if slots else ():
+                # The protocol has no tables: the slots of every position stand for both.
+                self._manager.slots(request, 0, 0, span.stop)
             self._manager.computed(granted)
             if granted:
                 return granted

@@ -60,7 +60,7 @@ def _table(results: Results, block: int) -> Table:
     for (operation, tokens), line in lines.items():
         first = line.get(impls[0], {}).get("microseconds")
         cells = [_time(line.get(impl), first if impl != impls[0] else None) for impl in impls]
-        converts = first and operation in ("cold", "cached", "probe")
+        converts = first and operation.startswith(("cold", "cached", "probe"))
         floors = f"{first / floor[tokens]:.1f}" if converts else ""
         table.add_row(operation, f"{tokens:,}", *cells, floors)
     memory = {

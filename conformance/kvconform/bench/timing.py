@@ -5,8 +5,9 @@ from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from time import perf_counter_ns
-from typing import Literal, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,15 +15,16 @@ from kvconform.bench.caches import FILLER_TOKENS, full_cache, random_tokens
 from kvconform.driver.backend import guarded
 from kvconform.driver.config import MOST_BLOCKS, Subject
 from kvconform.driver.errors import NoVerdict
-from kvconform.protocol import Timed, Timing
+from kvconform.protocol import Timed, TimedWithSlots, Timing
 
 T = TypeVar("T")
-Operation = Literal["cold", "cached", "probe", "release", "decode"]
 
 DECODE_REQUESTS = 256
 DECODE_TOKENS = 512
 _PROMPTS_PER_TURN = 5
 _STEPS_PER_TURN = 16
+_WITH_SLOTS = "_with_slots"
+"""Ends the name of an operation, and that of its method."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class Series(NamedTuple):
     """What a list of samples is of."""
 
     impl: str
-    operation: Operation
+    operation: str
     tokens: int
     tokens_per_block: int
 
@@ -79,7 +81,7 @@ class Stopwatch:
 
     @property
     def total_rounds(self) -> int:
-        return len(self._plan.block_sizes) * (len(self._plan.prompts) + 1) * self._plan.rounds
+        return 2 * len(self._plan.block_sizes) * (len(self._plan.prompts) + 1) * self._plan.rounds
 
     def rounds(self) -> Iterator[None]:
         """Run the plan, and pause after each round."""
@@ -91,44 +93,56 @@ class Stopwatch:
                 for name, s in self._subjects.items()
                 if block in plan.sizes_for(s)
             }
-            for length in plan.prompts:
-                yield from self._prompt_rounds(caches, block, length)
-            yield from self._decode_rounds(caches, block)
+            with_slots = {name: c for name, c in caches.items() if isinstance(c, TimedWithSlots)}
+            for suffix, able in ("", caches), (_WITH_SLOTS, with_slots):
+                for length in plan.prompts:
+                    yield from self._prompt_rounds(able, block, length, suffix)
+                yield from self._decode_rounds(able, block, suffix)
 
-    def _prompt_rounds(self, caches: dict[str, Timed], block: int, length: int) -> Iterator[None]:
+    def _prompt_rounds(
+        self, caches: Mapping[str, Timed], block: int, length: int, suffix: str
+    ) -> Iterator[None]:
         for _ in range(self._plan.rounds):
             prompts = [random_tokens(self._random, length) for _ in range(_PROMPTS_PER_TURN)]
             for prompt in prompts:
                 self.floor[length].append(_timed(array("I").fromlist, prompt.copy())[1])
             for name, cache in caches.items():
                 for prompt in prompts:
-                    self._prompt(cache, Series(name, "cold", length, block), prompt)
+                    self._prompt(
+                        cache, Series(name, f"cold{suffix}", length, block), prompt, suffix
+                    )
             yield
 
-    def _prompt(self, cache: Timed, cold: Series, prompt: list[int]) -> None:
-        probe, cached = cold._replace(operation="probe"), cold._replace(operation="cached")
-        self._sample(cold, cache.prefill, "cold", prompt.copy())
+    def _prompt(self, cache: Timed, cold: Series, prompt: list[int], suffix: str) -> None:
+        prefill = getattr(cache, f"prefill{suffix}")
+        probe, cached = cold._replace(operation="probe"), cold._replace(operation=f"cached{suffix}")
+        self._sample(cold, prefill, "cold", prompt.copy())
         self._sample(cold._replace(operation="release"), cache.release, "cold")
         if self._sample(probe, cache.probe, prompt.copy()) is None:
             del self.samples[probe]
-        hit = self._sample(cached, cache.prefill, "cached", prompt.copy())
+        hit = self._sample(cached, prefill, "cached", prompt.copy())
         self.hits[cached] = min(hit, self.hits.get(cached, hit))
         guarded("release", cache.release, "cached")
 
-    def _decode_rounds(self, caches: dict[str, Timed], block: int) -> Iterator[None]:
+    def _decode_rounds(
+        self, caches: Mapping[str, Timed], block: int, suffix: str
+    ) -> Iterator[None]:
         """The requests differ in length, so that in every step some begin a new block."""
         names = [f"decode-{index}" for index in range(DECODE_REQUESTS)]
         for index, request in enumerate(names):
             prompt = random_tokens(self._random, DECODE_TOKENS + index % block)
             for cache in caches.values():
-                guarded("prefill", cache.prefill, request, prompt.copy())
+                guarded("prefill", getattr(cache, f"prefill{suffix}"), request, prompt.copy())
         for _ in range(self._plan.rounds):
             steps = [random_tokens(self._random, len(names)) for _ in range(_STEPS_PER_TURN)]
             for name, cache in caches.items():
-                series = Series(name, "decode", DECODE_TOKENS, block)
+                series = Series(name, f"decode{suffix}", DECODE_TOKENS, block)
+                decode = getattr(cache, series.operation)
                 for tokens in steps:
-                    self._sample(series, cache.decode, dict(zip(names, tokens, strict=True)))
+                    self._sample(series, decode, dict(zip(names, tokens, strict=True)))
             yield
+        for cache, request in product(caches.values(), names):
+            guarded("release", cache.release, request)
 
     def _sample(self, series: Series, call: Callable[..., T], *arguments: object) -> T:
         what = f"{series.impl}'s {series.operation}"

@@ -43,7 +43,7 @@ from kvconform.protocol.messages import (
 from kvconform.protocol.parsing import Parsed, Parsing
 from kvconform.protocol.reports import Removed, Stats, Stored
 from kvconform.protocol.stores import Entries, Transferring
-from kvconform.protocol.timing import Timed, Timing
+from kvconform.protocol.timing import Timed, TimedWithSlots, Timing
 
 __all__ = [
     "Admission",
@@ -87,6 +87,7 @@ __all__ = [
     "TableUpdate",
     "Tables",
     "Timed",
+    "TimedWithSlots",
     "Timing",
     "Traits",
     "Transferring",

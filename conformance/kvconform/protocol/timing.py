@@ -24,6 +24,16 @@ class Timed(Protocol):
 
 
 @runtime_checkable
+class TimedWithSlots(Protocol):
+    """A `Timed` with these methods also has rows that end when a kernel could start: the step's
+    slots and block tables are ready, and its copies are issued. A request gets one kind of call."""
+
+    def prefill_with_slots(self, request: str, tokens: list[int]) -> int: ...
+
+    def decode_with_slots(self, sampled: Mapping[str, int]) -> None: ...
+
+
+@runtime_checkable
 class Timing(Protocol):
     """An `Implementation` that has this method is timed through it, and not through `create`."""
 

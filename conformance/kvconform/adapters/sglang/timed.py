@@ -49,6 +49,9 @@ class TimedCache:
         alloc_for_decode_default(batch, 1)
         batch.seq_lens += 1
 
+    # Its allocator returns slots, and its table is one of slots.
+    prefill_with_slots, decode_with_slots = prefill, decode
+
     def release(self, request: str) -> object:
         finished = self._requests.pop(request)
         finished.finished_reason = request_types.FINISH_LENGTH(len(finished.output_ids))
