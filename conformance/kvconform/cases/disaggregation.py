@@ -1,6 +1,6 @@
 """A prefill server beside a decode server. What the one reads out is what the other is given."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -131,7 +131,7 @@ def loads_leave_room_for_each_other(sim: Sim, loaded: int, rest: int) -> None:
         prompt = sim.tokens(rest, blocks=loaded)
         external = min(loaded * sim.block, len(prompt) - 1)
         sim.admit(f"r{number}", prompt, external=external, load="asynchronous")
-    _all_get_to_run(sim)
+    _all_get_to_run(sim, reversed)
 
 
 @reaches("asynchronous load")
@@ -140,14 +140,15 @@ def later_load_leaves_room_for_an_earlier_prompt(sim: Sim) -> None:
     """Each fits when it is admitted, but the second load takes what the first will compute in."""
     for name, loaded, length in ("alice", 2, 10), ("bob", 6, 7):
         sim.admit(name, sim.tokens(blocks=length), external=loaded * sim.block, load="asynchronous")
-    _all_get_to_run(sim)
+    _all_get_to_run(sim, iter)
 
 
-def _all_get_to_run(sim: Sim) -> None:
+def _all_get_to_run(sim: Sim, order: Callable[[list[str]], Iterator[str]]) -> None:
+    """One load ends after each step, in this order."""
     idle_steps = 0
     while sim.live:
         sim.do(Step({seq.name: seq.remaining for seq in sim.live.values()}))
-        loads = list(sim.driver.connector.loads)[-1:]
+        loads = list(order(list(sim.driver.connector.loads)))[:1]
         for name in loads:
             sim.do(Transfer(name, "load-ends"))
         sim.finish(*(done := [seq for seq in sim.live.values() if not seq.remaining]))
