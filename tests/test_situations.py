@@ -93,6 +93,8 @@ def test_the_array_has_every_possible_pair_of_conditions():
 def test_every_field_that_the_reference_acts_on_is_set_by_a_case():
     declared = load_subject("kvref").declaration
     configs = [(case.fit(declared) if case.fit else case).config for case in CASES]
-    unset = {path for path in _CACHE_FIELDS if all(c.setting(path) is None for c in configs)}
+    unset = {
+        path for path in _CACHE_FIELDS.split() if all(c.setting(path) is None for c in configs)
+    }
     # The runner gives each disk tier a folder. The other is a former name, which the parser maps.
     assert unset == {"disk_cache_path", "mamba_state_cache_interval"}

@@ -4,11 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from vllm.utils.hashing import xxhash
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher
 from vllm.v1.request import Request, RequestStatus
-from vllm.v1.worker.block_table import BlockTable
 
 from kvconform.adapters.vllm import release
 from kvconform.adapters.vllm.driver import SAMPLING
@@ -23,7 +21,8 @@ class TimedCache:
         self._requests: dict[str, Any] = {}
         self._block = size = setup.tokens_per_block
         rows, blocks = setup.llm_args["max_batch_size"], -(-setup.llm_args["max_seq_len"] // size)
-        self._table = BlockTable(size, rows, blocks, 1, False, torch.device("cpu"), 1)
+        self._table = np.zeros((rows, blocks), np.int32)
+        """The runner's table and its slot mapping need Triton. NumPy stands in for both."""
         self._lengths = np.zeros(rows, np.int64)
 
     def prefill(self, request: str, tokens: list[int]) -> int:
@@ -47,26 +46,23 @@ class TimedCache:
     def prefill_with_slots(self, request: str, tokens: list[int]) -> int:
         """Requests end in batches, so the rows of the live ones have no gaps."""
         hit, row, size = self.prefill(request, tokens), len(self._requests) - 1, self._block
-        self._table.add_row(self._manager.get_block_ids(request)[0], row)
-        self._lengths[row] = len(tokens)
-        # NumPy stands in for the Triton kernel that turns the table into slots.
-        blocks = self._table.get_numpy_array()[row, hit // size : -(-len(tokens) // size)]
+        (ids,) = self._manager.get_block_ids(request)
+        self._table[row, : len(ids)], self._lengths[row] = ids, len(tokens)
+        blocks = self._table[row, hit // size : len(ids)]
         self._slots = (blocks[:, None] * np.int64(size) + np.arange(size)).ravel()
         return hit
 
     def decode_with_slots(self, sampled: Mapping[str, int]) -> None:
         manager, requests, table = self._manager, self._requests, self._table
         manager.new_step_starts()
+        blocks, offsets = np.divmod(self._lengths[: len(sampled)], self._block)
         for row, (name, token) in enumerate(sampled.items()):
             request = requests[name]
             request.append_output_token_ids(token)
             if new := manager.allocate_slots(request, 1).get_block_ids(allow_none=True):
-                table.append_row(new[0], row)
+                table[row, blocks[row]] = new[0][0]
             request.num_computed_tokens += 1
-        blocks, offsets = np.divmod(self._lengths[: len(sampled)], self._block)
-        self._slots = (
-            table.get_numpy_array()[np.arange(len(sampled)), blocks] * self._block + offsets
-        )
+        self._slots = table[np.arange(len(sampled)), blocks] * self._block + offsets
         self._lengths += 1
 
     def release(self, request: str) -> object:
