@@ -180,7 +180,8 @@ def test_command_explains_bad_input(tmp_path, arguments, words):
 
 
 def test_check_fails_when_a_model_changes_without_its_golden_files(tmp_path):
-    for folder in ("docs", "golden", "reference", "schemas", "tools"):
+    shutil.copy(ROOT / "README.md", tmp_path)
+    for folder in ("backends", "docs", "golden", "reference", "schemas", "tools"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     models = tmp_path / "reference/kvref/config/cache.py"
     edited = models.read_text().replace("default=32", "default=64")
