@@ -1,5 +1,6 @@
 """The order of eviction, for managers that declare one."""
 
+from bisect import bisect_left
 from functools import partial
 
 from kvconform.cases.registry import BLOCKS, WIDE_BLOCKS, case, reaches
@@ -80,10 +81,12 @@ def what_a_hit_passes_over_goes_first(sim: Sim) -> None:
                 g.pool for g, r in zip(groups, other.driver.rules, strict=True) if r.keeps_all
             )
             is_own = sum(group.pool == full for group in groups) == 1
-            is_in_doubt = has_state and prompt is not newer and is_own and usages[full].free < 2
+            is_full = usages[full].free < 2 + sim.spare_pages
+            is_in_doubt = has_state and prompt is not newer and is_own and is_full
             return other.visit("again", prompt + sim.tokens(1)) >= two and not is_in_doubt
 
-    count = next((n for n in range(sim.config.setting("max_tokens")) if not is_hit(newer, n)), 0)
+    counts = range(sim.config.setting("max_tokens") // sim.block)
+    count = bisect_left(counts, True, key=lambda n: not is_hit(newer, n)) % len(counts)
     message = f"after {count} strangers, a prompt is evicted while an older one's unused part stays"
     sim.expect("EVICT-1", not (count and is_hit(old[:two], count)), message)
 
