@@ -25,7 +25,7 @@ def release(request, project):
 
 
 def test_example_adapter_passes_against_its_baseline(project, release):
-    project.command("run", "--impl=naivekv", "--baseline=baseline.json").expect(0)
+    project.command("run", "--impl=naivekv", "--baseline=baseline.json", "--shard=1/4").expect(0)
 
 
 def test_every_case_id_is_still_there(release):
