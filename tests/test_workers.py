@@ -56,6 +56,8 @@ def test_x_stops_at_the_first_failure(project, core_cases):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_stopped_run_leaves_no_verdict_and_no_worker(project, core_cases, number, tmp_path):
+    # A shell starts its background jobs with SIGINT ignored, and the run would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     project.adapter(HOLDS_A_LOCK)
     project.environment["TMPDIR"] = str(tmp_path)
     process = project.start("run", "--impl=mine", "--timeout=200", *core_cases(2))

@@ -17,8 +17,8 @@ _INTRODUCTION = """\
 
 Each row is the default run, as it stood when it was recorded, on unmodified code and on the CPU.
 A cell counts the cases that passed (✓), failed (✗) and were unsupported (○). Unsupported means that
-the adapter does not declare what the case needs: the engine may still have it. One bug can fail many
-cases, so the counts do not rank the engines. Each engine's page traces its failures.
+the adapter does not declare what the case needs: the engine may still have it. One bug can fail
+many cases, so the counts do not rank the engines. Each engine's page traces its failures.
 """
 
 
