@@ -4,7 +4,7 @@ Only the executor and the sampler are replaced. A slot of the cache holds the po
 written there, and a recurrent state is the number of tokens that it has seen.
 """
 
-# mypy: disable-error-code="import-not-found"
+# mypy: disable-error-code="import-not-found, import-untyped"
 
 import asyncio
 import itertools

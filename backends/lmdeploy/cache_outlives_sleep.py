@@ -4,7 +4,7 @@ Sleeping frees the KV cache, and is the documented way to new weights. It ends e
 leaves the trie, so a prompt that came before is a hit on blocks that hold nothing.
 """
 
-# mypy: disable-error-code="import-not-found"
+# mypy: disable-error-code="import-not-found, import-untyped"
 
 import asyncio
 import sys

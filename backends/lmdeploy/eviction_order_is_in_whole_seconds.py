@@ -4,7 +4,7 @@
 by the address of each node.
 """
 
-# mypy: disable-error-code="import-not-found"
+# mypy: disable-error-code="import-not-found, import-untyped"
 
 import sys
 import time

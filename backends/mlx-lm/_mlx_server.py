@@ -1,6 +1,6 @@
 """mlx-lm's own `ResponseGenerator`, without HTTP, on tiny models with random weights."""
 
-# mypy: disable-error-code="import-not-found"
+# mypy: disable-error-code="import-not-found, import-untyped"
 
 import json
 from argparse import Namespace

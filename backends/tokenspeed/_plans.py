@@ -1,6 +1,6 @@
 """TokenSpeed's event loop without a model, for the scripts in this folder."""
 
-# mypy: disable-error-code="import-not-found"
+# mypy: disable-error-code="import-not-found, import-untyped"
 
 import os
 from importlib.metadata import version

@@ -7,7 +7,7 @@ carries only its own tokens.
 Exits with 0 if the bug shows. It needs no GPU and no model.
 """
 
-# mypy: disable-error-code="import-not-found"
+# mypy: disable-error-code="import-not-found, import-untyped"
 
 import sys
 from typing import Any

@@ -121,7 +121,7 @@ class BlockTable:
 
     def physical(self, group: Group, length: int) -> PhysicalBlocks:
         """Where each block of the first `length` tokens lies in memory; -1 for a hole."""
-        return group.pool.physical.take(self.up_to(length)[group.index])
+        return np.asarray(group.pool.physical[self.up_to(length)[group.index]])
 
     def slots(self, group: Group, start: int, stop: int) -> NDArray[np.int64]:
         """The slot of each position in `[start, stop)`; negative where there is no page."""
