@@ -133,7 +133,8 @@ class Lifecycle:
         if self.link:
             self.link.finish(request)
         request.reserved = request.history  # No step that still names it can be reported.
-        self.leaving[request.id] = self.live.pop(request.id)
+        self.leaving[request.id] = request
+        del self.live[request.id]
         self._free_leavers()
 
     def clear(self) -> None:

@@ -358,7 +358,7 @@ class KVCacheManager:
         return copies
 
     def _check_is_new(self, request_id: RequestId) -> None:
-        if request_id in self._live or request_id in self._requests.leaving:
+        if request_id in self._live.rows or request_id in self._requests.leaving:
             raise DuplicateRequestError(f"request {request_id!r} is live, or still in a transfer")
 
     def _append(self, rows: Ints, sampled: Tokens) -> None:

@@ -50,7 +50,8 @@ class Matcher(NamedTuple):
         for node, matched in reversed(path):
             end = node.start + matched
             for length, pages in self._partial_blocks(node, matched, key):
-                yield Match(end * size + length, np.hstack((table[:, :end], pages[:, None])))
+                columns = table[:, :end], pages[:, None]
+                yield Match(end * size + length, np.concatenate(columns, axis=1))
             # The longest nearly always holds. Holes are searched for only if it does not.
             if matched:
                 yield Match(end * size, table[:, :end])

@@ -42,6 +42,9 @@ class Placement:
         for index, owners in enumerate(self._owners):
             owners[present(table[index])] = node.number
 
+    def owner(self, group: Group, page: int) -> Node:
+        return self._nodes[self._owners[group.index].item(page)]
+
     def first_blocks(self, group: Group, pages: Pages) -> dict[Node, int]:
         """The nodes that have some of these pages, each with the earliest block that does."""
         firsts: dict[Node, int] = {}

@@ -34,9 +34,9 @@ class PrefixTree:
 
     def node_ending_with(self, column: Pages) -> Node | None:
         """The node, if any, whose last block has one of these pages, given by group."""
-        for group, page in zip(self._groups, column[:, None], strict=True):
+        for group, page in zip(self._groups, column.tolist(), strict=True):
             if page != NO_PAGE and group.pool.cached[page]:
-                (node,) = self._placement.first_blocks(group, page)
+                node = self._placement.owner(group, page)
                 return node if node.pages[group.index, -1] == page else None
         return None
 
