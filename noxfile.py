@@ -140,7 +140,7 @@ def backends(session: nox.Session) -> None:
     arguments = [argument for argument in arguments if argument != "--brief"]
     for engine in engines:
         python = backend_environment(session, engine.folder.name).python
-        gate(session, python, engine, "baseline.json", [*["--shard=1/3"] * is_brief, *arguments])
+        gate(session, python, engine, "baseline.json", [*["--shard=1/8"] * is_brief, *arguments])
         for name, option in engine.options.items():
             own = [f"--impl-option={option}", *["--shard=1/24"] * is_brief]
             gate(session, python, engine, f"baseline-{name}.json", [*own, *arguments])

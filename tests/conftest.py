@@ -168,3 +168,8 @@ def program():
         return path
 
     return find
+
+
+def pytest_collection_modifyitems(items):
+    """The longest test goes first, so that no worker is left waiting for it."""
+    items.sort(key=lambda item: item.name != "test_situations_are_reached")

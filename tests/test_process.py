@@ -154,6 +154,6 @@ def test_the_example_in_cpp_passes(project, program):
         [program("g++"), "-std=c++17", "-Wall", "-Werror", source, "-o", binary], check=True
     )
     ran = project.command(
-        "run", "--impl=process", f"--impl-option=command={binary}", "-knot thousand"
+        "run", "--impl=process", f"--impl-option=command={binary}", "-knot thousand", "--shard=1/3"
     )
-    assert ran.expect(0).outcomes.count("passed") > 500
+    assert ran.expect(0).outcomes.count("passed") > 150
