@@ -58,9 +58,6 @@ class Conversations:
         self._notify = notify
         self._open: OrderedDict[str, _Conversation] = OrderedDict()
 
-    def __len__(self) -> int:
-        return len(self._open)
-
     def begin_turn(self, name: str, request: Request) -> None:
         conversation = self._open.setdefault(name, _Conversation())
         if conversation.active:

@@ -153,8 +153,9 @@ class Lifecycle:
         if not self.link:
             return granted
         self.link.begin_step({request: range(*span) for request, *span in granted.grants()})
-        failed = self._restart_failed_loads(self.link)
-        return Granted.of({k: v for k, v in granted.items() if k not in failed}, self.live)
+        if failed := self._restart_failed_loads(self.link):
+            return Granted.of({k: v for k, v in granted.items() if k not in failed}, self.live)
+        return granted
 
     def end_step(self, grants: Sequence[Grant]) -> set[RequestId]:
         """Returns the requests whose load has failed, and for which the step counts for nothing."""
