@@ -56,14 +56,12 @@ class UpdateWeights(Op):
 
     def precondition(self, driver: Driver) -> str | None:
         is_busy = any(driver.connector.is_busy_with(seq.name) for seq in driver.holders())
-        if (
-            is_busy or driver.is_transferring
-        ) and not driver.settings.traits.updates_under_transfers:
+        can_overlap = driver.settings.traits.updates_under_transfers
+        if (is_busy or driver.is_transferring) and not can_overlap:
             return "a transfer is under way"
-        has_drafts = any(seq.drafts for seq in driver.live.values())
-        return (
-            "a step is pending, or a request has drafts" if driver.pending or has_drafts else None
-        )
+        if driver.pending or any(seq.drafts for seq in driver.live.values()):
+            return "a step is pending, or a request has drafts"
+        return None
 
     def apply(self, driver: Driver) -> Measures:
         return {"updated": driver.update_weights(self.lora_id)}
