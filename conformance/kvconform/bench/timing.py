@@ -87,17 +87,17 @@ class Stopwatch:
         """Run the plan, and pause after each round."""
         plan = self._plan
         longest = max(*plan.prompts, plan.longest_decode, FILLER_TOKENS) + 1
-        for block in plan.block_sizes:
+        # Each pass has caches of its own, since a pool's history changes what an eviction costs.
+        for block, suffix in product(plan.block_sizes, ("", _WITH_SLOTS)):
             caches = {
                 name: full_cache(s, block, plan.pool, longest=longest, requests=DECODE_REQUESTS)
                 for name, s in self._subjects.items()
                 if block in plan.sizes_for(s)
             }
-            with_slots = {name: c for name, c in caches.items() if isinstance(c, TimedWithSlots)}
-            for suffix, able in ("", caches), (_WITH_SLOTS, with_slots):
-                for length in plan.prompts:
-                    yield from self._prompt_rounds(able, block, length, suffix)
-                yield from self._decode_rounds(able, block, suffix)
+            able = {n: c for n, c in caches.items() if not suffix or isinstance(c, TimedWithSlots)}
+            for length in plan.prompts:
+                yield from self._prompt_rounds(able, block, length, suffix)
+            yield from self._decode_rounds(able, block, suffix)
 
     def _prompt_rounds(
         self, caches: Mapping[str, Timed], block: int, length: int, suffix: str
