@@ -9,8 +9,9 @@ import numpy as np
 from kvref.config import KvCacheConfig
 from kvref.conversations import CommittedBlockRecord
 from kvref.duplicates import Twins
+from kvref.errors import RequestTooLongError
 from kvref.events import EventLog
-from kvref.group import Group
+from kvref.group import Group, blocks_for
 from kvref.keys import Media, MediaSymbols, ReuseScope, TokenArray, encode
 from kvref.matching import Match, Matcher
 from kvref.pages import NO_PAGE, Pages
@@ -41,6 +42,16 @@ class PrefixCache:
     def probe(self, scope: ReuseScope, tokens: TokenArray, media: Iterable[Media]) -> int:
         key = encode(tokens, len(tokens), self.symbols.find(tokens, media) if media else {})
         return self._matcher.match(self._tree.path(scope, key), key).length
+
+    def check_fits(self, request: Request) -> None:
+        for group in self._groups:
+            needed = blocks_for(length := request.prompt_length, self._tokens_per_block)
+            needed -= len(group.stale(length - 1)) if group.frees_blocks else 0
+            if needed > group.pool.size:
+                raise RequestTooLongError(
+                    f"request {request.id!r} needs {needed} pages at once for its {length} "
+                    f"tokens, and the pool has {group.pool.size}"
+                )
 
     def look_up(self, request: Request) -> int:
         """Give a request that holds nothing its hit. Its last token is left to be computed.

@@ -6,17 +6,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from hashlib import sha256
 from itertools import count
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvref.errors import InvalidRequestError
 
-if TYPE_CHECKING:
-    TokenArray: TypeAlias = array[int]
-else:
-    TokenArray = array
+TokenArray: TypeAlias = "array[int]"
 Tokens: TypeAlias = Iterable[int] | NDArray[np.integer[Any]]
 
 TOKEN_BYTES = 4

@@ -1,7 +1,7 @@
-"""What happens to a request from admission to release. The manager has checked the arguments."""
+"""What happens to a request from admission to release."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,9 @@ from kvref.cache import PrefixCache
 from kvref.config import KvCacheConfig
 from kvref.connectors.link import ConnectorLink
 from kvref.conversations import Conversations
+from kvref.errors import InvalidRequestError
 from kvref.group import Group
+from kvref.keys import TokenArray
 from kvref.notices import Notice
 from kvref.policy import CommitPolicy
 from kvref.request import Request, RequestId
@@ -42,10 +44,6 @@ class Lifecycle:
         self.leaving: dict[RequestId, Request] = {}
         """Released requests whose pages a transfer still uses."""
 
-    @property
-    def transferring(self) -> set[RequestId]:
-        return self.link.transferring if self.link else set()
-
     def begin(self, request: Request, conversation: str | None) -> None:
         self._look_up(request)
         if self.link:
@@ -65,10 +63,21 @@ class Lifecycle:
         self.live[child_id] = replace(parent, id=child_id, tokens=parent.tokens[:], **own)
         self.cache.share(parent, self.live[child_id])
 
-    def append(self, request: Request, token: int) -> None:
-        request.tokens.append(token)
-        if (end := self.fast_path_end(request)) > request.reserved:
-            self.live.enter(request, end)
+    def append(self, rows: Ints, sampled: TokenArray) -> None:
+        """Add a token to each row, or to none if one of them may not have it."""
+        live, tokens = self.live, np.frombuffer(sampled, np.uint32)
+        if len(tokens) != len(rows):
+            raise InvalidRequestError(f"{len(tokens)} tokens were sampled for {len(rows)} rows")
+        if np.count_nonzero(is_slow := live.length[rows] >= live.end[rows]):
+            slow = [live.leave(request) for request in live.requests[rows[is_slow]].tolist()]
+            for request in slow:
+                request.check_can_generate(1)
+            for request, token in zip(slow, tokens[is_slow].tolist(), strict=True):
+                request.tokens.append(token)
+                if (end := self.fast_path_end(request)) > request.reserved:
+                    live.enter(request, end)
+            rows, tokens = rows[~is_slow], tokens[~is_slow]
+        live.append(rows, tokens)
 
     def fast_path_end(self, request: Request) -> int:
         """Up to this length its steps leave nothing to commit, to copy or to free."""
@@ -79,16 +88,17 @@ class Lifecycle:
         return min([request.max_length, *ends])
 
     def reserve(self, rows: Ints, counts: Sequence[int] | Ints) -> Granted:
-        starts, stops = (live := self.live).reserve(rows)
-        slow = (is_slow := starts == stops).nonzero()[0]
-        for index in slow.tolist():
-            if span := self.grant(live.leave(live.requests[rows[index]]), int(counts[index])):
+        live, refused = self.live, []
+        starts, stops, slow = live.reserve(rows)
+        for index in slow:
+            if span := self.grant(live.leave(live.requests[rows.item(index)]), int(counts[index])):
                 starts[index], stops[index] = span.start, span.stop
-        served = (starts != stops).nonzero()[0]
-        granted = Granted(live, rows[served], starts[served], stops[served])
-        if len(slow) < len(rows):
-            granted.departures = np.where(is_slow, -1, live.departures[rows])[served]
-        return granted
+            else:
+                refused.append(index)
+        time = live.time if len(slow) < len(rows) else None
+        if refused:
+            rows, starts, stops = np.delete([rows, starts, stops], refused, axis=1)
+        return Granted(live, rows, starts, stops, time)
 
     def grant(self, request: Request, count: int) -> range | None:
         """Reserve the request's next tokens, or none if there is no room or it has to wait."""
@@ -139,7 +149,7 @@ class Lifecycle:
 
     def clear(self) -> None:
         """Forget all KV. Live requests begin again, once no load writes to their pages."""
-        loading = self.transferring
+        loading = self.link.transferring if self.link else ()
         restarted = [request for request in self.live.values() if request.id not in loading]
         for request in restarted:
             request.table.truncate(0)
@@ -152,12 +162,12 @@ class Lifecycle:
         """Returns what stands: the load of a request may have failed already."""
         if not self.link:
             return granted
-        self.link.begin_step({request: range(*span) for request, *span in granted.grants()})
+        self.link.begin_step({who: range(*span) for who, *span in granted.grants().values()})
         if failed := self._restart_failed_loads(self.link):
             return Granted.of({k: v for k, v in granted.items() if k not in failed}, self.live)
         return granted
 
-    def end_step(self, grants: Sequence[Grant]) -> set[RequestId]:
+    def end_step(self, grants: Collection[Grant]) -> set[RequestId]:
         """Returns the requests whose load has failed, and for which the step counts for nothing."""
         failed = self._end_transfers(self.link, grants) if self.link else set()
         for request, _, stop in grants:
@@ -230,6 +240,6 @@ class Lifecycle:
         self._look_up(request)
 
     def _free_leavers(self) -> None:
-        busy = self.transferring
+        busy = self.link.transferring if self.link else ()
         for request_id in [name for name in self.leaving if name not in busy]:
             self.cache.release(self.leaving.pop(request_id))

@@ -2,29 +2,22 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kvref import notices
 from kvref.config import LlmArgs
 from kvref.connectors.hooks import KvCacheLayout
 from kvref.connectors.link import Allgather, ConnectorLink, Halves, load_connector
 from kvref.conversations import CommittedBlockRecord
-from kvref.errors import (
-    DuplicateRequestError,
-    InvalidRequestError,
-    InvalidSetupError,
-    RequestTooLongError,
-)
+from kvref.errors import DuplicateRequestError, InvalidRequestError, InvalidSetupError
 from kvref.events import Removed, Stored
-from kvref.group import blocks_for
 from kvref.keys import Media, ReuseScope, Tokens, token_array
 from kvref.layers import Compressed, Layer
 from kvref.lifecycle import Lifecycle
-from kvref.notices import Notice
+from kvref.notices import Notice, log
 from kvref.pages import Copy, Usage
 from kvref.request import Request, RequestId
 from kvref.rows import Ints
@@ -56,7 +49,7 @@ class KVCacheManager:
         rank: tuple[int, int] = (0, 1),
         connector: Halves | None = None,
         allgather: Allgather | None = None,
-        on_notice: Callable[[Notice], None] = notices.log,
+        on_notice: Callable[[Notice], None] = log,
     ) -> None:
         """With `tensors=False` the manager only keeps the books, and never imports torch.
 
@@ -83,7 +76,6 @@ class KVCacheManager:
         self._requests = Lifecycle(self.groups, config, link, on_notice)
         self._cache, self._live = self._requests.cache, self._requests.live
         self.policy = self._requests.policy
-        self._max_length = self.llm_args.max_seq_len or sys.maxsize
 
     @property
     def storage(self) -> "Storage":
@@ -94,7 +86,7 @@ class KVCacheManager:
     @property
     def transferring(self) -> set[RequestId]:
         """The requests, live or released, that a connector is still loading or saving."""
-        return self._requests.transferring
+        return self._requests.link.transferring if self._requests.link else set()
 
     def probe_reuse(
         self, scope: ReuseScope | None, tokens: Tokens, media: Iterable[Media] = ()
@@ -129,17 +121,26 @@ class KVCacheManager:
         self._check_is_new(request_id)
         if priority not in range(101):
             raise InvalidRequestError(f"a priority is an integer from 0 to 100, not {priority!r}")
-        prompt, media = token_array(tokens), tuple(media)
-        if not prompt:
+        if not (prompt := token_array(tokens)):
             raise InvalidRequestError(f"request {request_id!r} has an empty prompt")
         if conversation is not None and not conversation.strip():
             raise InvalidRequestError(f"request {request_id!r} has a blank conversation id")
-        self._check_fits(request_id, len(prompt))
-        symbols = self._cache.symbols.intern(prompt, media) if media else {}
         expected = len(prompt) if expected_prompt_length is None else expected_prompt_length
-        limits = expected, prefill_only, len(prompt) if prefill_only else self._max_length
-        identity = scope or _NO_SCOPE, media, symbols
-        request = Request(request_id, prompt, len(prompt), *identity, *limits, priority)
+        request = Request(
+            request_id,
+            prompt,
+            prompt_length=len(prompt),
+            scope=scope or _NO_SCOPE,
+            media=tuple(media),
+            expected_prompt_length=expected,
+            prefill_only=prefill_only,
+            max_length=self.llm_args.max_seq_len or sys.maxsize,
+            priority=priority,
+        )
+        request.check_length(len(prompt))
+        self._cache.check_fits(request)
+        if request.media:
+            request.symbols = self._cache.symbols.intern(prompt, request.media)
         self._requests.begin(request, conversation and conversation.strip())
         return request.history + request.external
 
@@ -147,7 +148,7 @@ class KVCacheManager:
         """Add a request that goes on from the same tokens, for a parallel sample or a beam."""
         request = self._live[request_id]
         self._check_is_new(child_id)
-        self._check_can_generate(request, 0)
+        request.check_can_generate(0)
         if request.history < len(request.tokens):
             raise InvalidRequestError(f"request {request_id!r} has tokens left to compute")
         self._requests.fork(request, child_id)
@@ -158,20 +159,15 @@ class KVCacheManager:
 
     def append(self, sampled: Mapping[Any, int]) -> None:
         """Add a generated token to each of these requests."""
-        self._append(self.rows(sampled), list(sampled.values()))
+        self._requests.append(self.rows(sampled), token_array(sampled.values()))
 
     def step(self, rows: Ints, counts: ArrayLike = 1, *, sampled: Tokens | None = None) -> Step:
         """`reserve` on arrays, after an `append` of `sampled` if there is a token for each row."""
-        rows, counts, live = np.asarray(rows), np.full(len(rows), counts), self._live.is_live
-        is_valid = False
-        with suppress(TypeError, ValueError, MemoryError):
-            is_valid = not np.count_nonzero(np.bincount(rows, minlength=len(live)) > live)
-        if not is_valid or rows.dtype.kind != "i":
-            raise InvalidRequestError(f"these are not distinct rows of live requests: {rows}")
+        rows, counts = self._live.checked(rows), np.full(len(rows), counts)
         if counts.dtype.kind not in "iu" or np.count_nonzero(counts < 1):
             raise InvalidRequestError(f"token counts must be positive integers: {counts}")
         if sampled is not None:
-            self._append(rows, sampled)
+            self._requests.append(rows, token_array(sampled))
         return self._reserve(rows, counts)
 
     def propose(self, request_id: RequestId, drafts: Tokens) -> None:
@@ -179,7 +175,7 @@ class KVCacheManager:
         request, tokens = self._live[request_id], token_array(drafts)
         if self._requests.link and any(group.kind.is_recurrent for group in self.groups):
             raise InvalidRequestError("a recurrent model with a connector takes no drafts")
-        self._check_can_generate(request, len(tokens))
+        request.check_can_generate(len(tokens))
         request.tokens += tokens
         request.drafts = len(tokens)
         request.table.expect_drafts(range(request.reserved, len(request.tokens)))
@@ -197,7 +193,7 @@ class KVCacheManager:
         Returns the moves. A manager with tensors has made them.
         """
         request = self._live[request_id]
-        self._check_is_between_steps(request)
+        request.check_is_between_steps()
         first = len(request.tokens) - request.drafts
         moves = [(first + draft, first + i) for i, draft in enumerate(path) if draft != i]
         computed = request.history - first if moves else request.drafts
@@ -239,7 +235,7 @@ class KVCacheManager:
 
         Returns the requests whose load has failed. Discard their output: they begin again.
         """
-        grants = (granted := self._granted(step)).slow_grants(np.not_equal)
+        grants = (granted := self._granted(step)).slow_grants(np.not_equal).values()
         for request, start, stop in grants:
             if not request.history + request.external == start < stop <= request.reserved:
                 raise self._misplaced(request, f"has no {range(start, stop)} next in line")
@@ -248,7 +244,7 @@ class KVCacheManager:
 
     def revert(self, step: Step) -> None:
         """Give back the last step that was reserved. It must not run, but its copies must."""
-        grants = self._granted(step).grants()
+        grants = self._granted(step).grants().values()
         for request, start, stop in grants:
             if not request.history <= start < stop == request.reserved:
                 raise self._misplaced(request, f"did not reserve {range(start, stop)} last")
@@ -260,7 +256,7 @@ class KVCacheManager:
     def suspend(self, request_id: RequestId) -> None:
         """Move a request's own pages to a lower tier. Its next grant brings them back."""
         request = self._live[request_id]
-        self._check_is_between_steps(request)
+        request.check_is_between_steps()
         request.table.offload()
         request.resident = False
 
@@ -320,14 +316,11 @@ class KVCacheManager:
 
     def arrays(self, step: Step, group: int = 0) -> StepArrays:
         """On the host, the slots and block tables of a step that is yet to run."""
-        granted, live = Granted.of(step.granted, self._live), self._live
-        for request, start, stop in granted.slow_grants(np.greater):
+        slow = (granted := Granted.of(step.granted, self._live)).slow_grants(np.greater)
+        for request, start, stop in slow.values():
             if not request.history <= start < stop <= request.reserved:
                 raise self._misplaced(request, f"has no step pending at {range(start, stop)}")
-        for request in granted.requests[~live.has_table[granted.rows]]:
-            live.write_table(request)
-        slots = granted.slots(self.groups[group])
-        return StepArrays(granted.rows, granted.starts, granted.stops, slots, live.tables[:, group])
+        return granted.arrays(self.groups[group], slow)
 
     def block_table(self, step: Step, group: int = 0) -> "torch.Tensor":
         """On the device, the int32 `[request, block]` table that paged-attention kernels take.
@@ -361,19 +354,6 @@ class KVCacheManager:
         if request_id in self._live.rows or request_id in self._requests.leaving:
             raise DuplicateRequestError(f"request {request_id!r} is live, or still in a transfer")
 
-    def _append(self, rows: Ints, sampled: Tokens) -> None:
-        live, tokens = self._live, np.frombuffer(token_array(sampled), np.uint32)
-        if len(tokens) != len(rows):
-            raise InvalidRequestError(f"{len(tokens)} tokens were sampled for {len(rows)} rows")
-        is_slow = live.length[rows] >= live.end[rows]
-        if slow := list(map(live.leave, live.requests[rows[is_slow]])):
-            for request in slow:
-                self._check_can_generate(request, 1)
-            for request, token in zip(slow, tokens[is_slow].tolist(), strict=True):
-                self._requests.append(request, token)
-            rows, tokens = rows[~is_slow], tokens[~is_slow]
-        live.append(rows, tokens)
-
     def _reserve(self, rows: Ints, counts: Sequence[int] | Ints) -> Step:
         granted = self._requests.reserve(rows, counts)
         copies, self._copies[:] = self._copies[:], []
@@ -389,31 +369,3 @@ class KVCacheManager:
     def _misplaced(self, request: Request, problem: str) -> InvalidRequestError:
         """If the request has been released, looking it up says so."""
         return InvalidRequestError(f"request {self._live[request.id].id!r} {problem}")
-
-    def _check_is_between_steps(self, request: Request) -> None:
-        if request.reserved > request.history:
-            raise InvalidRequestError(f"request {request.id!r} has a step or a load under way")
-
-    def _check_can_generate(self, request: Request, count: int) -> None:
-        if request.reserved < request.prompt_length or request.drafts:
-            raise InvalidRequestError(f"request {request.id!r} has a prompt or drafts to finish")
-        if request.prefill_only:
-            raise InvalidRequestError(f"request {request.id!r} was admitted as prefill_only")
-        self._check_length(request.id, len(request.tokens) + count)
-
-    def _check_length(self, request_id: RequestId, length: int) -> None:
-        if length > (limit := self._max_length):
-            raise RequestTooLongError(
-                f"request {request_id!r} would have {length} tokens, and max_seq_len is {limit}"
-            )
-
-    def _check_fits(self, request_id: RequestId, length: int) -> None:
-        self._check_length(request_id, length)
-        for group in self.groups:
-            needed = blocks_for(length, group.tokens_per_block)
-            needed -= len(group.stale(length - 1)) if group.frees_blocks else 0
-            if needed > group.pool.size:
-                raise RequestTooLongError(
-                    f"request {request_id!r} needs {needed} pages at once for its {length} "
-                    f"tokens, and the pool has {group.pool.size}"
-                )

@@ -65,12 +65,10 @@ class Node:
     def children_like(self, block: Key) -> Iterator[tuple[int, Node]]:
         """For each length, longest first, a child that shares that many tokens with `block`."""
         index = bisect_left(self.children, block, key=_by_first_block)
-        neighbours = [
-            child
-            for child in self.children[max(0, index - 1) : index + 1]
-            if child.first_block.startswith(block[:TOKEN_BYTES])
-        ]
-        longest = max((shared_tokens(child.first_block, block) for child in neighbours), default=0)
+        longest = 0
+        for neighbour in self.children[max(0, index - 1) : index + 1]:
+            if neighbour.first_block.startswith(block[:TOKEN_BYTES]):
+                longest = max(longest, shared_tokens(neighbour.first_block, block))
         for length in range(longest, 0, -1):
             if child := self.child_starting_with(block[: length * TOKEN_BYTES]):
                 yield length, child

@@ -72,7 +72,7 @@ class Tier:
 class PagePool:
     def __init__(self, group: int, tier_sizes: Sequence[int], copies: list[Copy]) -> None:
         """Each move is appended to `copies`, for the storage to carry out in that order."""
-        self.total = sum(tier_sizes)
+        self.size, self.total = tier_sizes[0], sum(tier_sizes)
         bounds = [0, *accumulate(tier_sizes)]
         self.tiers = [Tier(range(*physical), self.total) for physical in pairwise(bounds)]
         for upper, lower in pairwise(self.tiers):
@@ -87,15 +87,12 @@ class PagePool:
         self.retained = np.zeros(self.total, np.int32)
         """How many conversation records list each page. It goes last among equal priorities."""
         self.generations = np.zeros(self.total, np.int32)
-        """How often each page has left the tree. With its number, this is a weak reference."""
+        """Changes whenever a page leaves the tree. With its number, this is a weak reference."""
+        self._generation = 0
         self.on_evict: Callable[[Pages], None] = self.withdraw
         """Must `withdraw` the pages that it is given, and may withdraw others with them."""
         self._group = group
         self._copies = copies
-
-    @property
-    def size(self) -> int:
-        return len(self.device.physical)
 
     @property
     def available(self) -> int:
@@ -130,7 +127,7 @@ class PagePool:
     def withdraw(self, pages: Pages) -> None:
         """These pages have left the tree. One that is locked is freed when it is unlocked."""
         self.cached[pages] = False
-        self.generations[pages] += 1
+        self.generations[pages] = self._generation = (self._generation + 1) % 2**31
         self.retained[pages] = 0
         for tier, idle in self._by_tier(pages[self.locks[pages] == 0]):
             tier.idle.remove(idle)
@@ -142,32 +139,35 @@ class PagePool:
         self.unlock(pages)
 
     def merge(self, idle: Pages, duplicates: Pages) -> None:
-        """Trade the locks on `duplicates` for locks on the idle pages with the same content.
+        """Trade the only locks on `duplicates` for locks on the idle pages with the same content.
 
         The idle pages take the duplicates' places, so the holder's slots do not change.
         """
-        self.lock(idle)
+        for tier, here in self._by_tier(idle):
+            tier.idle.remove(here)
+        self.locks[idle], self.locks[duplicates] = 1, 0
         self._swap(idle, duplicates)
-        self.unlock(duplicates)
+        self._shelve(duplicates[::-1])
 
     def off_device(self, pages: Pages) -> Pages:
         return pages.compress(self.physical[pages] >= self.size)
 
     def move(self, pages: Pages, tier: Tier) -> None:
         """Bring pages that are in no queue to a tier that has that many `available`."""
-        vacant = self._take(tier, len(pages))
-        self._copies.append(Copy(self._group, self.physical[pages], self.physical[vacant]))
-        self._swap(pages, vacant)
-        self._shelve(vacant)
+        self._shelve(self._trade_places(pages, tier))
 
     def leave_in(self, tier: Tier, pages: Pages) -> Pages:
         """Send pages that only the caller holds to a tier. It gets new ones in their place."""
-        heirs = self._take(tier, len(pages))
-        self._copies.append(Copy(self._group, self.physical[pages], self.physical[heirs]))
-        self._swap(pages, heirs)
+        heirs = self._trade_places(pages, tier)
         self.locks[heirs], self.priorities[heirs] = 1, 0
         self.unlock(pages)
         return heirs
+
+    def _trade_places(self, pages: Pages, tier: Tier) -> Pages:
+        vacant = self._take(tier, len(pages))
+        self._copies.append(Copy(self._group, self.physical[pages], self.physical[vacant]))
+        self._swap(pages, vacant)
+        return vacant
 
     def _take(self, tier: Tier, count: int) -> Pages:
         self._make_room(tier, count)
@@ -194,8 +194,7 @@ class PagePool:
     def _shelve(self, pages: Pages) -> None:
         """Put unlocked pages in line for eviction, or among the free ones."""
         for tier, here in self._by_tier(pages):
-            cached = self.cached[here]
-            if len(idle := here[cached]):
+            if len(idle := here[cached := self.cached[here]]):
                 tier.idle.push(idle, ranks=2 * self.priorities[idle] + (self.retained[idle] > 0))
             if len(idle) < len(here):
                 tier.free.frombytes(here[~cached].tobytes())

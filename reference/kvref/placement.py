@@ -1,7 +1,6 @@
 """Where in the prefix tree each cached page hangs, so that an eviction can find it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -69,9 +68,10 @@ class Placement:
     def _runs(self, group: Group, pages: Pages) -> Iterator[tuple[Node, NDArray[np.int32]]]:
         """For each run of these pages that hangs in one node, that node and their blocks."""
         owners, blocks = self._owners[group.index][pages], self._blocks[group.index][pages]
-        changes = (owners[1:] != owners[:-1]).nonzero()[0] + 1
-        for start, stop in pairwise([0, *changes.tolist(), len(pages)]):
-            yield self._nodes[owners.item(start)], blocks[start:stop]
+        start = 0
+        for last in [*(owners[1:] != owners[:-1]).nonzero()[0].tolist(), len(pages) - 1]:
+            yield self._nodes[owners.item(start)], blocks[start : last + 1]
+            start = last + 1
 
     def _withdraw(self, group: Group, pages: Pages) -> None:
         if self._on_remove:

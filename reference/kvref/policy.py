@@ -19,7 +19,7 @@ class CommitPolicy:
     ) -> None:
         has_state = any(group.kind.is_recurrent for group in groups)
         self._frees_blocks = any(group.frees_blocks for group in groups)
-        self.name = config.block_reuse_config.policy
+        self.name = (reuse := config.block_reuse_config).policy
         self._reuse = config.enable_block_reuse
         self._tokens_per_block = config.tokens_per_block
         self._snapshots = config.mamba_state_config if has_state else None
@@ -29,9 +29,7 @@ class CommitPolicy:
             notify(Notice("policy", f"policy all_reusable acts as per_request: {why}"))
         self.min_snapshot = self._reuse and self.name != "all_reusable"
         """Whether a commit keeps only what is needed to resume at its end."""
-        self.rewind = (
-            0 if self.min_snapshot else config.block_reuse_config.swa_endpoint_rewind_tokens
-        )
+        self.rewind = 0 if self.min_snapshot else reuse.swa_endpoint_rewind_tokens
 
     def commit_points(self, prompt_length: int, branch: int) -> list[int]:
         """`branch` is where the prompt leaves the tokens that the cache knows."""

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
+from kvref.errors import InvalidRequestError, RequestTooLongError
 from kvref.keys import Media, ReuseScope, TokenArray, block_hash, encode
 from kvref.table import BlockTable
 
@@ -19,15 +20,14 @@ class Request:
     prompt_length: int
     scope: ReuseScope
     media: tuple[Media, ...]
-    symbols: dict[int, int]
     expected_prompt_length: int
     """Blocks allocated from this position on count as generation, not as misses."""
     prefill_only: bool
     max_length: int
-    """How many tokens it may come to have."""
     priority: int
     table: BlockTable = field(init=False)
     row: int = 0
+    symbols: dict[int, int] = field(default_factory=dict)
     committed: int = 0
     """How many tokens have been offered to the prefix tree."""
     history: int = 0
@@ -54,6 +54,23 @@ class Request:
     def settled(self) -> int:
         """How many tokens have their KV and can no longer be rewound."""
         return min(self.history, len(self.tokens) - self.drafts)
+
+    def check_is_between_steps(self) -> None:
+        if self.reserved > self.history:
+            raise InvalidRequestError(f"request {self.id!r} has a step or a load under way")
+
+    def check_can_generate(self, count: int) -> None:
+        if self.reserved < self.prompt_length or self.drafts:
+            raise InvalidRequestError(f"request {self.id!r} has a prompt or drafts to finish")
+        if self.prefill_only:
+            raise InvalidRequestError(f"request {self.id!r} was admitted as prefill_only")
+        self.check_length(len(self.tokens) + count)
+
+    def check_length(self, length: int) -> None:
+        if length > (limit := self.max_length):
+            raise RequestTooLongError(
+                f"request {self.id!r} would have {length} tokens, and max_seq_len is {limit}"
+            )
 
     def block_hashes(self, length: int, size: int, first: int = 0) -> list[int]:
         """A chained hash for each block from `first` on, whole or partial, of `length` tokens."""

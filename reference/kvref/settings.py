@@ -11,21 +11,16 @@ from kvref.notices import Notice
 from kvref.sizing import ELEMENT_BYTES
 
 _CACHE_FIELDS = """
-    block_reuse_config.max_num_turns block_reuse_config.policy copy_on_partial_reuse dtype
-    block_reuse_config.swa_endpoint_rewind_tokens disk_cache_path disk_cache_size host_cache_size
-    enable_block_reuse enable_partial_reuse event_buffer_max_size free_gpu_memory_fraction
-    mamba_state_cache_interval mamba_state_config max_gpu_total_bytes max_tokens pool_ratio
-    tokens_per_block
+    block_reuse_config.max_num_turns block_reuse_config.policy
+    block_reuse_config.swa_endpoint_rewind_tokens copy_on_partial_reuse disk_cache_path
+    disk_cache_size dtype enable_block_reuse enable_partial_reuse event_buffer_max_size
+    free_gpu_memory_fraction host_cache_size mamba_state_cache_interval mamba_state_config
+    max_gpu_total_bytes max_tokens pool_ratio tokens_per_block
 """
-_ACTED_ON = {"kv_connector_config", "max_seq_len"}
-_ACTED_ON |= {f"kv_cache_config.{path}" for path in _CACHE_FIELDS.split()}
+_ACTED_ON: tuple[str, ...] = ("kv_connector_config.", "max_seq_len.")
+_ACTED_ON += tuple(f"kv_cache_config.{path}." for path in _CACHE_FIELDS.split())
 # The warnings on these fields are about upstream's kernels, and are not true of kvref.
 _UPSTREAM_LIMITS = {("kv_cache_config", "dtype"), ("kv_cache_config", "tokens_per_block")}
-
-
-def acts_on(path: str) -> bool:
-    """Whether kvref reads the field at this dotted path, or hands it to the connector."""
-    return any(f"{path}.".startswith(f"{known}.") for known in _ACTED_ON)
 
 
 def read_settings(
@@ -43,7 +38,7 @@ def read_settings(
             f"kv_cache_config.dtype: {dtype} is a valid setting, but kvref cannot store it. "
             f"Write one of {', '.join(ELEMENT_BYTES)}."
         )
-    if ignored := sorted(path for path in _given(llm_args) if not acts_on(path)):
+    if ignored := sorted(path for path in _given(llm_args) if not f"{path}.".startswith(_ACTED_ON)):
         messages.append(f"kvref does not act on {', '.join(ignored)}")
     messages += _snapshot_warnings(llm_args, layers)
     for message in messages:

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import compress
 
 from kvref.group import Group
 from kvref.request import Request
@@ -47,7 +46,6 @@ class StatsBook:
     def __init__(self, groups: Sequence[Group]) -> None:
         self._tokens_per_block = groups[0].tokens_per_block
         self._attention = [group for group in groups if not group.kind.is_recurrent]
-        self._is_attention = [not group.kind.is_recurrent for group in groups]
         self._has_state = len(self._attention) < len(groups)
         self._iteration: Counter[str] = Counter()
 
@@ -71,7 +69,7 @@ class StatsBook:
 
     def allocated(self, request: Request, start: int, stop: int, pages: Sequence[int]) -> None:
         """`pages` are the new ones of each group, for the tokens at `[start, stop)`."""
-        if blocks := sum(compress(pages, self._is_attention)):
+        if blocks := sum(pages[group.index] for group in self._attention):
             name = "missed_blocks" if start < request.expected_prompt_length else "gen_alloc_blocks"
             request.pending.append((stop, {name: blocks}))
 

@@ -1,11 +1,10 @@
 """One step of the model, as a manager has reserved it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kvref.group import Group
 from kvref.pages import Copy, PhysicalBlocks
@@ -44,46 +43,53 @@ class StepArrays(NamedTuple):
 class Granted(Mapping[Any, range]):
     """Holds arrays, and makes its ranges only when they are asked for."""
 
-    def __init__(self, live: LiveRequests, rows: Ints, starts: Ints, stops: Ints) -> None:
+    def __init__(
+        self, live: LiveRequests, rows: Ints, starts: Ints, stops: Ints, time: int | None = None
+    ) -> None:
         self.live, self.requests = live, live.requests[rows]
         self.rows, self.starts, self.stops = rows, starts, stops
-        self.departures: Ints | None = None
-        """Until a row leaves the fast path again, its grant there stands. -1 for other rows."""
+        self.time = time
+        """`live.time`, if the fast path made some of the grants. Those stand until a row leaves."""
 
     @classmethod
     def of(cls, spans: Mapping[Any, range], live: LiveRequests) -> "Granted":
-        if isinstance(spans, Granted) and spans.live is live:
+        if type(spans) is Granted and spans.live is live:
             return spans
         columns = [(live.rows[name], span.start, span.stop) for name, span in spans.items()]
-        return cls(live, *np.array(columns, np.int64).reshape(-1, 3).T)
+        rows, starts, stops = np.array(columns, np.int64).reshape(-1, 3).T
+        return cls(live, rows, starts, stops)
 
-    def grants(self, chosen: NDArray[Any] | slice = slice(None)) -> list[Grant]:
-        """Their requests leave the fast path."""
-        requests = map(self.live.leave, self.requests[chosen].tolist())
-        bounds = self.starts[chosen].tolist(), self.stops[chosen].tolist()
-        return list(zip(requests, *bounds, strict=True))
+    def grants(self, indices: Iterable[int] | None = None) -> dict[int, Grant]:
+        """By index in the step: these, or else all. Their requests leave the fast path."""
+        return {
+            i: (self.live.leave(self.requests[i]), self.starts.item(i), self.stops.item(i))
+            for i in (range(len(self.rows)) if indices is None else indices)
+        }
 
-    def slow_grants(self, is_amiss: np.ufunc) -> list[Grant]:
+    def slow_grants(self, is_amiss: np.ufunc) -> dict[int, Grant]:
         """All but those that stand on the fast path. `is_amiss` compares history and start."""
-        if self.departures is None:
+        if self.time is None:
             return self.grants()
-        has_left = self.live.departures[self.rows] != self.departures
-        return self.grants(has_left | is_amiss(self.live.history[self.rows], self.starts))
+        has_left = self.live.entered[self.rows] > self.time
+        is_slow = has_left | is_amiss(self.live.history[self.rows], self.starts)
+        return self.grants(is_slow.nonzero()[0].tolist())
 
-    def slots(self, group: Group) -> Ints:
-        """All of the step is pending, and the tables of its rows are up to date."""
-        if self.departures is None:
-            runs = [request.table.slots(group, *span) for request, *span in self.grants()]
-            return runs[0] if len(runs) == 1 else np.concatenate([self.rows[:0], *runs])
-        blocks, offsets = np.divmod(self.starts, group.tokens_per_block)
-        physical = self.live.tables[self.rows, group.index, blocks]
-        slots: Ints = physical * np.int64(group.slots_per_page) + group.slot_in_page[offsets]
-        counts = self.stops - self.starts
-        if len(slow := (self.departures < 0).nonzero()[0]):
-            slots, ends = slots.repeat(counts), counts.cumsum()[slow].tolist()
-            for (request, start, stop), end in zip(self.grants(slow), ends, strict=True):
-                slots[end - stop + start : end] = request.table.slots(group, start, stop)
-        return slots
+    def arrays(self, group: Group, slow: Mapping[int, Grant]) -> StepArrays:
+        """All of the step is pending, and `slow` are its `slow_grants`."""
+        tables = self.live.tables_of(self.rows)[:, group.index]
+        runs = [request.table.slots(group, start, stop) for request, start, stop in slow.values()]
+        if len(runs) == len(self.rows):
+            slots = runs[0] if len(runs) == 1 else np.concatenate([self.rows[:0], *runs])
+        else:
+            blocks, offsets = np.divmod(self.starts, group.tokens_per_block)
+            slots = tables[self.rows, blocks] * np.int64(group.slots_per_page)
+            slots += group.slot_in_page[offsets]
+            if slow:
+                counts = self.stops - self.starts
+                slots, ends = slots.repeat(counts), counts.cumsum()
+                for index, run in zip(slow, runs, strict=True):
+                    slots[ends[index] - len(run) : ends[index]] = run
+        return StepArrays(self.rows, self.starts, self.stops, slots, tables)
 
     @cached_property
     def _spans(self) -> dict[RequestId, range]:

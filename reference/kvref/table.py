@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from kvref.group import Group, blocks_for
 from kvref.matching import Match
-from kvref.pages import NO_PAGE, Pages, PhysicalBlocks, present
+from kvref.pages import NO_PAGE, Pages, present
 
 
 class BlockTable:
@@ -119,16 +119,13 @@ class BlockTable:
     def off_device(self) -> list[Pages]:
         return [group.pool.off_device(present(row)) for group, row in self.rows()]
 
-    def physical(self, group: Group, length: int) -> PhysicalBlocks:
-        """Where each block of the first `length` tokens lies in memory; -1 for a hole."""
-        return np.asarray(group.pool.physical[self.up_to(length)[group.index]])
-
     def slots(self, group: Group, start: int, stop: int) -> NDArray[np.int64]:
         """The slot of each position in `[start, stop)`; negative where there is no page."""
         first, offset = divmod(start, self._tokens_per_block)
         slots = group.slots(self.up_to(stop)[group.index, first:])[offset : offset + stop - start]
-        for _, cells in (found for found in self._states(start, stop) if found[0] is group):
-            slots[-len(cells) :] = group.pool.physical[cells]
+        for owner, cells in self._states(start, stop):
+            if owner is group:
+                slots[-len(cells) :] = group.pool.physical[cells]
         return slots
 
     def _states(self, start: int, stop: int) -> list[tuple[Group, Pages]]:
@@ -146,6 +143,6 @@ class BlockTable:
 
     def _widen(self, blocks: int) -> None:
         if (have := self.pages.shape[1]) < blocks:
-            wider = np.full((len(self._groups), 2 * blocks), NO_PAGE, np.int64)
-            wider[:, :have] = self.pages
+            wider = np.empty((len(self._groups), 2 * blocks), np.int64)
+            wider[:, :have], wider[:, have:] = self.pages, NO_PAGE
             self.pages = wider

@@ -124,17 +124,17 @@ class PrefixTree:
             if not len(offered):
                 continue
             is_vacant = theirs[offered] == NO_PAGE
-            vacant, taken = offered[is_vacant], offered[~is_vacant]
-            if len(vacant):
-                theirs[vacant] = mine[vacant]
+            if len(vacant := offered[is_vacant]):
+                theirs[vacant], offered = mine[vacant], offered[~is_vacant]
                 self._placement.hang(group, node, vacant)
             # A merge renames the request's page, which a fork that shares it would not follow.
-            is_idle = (group.pool.locks[theirs[taken]] == 0) & (group.pool.locks[mine[taken]] == 1)
-            if len(idle := taken[is_idle]):
+            locks = group.pool.locks
+            is_idle = (locks[theirs[offered]] == 0) & (locks[mine[offered]] == 1)
+            if len(idle := offered[is_idle]):
                 group.pool.merge(theirs[idle], mine[idle])
                 mine[idle] = theirs[idle]
-            if len(idle) < len(taken):
-                yield group, theirs[taken[~is_idle]]
+            if len(idle) < len(offered):
+                yield group, theirs[offered[~is_idle]]
 
     def _extend(self, node: Node, key: Key, table: Pages) -> Node:
         """Add new blocks after `node`, and return the node that ends with them."""

@@ -274,10 +274,10 @@ class Upstreamed(Hooked):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        cache, backend = self._cache, self.backend
+        cache = self._cache
         cache._matcher = _UpstreamMatcher(*cache._matcher)
         # A prompt that is too long for the pool fails only when it asks for pages.
-        divert(backend._check_fits, backend._check_length)
+        divert(cache.check_fits, lambda request: None)
         # A partly matched block is copied, and never taken over.
         divert(cache._holds_alone, lambda request, block: False)
         # A block has one snapshot, the latest.

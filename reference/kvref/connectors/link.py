@@ -190,7 +190,8 @@ class ConnectorLink:
     def _tables(self, request: Request, length: int) -> Tables:
         """A page in a lower tier is none that a connector could reach."""
         physical = [
-            (request.table.physical(group, length), group.pool.size) for group in self._groups
+            (group.pool.physical[row], group.pool.size)
+            for group, row in zip(self._groups, request.table.up_to(length), strict=True)
         ]
         return [np.where(row < size, row, -1).tolist() for row, size in physical]
 
