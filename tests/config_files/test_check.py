@@ -126,6 +126,7 @@ def _bomb(wrap: str) -> str:
 OVER_LIMITS = {
     "size": ("#" * (1 << 20) + "\n", "1 MiB"),
     "depth": ("[" * 200 + "]" * 200, "64 levels"),
+    "unclosed depth": ("[" * 900_000, "64 levels"),
     "alias depth": (
         "a0: &a0 1\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(70)),
         "64 levels",
@@ -145,7 +146,7 @@ def test_input_over_a_limit_gets_no_verdict(config, kind):
 
 
 @pytest.mark.skipif(not yaml.__with_libyaml__, reason="the quick count needs libyaml")
-@pytest.mark.parametrize("kind", ["size", "values", "depth", "aliases", "merges"])
+@pytest.mark.parametrize("kind", ["size", "values", "depth", "unclosed depth", "aliases", "merges"])
 def test_oversized_file_never_reaches_the_slow_parser(config, monkeypatch, kind):
     monkeypatch.delattr("kvconform.config.operator.parsing.YAML")
     text, phrase = OVER_LIMITS.get(kind, ("- 1\n" * 100_000, "100,000 values"))
