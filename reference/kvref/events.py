@@ -64,8 +64,8 @@ class EventLog:
         stop = min(last * size, length)
         hashes = [digest % 2**64 for digest in request.block_hashes(stop, size, max(0, first - 1))]
         parent = hashes.pop(0) if first else None
-        self._hashes[group.index][row[new]] = [hashes[block - first] for block in new]
-        has_page = np.isin(np.arange(first, last), new).tolist()
+        self._hashes[group.index][row[new]] = [hashes[block - first] for block in new.tolist()]
+        has_page = (np.bincount(new - first) > 0).tolist()
         content = request.tokens[first * size : stop].tolist(), request.scope, request.media
         event = Stored(next(self._ids), group.index, parent, hashes, has_page, *content)
         self._events.append(event)

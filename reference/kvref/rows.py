@@ -150,4 +150,5 @@ class LiveRequests(MutableMapping[RequestId, Request]):
         self._vacant += reversed(range(len(self.requests), len(self.requests) + count))
         for name, old in [*vars(self).items()]:
             if isinstance(old, np.ndarray):
-                setattr(self, name, np.pad(old, [(0, count), *[(0, 0)] * (old.ndim - 1)]))
+                added = np.zeros((count, *old.shape[1:]), old.dtype)
+                setattr(self, name, np.concatenate([old, added]))

@@ -39,8 +39,8 @@ class ContentCheck:
                 self._history.append(Entry(step, event))
                 self._planes[event.group] = list(event.found)
                 for plane, found in event.found.items():
-                    if (wrong := found != event.values).any():
-                        raise self._explain(event, plane, int(wrong.argmax()))
+                    if found.tobytes() != event.values.tobytes():
+                        raise self._explain(event, plane, int((found != event.values).argmax()))
 
     def timeline(self) -> Timeline | None:
         return timeline(self._state, self._history, dict(self._endings), self._bad_read)

@@ -99,8 +99,9 @@ class Backend:
         slots = slots.astype(np.int64)
         limit = self.slot_counts[self.layout.groups[group].pool]
         # Seen as unsigned, a negative slot is too large as well.
-        if len(slots) < len(span) or slots.view(np.uint64).max() >= limit:
-            first = int(np.append(slots.view(np.uint64) >= limit, True).argmax())
+        unsigned = slots.view(np.uint64)
+        if len(slots) < len(span) or unsigned.item(unsigned.argmax()) >= limit:
+            first = int(np.append(unsigned >= limit, True).argmax())
             raise Violation(
                 "PAGE-1",
                 f"{request} has no slot for a position that it needs",

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
-from copy import deepcopy
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, get_args
 
@@ -65,7 +65,9 @@ class Seq:
         self._fingerprints: Fingerprints = np.empty(0, np.uint64)
 
     def fork(self, name: str) -> "Seq":
-        child = deepcopy(self)
+        child = copy(self)
+        child.tokens, child._fingerprints = [*self.tokens], self._fingerprints.copy()
+        child.keys = [*self.keys] if self.media else child.tokens
         child.name, child.request = name, replace(self.request, id=name, conversation=None)
         return child
 

@@ -111,7 +111,7 @@ class Residency:
             shadow.write(state.memory_rows[group], slots, self._computed[-1], entered)
 
     def _turnover(self, taken: list[int]) -> Turnover:
-        wanted, turnover = np.array(sorted(self._pages), np.uint64), Turnover(taken)
+        wanted, turnover = np.fromiter(self._pages, np.uint64), Turnover(taken)
         before, after = (self._locate(wanted, before=then) for then in (True, False))
         computed = {bits for values in self._computed for bits in values.tolist()}
         for bits in before.keys() | after.keys():

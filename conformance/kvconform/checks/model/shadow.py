@@ -1,9 +1,17 @@
 """The suite's copy of one pool, which tells where each fingerprint lies and what a step took."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvconform.driver.fingerprints import Fingerprints
 from kvconform.driver.state import Slots
+
+
+def _among(values: Fingerprints, others: Fingerprints) -> NDArray[np.bool_]:
+    """As `np.isin`, which takes several times as long on small arrays."""
+    ordered = np.sort(others, axis=None)
+    is_among: NDArray[np.bool_] = ordered.take(ordered.searchsorted(values), mode="clip") == values
+    return is_among
 
 
 class Shadow:
@@ -47,7 +55,7 @@ class Shadow:
         if (copied := contents != self._raw).any():
             behind = np.logical_or.accumulate(copied.any(0).reshape(-1, self._run), axis=1).ravel()
             values = contents[copied]
-            is_junk = np.isin(values, self._raw) & ~np.isin(values, self.before)
+            is_junk = _among(values, self._raw) & ~_among(values, self.before)
             self.now[:, behind & ~self._entered] = 0
             self.now[copied & ~self._entered] = (values * ~is_junk)[
                 ~self._entered[copied.nonzero()[1]]
@@ -64,10 +72,9 @@ class Shadow:
         self._copied_to.clear()
 
     def locate(self, wanted: Fingerprints, *, before: bool) -> list[tuple[int, int]]:
-        """Each of these sorted fingerprints that the pool holds, with its page."""
+        """Each of these fingerprints that the pool holds, with its page."""
         held = self.before if before else self.now
-        nearest = wanted[np.minimum(np.searchsorted(wanted, held), len(wanted) - 1)]
-        rows, slots = np.nonzero(nearest == held)
+        rows, slots = _among(held, wanted).nonzero()
         pages = slots // self._page_width
         return list(zip(held[rows, slots].tolist(), pages.tolist(), strict=True))
 

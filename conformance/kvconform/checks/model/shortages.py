@@ -126,8 +126,9 @@ class ShortageModel:
                 indices.discard(seq.reserved // size)
             known = seq.position if not seq.was_granted else seq.position // size * size
             blocks = self._cache.ledger.chain(seq.scope, seq.keys[:known])
-            private += sum(index >= len(blocks) for index in indices)
-            for block in (blocks[index] for index in indices if index < len(blocks)):
+            indexed = [blocks[index] for index in indices if index < len(blocks)]
+            private += len(indices) - len(indexed)
+            for block in indexed:
                 (shared.add if len(block.keys) == size else sources.append)(block)
         # A hit that ends inside a block holds the page of that block, or of one that begins alike.
         for source in sources:
