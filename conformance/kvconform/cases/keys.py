@@ -19,7 +19,8 @@ def _changed(data: bytes, index: int) -> bytes:
 def _tokens(sim: Sim, prompt: list[int]) -> list[Details]:
     """One bit in each byte of an id, at the start, the middle and the end of a block."""
     places = sim.block, sim.block + sim.block // 2, 2 * sim.block - 1, sim.block
-    changes = zip(places, (0, 12, 20, 30), strict=True)
+    highest = sim.driver.settings.traits.token_limit.bit_length() - 2
+    changes = zip(places, (0, 12, min(20, highest), highest), strict=True)
     changed = [[*prompt[:at], prompt[at] ^ 2**bit, *prompt[at + 1 :]] for at, bit in changes]
     return [{"tokens": tokens} for tokens in (prompt, *changed)]
 

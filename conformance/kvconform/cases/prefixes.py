@@ -83,7 +83,9 @@ def blocks_that_weak_keys_confuse(sim: Sim) -> None:
     """Equal under a sum, a XOR, a truncated id, joined digits, or a small polynomial."""
     stem, rest = sim.tokens(blocks=1), sim.tokens(sim.block - 1)
     pairs = [(1, 23), (23, 1), (12, 3), (2, 22), (0, 54), (0, 23 + 256), (0, 0), (0, 1), (1, 0)]
-    pairs += [(1 + 2**bit, 23) for bit in (8, 16, 17, 24, 30)] + [(2**31 - 1, 23), (2**31 - 2, 23)]
+    limit = sim.driver.settings.traits.token_limit
+    pairs += [((1 + 2**bit) % limit, 23) for bit in (8, 16, 17, 24, 30)]
+    pairs += [(limit - 1, 23), (limit - 2, 23)]
     for index, pair in enumerate(pairs):
         sim.serve(f"r{index}", [*stem, *pair, *rest])
     sim.serve("largest-again", [*stem, *pairs[-2], *rest])

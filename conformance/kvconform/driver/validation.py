@@ -67,7 +67,7 @@ _FORMS = {
         protocol.Layout,
         pools=_list_of(_form(protocol.Pool, slots_per_page=_Positive)),
         groups=_list_of(_form(protocol.Group, layers=Sequence[_Count], ring=Any)),
-        traits=_form(protocol.Traits, hit_granularity=_Positive),
+        traits=_form(protocol.Traits, hit_granularity=_Positive, token_limit=_integer(2**19)),
     ),
     "admit": _Count | InstanceOf[protocol.Admission],
     "probe": _Count,

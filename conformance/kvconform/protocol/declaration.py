@@ -190,10 +190,13 @@ class Traits:
     clears_states: bool = False
     """Whether it zeroes the state page of a step from position 0. If not, its model ignores it."""
     updates_under_transfers: bool = False
-    """Whether it can be given new weights while a load or a save is under way."""
+    """Whether it can be given new weights while a load or a save is under way, or before a
+    request that was loaded has been granted a step."""
     has_pages: bool = True
     """If not, each request owns its KV, and a hit is a copy. A pool then counts the entries of the
     cache, and may lose any once `usage` shows none free. Needs `Capability.TENSORS`."""
+    token_limit: int = 2**31
+    """A prompt need not be reused if it has an id from this one up. At least 2**19."""
 
 
 @dataclass(frozen=True)

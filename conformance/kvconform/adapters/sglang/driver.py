@@ -53,6 +53,7 @@ class Driver:
             eviction="by_use",
             clears_states=True,
             publishes_past_forks=not self._cache.supports_swa(),
+            token_limit=release.request_types.MM_PAD_SHIFT_VALUE,
         )
         return protocol.Layout(
             self._page,
