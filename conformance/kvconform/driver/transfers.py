@@ -22,6 +22,10 @@ class Transfers:
         self._connector.offers.clear()
         self._outdated |= {s for s in self._state.live.values() if s.name in self._connector.loads}
 
+    def involve(self, seq: Seq) -> bool:
+        """Whether it has a transfer under way, or waits for its first grant after a load."""
+        return seq in self._landed or self._connector.is_busy_with(seq.name)
+
     def first_grant(self, seq: Seq) -> None:
         if (offered := self._connector.offered(seq.name)) and seq not in self._landed:
             self._due[seq] = offered

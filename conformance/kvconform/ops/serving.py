@@ -55,7 +55,7 @@ class UpdateWeights(Op):
         return [Capability.WEIGHT_UPDATES, *[Capability.LORA] * (self.lora_id is not None)]
 
     def precondition(self, driver: Driver) -> str | None:
-        is_busy = any(driver.connector.is_busy_with(seq.name) for seq in driver.holders())
+        is_busy = any(map(driver.transfers.involve, driver.holders()))
         can_overlap = driver.settings.traits.updates_under_transfers
         if (is_busy or driver.is_transferring) and not can_overlap:
             return "a transfer is under way"
