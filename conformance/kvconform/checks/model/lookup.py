@@ -240,7 +240,8 @@ class Lookup:
                 return "REUSE-6", f"a token that {sampled[0]} sampled and never computed"
             return "REUSE-1", "tokens that no request has computed"
         if not same_scope:
-            return "SCOPE-1", f"the KV of {computed[0]}, whose scope is {computed[0].scope}"[:300]
+            owners = {seq.scope: f"{seq}, whose scope is {seq.scope}"[:300] for seq in computed}
+            return "SCOPE-1", "the KV of " + ", or of ".join([*owners.values()][-4:])
         if not same:
             return "MEDIA-1", f"the KV of {same_scope[0]}, which has other media"
         if all(seq.weights != self._model.state.weights_of(scope) for seq in same):
