@@ -163,12 +163,13 @@ class KVCacheManager:
 
     def step(self, rows: Ints, counts: ArrayLike = 1, *, sampled: Tokens | None = None) -> Step:
         """`reserve` on arrays, after an `append` of `sampled` if there is a token for each row."""
-        rows, counts = self._live.checked(rows), np.full(len(rows), counts)
-        if counts.dtype.kind not in "iu" or np.count_nonzero(counts < 1):
-            raise InvalidRequestError(f"token counts must be positive integers: {counts}")
+        rows, counts = self._live.checked(rows), np.asarray(counts)
+        is_shaped = counts.dtype.kind in "iu" and counts.shape in ((), rows.shape)
+        if not is_shaped or np.count_nonzero(counts < 1):
+            raise InvalidRequestError(f"counts are positive integers, one for each row: {counts}")
         if sampled is not None:
             self._requests.append(rows, token_array(sampled))
-        return self._reserve(rows, counts)
+        return self._reserve(rows, np.full(len(rows), counts))
 
     def propose(self, request_id: RequestId, drafts: Tokens) -> None:
         """Add draft tokens, to be reserved and computed like others, then settled by `accept`."""

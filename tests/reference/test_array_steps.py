@@ -104,6 +104,23 @@ def test_rows_must_be_those_of_distinct_live_requests(rows):
         manager.step(np.array(rows))
 
 
+@pytest.mark.parametrize("counts", [0, 1.0, [1, 1], [[1]]])
+def test_counts_must_be_positive_integers_that_match_the_rows(counts):
+    manager = make()
+    manager.admit("a", range(5))
+    with pytest.raises(kvref.InvalidRequestError, match="one for each row"):
+        manager.step(manager.rows("a"), counts)
+
+
+def test_a_step_keeps_its_rows_when_the_caller_reuses_the_array():
+    manager = make()
+    for name in "ab":
+        prefill(manager, name, range(5))
+    step = manager.step(rows := manager.rows("a"), sampled=[7])
+    rows[:] = manager.rows("b")
+    assert read(manager, step, 0) == ask(manager, step, 0)
+
+
 def test_a_step_is_not_reported_twice_or_for_the_next_holder_of_a_row():
     manager = make()
     prefill(manager, "a", range(5))
