@@ -189,11 +189,11 @@ class ConnectorLink:
 
     def _tables(self, request: Request, length: int) -> Tables:
         """A page in a lower tier is none that a connector could reach."""
-        physical = [
-            (group.pool.physical[row], group.pool.size)
-            for group, row in zip(self._groups, request.table.up_to(length), strict=True)
-        ]
-        return [np.where(row < size, row, -1).tolist() for row, size in physical]
+        tables = []
+        for group, pages in zip(self._groups, request.table.up_to(length), strict=True):
+            physical = group.pool.physical[pages]
+            tables.append(np.where(physical < group.pool.size, physical, -1).tolist())
+        return tables
 
     def _hashes(self, request: Request, length: int) -> list[int]:
         size = self._tokens_per_block

@@ -96,10 +96,8 @@ class Mover:
         source, pool = self._ends(piece)
 
         def fetch() -> None:
-            staged, is_pinned = (
-                pool.new_empty(len(piece.sources), pool.shape[1]),
-                source.is_pinned(),
-            )
+            staged = pool.new_empty(len(piece.sources), pool.shape[1])
+            is_pinned = source.is_pinned()
             for listed, rows in runs(piece.sources):
                 staged[listed].copy_(source[rows], non_blocking=is_pinned)
             pool.index_copy_(0, self._index(piece.targets), staged)
