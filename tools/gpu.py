@@ -35,7 +35,7 @@ def main() -> int:
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--wheels", type=Path, help="a folder of wheels to use for this run")
     parser.add_argument("--pack", action="store_true", help="download the wheels, and run nothing")
-    parser.add_argument("--workers", type=int, default=4)
+    parser.add_argument("--workers", type=int, default=min(8, os.cpu_count() or 1))
     arguments, more = parser.parse_known_args()
     pip = [sys.executable, "-m", "pip", "--quiet"]
     if arguments.pack:
