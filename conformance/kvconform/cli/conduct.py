@@ -11,7 +11,7 @@ from kvconform.cli.terminal import PlainConsole, progress_bar
 from kvconform.launcher.arguments import Arguments, UsageError, parse_options
 from kvconform.launcher.launch import launch, no_verdict
 from kvconform.launcher.merging import merge
-from kvconform.report.files import write_report, write_scenarios
+from kvconform.report.files import report_file, scenarios_in, write_report, write_scenarios
 from kvconform.report.model import Report
 from kvconform.report.terminal import show
 
@@ -22,11 +22,8 @@ def conduct(
     report_folder: Path | None,
     shards: Sequence[Path],
 ) -> int:
-    console, errors = PlainConsole(), PlainConsole(stderr=True)
-
-    inputs = {(path / "report.json" if path.is_dir() else path).resolve() for path in shards}
-    if report_folder and (report_folder / "report.json").resolve() in inputs:
-        raise OSError(f"--report={report_folder} would overwrite a shard. Choose another folder.")
+    if report_folder is not None:
+        _protect_inputs(report_folder, arguments, shards)
     # This proves the folder writable, and no older pass is left in it if we are killed.
     _save(no_verdict(arguments, "The run did not finish."), report_folder)
     try:
@@ -41,8 +38,17 @@ def conduct(
     if report_folder is None and any(case.scenario for case in report.cases):
         report_folder = Path(tempfile.mkdtemp(prefix="kvconform-failures-"))
         write_scenarios(report, report_folder)
-    show(report, console, errors, report_folder)
+    show(report, PlainConsole(), PlainConsole(stderr=True), report_folder)
     return report.exit_status
+
+
+def _protect_inputs(folder: Path, arguments: Arguments, shards: Sequence[Path]) -> None:
+    if (folder / "report.json").resolve() in {report_file(path).resolve() for path in shards}:
+        raise OSError(f"--report={folder} would overwrite a shard. Choose another folder.")
+    inputs = [Path(path).resolve() for path in (*arguments.files, *arguments.scenarios)]
+    for file in scenarios_in(folder):
+        if any(file.resolve().is_relative_to(path) for path in inputs):
+            raise OSError(f"--report={folder} would delete {file}. Choose another folder.")
 
 
 def _save(report: Report, folder: Path | None) -> None:

@@ -12,7 +12,7 @@ from kvconform.launcher.news import Finished, Loaded
 from kvconform.launcher.progress import Progress
 from kvconform.launcher.selection import Selected, select
 from kvconform.report.baseline import BaselineError
-from kvconform.report.files import ReportError, read_report
+from kvconform.report.files import ReportError, read_report, report_file
 from kvconform.report.model import CaseReport, Report
 from kvconform.results import CaseResult, Finding
 
@@ -33,8 +33,7 @@ def merge(paths: Sequence[Path], gate: Arguments) -> Report:
     """`gate` has the baseline and the required profiles. Without them, the shards' own apply."""
     arguments = gate
     try:
-        files = [path / "report.json" if path.is_dir() else path for path in paths]
-        shards = {file: _read(file) for file in files}
+        shards = {file: _read(file) for file in map(report_file, paths)}
         arguments = _whole_arguments(shards, gate)
         arguments.check()
         _check_complete(shards)

@@ -23,9 +23,13 @@ class ReportError(Exception):
     """The file cannot be read as a report. The message says why."""
 
 
+def report_file(path: Path) -> Path:
+    """A report is named by its folder, or by its file."""
+    return path / "report.json" if path.is_dir() else path
+
+
 def read_report(path: Path) -> Report:
-    """From its folder, or its file."""
-    file = path / "report.json" if path.is_dir() else path
+    file = report_file(path)
     try:
         return Report.model_validate(read_json(file, _MAX_BYTES))
     except UnreadableError as error:
@@ -49,9 +53,13 @@ def scenario_name(case_id: str) -> str:
     return f"scenarios/{re.sub(r'[^A-Za-z0-9_=-]+', '.', case_id).strip('.')}{_SCENARIO_SUFFIX}"
 
 
+def scenarios_in(folder: Path) -> list[Path]:
+    return list(folder.glob(f"scenarios/*{_SCENARIO_SUFFIX}"))
+
+
 def write_scenarios(report: Report, folder: Path) -> None:
     """Those of an earlier run go, so that the folder holds this run's failures alone."""
-    for stale in folder.glob(f"scenarios/*{_SCENARIO_SUFFIX}"):
+    for stale in scenarios_in(folder):
         stale.unlink()
     for case in report.cases:
         if case.scenario_content is not None:
