@@ -79,8 +79,9 @@ def test_own_scenarios_join_the_run_and_its_baseline(project):
     entry = {"case": "scenario[mine/more/bad.json]", "clause": "REUSE-3"}
     project.write("known.json", json.dumps({"version": 1, "known_failures": [entry]}))
     arguments = "--impl-option=memory=listed", "--scenarios=mine/", "-kscenario or s28-parity-base"
-    ran = project.command("run", *arguments).expect(1, "kvconform replay mine/more/bad.json")
+    ran = project.command("run", *arguments, "--require=tiers").expect(1)
     assert ran.outcomes == ["passed", "passed", "failed"]
+    project.shell(ran.report["cases"][-1]["rerun"]).expect(1, "kvconform replay mine/more/bad.json")
     ran = project.command("run", *arguments, "--baseline=known.json").expect(0)
     assert ran.outcomes == ["passed", "passed", "known_failure"]
 

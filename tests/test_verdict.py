@@ -52,6 +52,13 @@ def test_a_death_between_cases_is_no_pass():
     assert "killed by signal 11" in report.reason
 
 
+def test_a_time_out_names_the_limit_of_its_own_case():
+    progress = full_run(lambda case: None)
+    slow = next(case for case in progress.selected.cases.values() if case.patience == 20)
+    progress.note(Died(1, "Timeout (0:10:00)!", "", slow.id))
+    assert "after 600 s" in progress.results[slow.id].findings[0].message
+
+
 def test_a_run_in_which_only_the_parser_passed_has_no_verdict():
     progress = full_run(lambda case: "passed" if case.profile == "config" else "known_failure")
     report = conclude(progress)

@@ -90,7 +90,6 @@ class Arguments:
         words = [f"--impl={self.impl}"]
         words += [f"--impl-option={key}={value}" for key, value in self.options.items()]
         words.append(f"--seed={self.seed}")
-        words += [f"--require={profile}" for profile in self.required]
         if self.device is not None:
             words.append(f"--device={self.device}")
         if self.timeout != TIMEOUT:
@@ -100,6 +99,7 @@ class Arguments:
         if file is not None:
             path = f"./{file}" if file.startswith("-") else file
             return shlex.join(["kvconform", "replay", path, *words])
+        words += [f"--require={profile}" for profile in self.required]  # `replay` has no gate.
         command = os.environ.get(RUN_COMMAND, "kvconform run")
         return f"{command} {shlex.join(words)} --case={shlex.quote(case)}"
 

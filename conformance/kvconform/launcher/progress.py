@@ -113,12 +113,13 @@ class Progress:
             self.stopped = reason
 
     def _fatal_result(self, case_id: str, cause: Cause) -> CaseResult:
+        case = self.selected.cases[case_id]
         if cause.timed_out:
-            message = f"The case timed out after {self.arguments.timeout:g} s (see --timeout)."
+            seconds = self.arguments.timeout * case.patience
+            message = f"The case timed out after {seconds:g} s (see --timeout)."
         else:
             message = f"The process {cause.ending} in the middle of the case."
         details = {"where": "\n".join(cause.frames)} if cause.frames else {}
-        case = self.selected.cases[case_id]
         finding = Finding(RETURNS_CLAUSE, message, details)
         return CaseResult(case.id, case.clauses, case.profile, "failed", (finding,))
 
