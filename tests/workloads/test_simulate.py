@@ -152,6 +152,7 @@ def test_files_that_are_no_trace(command, monkeypatch):
         ("--set=enable_partal_reuse=false", "enable_partial_reuse"),
         ("--set=block_reuse_config.policy=newest", "per_request"),
         ("--set=pool_ratio=[0.5", "no YAML value"),
+        ("--set=use_uvm=!!bool maybe", "no YAML value"),
         ("--set=pool_ratio=[0.5,0.5]", "one for each"),
         ("--set=dtype=nvfp4", "cannot store it"),
         ("--set=max_gpu_total_bytes=1000000", "--capacity alone"),
@@ -172,6 +173,12 @@ def test_settings_that_would_be_overridden_or_ignored(command):
     policy = "--set=block_reuse_config.policy=per_request"
     assert "--policy" in command("sweep", MOONCAKE, policy, status=2)
     assert "may ignore" in command("simulate", MOONCAKE, "--set=max_attention_window=[128]")
+
+
+def test_deprecated_alias_sets_what_its_new_name_does(reused):
+    options = ("--layers=full,recurrent", "--set=mamba_state_config={}")
+    for path in ("mamba_state_config.periodic_snapshot_interval", "mamba_state_cache_interval"):
+        assert reused(MOONCAKE, *options, f"--set={path}=512") == 512 + 1024
 
 
 def test_nothing_is_evicted_by_default_however_memory_is_shared(reused):

@@ -7,6 +7,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from kvref.config import LlmArgs, parse
+from kvref.config.renames import RENAMED
 
 
 def assign(llm_args: dict[str, Any], assignments: Iterable[str]) -> None:
@@ -18,15 +19,19 @@ def assign(llm_args: dict[str, Any], assignments: Iterable[str]) -> None:
         path, equals, text = (part.strip() for part in assignment.partition("="))
         if not path or not equals:
             raise ValueError(f"--set takes PATH=VALUE, not {assignment!r}.")
-        keys = path.split(".")
-        *sections, name = keys if keys[0] in LlmArgs.model_fields else ["kv_cache_config", *keys]
+        keys = tuple(path.split("."))
+        if keys[0] not in LlmArgs.model_fields:
+            keys = ("kv_cache_config", *keys)
+        if (rename := RENAMED.get(keys)) and rename.new and rename.still_accepted:
+            keys = rename.new  # The dump below leaves out an alias.
+        *sections, name = keys
         section = llm_args
         for key in sections:
             if not isinstance(section := section.setdefault(key, {}), dict):
                 raise ValueError(f"--set {assignment}: {key} is no section.")
         try:
             section[name] = YAML(typ="safe").load(text)
-        except (YAMLError, ValueError, RecursionError):
+        except (YAMLError, KeyError, ValueError, RecursionError):
             raise ValueError(f"--set {path}: {text!r} is no YAML value.") from None
     # Adapters get plain data, so a value such as "no" or 1e6 is converted for them.
     llm_args |= parse(llm_args)[0].model_dump(mode="json", exclude_unset=True)
