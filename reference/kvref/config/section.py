@@ -44,8 +44,7 @@ def _complete_schema(schema: Schema, section: "type[Section]") -> None:
             refusal = {"not": {}, "doNotSuggest": True, "errorMessage": rename.advice()}
             schema["properties"][rename.old[-1]] = refusal
     defaults = section.model_construct()
-    errors = (rule for rule in section.rules if rule.severity == "error")
-    if stated := [part for rule in errors if (part := rule.schema(defaults))]:
+    if stated := [part for rule in section.rules if (part := rule.schema(defaults))]:
         schema["allOf"] = stated
 
 

@@ -7,14 +7,7 @@ from packaging.version import Version
 
 from kvconform.config.operator.compatibility import clashes, misfits, reconcile, uses
 from kvconform.config.operator.files import read_file
-from kvconform.config.operator.findings import (
-    FileError,
-    Finding,
-    KeyPath,
-    TemplateError,
-    dotted,
-    excerpt,
-)
+from kvconform.config.operator.findings import FileError, Finding, TemplateError, excerpt
 from kvconform.config.operator.kinds import is_shell_script
 from kvconform.config.operator.nodes import Mapping, Node, Scalar, Sequence, descend, resolve
 from kvconform.config.operator.placement import with_better_hint
@@ -23,6 +16,7 @@ from kvconform.config.operator.scalars import placeholder_in, read_scalar, surpr
 from kvconform.config.operator.search import BLOCK, Site, Survey, first_setting, judged_keys
 from kvconform.config.operator.sources import Source
 from kvref.config import problems
+from kvref.config.problem import KeyPath, dotted
 from kvref.config.renames import RENAMES
 
 
@@ -83,9 +77,10 @@ def _judge(
             cause = reading.unreadable.pop(path, None)
             message += f" {cause.message}" if cause else _boolean_hint(site, path)
         found.append(site.finding(problem.severity, path, message))
-    found += (
-        (site.finding(*misfit) for misfit in misfits(site, release)) if release else clashes(site)
-    )
+    if release:
+        found += (site.finding(*misfit) for misfit in misfits(site, release))
+    else:
+        found += clashes(site)
     return [*found, *reading.unreadable.values(), *reading.surprises]
 
 

@@ -43,9 +43,8 @@ def check_files(
             for finding in verdict.problems:
                 print(_problem_line(verdict.file, finding))
             if verdict.blocks and not verdict.exit_status and not release:
-                print(
-                    _printable(f"{verdict.file}: its keys are taken by {in_words(verdict.spans)}")
-                )
+                releases = in_words(verdict.spans)
+                print(_printable(f"{verdict.file}: its keys are taken by {releases}"))
             print(_printable(f"{verdict.file}: {_summary(verdict)}"))
         print(
             f"KV-cache keys were judged for TensorRT-LLM {_scope(release)}, and their values by "
@@ -106,9 +105,8 @@ def _migrate_file(name: str, write: bool, release: Version | None) -> int:
     if migration.has_block:
         _tell(f"{name}: {_oldest_reader(migration.spans)}")
     if not migration.moves:
-        _tell(
-            f"{name}: {'nothing to migrate' if migration.has_block else f'no {BLOCK} block found'}"
-        )
+        outcome = "nothing to migrate" if migration.has_block else f"no {BLOCK} block found"
+        _tell(f"{name}: {outcome}")
         return 0
     diff = "".join(_diff(name, file.bom + file.text, file.bom + migration.text))
     sys.stdout.buffer.write(diff.encode(errors="surrogateescape"))

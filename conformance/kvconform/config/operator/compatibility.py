@@ -7,7 +7,7 @@ from typing import Annotated, Any, NamedTuple
 from packaging.version import Version
 from pydantic import Field, NonNegativeInt, TypeAdapter, ValidationError
 
-from kvconform.config.operator.findings import Finding, KeyPath, dotted
+from kvconform.config.operator.findings import Finding
 from kvconform.config.operator.nodes import Mapping, Scalar, descend, resolve
 from kvconform.config.operator.releases import (
     DEPRECATED_SINCE,
@@ -19,6 +19,7 @@ from kvconform.config.operator.releases import (
 )
 from kvconform.config.operator.search import BLOCK, Site
 from kvref.config import BlockReuseConfig, Problem
+from kvref.config.problem import KeyPath, dotted
 from kvref.config.renames import RENAMED, RENAMES, Rename
 from kvref.config.wording import expected, shown
 

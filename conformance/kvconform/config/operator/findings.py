@@ -1,14 +1,12 @@
 """What the commands have to say about a file, and the limits at which they give up on one."""
 
 from dataclasses import dataclass
-from typing import Literal
+
+from kvref.config.problem import Severity
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 64
 MAX_VALUES = 100_000
-
-KeyPath = tuple[str | int, ...]
-Severity = Literal["error", "warning"]
 
 
 @dataclass(frozen=True)
@@ -37,12 +35,6 @@ class NoVerdictError(FileError):
 
 class TemplateError(FileError):
     """The text is not YAML until it is rendered."""
-
-
-def dotted(path: KeyPath) -> str:
-    """`[1].servers[0].kv_cache_config`, for (1, "servers", 0, "kv_cache_config")."""
-    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)
-    return "".join(steps).removeprefix(".")
 
 
 def excerpt(text: str) -> str:

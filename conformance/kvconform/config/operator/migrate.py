@@ -8,12 +8,13 @@ from packaging.version import Version
 
 from kvconform.config.operator.compatibility import misfits, renames_for, uses
 from kvconform.config.operator.edits import Editor
-from kvconform.config.operator.findings import FileError, Finding, dotted
+from kvconform.config.operator.findings import FileError, Finding
 from kvconform.config.operator.nodes import Mapping, Scalar, descend
 from kvconform.config.operator.releases import Span
 from kvconform.config.operator.search import BLOCK, Site, Survey
 from kvconform.config.operator.sources import Edit, Source
 from kvconform.config.operator.verify import Change, reads_back
+from kvref.config.problem import dotted
 from kvref.config.renames import Rename
 
 _USUAL_INDENT = 2
@@ -168,9 +169,8 @@ def _edits(site: Site, old: tuple[str, ...], new: tuple[str, ...] | None) -> Ite
                 yield from editor.nest(parents[0], name, _indent_step(site))
             # Merging is shallow: the holder's own section hides the one that it inherits.
             in_effect = descend(holder, tuple(parents))[1]
-            hidden = isinstance(in_effect, Mapping) and in_effect is not target
-            if hidden and entry is holder.entries[entry.name]:
-                assert isinstance(in_effect, Mapping)
+            applies = entry is holder.entries[entry.name]
+            if applies and isinstance(in_effect, Mapping) and in_effect is not target:
                 yield from editor.copy(in_effect, name)
 
 

@@ -2,9 +2,9 @@
 
 from difflib import get_close_matches
 
-from kvconform.config.operator.findings import dotted
 from kvconform.config.operator.releases import SPANS
 from kvref.config import LlmArgs, Problem
+from kvref.config.problem import dotted
 
 # The server's top level has a `dtype` of its own, and any tool may have a `policy`.
 _AMBIGUOUS = ("dtype", "policy")

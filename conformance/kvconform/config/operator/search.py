@@ -3,20 +3,13 @@
 import re
 from dataclasses import dataclass
 
-from kvconform.config.operator.findings import (
-    FileError,
-    Finding,
-    KeyPath,
-    NoVerdictError,
-    Severity,
-    dotted,
-    excerpt,
-)
+from kvconform.config.operator.findings import FileError, Finding, NoVerdictError, excerpt
 from kvconform.config.operator.nodes import Mapping, Node, Scalar, Sequence, descend, resolve
 from kvconform.config.operator.parsing import Budget, parse
 from kvconform.config.operator.placement import home_of
 from kvconform.config.operator.sources import Source, StringSource
 from kvref.config import LlmArgs
+from kvref.config.problem import KeyPath, Severity, dotted
 
 BLOCK = "kv_cache_config"
 _CONNECTOR = "kv_connector_config"
