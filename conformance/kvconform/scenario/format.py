@@ -17,6 +17,8 @@ from kvconform.sim.loop import Failure
 Document = dict[str, Any]
 Ranks = Annotated[Literal[1, 2], Field(description="How many tensor-parallel ranks it has.")]
 
+_CONFIG_FIELDS = ("connector", "store", "max_drafts", "ranks", "store_blocks", "replicas")
+
 
 def _operations(kind: type[Op]) -> Iterator[type[Op]]:
     for subclass in kind.__subclasses__():
@@ -27,12 +29,10 @@ AnyOp: Any = Annotated[Union[tuple(_operations(Op))], Field(discriminator="op")]
 
 
 def _check_layer(layer: Layer) -> Layer:
-    if (
-        (layer.window > 0) != (layer.kind == "window")
-        or min(layer.window, layer.sinks) < 0
-        or layer.ratio < 1
-    ):
-        raise ValueError("only a window layer has a `window`, of 1 or more. Sizes are not negative")
+    if min(layer.window, layer.sinks) < 0 or layer.ratio < 1:
+        raise ValueError("`window` and `sinks` are not negative, and `ratio` is 1 or more")
+    if (layer.window > 0) != (layer.kind == "window"):
+        raise ValueError("only a window layer has a `window`, of 1 or more")
     if (layer.sinks and not layer.window) or (layer.ratio > 1 and layer.kind != "compressed"):
         raise ValueError("`sinks` is for window layers, and `ratio` for compressed ones")
     return layer
@@ -139,6 +139,10 @@ class Scenario(Part):
     case: CaseReference | None = None
     steps: list[AnyOp]
 
+    def config(self) -> Config:
+        fields = {name: getattr(self, name) for name in _CONFIG_FIELDS}
+        return Config(self.llm_args.value(), tuple(self.layers), **fields)
+
     @model_validator(mode="after")
     def _can_run(self) -> "Scenario":
         if not (self.steps or self.case):
@@ -169,12 +173,11 @@ def _unusual(config: Config, *names: str) -> Document:
 
 
 def _other(config: Config, first: Config) -> Document:
+    other = {"model": config.model, **_unusual(config, "other_layout", "ranks")}
     settings = config.llm_args["kv_cache_config"].items()
-    changed = {key: value for key, value in settings if value != first.setting(key)}
-    differences = _unusual(config, "other_layout", "ranks")
-    return {"model": config.model, **differences} | (
-        {"kv_cache_config": changed} if changed else {}
-    )
+    if changed := {key: value for key, value in settings if value != first.setting(key)}:
+        other["kv_cache_config"] = changed
+    return other
 
 
 def scenario_of(failure: Failure) -> Document:
@@ -183,7 +186,7 @@ def scenario_of(failure: Failure) -> Document:
     found_as, clause = failure.violation.found_as, failure.violation.finding.clause
     optional = {
         "blame": {found_as: clause} if found_as != clause else {},
-        **_unusual(config, "connector", "store", "max_drafts", "ranks", "store_blocks", "replicas"),
+        **_unusual(config, *_CONFIG_FIELDS),
         "managers": {name: _other(c, config) for name, c in failure.loop.configs.items() if name},
     }
     brief: Any = {"mode": "json", "exclude_defaults": True}

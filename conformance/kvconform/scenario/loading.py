@@ -1,13 +1,13 @@
 """From a scenario file to a case, or to a message that says what is wrong with the file."""
 
 import json
+from collections import defaultdict
 from functools import partial
 from pathlib import Path
 from typing import Any, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
-from kvconform.driver.config import Config
 from kvconform.jsonfiles import UnreadableError, read_json
 from kvconform.ops.requests import Admit, Release
 from kvconform.ops.serving import Fork
@@ -28,9 +28,7 @@ class ScenarioError(Exception):
 def as_case(scenario: Scenario, case_id: str) -> Case:
     if not scenario.lenient:
         _check_order(scenario)
-    llm_args, layers = scenario.llm_args.value(), tuple(scenario.layers)
-    fields = {"connector", "store", "max_drafts", "ranks", "store_blocks", "replicas"}
-    config = Config(llm_args, layers, **scenario.model_dump(include=fields))
+    config = scenario.config()
     clauses = tuple(scenario.clauses) or ("KV-1",)
     script = partial(play, scenario)
     needs, traits = _requirements(scenario)
@@ -75,26 +73,24 @@ def _explain(error: ValidationError, document: Any) -> str:
 
 def _check_order(scenario: Scenario) -> None:
     """What can be seen to be invalid without running it is refused before any file runs."""
-    live: set[tuple[str, str]] = set()
+    live_in: dict[str, set[str]] = defaultdict(set)
     for index, step in enumerate(scenario.steps):
-        named = [*step.requests(), *getattr(step, "wanted", ())]
-        problems = [
-            f"{n!r} is not live: admit it first" for n in named if (step.manager, n) not in live
-        ]
+        where, live = f"steps[{index}]", live_in[step.manager]
+        for name in [*step.requests(), *getattr(step, "wanted", ())]:
+            if name not in live:
+                raise ScenarioError(f"{where}: {name!r} is not live: admit it first")
         if isinstance(step, Admit):
-            problems += [f"{step.request!r} is already live"] * (
-                (step.manager, step.request) in live
-            )
-            problems += ["a prompt needs at least one token"] * (not any(True for _ in step.tokens))
-            problems += ['`external` needs "connector": true'] * (
-                step.external > 0 and not scenario.connector
-            )
-        if problems:
-            raise ScenarioError(f"steps[{index}]: {problems[0]}")
-        if isinstance(step, Admit | Release):
-            live ^= {(step.manager, step.request)}
+            if step.request in live:
+                raise ScenarioError(f"{where}: {step.request!r} is already live")
+            if next(iter(step.tokens), None) is None:
+                raise ScenarioError(f"{where}: a prompt needs at least one token")
+            if step.external and not scenario.connector:
+                raise ScenarioError(f'{where}: `external` needs "connector": true')
+            live.add(step.request)
+        elif isinstance(step, Release):
+            live.remove(step.request)
         elif isinstance(step, Fork):
-            live.add((step.manager, step.child))
+            live.add(step.child)
 
 
 def _requirements(scenario: Scenario) -> tuple[frozenset[Capability], dict[str, object]]:
@@ -102,7 +98,8 @@ def _requirements(scenario: Scenario) -> tuple[frozenset[Capability], dict[str, 
     entries, capabilities, traits = list(scenario.requires), set(), {}
     for step, following in zip(scenario.steps, [*scenario.steps[1:], Run()], strict=False):
         # A reservation that runs straight away is a plain step.
-        entries += [] if isinstance(step, Reserve) and isinstance(following, Run) else step.needs()
+        if not (isinstance(step, Reserve) and isinstance(following, Run)):
+            entries += step.needs()
     for entry in dict.fromkeys(entries):
         name, _, value = entry.partition("=")
         try:
