@@ -96,9 +96,9 @@ class Call:
 
     def named(self, arguments: Sequence[Any]) -> dict[str, Any]:
         named = dict(zip(self._hints, arguments, strict=False))
-        return (
-            named | {"granted": grants_to_send(named["granted"])} if "granted" in named else named
-        )
+        if "granted" in named:
+            named["granted"] = grants_to_send(named["granted"])
+        return named
 
     def read_arguments(self, named: object) -> list[Any]:
         valid = self._arguments.validator.validate_python(named)
@@ -118,7 +118,12 @@ class Call:
 
 
 def _calls(*interfaces: type) -> dict[str, Call]:
-    return {n: Call(its, n) for its in interfaces for n in vars(its) if not n.startswith("_")}
+    return {
+        name: Call(interface, name)
+        for interface in interfaces
+        for name in vars(interface)
+        if not name.startswith("_")
+    }
 
 
 TO_PROGRAM = _calls(
@@ -177,5 +182,8 @@ def json_schema() -> dict[str, Any]:
 
 def _message(call: Call) -> Any:
     forms = {"id": int, "call": Literal[call.name], "args": call.form_of_arguments}
-    forms |= {"manager": int} if call.is_on_a_manager or call.name == "create" else {}
-    return _object(call.name, forms | ({"version": Literal[1]} if call.name == "declare" else {}))
+    if call.is_on_a_manager or call.name == "create":
+        forms["manager"] = int
+    if call.name == "declare":
+        forms["version"] = Literal[VERSION]
+    return _object(call.name, forms)

@@ -90,15 +90,16 @@ class Program(Peer):
                 self._exchange.append(("<", bytes(unread[: _BYTES_SHOWN + 1])))
                 raise MalformedError(f"a line is longer than {MAX_LINE_BYTES // 2**20} MiB")
             if self._poll.poll(_SLOW_MILLISECONDS):
-                unread += (chunk := os.read(self._output, 2**16))
-                if not chunk:
+                if not (chunk := os.read(self._output, 2**16)):
                     raise EOFError
+                unread += chunk
             elif self._process.poll() is not None:  # A child of its own keeps the pipe open.
                 raise EOFError
             elif not has_told:  # A time-out ends this process, and leaves only what it has printed.
                 print(f"Waiting for a whole line after:\n{self._last_lines()}", file=sys.stderr)
                 has_told = True
-        line, unread[: end + 1] = bytes(unread[:end]), b""
+        line = bytes(unread[:end])
+        del unread[: end + 1]
         self._exchange.append(("<", line))
         return line
 

@@ -70,10 +70,9 @@ class Replay:
         return None if seq.remaining else seq.hit
 
     def _compute(self, seq: Seq) -> bool:
+        chunk = self._driver.config.llm_args["max_num_tokens"]
         with suppress(NoRoom):
-            for step in advance(
-                self._driver, [seq], chunk=self._driver.config.llm_args["max_num_tokens"]
-            ):
+            for step in advance(self._driver, [seq], chunk=chunk):
                 had_run = seq.was_granted
                 self._loop.do(step)
                 if had_run and not seq.was_granted:  # It is alone, so preempting it makes no room.

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import ceil
 from typing import Any
 
@@ -41,9 +41,6 @@ class Settings:
     capacity: int | None = None
     """In tokens, for each kind of layer. `None` is enough for nothing ever to be evicted."""
     assignments: Sequence[str] = ()
-
-    def plus(self, *assignments: str) -> "Settings":
-        return replace(self, assignments=[*self.assignments, *assignments])
 
     def warnings(self) -> list[str]:
         return [

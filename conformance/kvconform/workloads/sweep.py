@@ -40,11 +40,11 @@ class Grid(NamedTuple):
             for policy, turns in self._choices(subject):
                 chosen = {"policy": policy, "max_num_turns": turns}
                 pairs = [f"block_reuse_config.{k}={v}" for k, v in chosen.items() if v is not None]
+                assignments = [*settings.assignments, *pairs]
                 for capacity in sorted(set(self.capacities)):
-                    sized = replace(settings.plus(*pairs), capacity=capacity)
-                    yield Point(
-                        impl, subject, policy, turns, capacity, sized.config(subject, trace)
-                    )
+                    sized = replace(settings, capacity=capacity, assignments=assignments)
+                    config = sized.config(subject, trace)
+                    yield Point(impl, subject, policy, turns, capacity, config)
 
     def _choices(self, subject: Subject) -> Iterator[tuple[str | None, int | None]]:
         declared = subject.declaration.capabilities
@@ -66,7 +66,7 @@ def capacities_for(trace: Survey) -> list[int]:
 
 
 def run_sweep(
-    points: Iterable[Point], trace: Trace, known: Survey, *, decode: bool = False
+    points: Iterable[Point], trace: Trace, known: Survey, *, decode: bool
 ) -> dict[str, Any]:
     rows = []
     for impl, subject, policy, turns, capacity, config in points:
