@@ -1,12 +1,11 @@
 """`kvconform compare`."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Exit
 
-from kvconform.cli.guard import NO_VERDICT, guard
+from kvconform.cli.guard import guard, refuse
 
 
 def compare(
@@ -21,12 +20,10 @@ def compare(
         try:
             before, after = read_report(old), read_report(new)
         except ReportError as error:
-            print(f"error: {error}", file=sys.stderr)
-            raise Exit(NO_VERDICT) from None
+            refuse(error)
         found = changes(before, after)
         print(describe(before, after, found))
         if WORSE in found:
             raise Exit(1)
         if after.verdict == "broken" or not after.complete:
-            print(f"error: the new run did not finish: {after.reason}", file=sys.stderr)
-            raise Exit(NO_VERDICT)
+            refuse(f"the new run did not finish: {after.reason}")

@@ -1,13 +1,12 @@
 """How `run`, `replay` and `merge` end."""
 
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
 from typer import Exit
 
-from kvconform.cli.guard import NO_VERDICT, drop_unwritable_output, guard
+from kvconform.cli.guard import drop_unwritable_output, guard, refuse
 from kvconform.launcher.arguments import Arguments, UsageError
 
 
@@ -35,8 +34,7 @@ def list_cases(arguments: Arguments) -> NoReturn:
             arguments.check()
             print(*select(arguments, baseline_for(arguments)).cases, sep="\n")
         except (UsageError, BaselineError) as error:
-            print(f"error: {error}", file=sys.stderr)
-            raise Exit(NO_VERDICT) from None
+            refuse(error)
         except BrokenPipeError:  # As under `| head`.
             drop_unwritable_output()
     raise Exit

@@ -7,10 +7,16 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NoReturn
 
 from typer import Exit
 
-NO_VERDICT = 2
+_NO_VERDICT = 2
+
+
+def refuse(why: object) -> NoReturn:
+    print(f"error: {why}", file=sys.stderr)
+    raise Exit(_NO_VERDICT)
 
 
 @contextmanager
@@ -33,8 +39,7 @@ def guard() -> Iterator[None]:
     except Exception:
         traceback.print_exc()
         message = "This is a fault of kvconform, not of what it was given."
-    print(f"error: {message}", file=sys.stderr)
-    raise Exit(NO_VERDICT)
+    refuse(message)
 
 
 def drop_unwritable_output() -> None:

@@ -4,11 +4,11 @@ import keyword
 import re
 import sys
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated
 
-from typer import Argument, Exit, echo
+from typer import Argument, echo
 
-from kvconform.cli.guard import NO_VERDICT
+from kvconform.cli.guard import refuse
 from kvconform.resources import shipped
 
 _FILES = {
@@ -29,23 +29,19 @@ def init(
     Files that exist are kept as they are.
     """
     if not (name.isidentifier() and name.isascii()) or keyword.iskeyword(name):
-        _refuse(f"{name!r} cannot be imported. Give a package's name, such as my_cache.")
+        refuse(f"{name!r} cannot be imported. Give a package's name, such as my_cache.")
     if name in _TAKEN or Path(f"{name}.py").exists():
-        _refuse(f"A package called {name!r} would hide the module of that name. Choose another.")
+        refuse(f"A package called {name!r} would hide the module of that name. Choose another.")
     in_src = Path("src", name).is_dir() and not Path(name).is_dir()
     package = f"src/{name}" if in_src else name
-    contents = {f"{package}/__init__.py": ""} | {
-        target.format(package=package): re.sub(
-            "mypkg|naivekv", name, shipped(source).read_text("utf-8")
-        )
-        for target, source in _FILES.items()
-    }
+    contents = {f"{package}/__init__.py": ""}
+    for target, source in _FILES.items():
+        example = shipped(source).read_text("utf-8")
+        contents[target.format(package=package)] = re.sub("mypkg|naivekv", name, example)
     for target, text in contents.items():
         if _create(Path(target), text):
             echo(f"wrote {target}")
-        elif target == "noxfile.py" and "kvconform" not in Path(target).read_text(
-            "utf-8", "replace"
-        ):
+        elif target == "noxfile.py" and b"kvconform" not in Path(target).read_bytes():
             echo(f"kept  {target}. Add this session to it:\n\n{text}")
         else:
             echo(f"kept  {target}")
@@ -64,10 +60,5 @@ def _create(path: Path, text: str) -> bool:
         with path.open("x", encoding="utf-8") as file:
             file.write(text)
     except OSError as error:
-        _refuse(f"Cannot write {path}: {error.strerror}.")
+        refuse(f"Cannot write {path}: {error.strerror}.")
     return True
-
-
-def _refuse(message: str) -> NoReturn:
-    echo(f"error: {message}", err=True)
-    raise Exit(NO_VERDICT)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, BadParameter, Exit, Option
 
-from kvconform.cli.guard import NO_VERDICT
+from kvconform.cli.guard import refuse
 
 if TYPE_CHECKING:
     from kvconform.config.manifest import Manifest
@@ -41,8 +41,7 @@ def manifest(
         else:
             _update(built, file)
     except (LoadError, ManifestError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        raise Exit(NO_VERDICT) from None
+        refuse(error)
 
 
 def _build(reference: str) -> "Manifest":

@@ -8,7 +8,7 @@ from contextlib import contextmanager, redirect_stdout
 
 from typer import Exit
 
-from kvconform.cli.guard import NO_VERDICT
+from kvconform.cli.guard import refuse
 from kvconform.driver.errors import NoVerdict, Violation
 from kvconform.launcher.arguments import UsageError
 from kvconform.loading import LoadError
@@ -25,8 +25,7 @@ def measuring() -> Iterator[None]:
         with redirect_stdout(sys.stderr):
             yield
     except (LoadError, NoVerdict, UsageError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        raise Exit(NO_VERDICT) from None
+        refuse(error)
     except Violation as violation:
         print(f"FAILED {violation}", file=sys.stderr)
         for name, detail in violation.finding.details.items():

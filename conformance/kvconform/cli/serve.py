@@ -1,11 +1,7 @@
 """`kvconform serve`."""
 
-import sys
-
-from typer import Exit
-
 from kvconform.cli import options
-from kvconform.cli.guard import NO_VERDICT, guard
+from kvconform.cli.guard import guard, refuse
 
 
 def serve(impl: options.Impl = "kvref") -> None:
@@ -18,5 +14,4 @@ def serve(impl: options.Impl = "kvref") -> None:
         try:
             Server(impl).serve()
         except (LoadError, MalformedError) as error:
-            print(f"error: {error}", file=sys.stderr)
-            raise Exit(NO_VERDICT) from None
+            refuse(error)

@@ -23,9 +23,11 @@ class PlainConsole(Console):
 def progress_bar(*, auto_refresh: bool = True, is_hidden: bool = False) -> Progress:
     """On standard error, if that is a terminal."""
     console = PlainConsole(stderr=True)
-    label = TextColumn("{task.description}", markup=False)
     return Progress(
-        *(label, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()),
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
         console=console,
         transient=True,
         auto_refresh=auto_refresh,

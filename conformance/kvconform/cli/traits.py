@@ -18,10 +18,10 @@ def traits(impl: options.Impl = "kvref", impl_options: options.ImplOptions = Non
         from kvconform.tightening import Search
 
         with measuring():
-            cases = [c for c in catalog() if not c.is_thorough and c.profile != "config"]
+            quick = [case for case in catalog() if not case.is_thorough and case.patience == 1]
             search = Search(
                 load_subject(impl, impl_options or ()),
-                (case for case in cases if case.patience == 1),
+                (case for case in quick if case.profile != "config"),
                 lambda label, some: tracked(label, some, len(some)),
             )
             search.run()
