@@ -18,7 +18,8 @@ from kvconform.sim.case import Case
 @cache
 def catalog() -> list[Case]:
     """Every case, those of `--thorough` too, in a fixed order."""
-    folder, written = shipped("golden/scenarios"), [c for s in stories() for c in s.cases()]
+    written = [case for story in stories() for case in story.cases()]
+    folder = shipped("golden/scenarios")
     golden = [
         replace(load_case(path, f"golden[{path.stem}]"), has_fixed_pool=False, is_asked_for=False)
         for path in sorted(folder.glob("*.json"))

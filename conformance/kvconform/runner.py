@@ -48,9 +48,8 @@ def run_case(case: Case, subject: Subject, notes: Notes | None = None) -> CaseRe
     except Exception:
         reason = f"a fault of the suite:\n{traceback.format_exc()}"
         result = replace(result, outcome="error", reason=reason)
-    findings = (*result.findings, *notes.advisories)
-    result = replace(result, hits=notes.hits, allowances=notes.allowances, traits=notes.traits)
-    return replace(result, findings=findings)
+    result = replace(result, findings=(*result.findings, *notes.advisories))
+    return replace(result, hits=notes.hits, allowances=notes.allowances, traits=notes.traits)
 
 
 def _tell(case: Case, subject: Subject, notes: Notes) -> None:
@@ -59,7 +58,7 @@ def _tell(case: Case, subject: Subject, notes: Notes) -> None:
     With a store whose entries have several blocks, the pool is that many times as large.
     """
     with _begin(case, case.config, subject, notes) as sim:
-        for_store = sim.driver.room * (sim.entry // sim.block - 1) * case.config.store
+        for_store = sim.driver.room * (sim.entry // sim.block - 1) if case.config.store else 0
         if case.has_fixed_pool or not (sim.spare_pages or for_store):
             return case.script(sim)
     more = dict.fromkeys(for_store + n * sim.spare_pages for n in (1, 3, 16, 512))
@@ -142,7 +141,8 @@ def _reproduce(case: Case, result: CaseResult, run: Run, seed: int) -> tuple[Cas
         return result, case
     # What failed is the case's own expectation, which the steps alone do not carry.
     named = by_reference(case.id, seed) | {"clauses": [clause]}
-    return replace(result, scenario=named | ((scenario and result.scenario) or {})), case
+    logged = result.scenario if scenario else None
+    return replace(result, scenario=named | (logged or {})), case
 
 
 def by_reference(case_id: str, seed: int) -> Document:

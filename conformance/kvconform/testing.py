@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from functools import cache, partial
 
 import pytest
@@ -36,10 +35,16 @@ def cases(
     thorough: bool = False,
 ) -> list[Case]:
     """Those that `kvconform run` selects with the options of these names. `str` gives an id."""
-    narrowing = {"profiles": [*profiles], "clauses": [*clauses], "keyword": keyword}
-    arguments = Arguments("", scenarios=[*map(str, scenarios)], thorough=thorough)
+    arguments = Arguments(
+        impl="",
+        profiles=list(profiles),
+        clauses=list(clauses),
+        keyword=keyword,
+        scenarios=list(map(str, scenarios)),
+        thorough=thorough,
+    )
     try:
-        return list(select(replace(arguments, **narrowing)).cases.values())  # type: ignore[arg-type]
+        return list(select(arguments).cases.values())
     except UsageError as error:
         raise ValueError(str(error)) from None
 

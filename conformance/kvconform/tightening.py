@@ -69,9 +69,8 @@ class Search:
                         self._cases.remove(case)
                         break
             if not self.traits:
-                raise NoVerdict(
-                    self.failures[0].reason or str(self.failures[0].findings[0].message)
-                )
+                first = self.failures[0]
+                raise NoVerdict(first.reason or first.findings[0].message)
             if len(self._loosened) == changes:
                 return
 
@@ -89,8 +88,8 @@ class Search:
     def _accept_first(self, changes: Iterable[Change]) -> None:
         for change in changes:
             if self._passes_with(change):
-                return self._accept(change)
-        return None
+                self._accept(change)
+                return
 
     def _passes_with(self, change: Change) -> bool:
         """The cases that it adds come first, as they are the likeliest to fail."""

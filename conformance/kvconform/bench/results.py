@@ -52,7 +52,11 @@ def _table(results: Results, block: int) -> Table:
         box=None,
     )
     table.add_column("operation")
-    for heading in ("tokens", *(impl + "*" * (impl in adapted) for impl in impls), "floors"):
+    for heading in (
+        "tokens",
+        *(f"{impl}*" if impl in adapted else impl for impl in impls),
+        "floors",
+    ):
         table.add_column(heading, justify="right")
     lines: dict[tuple[str, int], dict[str, Any]] = {}
     for row in rows:

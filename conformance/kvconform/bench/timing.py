@@ -107,10 +107,9 @@ class Stopwatch:
             for prompt in prompts:
                 self.floor[length].append(_timed(array("I").fromlist, prompt.copy())[1])
             for name, cache in caches.items():
+                cold = Series(name, f"cold{suffix}", length, block)
                 for prompt in prompts:
-                    self._prompt(
-                        cache, Series(name, f"cold{suffix}", length, block), prompt, suffix
-                    )
+                    self._prompt(cache, cold, prompt, suffix)
             yield
 
     def _prompt(self, cache: Timed, cold: Series, prompt: list[int], suffix: str) -> None:

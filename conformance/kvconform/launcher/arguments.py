@@ -116,9 +116,8 @@ def parse_options(pairs: Iterable[str]) -> dict[str, str]:
 
 
 def parse_shard(text: str) -> tuple[int, int]:
-    if (match := re.fullmatch(r"(\d{1,6})/(\d{1,6})", text)) and 1 <= int(match[1]) <= int(
-        match[2]
-    ):
+    match = re.fullmatch(r"(\d{1,6})/(\d{1,6})", text)
+    if match and 1 <= int(match[1]) <= int(match[2]):
         return int(match[1]), int(match[2])
     raise UsageError(f"--shard takes I/N, with I from 1 to N, not {text!r}.")
 

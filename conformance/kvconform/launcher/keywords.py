@@ -12,6 +12,7 @@ _SYNTAX = {"and", "or", "not", "(", ")"}
 def matcher(expression: str) -> Callable[[str], bool]:
     """A word matches a text that has it, in any case. It may hold `=`, `,` and brackets."""
     tokens = re.findall(r"[()]|[^\s()]+", expression) or [""]
+    # Python parses it. Each word becomes a tuple, as two strings side by side would be joined.
     source = " ".join(token if token in _SYNTAX else f"({token.casefold()!r},)" for token in tokens)
 
     def holds(node: ast.expr, text: str) -> bool:

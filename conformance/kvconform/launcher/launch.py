@@ -118,12 +118,10 @@ def _run_here(progress: Progress) -> None:
         return
     progress.note(harness.loaded)
     for case in progress.remaining():
-        progress.note(Finished(result := harness.run(case)))
-        if (
-            progress.arguments.pdb
-            and result.findings
-            and progress.gate.apply(result).outcome == "failed"
-        ):
+        result = harness.run(case)
+        progress.note(Finished(result))
+        has_failed = progress.gate.apply(result).outcome == "failed"
+        if progress.arguments.pdb and has_failed and result.findings:
             from kvconform.launcher.debugging import debug
 
             debug(progress.selected.cases[case], harness.subject, result.findings[0])

@@ -37,15 +37,19 @@ def merge(paths: Sequence[Path], gate: Arguments) -> Report:
         arguments = _whole_arguments(shards, gate)
         arguments.check()
         _check_complete(shards)
-        progress = Progress(
-            arguments, _selected(arguments, shards.values()), baseline_for(arguments)
-        )
+        selected = _selected(arguments, shards.values())
+        progress = Progress(arguments, selected, baseline_for(arguments))
     except (UsageError, BaselineError, ReportError) as error:
         return no_verdict(arguments, str(error))
     for file, shard in shards.items():
-        subject = shard.implementation
-        declared = shard.capabilities, shard.block_sizes, shard.warnings, None, shard.connector
-        progress.loaded = Loaded(subject.name, subject.version, *declared)
+        progress.loaded = Loaded(
+            shard.implementation.name,
+            shard.implementation.version,
+            shard.capabilities,
+            shard.block_sizes,
+            shard.warnings,
+            connector=shard.connector,
+        )
         progress.earlier_traits += [{k: v} for k, values in shard.traits.items() for v in values]
         progress.hits.update(shard.hits.model_dump())
         progress.allowances.update(shard.allowances)
@@ -56,10 +60,8 @@ def merge(paths: Sequence[Path], gate: Arguments) -> Report:
 
 def _selected(arguments: Arguments, shards: Collection[Report]) -> Selected:
     """The shards' cases. An earlier release has dealt out fewer than this one would."""
-    selected, ran = (
-        select(replace(arguments, thorough=True)),
-        [case.id for shard in shards for case in shard.cases],
-    )
+    selected = select(replace(arguments, thorough=True))
+    ran = [case.id for shard in shards for case in shard.cases]
     counts = [shard.selection.count for shard in shards]
     cases = {name: case for name in set(ran) if (case := selected.cases.get(name))}
     if not len(cases) == len(ran) == sum(counts) or max(counts) > min(counts) + 1:
@@ -85,7 +87,7 @@ def _whole_arguments(shards: dict[Path, Report], gate: Arguments) -> Arguments:
         ]
         if differing and shard.complete and first.complete:
             raise UsageError(f"{first_file} and {file} differ in: {', '.join(differing)}.")
-    required = {profile: None for shard in shards.values() for profile in shard.required}
+    required = dict.fromkeys(profile for shard in shards.values() for profile in shard.required)
     return replace(
         gate,
         impl=first.impl,
@@ -121,17 +123,8 @@ def _before_the_gate(case: CaseReport, folder: Path) -> CaseResult:
         outcome, reason = "unsupported", reason.partition("but the case ")[2]
     findings = tuple(Finding(**finding.model_dump()) for finding in case.findings)
     scenario = _scenario(folder / "scenarios" / Path(case.scenario).name) if case.scenario else None
-    return CaseResult(
-        case.id,
-        tuple(case.clauses),
-        case.profile,
-        outcome,
-        findings,
-        reason,
-        None,
-        scenario,
-        case.timeline,
-    )
+    result = CaseResult(case.id, tuple(case.clauses), case.profile, outcome, findings, reason)
+    return replace(result, scenario=scenario, timeline=case.timeline)
 
 
 def _scenario(file: Path) -> dict[str, Any] | None:

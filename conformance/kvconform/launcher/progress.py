@@ -94,7 +94,8 @@ class Progress:
     def _bury(self, death: Died) -> None:
         cause = cause_of(death)
         if death.case:
-            self._record(result := self._fatal_result(death.case, cause), death.output)
+            result = self._fatal_result(death.case, cause)
+            self._record(result, death.output)
             if self.gate.apply(result).outcome == "known_failure":
                 return
         elif death.was_loading:
@@ -124,12 +125,9 @@ class Progress:
         return CaseResult(case.id, case.clauses, case.profile, "failed", (finding,))
 
     def _fatal_load(self, cause: Cause, output: str) -> str:
-        arguments = self.arguments
+        impl, seconds = self.arguments.impl, self.arguments.load_timeout
         if cause.timed_out:
-            seconds = f"{arguments.load_timeout:g}"
-            headline = (
-                f"Loading {arguments.impl!r} timed out after {seconds} s (see --load-timeout)."
-            )
+            headline = f"Loading {impl!r} timed out after {seconds:g} s (see --load-timeout)."
         else:
-            headline = f"The process {cause.ending} while loading {arguments.impl!r}."
+            headline = f"The process {cause.ending} while loading {impl!r}."
         return "\n".join([headline, *(f"  at {frame}" for frame in cause.frames), output]).strip()

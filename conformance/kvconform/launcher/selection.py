@@ -52,7 +52,7 @@ def select(arguments: Arguments, baseline: Baseline | None = None) -> Selected:
             "--clause": arguments.clauses,
             "--profile": arguments.profiles,
             "--case": arguments.cases,
-            "-k": [arguments.keyword] * bool(arguments.keyword),
+            "-k": [arguments.keyword] if arguments.keyword else [],
         }
         flags = [f"{flag}={value}" for flag, values in asked.items() for value in values]
         raise UsageError(f"No case matches {' '.join(flags)}.")

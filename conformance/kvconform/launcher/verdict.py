@@ -1,6 +1,6 @@
 """From a run's progress to the report, with its verdict."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
@@ -33,19 +33,18 @@ def conclude(progress: Progress) -> Report:
     if baseline is None or file is None or progress.problem is not None:
         return report
     found = mismatches(baseline, report)
-    return report.model_copy(
-        update={
-            "baseline": BaselineReport(file=file, updated=False, mismatches=found),
-            "notes": [*report.notes, *remarks(baseline, report)],
-            **({"verdict": "fail", "reason": progress.stopped or ""} if found else {}),
-        }
-    )
+    changes = {
+        "baseline": BaselineReport(file=file, updated=False, mismatches=found),
+        "notes": [*report.notes, *remarks(baseline, report)],
+    }
+    if found:
+        changes |= {"verdict": "fail", "reason": progress.stopped or ""}
+    return report.model_copy(update=changes)
 
 
 def _report(progress: Progress) -> Report:
     arguments, selected, loaded = progress.arguments, progress.selected, progress.loaded
     results = [progress.gate.apply(result) for result in _in_order(progress)]
-    profiles = {case.profile for case in selected.cases.values()}
     verdict, reason = _judge(progress, results)
     cited = {finding.clause for result in results for finding in result.findings}
     return Report(
@@ -88,28 +87,27 @@ def _report(progress: Progress) -> Report:
         coverage={_shown(file): _coverage(lines) for file, lines in sorted(progress.lines.items())},
         required=list(arguments.required),
         warnings=list(loaded.warnings) if loaded else [],
-        notes=[
-            f"--require={profile} checked nothing: no selected case is in that profile."
-            for profile in arguments.required
-            if profiles and profile not in profiles
-        ]
-        + ["--cov found no Python file of that name."]
-        * bool(arguments.covered and progress.complete and not progress.lines),
+        notes=list(_notes(progress)),
     )
+
+
+def _notes(progress: Progress) -> Iterator[str]:
+    profiles = {case.profile for case in progress.selected.cases.values()}
+    for profile in progress.arguments.required:
+        if profiles and profile not in profiles:
+            yield f"--require={profile} checked nothing: no selected case is in that profile."
+    if progress.arguments.covered and progress.complete and not progress.lines:
+        yield "--cov found no Python file of that name."
 
 
 def _shown(file: str) -> str:
-    return str(
-        path.relative_to(Path.cwd()) if (path := Path(file)).is_relative_to(Path.cwd()) else path
-    )
+    path, here = Path(file), Path.cwd()
+    return str(path.relative_to(here) if path.is_relative_to(here) else path)
 
 
 def _coverage(lines: Lines) -> FileCoverage:
-    runs = [
-        list(run)
-        for is_missed, run in groupby(lines.statements, lines.missed.__contains__)
-        if is_missed
-    ]
+    groups = groupby(lines.statements, lambda line: line in lines.missed)
+    runs = [list(run) for is_missed, run in groups if is_missed]
     spans = (f"{run[0]}-{run[-1]}" if len(run) > 1 else f"{run[0]}" for run in runs)
     return FileCoverage(
         statements=len(lines.statements), missed=len(lines.missed), lines=", ".join(spans)

@@ -107,10 +107,6 @@ def _parse(path: Path) -> object:
         raise BaselineError(error if os.path.lexists(path) else missing) from None
 
 
-def _repeated(names: Iterable[str]) -> str | None:
-    return next((name for name, count in Counter(names).items() if count > 1), None)
-
-
 def _validate(document: object) -> Baseline:
     if not isinstance(document, dict):
         raise BaselineError('it must be an object with "version" and "known_failures"')
@@ -121,8 +117,9 @@ def _validate(document: object) -> Baseline:
     except ValidationError as error:
         problems = [f"{_place(item['loc'])}: {item['msg']}" for item in error.errors()]
         raise BaselineError("; ".join(problems[:PROBLEMS_SHOWN])) from None
-    if (case := _repeated(entry.case for entry in baseline.known_failures)) is not None:
-        raise BaselineError(f"the case {case} is listed twice")
+    for case, count in Counter(entry.case for entry in baseline.known_failures).items():
+        if count > 1:
+            raise BaselineError(f"the case {case} is listed twice")
     return baseline
 
 

@@ -18,8 +18,8 @@ _TAGS = {
 def junit(report: Report) -> str:
     """The run itself is a test too, so that a reader never shows a broken run as green."""
     root = Element("testsuites", name=outline.headline(report))
-    run = SubElement(SubElement(root, "testsuite", name="run"), "testcase")
-    run.attrib = {"classname": "run", "name": "verdict"}
+    suite = SubElement(root, "testsuite", name="run")
+    run = SubElement(suite, "testcase", classname="run", name="verdict")
     remarks = "\n".join([outline.headline(report), *outline.remarks(report)])
     if report.verdict == "pass":
         SubElement(run, "system-out").text = remarks

@@ -24,15 +24,11 @@ def summary(report: Report) -> str:
     findings = list(outline.by_clause(report).items())
     for clause, sightings in findings[:_MOST_CLAUSES]:
         case, finding = sightings[0]
-        kind = (
-            "advisory"
-            if report.clauses[clause].level == "SHOULD"
-            else case.outcome.replace("_", " ")
-        )
-        count = f"{len(sightings)} case{'s' * (len(sightings) > 1)}"
+        wording, count = report.clauses[clause], outline.counted(len(sightings), "case")
+        kind = "advisory" if wording.level == "SHOULD" else case.outcome.replace("_", " ")
         details = {**finding.details, "case": case.id, "rerun": case.rerun}
         block = [finding.message, *(f"{label}: {text}" for label, text in details.items() if text)]
-        lines += ["", f"### {clause}: {kind} ({count})", "", report.clauses[clause].text, ""]
+        lines += ["", f"### {clause}: {kind} ({count})", "", wording.text, ""]
         lines += _fenced([line[: 2 * _MOST_CHARACTERS] for line in block])
     if len(findings) > _MOST_CLAUSES:
         lines += ["", f"Also: {', '.join(clause for clause, _ in findings[_MOST_CLAUSES:])}."]

@@ -32,6 +32,10 @@ class Sighting(NamedTuple):
         return self.case.pool_tokens or math.inf
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def all_sightings(report: Report) -> Iterator[Sighting]:
     return (Sighting(case, finding) for case in report.cases for finding in case.findings)
 
@@ -62,16 +66,13 @@ def by_cause(sightings: list[Sighting]) -> list[list[Sighting]]:
     """Those that differ only in their numbers and in the request's name are taken for one."""
     groups: dict[tuple[object, ...], list[Sighting]] = {}
     for sighting in sightings:
-        case, (details, message) = (
-            sighting.case,
-            (sighting.finding.details, sighting.finding.message),
-        )
+        case, finding = sighting
+        details, message = finding.details, finding.message
         name = re.escape(details.get("request", "0").partition(",")[0])
         pattern = details.get("where") or re.sub(rf"(?<!\w){name}(?!\w)|\d+", "#", message)
         hints = details.get("declaring"), details.get("at fault")
-        groups.setdefault((case.outcome, case.new, case.reason, pattern, hints), []).append(
-            sighting
-        )
+        cause = case.outcome, case.new, case.reason, pattern, hints
+        groups.setdefault(cause, []).append(sighting)
     return list(groups.values())
 
 
@@ -80,7 +81,7 @@ def caveats(report: Report) -> list[str]:
     known = sum(case.outcome == "known_failure" for case in report.cases)
     found = {
         "partial run": not report.covers_suite and report.verdict != "broken",
-        f"{known} known failure{'s' * (known > 1)}": known,
+        counted(known, "known failure"): known,
         "little was required": report.requires_little,
         "baseline does not match": report.baseline and report.baseline.mismatches,
     }

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from kvconform.report import outline
 from kvconform.report.model import Report
-from kvconform.report.outline import Sighting
+from kvconform.report.outline import Sighting, counted
 from kvconform.results import Outcome
 
 STYLES: dict[Outcome, str] = {
@@ -62,9 +62,8 @@ def _by_profile(report: Report) -> Table:
 def _show_hits(report: Report, console: Console) -> None:
     if report.selection.whole and (hits := report.hits).judged:
         after = hits.exact_after_eviction / max(1, hits.judged_after_eviction)
-        shares = (
-            f"{hits.exact / hits.judged:.0%} of {hits.judged:,}, and {after:.0%} after eviction"
-        )
+        overall = hits.exact / hits.judged
+        shares = f"{overall:.0%} of {hits.judged:,}, and {after:.0%} after eviction"
         console.print(Text(f" Hits judged exactly: {shares}", "dim"))
 
 
@@ -127,7 +126,7 @@ def _show_unmet_requirements(report: Report, console: Console) -> None:
     if unmet:
         counts = Counter((case.reason, case.new) for case in unmet)
         lines = [
-            f"{reason} ({_cases(count)}{', new since the baseline' if new else ''})"
+            f"{reason} ({counted(count, 'case')}{', new since the baseline' if new else ''})"
             for (reason, new), count in counts.items()
         ]
         heading = Text.assemble(("FAILED", "bold red"), ": required cases are unsupported")
@@ -170,25 +169,21 @@ def _verdict_line(report: Report) -> Text:
     line = Text.assemble((outline.VERDICTS[report.verdict], VERDICT_STYLES[report.verdict]))
     if not counts:
         return line.append(f" on {subject.name}: no case was run")
-    outcomes = ", ".join(_outcomes(counts[o], o) for o in STYLES if counts[o])
+    outcomes = ", ".join(_outcomes(counts[o], o) for o in outline.OUTCOMES if counts[o])
     line.append(f" {subject.name} {subject.version}: {outcomes}")
     if report.baseline and report.baseline.mismatches:
         line.append("; the baseline does not match", "red")
     if report.requires_little:
         line.append("; its traits are so wide that little was required", "yellow")
+    selected = counted(report.selection.count, "case")
     if not report.complete:
         why = f": {report.reason}" if report.verdict == "fail" else ""
-        reached = f"{len(report.cases)} of {_cases(report.selection.count)}"
+        reached = f"{len(report.cases)} of {selected}"
         line.append(f" (partial run, incomplete after {reached}{why})", "yellow")
     elif not report.selection.whole:
-        line.append(f" (partial run of {_cases(report.selection.count)})", "yellow")
+        line.append(f" (partial run of {selected})", "yellow")
     return line
 
 
 def _outcomes(count: int, outcome: Outcome) -> str:
-    plural = "s" if outcome == "known_failure" and count > 1 else ""
-    return f"{count} {outcome.replace('_', ' ')}{plural}"
-
-
-def _cases(count: int) -> str:
-    return f"{count} case" if count == 1 else f"{count} cases"
+    return counted(count, "known failure") if outcome == "known_failure" else f"{count} {outcome}"
