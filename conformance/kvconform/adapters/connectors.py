@@ -14,8 +14,8 @@ class ConnectorOptions:
     connector: str
     module: str | None = None
     extra: str = "{}"
-    """Its settings, as a JSON object. `{store}` stands for a folder that is new in each case, and
-    the values `"{pages}"` and `"{bytes}"` for the size that the store should have."""
+    """Its settings, as a JSON object. `{store}` stands for a folder that is new in each case.
+    Under vLLM, the values `"{pages}"` and `"{bytes}"` stand for the size of the store."""
     shared: str = "yes"
     threads: str = "yes"
     without: str = ""
@@ -36,10 +36,10 @@ class ConnectorOptions:
         for key in ("shared", "threads"):
             if (value := getattr(taken, key)) not in ("yes", "no"):
                 raise ValueError(f"{key}={value} should be yes or no")
-        for key in ("granularity", "blocks"):
-            numbers = value.split(",") if (value := getattr(taken, key)) else []
-            if not all(number.isdecimal() for number in numbers):
-                raise ValueError(f"{key}={value} should be in whole numbers")
+        if not taken.granularity.isdecimal():
+            raise ValueError(f"granularity={taken.granularity} should be a whole number")
+        if taken.blocks and not all(size.isdecimal() for size in taken.blocks.split(",")):
+            raise ValueError(f"blocks={taken.blocks} should be in whole numbers")
         taken.settings(Path())
         return taken, {key: value for key, value in options.items() if key not in names}
 
@@ -68,8 +68,9 @@ class ConnectorOptions:
         return settings
 
     def describe(self, layout: Layout) -> Layout:
-        store = {"shares_store": self.shared == "yes", "store_granularity": int(self.granularity)}
-        return replace(layout, traits=replace(layout.traits, **store))  # type: ignore[arg-type]
+        shared, granularity = self.shared == "yes", int(self.granularity)
+        traits = replace(layout.traits, shares_store=shared, store_granularity=granularity)
+        return replace(layout, traits=traits)
 
     def place_of_entries(self, setup: Setup) -> Path | Entries:
         if "://" not in self.entries:
