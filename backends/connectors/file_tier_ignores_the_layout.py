@@ -16,8 +16,9 @@ def folders_made(*engines: dict[str, str]) -> int:
         }
         for settings in engines:
             Engine("OffloadingConnector", extra, worker=False, **settings).close()  # type: ignore[arg-type]
-        print(f"{engines}: {(count := len(list(Path(root).iterdir())))} folders")
-        return count
+        count = len(list(Path(root).iterdir()))
+    print(f"{engines}: {count} folders")
+    return count
 
 
 if __name__ == "__main__":

@@ -54,8 +54,10 @@ def serve(scheduler: Any, prompts: dict[str, list[int]], new_tokens: int = 1) ->
         for row, name in enumerate(batch.request_ids):
             tokens = [SAMPLE]
             if row < batch.num_extends():
-                hits.setdefault(name, start := batch.extend_prefix_lens[row])
-                tokens *= start + batch.input_lengths[row] == len(prompts[name])
+                start = batch.extend_prefix_lens[row]
+                hits.setdefault(name, start)
+                if start + batch.input_lengths[row] != len(prompts[name]):
+                    tokens = []  # Only a prompt's last chunk samples.
             results.add_event(_new(ts.ForwardEvent.ExtendResult, request_id=name, tokens=tokens))
             left[name] -= len(tokens)
             if not left[name]:

@@ -135,10 +135,10 @@ def table(scheduler: Any, name: str) -> list[int]:
 def end_step(scheduler: Any, step: Any, **from_connector: object) -> None:
     """Each request of the step samples a token."""
     names = list(step.num_scheduled_tokens)
-    fields = {"sampled_token_ids": [[7] for _ in names], "req_ids": names}
-    index = {"req_id_to_index": {name: row for row, name in enumerate(names)}}
-    has_index = "req_id_to_index" in ModelRunnerOutput.__annotations__  # Before 0.35.0.
-    output = ModelRunnerOutput(**fields, **index if has_index else {})
+    fields: dict[str, object] = {"sampled_token_ids": [[7] for _ in names], "req_ids": names}
+    if "req_id_to_index" in ModelRunnerOutput.__annotations__:  # Before 0.35.0.
+        fields["req_id_to_index"] = {name: row for row, name in enumerate(names)}
+    output = ModelRunnerOutput(**fields)
     output.kv_connector_output = KVConnectorOutput(**from_connector)
     scheduler.update_from_output(step, output)
 

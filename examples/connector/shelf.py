@@ -51,8 +51,8 @@ class Scheduler(KvCacheConnectorScheduler):  # type: ignore[misc]
         )
         media = list(zip(*(column or () for column in columns), strict=True))
         tracked = Tracked(repr((self._form, request.lora_task_id, request.cache_salt)), media)
-        self._requests[request.request_id], tokens = tracked, request.get_tokens(0)
-        end = num_computed
+        self._requests[request.request_id] = tracked
+        tokens, end = request.get_tokens(0), num_computed
         with suppress(OSError):
             for block in range(num_computed // self._block, (len(tokens) - 1) // self._block):
                 data = self._path(tracked, tokens, block).read_bytes()
@@ -71,14 +71,14 @@ class Scheduler(KvCacheConnectorScheduler):  # type: ignore[misc]
             tracked.tokens += data.new_tokens
             tracked.pages += data.new_block_ids
             plan.loads += [(content, tracked.pages[b]) for b, content in tracked.found.items()]
-            start = (
-                (max(tracked.found) + 1) * self._block if tracked.found else data.computed_position
-            )
-            stop, tracked.found = start + data.num_scheduled_tokens, {}
+            start = data.computed_position
+            if tracked.found:
+                start = (max(tracked.found) + 1) * self._block
+                tracked.found = {}
+            stop = start + data.num_scheduled_tokens
             for block in range(start // self._block, stop // self._block):
-                plan.saves.append(
-                    (self._path(tracked, tracked.tokens, block), tracked.pages[block])
-                )
+                path = self._path(tracked, tracked.tokens, block)
+                plan.saves.append((path, tracked.pages[block]))
         return plan
 
     def request_finished(self, request: Any, cache_block_ids: list[int]) -> bool:

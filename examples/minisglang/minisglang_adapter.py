@@ -5,6 +5,7 @@ Options: `checkout=PATH`, and `block=N` to run at that page size alone.
 
 import subprocess
 from collections.abc import Mapping
+from math import ceil
 from typing import Any
 
 import torch
@@ -70,7 +71,7 @@ class Adapter:
 
     def growth(self, length: int, count: int) -> int:
         """The slots of the pages that `count` more tokens add."""
-        return count + -(length + count) % self.size - -length % self.size
+        return (ceil((length + count) / self.size) - ceil(length / self.size)) * self.size
 
     def slots(self, request: str, group: int, start: int, stop: int) -> Any:
         return self.table.page_table[self.reqs[request].table_idx, start:stop].numpy()

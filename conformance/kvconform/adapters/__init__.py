@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 
+from kvconform.protocol import DeviceError, Setup
+
 
 def untried(backend: str, version: str, *tried: str) -> list[str]:
     """A warning for `Declaration.warnings`, unless the adapter has been run on this version."""
     if version.partition("+")[0] in tried:
         return []
     return [
-        f"This adapter has been tried with {backend} {' and '.join(tried)}, not with {version}. "
+        f"This adapter has been tried with {backend} {', '.join(tried)}, not with {version}. "
         "It calls internal interfaces, so check a failure against the adapter first."
     ]
 
@@ -21,3 +23,8 @@ def check_options(
         if value == "N" or ("N" if value.isdecimal() else value) not in known.get(key, ()):
             takes = "; ".join(f"{name}={'|'.join(values)}" for name, values in known.items())
             raise ValueError(f"{backend} has no option {key}={value}. It takes: {takes or 'none'}")
+
+
+def require_cpu(backend: str, setup: Setup) -> None:
+    if setup.device not in (None, "cpu"):
+        raise DeviceError(f"the {backend} adapter runs on the CPU alone")

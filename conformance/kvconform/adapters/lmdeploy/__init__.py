@@ -8,9 +8,9 @@ from collections.abc import Mapping
 
 import lmdeploy
 
-from kvconform.adapters import check_options, untried
+from kvconform.adapters import check_options, require_cpu, untried
 from kvconform.adapters.lmdeploy.driver import Driver
-from kvconform.protocol import Capability, Declaration, DeviceError, Manager, Setup
+from kvconform.protocol import Capability, Declaration, Manager, Setup
 
 # There is no `replicas`: one scheduler serves all ranks, and it evicts by the clock.
 _CAPABILITIES = {
@@ -38,8 +38,7 @@ class Implementation:
         return Declaration("lmdeploy", version, capabilities, _BLOCK_SIZES, warnings=warnings)
 
     def create(self, setup: Setup) -> Manager:
-        if setup.device not in (None, "cpu"):
-            raise DeviceError("the lmdeploy adapter runs on the CPU alone")
+        require_cpu("lmdeploy", setup)
         return Driver(setup)
 
 

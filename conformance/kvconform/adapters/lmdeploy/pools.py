@@ -45,13 +45,13 @@ class Pools:
 
     def copies(self, blocks: Any, states: Any) -> list[Copy]:
         """Each plan is `None`, or a row of sources and a row of targets."""
-        return [
-            Copy(int(source) * size, int(target) * size, size, pool)
-            for pool, has_states in enumerate(self._has_states)
-            for plan, size in [(states, 1) if has_states else (blocks, self._block)]
-            if plan is not None
-            for source, target in zip(*plan, strict=True)
-        ]
+        copies = []
+        for pool, has_states in enumerate(self._has_states):
+            plan, size = (states, 1) if has_states else (blocks, self._block)
+            if plan is not None:
+                for source, target in zip(*plan, strict=True):
+                    copies.append(Copy(int(source) * size, int(target) * size, size, pool))
+        return copies
 
     def usage(self) -> list[Usage]:
         blocks = self._block_usage()

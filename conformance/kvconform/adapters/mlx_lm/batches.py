@@ -37,9 +37,10 @@ class Batches:
         self._prefilling, self._starting, self._decoding = (self._batch([]) for _ in range(3))
 
     def cache_of(self, stream: Stream) -> list[Any]:
-        for batch in () if stream.cache else (self._prefilling, self._starting, self._decoding):
-            if stream in batch.uids:
-                return list(batch.extract_cache(batch.uids.index(stream)))
+        if not stream.cache:
+            for batch in self._prefilling, self._starting, self._decoding:
+                if stream in batch.uids:
+                    return list(batch.extract_cache(batch.uids.index(stream)))
         return stream.cache
 
     def take_out(self, streams: Collection[Stream]) -> None:
@@ -71,8 +72,9 @@ class Batches:
         if len(self._starting):
             self._decoding.extend(self._starting)
             self._starting = self._batch([])
-        for stream in (stream for stream in steps if not stream.is_batchable):
-            self.run_alone(stream, steps[stream])
+        for stream, step in steps.items():
+            if not stream.is_batchable:
+                self.run_alone(stream, step)
 
     def run_alone(self, stream: Stream, step: Step) -> None:
         self._model.steps = [step]

@@ -103,7 +103,7 @@ class PromptCacheDriver:
         found = np.zeros(len(slots), np.uint64)
         for stream, part in self._by_stream(slots):
             step, first = self._steps.get(stream), slots[part.start] % _LONGEST
-            if step and step.attended.keys() >= {(layer, plane)}:
+            if step and (layer, plane) in step.attended:
                 bits = step.attended[layer, plane]
             else:
                 bits = held(self._batches.cache_of(stream)[layer], plane, first)

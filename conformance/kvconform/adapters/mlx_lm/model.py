@@ -39,14 +39,7 @@ class Model:
         """One for each row of the next call."""
 
     def make_cache(self) -> list[Any]:
-        return [
-            ArraysCache(size=1)
-            if layer.kind == "recurrent"
-            else RotatingKVCache(max_size=layer.window)
-            if layer.kind == "window"
-            else KVCache()
-            for layer in self.layers
-        ]
+        return [_new_cache(layer) for layer in self.layers]
 
     def __call__(self, inputs: Any, cache: Sequence[Any]) -> None:
         for index, (layer, its_cache) in enumerate(zip(self.layers, cache, strict=True)):
@@ -97,6 +90,12 @@ def held(cache: Any, plane: int, first: int) -> Bits:
         return _joined(np.array(cache[0]))
     columns = np.array(cache.keys_and_values()[plane])[0, 0]
     return _in_order(columns[columns[:, 0] > first])
+
+
+def _new_cache(layer: Layer) -> Any:
+    if layer.kind == "recurrent":
+        return ArraysCache(size=1)
+    return RotatingKVCache(max_size=layer.window) if layer.kind == "window" else KVCache()
 
 
 def _columns(bits: Bits, positions: NDArray[np.int64]) -> Any:

@@ -8,7 +8,7 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from kvconform.adapters import check_options, untried
+from kvconform.adapters import check_options, require_cpu, untried
 from kvconform.adapters.connectors import ConnectorOptions
 from kvconform.adapters.stand_ins import stand_in_if_missing
 
@@ -27,7 +27,7 @@ import sglang
 
 from kvconform.adapters.sglang import release
 from kvconform.adapters.sglang.driver import Driver
-from kvconform.protocol import Capability, Declaration, DeviceError, Manager, Setup
+from kvconform.protocol import Capability, Declaration, Manager, Setup
 
 if TYPE_CHECKING:
     from kvconform.adapters.sglang.timed import TimedCache
@@ -71,8 +71,7 @@ class Implementation:
         return connector.declare(Declaration("sglang", version, _WITH_HICACHE, warnings=warnings))
 
     def create(self, setup: Setup) -> Manager:
-        if setup.device not in (None, "cpu"):
-            raise DeviceError("the sglang adapter runs on the CPU alone")
+        require_cpu("sglang", setup)
         core = setup.options.get("core", release.DEFAULT_CORE)
         if "connector" in setup.options:
             from kvconform.adapters.sglang.hicache import Host

@@ -137,11 +137,10 @@ class Driver:
 
     def _extend(self, name: str, count: int) -> range | None:
         request, is_new = self._requests[name], name not in self._batches
-        if is_new:
-            if not (self._rows.available_size() and self._look_up(request)):
-                return None
-        else:
+        if not is_new:
             request.init_next_round_input()
+        elif not (self._rows.available_size() and self._look_up(request)):
+            return None
         start = release.prefix_len(request)
         span = range(start, min(start + count, request.seqlen))
         if self._takes_snapshots:

@@ -89,9 +89,8 @@ def keeps_prompt_states() -> bool:
 def new_cache(context: Any, core: str) -> Any:
     if context.params.disable and (chunks := _module("sglang.srt.mem_cache.chunk_cache")):
         # Such a release has no tree when reuse is off.
-        return (chunks.SWAChunkCache if context.is_hybrid_swa else chunks.ChunkCache)(
-            context.params
-        )
+        kind = chunks.SWAChunkCache if context.is_hybrid_swa else chunks.ChunkCache
+        return kind(context.params)
     rows, allocator = context.params.req_to_token_pool, context.params.token_to_kv_pool_allocator
     if hasattr(allocator, "state"):
         # What its `KVCacheConfigurator` and `build_kv_cache` do before they make the tree.
@@ -142,9 +141,9 @@ def held(request: Any) -> Any:
 
 
 def prefix_len(request: Any) -> int:
-    return int(
-        request.prefix_len if hasattr(request, "prefix_len") else len(request.prefix_indices)
-    )
+    if hasattr(request, "prefix_len"):
+        return int(request.prefix_len)
+    return len(request.prefix_indices)
 
 
 def set_chunk(request: Any, span: range) -> None:

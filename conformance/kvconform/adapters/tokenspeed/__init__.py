@@ -4,9 +4,9 @@ import os
 from collections.abc import Mapping
 from importlib.metadata import version
 
-from kvconform.adapters import check_options, untried
+from kvconform.adapters import check_options, require_cpu, untried
 from kvconform.adapters.tokenspeed.driver import SchedulerDriver
-from kvconform.protocol import Capability, Declaration, DeviceError, Manager, Setup
+from kvconform.protocol import Capability, Declaration, Manager, Setup
 
 _CAPABILITIES = {
     Capability.REUSE,
@@ -33,8 +33,7 @@ class Implementation:
         return Declaration("tokenspeed", found, _CAPABILITIES, warnings=warnings)
 
     def create(self, setup: Setup) -> Manager:
-        if setup.device not in (None, "cpu"):
-            raise DeviceError("the tokenspeed adapter runs on the CPU alone")
+        require_cpu("tokenspeed", setup)
         os.environ.setdefault("SPDLOG_LEVEL", "error")  # It logs each flush and each abort.
         return SchedulerDriver(setup)
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 import transformers
 
-from kvconform.adapters import check_options, untried
+from kvconform.adapters import check_options, require_cpu, untried
 from kvconform.adapters.transformers import release
 from kvconform.adapters.transformers.manager import CacheDriver
-from kvconform.protocol import Capability, Declaration, DeviceError, Manager, Setup
+from kvconform.protocol import Capability, Declaration, Manager, Setup
 
 _TRIED = ("5.10.2", "5.17.0", "5.19.0", "5.27.1")
 _CAPABILITIES = {
@@ -32,8 +32,7 @@ class Implementation:
         return Declaration("transformers", version, _CAPABILITIES, _BLOCK_SIZES, warnings=warnings)
 
     def create(self, setup: Setup) -> Manager:
-        if setup.device not in (None, "cpu"):
-            raise DeviceError("the transformers adapter runs on the CPU alone")
+        require_cpu("transformers", setup)
         return CacheDriver(setup)
 
 

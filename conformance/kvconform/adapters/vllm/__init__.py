@@ -13,13 +13,13 @@ os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
 
 import vllm
 
-from kvconform.adapters import check_options, untried
+from kvconform.adapters import check_options, require_cpu, untried
 from kvconform.adapters.connectors import ConnectorOptions
 from kvconform.adapters.vllm import registry, release
 from kvconform.adapters.vllm.manager import ManagerDriver
 from kvconform.adapters.vllm.scheduler import SchedulerDriver
 from kvconform.adapters.vllm.timed import TimedCache
-from kvconform.protocol import Capability, Declaration, DeviceError, Manager, Setup
+from kvconform.protocol import Capability, Declaration, Manager, Setup
 
 _OPTIONS = {
     "driver": ("scheduler", "manager"),
@@ -67,8 +67,8 @@ class Implementation:
         if options.get("retention", "every_block") != "every_block" and not release.HAS_RETENTION:
             raise ValueError(f"vLLM {vllm.__version__} has no `prefix_cache_retention_interval`")
         capabilities = _COMMON | (set() if options.get("driver") == "manager" else _SCHEDULER_ONLY)
-        # An asynchronous scheduler reserves for drafts before anyone has proposed them.
-        capabilities -= {Capability.DRAFTS} if _is_async(options) else set()
+        if _is_async(options):  # It reserves for drafts before anyone has proposed them.
+            capabilities.discard(Capability.DRAFTS)
         plain = Declaration("vllm", vllm.__version__, capabilities, warnings=warnings)
         if "connector" not in options:
             check_options("vllm", options, _OPTIONS)
@@ -85,14 +85,14 @@ class Implementation:
         # A connector's events and hits are about its own store.
         lacking = {Capability.EVENTS, Capability.STATS}
         lacking |= {Capability.WEIGHT_UPDATES, Capability.REPLICAS, Capability.DISAGGREGATED}
-        lacking |= set() if takes_hybrids(connector) else _HYBRIDS
+        if not takes_hybrids(connector):
+            lacking |= _HYBRIDS
         warnings += [_WORKERS, *registry.replace_devices(connector)]
-        capabilities = capabilities - lacking | _WITH_WORKERS
+        capabilities = (capabilities - lacking) | _WITH_WORKERS
         return connector.declare(replace(plain, capabilities=capabilities, warnings=warnings))
 
     def create(self, setup: Setup) -> Manager:
-        if setup.device not in (None, "cpu"):
-            raise DeviceError("the vllm adapter runs on the CPU alone")
+        require_cpu("vllm", setup)
         if "connector" in setup.options:
             from kvconform.adapters.vllm.hosting import Host
 

@@ -63,10 +63,10 @@ def _template(longest: int, step_tokens: int, is_async: bool, max_drafts: int) -
 
 def engine_config(setup: Setup, *, is_async: bool) -> Any:
     """A copy whose sections may be changed."""
-    longest, cache = max_model_len(setup), setup.llm_args["kv_cache_config"]
+    longest, settings = max_model_len(setup), setup.llm_args["kv_cache_config"]
     step_tokens = setup.llm_args.get("max_num_tokens", longest)
     config = with_sections(_template(longest, step_tokens, is_async, setup.max_drafts))
-    caching = cache.get("enable_block_reuse", True)
+    caching = settings.get("enable_block_reuse", True)
     has_states = any(layer.kind == "recurrent" for layer in setup.layers)
     config.cache_config.block_size = setup.tokens_per_block
     config.cache_config.enable_prefix_caching = caching
@@ -76,7 +76,7 @@ def engine_config(setup: Setup, *, is_async: bool) -> Any:
     config.model_config.model = config.model_config.served_model_name = name
     config.model_config.dtype = dtype_of(setup)
     config.parallel_config.tensor_parallel_size = config.parallel_config.world_size = setup.ranks
-    if cache.get("event_buffer_max_size"):
+    if settings.get("event_buffer_max_size"):
         config.kv_events_config = configs.KVEventsConfig(True, publisher="null")
     return config
 

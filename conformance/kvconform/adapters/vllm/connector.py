@@ -38,7 +38,8 @@ class Relay(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         scope = protocol.Scope(lora and lora.lora_int_id - 1, request.cache_salt)
         spans = ((item.mm_position, bytes.fromhex(item.identifier)) for item in request.mm_features)
         media = [protocol.Media(at.offset, at.offset + at.length, digest) for at, digest in spans]
-        self._ids[name := name_of(request.request_id)] = request.request_id
+        name = name_of(request.request_id)
+        self._ids[name] = request.request_id
         told = protocol.Request(name, list(request.all_token_ids), scope, media)
         answer = self._suite.get_num_new_matched_tokens(told, num_computed_tokens)
         self._is_async[name] = answer[1]
@@ -53,10 +54,8 @@ class Relay(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         updates = []
         for data in scheduler_output.scheduled_new_reqs:
             updates += self._updates(data.req_id, data.block_ids, replaces=True)
-        cached, resumed = (
-            scheduler_output.scheduled_cached_reqs,
-            release.resumed_in(scheduler_output),
-        )
+        cached = scheduler_output.scheduled_cached_reqs
+        resumed = release.resumed_in(scheduler_output)
         for name, block_ids in zip(cached.req_ids, cached.new_block_ids, strict=True):
             if block_ids:
                 updates += self._updates(name, block_ids, replaces=name in resumed)
@@ -65,7 +64,8 @@ class Relay(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
         self._lengths.pop(request.request_id, None)
-        self._ids[name := name_of(request.request_id)] = request.request_id
+        name = name_of(request.request_id)
+        self._ids[name] = request.request_id
         return self._suite.request_finished(name, _tables(block_ids)), None
 
     def worker_output(self) -> Any:

@@ -45,10 +45,8 @@ class Host(SchedulerDriver):
         config.cache_config.kv_cache_layout = "LBNHC" if setup.other_layout else "LBHNC"
         config.cache_config.num_gpu_blocks_override = books.num_blocks
         plan = kv_cache_planning.get_kv_cache_config_from_groups(config, books.kv_cache_groups, 0)
-        books.kv_cache_tensors, books.kv_cache_layout = (
-            plan.kv_cache_tensors,
-            config.cache_config.kv_cache_layout,
-        )
+        books.kv_cache_tensors = plan.kv_cache_tensors
+        books.kv_cache_layout = config.cache_config.kv_cache_layout
         self._ranks = [Tensors(config, books, rank) for rank in range(setup.ranks)]
         self._workers: list[Worker] = []
         if not setup.store:
@@ -74,9 +72,11 @@ class Host(SchedulerDriver):
         return super().reserve(wanted)
 
     def start_step(self) -> Collection[int]:
-        for tensors in () if self._workers else self._ranks:
-            tensors.prepare(self.steps[0])
-        return sorted(set().union(*(worker.start_step(self.steps[0]) for worker in self._workers)))
+        step = self.steps[0]
+        if not self._workers:
+            for tensors in self._ranks:
+                tensors.prepare(step)
+        return sorted({page for worker in self._workers for page in worker.start_step(step)})
 
     def connector_output(self, step: Any) -> Any:
         if not self._workers:

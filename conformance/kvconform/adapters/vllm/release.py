@@ -47,9 +47,8 @@ def group(names: list[str], layer: Layer, page: dict[str, Any], *, caching: bool
         if layer.kind == "recurrent":
             spec = specs.MambaSpec(**page, mamba_cache_mode="align" if caching else "none")
         else:
-            spec = (specs.SlidingWindowSpec if window else specs.FullAttentionSpec)(
-                **page, **window
-            )
+            kind = specs.SlidingWindowSpec if window else specs.FullAttentionSpec
+            spec = kind(**page, **window)
         return specs.KVCacheGroupSpec(names, spec)
     if layer.kind == "recurrent":
         spec = specs.MambaSpec(**page)
@@ -88,7 +87,7 @@ def least_budget(config: Any) -> int:
 
 
 def new_manager(config: Any, max_model_len: int, block: int, *, caching: bool) -> Any:
-    sizes = [block] * (1 + _takes(KVCacheManager, "scheduler_block_size"))
+    sizes = [block, block] if _takes(KVCacheManager, "scheduler_block_size") else [block]
     return KVCacheManager(config, max_model_len, *sizes, enable_caching=caching)
 
 
@@ -105,7 +104,7 @@ def add_in_flight(request: Any, tokens: int) -> None:
 
 
 def runner_output(ids: list[str], sampled: list[list[int]], from_connector: Any) -> Any:
-    index = [{its_id: row for row, its_id in enumerate(ids)}] * _INDEXES_OUTPUT
+    index = [{its_id: row for row, its_id in enumerate(ids)}] if _INDEXES_OUTPUT else []
     return ModelRunnerOutput(ids, *index, sampled, kv_connector_output=from_connector)
 
 

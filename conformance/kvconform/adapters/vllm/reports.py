@@ -64,7 +64,7 @@ class Events:
     def _stored(self, event: Any) -> protocol.Stored:
         start, salt, media = self._ends.get(event.parent_block_hash, 0), None, {}
         for block_hash, keys in zip(event.block_hashes, event.extra_keys or (), strict=True):
-            for key in (keys or ())[bool(event.lora_name) :]:
+            for key in (keys or ())[1 if event.lora_name else 0 :]:  # A LoRA's name comes first.
                 if isinstance(key, tuple):
                     first = start + key[1]
                     stop = first + self._lengths[key[0]]

@@ -91,7 +91,8 @@ class SchedulerDriver(Driver):
     def accept(self, request: str, count: int) -> None:
         output = self._outputs[request]
         output.tokens += output.drafts[:count]
-        output.has_token, self.requests[request].spec_token_ids = not output.computed_drafts, []
+        output.has_token = not output.computed_drafts
+        self.requests[request].spec_token_ids = []
 
     def reserve(self, wanted: Mapping[str, int]) -> protocol.Reservation:
         """An asynchronous scheduler plans this step before it hears the tokens of the last."""
