@@ -109,9 +109,8 @@ class ScriptedConnector:
         """Before the load's `end`. By default on the last rank on which it is under way."""
         ahead = self.ended_on.get(("load", request))
         last = max(r for r in range(len(self._unheard)) if r != ahead)
-        self.spoiled[request] = self._unheard[last if rank is None else rank].failed[request] = (
-            pages
-        )
+        report = self._unheard[last if rank is None else rank]
+        self.spoiled[request] = report.failed[request] = pages
         self.offers.pop(request, None)
 
     def register_kv_caches(self, tokens_per_block: int) -> None:

@@ -112,7 +112,9 @@ class Driver(State):
             if seq not in restarted:
                 seq.last_start, seq.position, seq.suspended = span.start, span.stop, False
                 seq.has_forked = False
-                is_first, seq.first_step = not seq.first_step, seq.first_step or self.step
+                is_first = seq.first_step is None
+                if is_first:
+                    seq.first_step = self.step
                 self.emit(events.Computed(seq, span, is_first))
         self.leaving = {n: seq for n, seq in self.leaving.items() if self.connector.is_busy_with(n)}
         self.count(granted)
@@ -184,13 +186,12 @@ class Driver(State):
 
     def pages(self, seq: Seq, group: int = 0) -> list[int]:
         """The page of each block that the request reads."""
-        return [
-            int(slot) // self.page_widths[group]
-            for span in self.rules[group].reads(seq.position)
-            for slot in self.backend.slots(seq.name, group, span)[
-                [0, *range(-span.start % self.block or self.block, len(span), self.block)]
-            ]
-        ]
+        pages: list[int] = []
+        for span in self.rules[group].reads(seq.position):
+            boundaries = range(self.block - span.start % self.block, len(span), self.block)
+            slots = self.backend.slots(seq.name, group, span)[[0, *boundaries]]
+            pages += (slots // self.page_widths[group]).tolist()
+        return pages
 
     def _run_model(self, granted: Grants, copies: Sequence[Copy]) -> list[Seq]:
         """Returns the requests whose step has built on a failed load."""

@@ -114,11 +114,11 @@ class Forward:
         return slots
 
     def _read_first_states(self, group: int, granted: Grants) -> None:
-        for access in (
-            self.access(s, group, span[-1:]) for s, span in granted.items() if 0 in span
-        ):
-            found = [self.memory.read(plane, access.slots) for plane in self.memory.planes[group]]
-            self._state.emit(Beginning(group, access, found))
+        for seq, span in granted.items():
+            if 0 in span:
+                access = self.access(seq, group, span[-1:])
+                found = [self.memory.read(p, access.slots) for p in self.memory.planes[group]]
+                self._state.emit(Beginning(group, access, found))
 
 
 def _joined(accesses: Sequence[Access]) -> tuple[Slots, Fingerprints]:

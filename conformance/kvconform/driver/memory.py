@@ -61,11 +61,9 @@ class BackendMemory:
         """By pool, the first plane of each of its groups."""
         rows: list[list[Fingerprints]] = [[] for _ in self._backend.slot_counts]
         for group, planes in zip(self._backend.layout.groups, self.planes, strict=True):
-            rows[group.pool].append(
-                self.read(planes[0], np.arange(self._backend.slot_counts[group.pool]))
-            )
+            slots = np.arange(self._backend.slot_counts[group.pool])
+            rows[group.pool].append(self.read(planes[0], slots))
         return [np.array(pool) for pool in rows]
 
     def apply(self, copies: Sequence[Copy]) -> None:
-        if copies:
-            raise malformed("reserve", "no listed copies from an owner of tensors", copies)
+        raise malformed("reserve", "no listed copies from an owner of tensors", copies)

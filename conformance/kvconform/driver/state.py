@@ -135,9 +135,10 @@ class Seq:
     def keep_drafts(self, path: Sequence[int] = ()) -> None:
         first = len(self.tokens) - self.drafts
         self.tokens[first:] = self.keys[first:] = [self.tokens[first + draft] for draft in path]
-        self._fingerprints, self.parents, length = self._fingerprints[:first], (), len(self.tokens)
-        self.position = self.reserved = min(self.position, length)
-        self.most_granted, self.drafts = min(self.most_granted, length), 0
+        self._fingerprints = self._fingerprints[:first]
+        self.drafts, self.parents = 0, ()
+        self.position = self.reserved = min(self.position, len(self.tokens))
+        self.most_granted = min(self.most_granted, len(self.tokens))
 
 
 Grants = dict[Seq, range]
@@ -162,15 +163,12 @@ class Access(NamedTuple):
 
 class State:
     def __init__(
-        self,
-        config: Config,
-        declared: Declaration,
-        layout: Layout,
-        connector: ScriptedConnector,
+        self, config: Config, declared: Declaration, layout: Layout, connector: ScriptedConnector
     ) -> None:
-        self.config, self.capabilities = config, (capabilities := declared.capabilities)
+        capabilities = declared.capabilities
+        self.config, self.capabilities = config, capabilities
         is_bfloat = Capability.DTYPE in capabilities and config.setting("dtype") == "bfloat16"
-        self.weights = config.model + " in bfloat16" * is_bfloat
+        self.weights = f"{config.model} in bfloat16" if is_bfloat else config.model
         """All that its KV depends on, besides the request."""
         self.updates: Counter[int | None] = Counter()
         """How often the weights of each LoRA id have changed, and under `None` the model's."""
@@ -189,7 +187,7 @@ class State:
         """The length, in blocks, of the longest request that surely fits."""
         owns_tensors = Capability.TENSORS in capabilities
         pools = [group.pool for group in layout.groups]
-        self.memory_rows = [pools[:i].count(p) * owns_tensors for i, p in enumerate(pools)]
+        self.memory_rows = [pools[:i].count(p) if owns_tensors else 0 for i, p in enumerate(pools)]
         """For each group, which of its pool's tensors it has."""
         self.keeps_stats = Capability.STATS in capabilities and not config.books_only
         self.polls = self.sees_memory = False
@@ -215,7 +213,7 @@ class State:
 
     def weights_of(self, scope: Scope) -> str:
         versions = self.updates[None], self.updates[scope.lora_id]
-        return self.weights + f" after updates {versions}" * any(versions)
+        return f"{self.weights} after updates {versions}" if any(versions) else self.weights
 
     def holders(self) -> list[Seq]:
         return [*self.live.values(), *self.leaving.values()]

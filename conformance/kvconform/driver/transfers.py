@@ -134,6 +134,5 @@ class Transfers:
         pages, width = tables.pages(group, blocks), pool.slots_per_page
         if (unknown := (pages < 0) | (pages >= pool.pages + pool.reserved)).any():
             raise tables.mismatch(seq.name, group, blocks[unknown.argmax()], "a page of the pool")
-        return self._forward.access(
-            seq, group, span, pages * width + offsets * width // state.block
-        )
+        slots = pages * width + offsets * width // state.block
+        return self._forward.access(seq, group, span, slots)

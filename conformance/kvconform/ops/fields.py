@@ -49,7 +49,7 @@ def _compressed(tokens: Iterable[int]) -> list[object]:
     """Runs of three or more consecutive ids become ranges."""
     runs = groupby(enumerate(tokens), key=lambda item: item[1] - item[0])
     ids = ([token for _, token in run] for _, run in runs)
-    return [item for run in ids for item in ([[run[0], run[-1] + 1]] if run[2:] else run)]
+    return [item for run in ids for item in ([[run[0], run[-1] + 1]] if len(run) > 2 else run)]
 
 
 Tokens = Annotated[

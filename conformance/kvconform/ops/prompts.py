@@ -12,6 +12,7 @@ ALPHABET = (0, 1, 2, 2**16 + 1)
 _PLACEHOLDER = ALPHABET[1]
 """A model never sees the ids under media, so a manager need not tell different ones apart."""
 _LONGEST_BLOCKS = 9
+_WAYS = ("repeat", "extend", "extend", "cut", "fork", "fork", "cross", "change")
 _MEDIA = [(length, sha256(bytes([length, n])).digest()) for length in (1, 3) for n in range(2)]
 
 
@@ -44,9 +45,8 @@ class Prompts:
         return Prompt(tokens, scope, media)
 
     def _length(self, blocks: int) -> int:
-        return max(
-            1, self._random.below(blocks + 1) * self._block + self._random.pick([-1, 0, 0, 1, 2])
-        )
+        boundary = self._random.below(blocks + 1) * self._block
+        return max(1, boundary + self._random.pick([-1, 0, 0, 1, 2]))
 
     def _derive(self, way: str, tokens: list[int], other: list[int]) -> list[int]:
         cut = self._length(len(tokens) // self._block)
@@ -69,6 +69,3 @@ class Prompts:
             start = inherited[0].start if inherited else self._random.below(length)
             inherited = [Media(start, start + size, digest)]
         return [item for item in inherited if item.stop <= length]
-
-
-_WAYS = ("repeat", "extend", "extend", "cut", "fork", "fork", "cross", "change")

@@ -28,7 +28,7 @@ class Append(Op):
         return self.sampled
 
     def precondition(self, driver: Driver) -> str | None:
-        for seq in map(driver.live.__getitem__, self.sampled):
+        for seq in (driver.live[name] for name in self.sampled):
             if seq.remaining or seq.drafts:
                 return f"{seq.name!r} has not finished its prompt, or its last token"
             if seq.request.prefill_only or len(seq.tokens) >= driver.config.llm_args["max_seq_len"]:

@@ -20,7 +20,7 @@ class Transfer(Op):
     rank: Count | None = None
 
     def needs(self) -> Iterable[str]:
-        return ["recovers_async_loads"] * (self.op == "load-fails")
+        return ["recovers_async_loads"] if self.op == "load-fails" else []
 
     def precondition(self, driver: Driver) -> str | None:
         connector, ranks = driver.connector, driver.config.replicas
@@ -64,7 +64,8 @@ class Transfer(Op):
 
 
 def _moments(driver: Driver) -> list[tuple[str, Any]]:
-    script, fails = driver.connector, ["load-fails"] * driver.settings.traits.recovers_async_loads
+    script = driver.connector
+    fails = ["load-fails"] if driver.settings.traits.recovers_async_loads else []
     return [
         *((name, op) for name in script.loads for op in ("load-writes", "load-ends", *fails)),
         *((name, op) for name in script.saves for op in ("save-reads", "save-ends")),

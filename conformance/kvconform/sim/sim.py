@@ -278,10 +278,9 @@ class Sim:
             self.overwrite_idle_memory()
         self.abort_all()
         self.end_transfers()
-        message = (
-            f"the connector is not asked whether the transfers of {[*driver.leaving]} have ended"
-        )
-        self.expect("CONN-7", not driver.leaving, message)
+        leaving = list(driver.leaving)
+        message = f"the connector is not asked whether the transfers of {leaving} have ended"
+        self.expect("CONN-7", not leaving, message)
         self.settle()
         driver.usage()
         with self.blame("PAGE-3", "PAGE-2"):
