@@ -24,9 +24,8 @@ CHECKS = ConnectorCheck, PageCheck, HitCheck, KvEventCheck, StatsCheck, OverlapC
 def watch(state: State, contents: ContentCheck, notes: Notes, stores: Stores) -> CacheModel:
     """A check sees the model as it was before an event, but for the evictions that it shows."""
     model = CacheModel(state, notes, StoreModel(state, stores))
-    observers: list[Any] = [contents, model.residency, EvictionModel(model, model.residency)]
-    observers += [ShortageModel(model), model.turns]
-    observers += [*(check(model) for check in CHECKS), model, ConversationModel(model)]
+    observers: list[Any] = [contents, model.residency, EvictionModel(model), ShortageModel(model)]
+    observers += [model.turns, *(check(model) for check in CHECKS), model, ConversationModel(model)]
     observers += [model.store] if state.config.store else []
     if notes.situations is not None:
         observers.append(situations := Situations(model))

@@ -38,7 +38,7 @@ class Allowance(Enum):
     SPARE_PAGES = "The trait `spare_pages`."
     NO_FREE_ENTRY = "The trait `has_pages` is off, and the cache has been full."
 
-    # Quirks of TensorRT-LLM. Each excuses only a manager whose traits list it, or list nothing.
+    # Quirks of TensorRT-LLM. Each excuses only a manager whose `quirks` have it, or are `None`.
     CROWDED_BLOCK = "No partial match is sought among 32 or more sibling blocks."
     ONE_SNAPSHOT_A_BLOCK = "Only the latest snapshot in each block is kept."
     HELD_BACK_WINDOWS = "No window page is freed while a snapshot may lie ahead."

@@ -41,7 +41,7 @@ class HitCheck:
                 self._judge(lookup, start, floor, is_tight, is_past=not self._state.config.store)
             case events.Admitted(seq) if seq.is_looked_up_unseen:
                 self._lower_floor(seq)
-            case events.Requeueing(seq, failed) if failed or self._state.config.store:
+            case events.Requeueing(seq, has_wrong_kv) if has_wrong_kv or self._state.config.store:
                 self._floors[seq] = min(seq.local_hit, self._lookup(seq).least)
             case events.Emptied():
                 self._floors = dict.fromkeys(self._state.live.values(), 0)
@@ -60,10 +60,10 @@ class HitCheck:
         self._floors[seq] = min(self._floors.get(seq, len(seq.tokens)), self._lookup(seq).least)
 
     def _check_probe(self, probe: events.Probed) -> None:
-        prompt, matched, before, after = probe
+        before, after = probe.usage_before, probe.usage_after
         if after != before:
             raise Violation("PROBE-2", "a probe changed the usage", expected=before, found=after)
-        self._judge(Lookup(self._model, PROBE, prompt), matched, None, False)
+        self._judge(Lookup(self._model, PROBE, probe.prompt), probe.matched, None, is_tight=False)
 
     def _check_against_probe(self, event: events.LookedUp) -> None:
         (seq, hit, rivals), probe = event, self._last_probe
@@ -76,13 +76,7 @@ class HitCheck:
             raise Violation("PROBE-1", message, request=seq, **hits)
 
     def _judge(
-        self,
-        lookup: Lookup,
-        hit: int,
-        floor: int | None,
-        is_tight: bool,
-        *,
-        is_past: bool = False,
+        self, lookup: Lookup, hit: int, floor: int | None, is_tight: bool, *, is_past: bool = False
     ) -> None:
         """With `is_tight`, others may have evicted pages earlier in the same call.
 
@@ -103,7 +97,7 @@ class HitCheck:
             raise lookup.miss(hit, lookup.least)
 
     def _count(self, *, is_exact: bool) -> None:
-        for suffix in ("", "_after_eviction")[: 1 + self._model.budget.has_been_short]:
+        for suffix in ("", "_after_eviction") if self._model.budget.has_been_short else ("",):
             self._model.notes.hits["judged" + suffix] += 1
             self._model.notes.hits["exact" + suffix] += is_exact
 

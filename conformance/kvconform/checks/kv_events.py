@@ -20,11 +20,8 @@ from kvconform.protocol import Removed, Stored
 
 class KvEventCheck:
     def __init__(self, model: CacheModel) -> None:
-        self._state, self._block, self._allowances = (
-            model.state,
-            model.state.block,
-            model.allowances,
-        )
+        self._state, self._block = model.state, model.state.block
+        self._allowances = model.allowances
         self._index = Ledger(self._block, model.state.rules)
         self._copies: Counter[Page] = Counter()
         self._chains: dict[Hashable, list[Block]] = {}
@@ -64,9 +61,9 @@ class KvEventCheck:
             raise malformed("take_events", "events about the layout's groups", event)
         if isinstance(event, Removed):
             gone = [Page(self._chain(name, event)[-1], event.group) for name in event.blocks]
+            is_counted = self._state.settings.traits.announces_copies and not event.everything
             for page in self._copies if event.everything else gone:
-                is_counted = self._state.settings.traits.announces_copies and not event.everything
-                self._copies[page] = max(0, self._copies[page] - 1) * is_counted
+                self._copies[page] = max(0, self._copies[page] - 1) if is_counted else 0
                 if not self._copies[page]:
                     self._index.may_hit.discard(page)
             return
@@ -77,9 +74,8 @@ class KvEventCheck:
         before = [] if event.parent is None else self._chain(event.parent, event)
         start = len(before) * self._block
         media = [replace(m, start=m.start - start, stop=m.stop - start) for m in event.media]
-        chain = self._index.chain(
-            event.scope, [0] * start + token_keys(event.tokens, media), before
-        )
+        keys = [0] * start + token_keys(event.tokens, media)
+        chain = self._index.chain(event.scope, keys, before)
         for index, (name, kept) in enumerate(zip(event.blocks, has_page, strict=True), len(before)):
             if self._chains.setdefault(name, chain[: index + 1])[-1] is not chain[index]:
                 raise _wrong(f"uses the id {name!r}, which names another prefix or scope", event)

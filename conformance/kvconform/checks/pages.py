@@ -21,11 +21,7 @@ class PageCheck:
             case events.Measured(usages, _, pages_read):
                 self._check_counts(usages, pages_read)
             case events.Denied(what, usages, newcomer) if self._budget.fits(newcomer):
-                needs = list(
-                    self._budget.most_in_use(
-                        self._budget.allowed, newcomer, once_granted=True
-                    ).values()
-                )
+                needs = list(self._budget.most_needed(newcomer).values())
                 expected = f"room: the requests need at most {needs} pages by pool"
                 message = f"{what}, although every request fits"
                 raise Violation("PAGE-2", message, expected=expected, found=usages)
@@ -57,8 +53,7 @@ class PageCheck:
                 expected = f"from {least} to {most} pages in use"
             else:
                 continue
-            message, found = f"the pages of pool {index} are not accounted for", f"{usage}"
-            return Violation(
-                clause, message, expected=expected, found=f"{found}, {sum(counts)} in all"
-            )
+            message = f"the pages of pool {index} are not accounted for"
+            found = f"{usage}, {sum(counts)} in all"
+            return Violation(clause, message, expected=expected, found=found)
         return None

@@ -1,16 +1,27 @@
 """Names the situations that events show, to prove that cases reach what they are meant to."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from kvconform.checks.model.cache import CacheModel
 from kvconform.checks.model.ledger import common_length
 from kvconform.driver import events
 from kvconform.driver.state import Seq
+from kvconform.protocol import Usage
 
 _Other = events.Abandoned | events.Measured | events.Probed | events.Announced | events.Damaged
 _Heard = events.Change | _Other
 _Shown = Iterator[tuple[str, object]]
 """Each situation that an event could show, and whether it does."""
+_PLAIN = {
+    events.Probed: "probe",
+    events.Reverted: "revert",
+    events.Suspended: "suspension",
+    events.Abandoned: "abandoned step",
+    events.ConversationClosed: "conversation closed",
+    events.Emptied: "reset",
+    events.Forked: "fork",
+    events.Damaged: "damaged store",
+}
 
 
 class Situations:
@@ -46,17 +57,11 @@ class Situations:
             case events.Denied():
                 yield "no room", True
             case events.Measured(usages):
-                pools = zip(state.layout.pools, usages, strict=True)
-                yield (
-                    "eviction",
-                    ledger.gone or any(u.cached for p, u in pools if p.tier != "device"),
-                )
+                yield "eviction", ledger.gone or self._caches_below(usages)
                 yield "lower tier", any(pool.tier != "device" for pool in state.layout.pools)
             case events.Released(seq, reason):
-                yield (
-                    "abort in prefill",
-                    reason == "aborted" and 0 < seq.most_granted < seq.prompt_length,
-                )
+                is_in_prefill = 0 < seq.most_granted < seq.prompt_length
+                yield "abort in prefill", reason == "aborted" and is_in_prefill
                 yield "abort", reason == "aborted"
                 yield "preemption", reason == "preempted"
                 yield "save", seq.name in state.connector.saves
@@ -79,13 +84,11 @@ class Situations:
         owners = [other for other in others if hit and shared[other] >= hit]
         yield "hit", hit
         yield "miss", others and not hit
-        yield (
-            "near miss",
-            any(
-                hit < n < len(seq.tokens) or hit + size <= n or 0 < n < other.position
-                for other, n in shared.items()
-            ),
+        is_near_miss = any(
+            hit < n < len(seq.tokens) or hit + size <= n or 0 < n < other.position
+            for other, n in shared.items()
         )
+        yield "near miss", is_near_miss
         yield "partial hit", hit % size
         yield "hit on a live request", any(state.live.get(other.name) is other for other in owners)
         yield "hit on a reply", owners and all(other.prompt_length < hit for other in owners)
@@ -94,50 +97,33 @@ class Situations:
         yield "hit past a window", any(r.recent < hit and not r.is_state for r in state.rules)
         yield "hit in a scope", hit and (seq.scope.salt or seq.scope.lora_id is not None)
         yield "hit on media", any(item.start < hit for item in seq.media)
-        below = zip(state.layout.pools, state.polled, strict=True)
-        yield "hit from a lower tier", hit and any(u.cached for p, u in below if p.tier != "device")
+        yield "hit from a lower tier", hit and self._caches_below(state.polled)
 
     def _of_step(self, seq: Seq, span: range) -> _Shown:
         state, size = self._state, self._size
-        first_block = span.start // size * size
+        last_block = (span.stop - 1) // size * size
+        windows = [rule for rule in state.rules if not rule.is_state]
+        is_turn = seq.request.conversation and state.settings.max_turns
         yield "chunked prefill", span.stop < seq.prompt_length
         yield "decode", span.start >= seq.prompt_length
-        yield (
-            "decode into a new block",
-            seq.prompt_length <= (span.stop - 1) // size * size >= span.start,
-        )
-        yield (
-            "window slides",
-            any(r.recent + size <= span.stop and not r.is_state for r in state.rules),
-        )
+        yield "decode into a new block", last_block >= max(seq.prompt_length, span.start)
+        yield "window slides", any(rule.recent + size <= span.stop for rule in windows)
         yield "drafts", seq.drafts
         yield "tree of drafts", seq.parents
-        yield (
-            "turn ends",
-            seq.request.conversation
-            and state.settings.max_turns
-            and span.stop == seq.prompt_length,
-        )
-        yield (
-            "duplicates",
-            first_block + size <= span.stop
-            and any(
-                other.local_hit <= first_block < first_block + size <= other.position
-                and (other.scope, other.keys[: first_block + size])
-                == (seq.scope, seq.keys[: first_block + size])
-                for other in state.admitted[-16:]
-                if other is not seq and state.live.get(other.name) is other
-            ),
+        yield "turn ends", is_turn and span.stop == seq.prompt_length
+        yield "duplicates", self._computes_a_duplicate(seq, span)
+
+    def _computes_a_duplicate(self, seq: Seq, span: range) -> bool:
+        """Whether another live request has computed the step's first block too."""
+        start = span.start // self._size * self._size
+        end = start + self._size
+        return end <= span.stop and any(
+            other.local_hit <= start < end <= other.position
+            and (other.scope, other.keys[:end]) == (seq.scope, seq.keys[:end])
+            for other in self._state.admitted[-16:]
+            if other is not seq and self._state.live.get(other.name) is other
         )
 
-
-_PLAIN = {
-    events.Probed: "probe",
-    events.Reverted: "revert",
-    events.Suspended: "suspension",
-    events.Abandoned: "abandoned step",
-    events.ConversationClosed: "conversation closed",
-    events.Emptied: "reset",
-    events.Forked: "fork",
-    events.Damaged: "damaged store",
-}
+    def _caches_below(self, usages: Sequence[Usage]) -> bool:
+        pools = zip(self._state.layout.pools, usages, strict=True)
+        return any(usage.cached for pool, usage in pools if pool.tier != "device")

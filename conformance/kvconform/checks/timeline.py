@@ -68,4 +68,4 @@ def timeline(
 
 def _few(*names: str) -> list[str]:
     extra = len(names) - _MOST_NAMES
-    return [*names[:_MOST_NAMES], *[f"{extra} more"] * (extra > 0)]
+    return [*names[:_MOST_NAMES], f"{extra} more"] if extra > 0 else list(names)

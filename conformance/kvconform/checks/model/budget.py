@@ -61,22 +61,16 @@ class Budget:
         wanted = sum(blocks_for(seq.remaining, self._settings.block) + extra for seq in live)
         return not self.may_have_evicted and self.spent + wanted <= self.capacity
 
-    def most_in_use(
-        self,
-        allowed: Collection[Allowance],
-        newcomer: Seq | None = None,
-        *,
-        once_granted: bool = False,
-    ) -> Counter[int]:
-        """By pool, the most that the requests may hold now, or once all is granted to them."""
-        pages: Counter[int] = Counter()
-        seqs = {*self._state.holders(), *self._state.ended_in_step, *filter(None, [newcomer])}
-        for group, rule in zip(self._state.layout.groups, self._state.rules, strict=True):
-            pages[group.pool] += sum(self._most(seq, rule, allowed, once_granted) for seq in seqs)
-        return pages
+    def most_in_use(self, allowed: Collection[Allowance]) -> Counter[int]:
+        """By pool, the most that the requests may hold now."""
+        return self._by_pool(None, allowed, once_granted=False)
+
+    def most_needed(self, newcomer: Seq | None) -> Counter[int]:
+        """The same once all their tokens are granted."""
+        return self._by_pool(newcomer, self.allowed, once_granted=True)
 
     def fits(self, newcomer: Seq | None = None) -> bool:
-        needs = self.most_in_use(self.allowed, newcomer, once_granted=True)
+        needs = self.most_needed(newcomer)
         return all(pages <= self._state.layout.pools[pool].pages for pool, pages in needs.items())
 
     def can_never_fit(self, seq: Seq) -> bool:
@@ -86,6 +80,15 @@ class Budget:
             rule.keeps_all and blocks > self._state.layout.pools[group.pool].pages
             for group, rule in zip(self._state.layout.groups, self._state.rules, strict=True)
         )
+
+    def _by_pool(
+        self, newcomer: Seq | None, allowed: Collection[Allowance], *, once_granted: bool
+    ) -> Counter[int]:
+        pages: Counter[int] = Counter()
+        seqs = {*self._state.holders(), *self._state.ended_in_step, *filter(None, [newcomer])}
+        for group, rule in zip(self._state.layout.groups, self._state.rules, strict=True):
+            pages[group.pool] += sum(self._most(seq, rule, allowed, once_granted) for seq in seqs)
+        return pages
 
     def _most(
         self, seq: Seq, rule: Rule, allowed: Collection[Allowance], once_granted: bool

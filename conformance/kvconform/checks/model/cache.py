@@ -129,8 +129,10 @@ class CacheModel:
 
     def sources_of_copies(self, seq: Seq) -> list[Page]:
         """The cached pages that the request's hit has to copy, or else take over."""
-        if seq.hit is None or (seq.is_looked_up_unseen and not seq.has_forked):
-            return self._relatives(seq, len(seq.tokens) - 1, 0) if seq.is_looked_up_unseen else []
+        if seq.is_looked_up_unseen and (seq.hit is None or not seq.has_forked):
+            return self._relatives(seq, len(seq.tokens) - 1, 0)
+        if seq.hit is None:
+            return []
         end = seq.position if seq.has_forked else seq.local_hit
         pages = self._relatives(seq, end, (end - 1) // self.settings.block)
         is_partial = end % self.settings.block

@@ -66,33 +66,29 @@ class ConversationModel:
         return max([seq.local_hit, *(point for point in points if point > (seq.hit or 0))])
 
     def _record(self, seq: Seq, length: int) -> Record:
-        size = self._settings.block
-        blocks = self._cache.ledger.chain(seq.scope, seq.keys[:length])
+        ledger, rules, size = self._cache.ledger, self._cache.rules, self._settings.block
+        blocks = ledger.chain(seq.scope, seq.keys[:length])
 
         def pages(position: int) -> dict[Page, int]:
             return {
                 Page(blocks[index], group): index
-                for group, rule in enumerate(self._cache.rules)
+                for group, rule in enumerate(rules)
                 if not rule.keeps_all and (position == length or not rule.is_state)
                 for index in rule.blocks_read(position, size)
                 if index >= blocks_for(rule.sinks, size)
             }
 
         # A manager makes no record of a turn whose pages are not all in the cache.
-        needed = [
-            *pages(length),
-            *(p for p in self._cache.ledger.pages(blocks) if self._cache.rules[p.group].keeps_all),
-        ]
-        is_whole = (
-            all(map(self._cache.ledger.is_required, needed)) and self._cache.has_room_for_copies()
-        )
+        needed = [*pages(length), *(p for p in ledger.pages(blocks) if rules[p.group].keeps_all)]
+        is_whole = all(map(ledger.is_required, needed)) and self._cache.has_room_for_copies()
         self._is_exact &= is_whole or not self._cache.budget.has_been_short
         return Record(seq, pages(length), set(pages(length - 1)))
 
     def _release_all_but(self, name: str, keep: int) -> None:
         self._is_exact &= self._cache.turns.is_certain
         records = self._records[name]
-        due, records[:] = records[: -keep or None], records[-keep:] if keep else []
+        count = max(0, len(records) - keep)
+        due, self._records[name] = records[:count], records[count:]
         self._released[name] += due
         self._cache.ledger.listed = {page for live in self._live_records() for page in live.listed}
         for record in due if self._is_exact else self._released[name]:

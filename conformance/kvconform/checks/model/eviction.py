@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from kvconform.checks.allowances import Allowance
 from kvconform.checks.model.cache import CacheModel
 from kvconform.checks.model.ledger import Page
-from kvconform.checks.model.residency import Place, Residency, Turnover
+from kvconform.checks.model.residency import Place, Turnover
 from kvconform.driver import events
 
 
@@ -21,9 +21,8 @@ class Interval:
 
 
 class EvictionModel:
-    def __init__(self, cache: CacheModel, residency: Residency) -> None:
-        self._cache, self._residency = cache, residency
-        self._state, self._ledger = cache.state, cache.ledger
+    def __init__(self, cache: CacheModel) -> None:
+        self._cache, self._state, self._ledger = cache, cache.state, cache.ledger
         self._is_lru = cache.settings.traits.eviction == "lru"
         self._interval = Interval([usage.free for usage in cache.state.polled])
         self._copies_due: deque[dict[Page, bool]] = deque()
@@ -53,7 +52,7 @@ class EvictionModel:
                 is_ahead = bool(self._state.pending or cache.maybe_copied)
                 if is_ahead:
                     self._interval = Interval([-1] * len(memory))
-                if turnover := self._residency.end_step(memory, cache.budget.may_have_evicted):
+                if turnover := cache.residency.end_step(memory, cache.budget.may_have_evicted):
                     self._judge(turnover, due)
                 cache.lost_a_copy = set().union(*turnover.thinned.values()) if turnover else set()
                 self._interval = Interval([-1 if is_ahead else u.free for u in self._state.polled])

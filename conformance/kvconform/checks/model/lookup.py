@@ -80,11 +80,7 @@ class Lookup:
         if not self._settings.reuse and not self._loads:
             raise self._violation("REUSE-4", "has a hit although reuse is off", 0, hit)
         if hit > len(self._keys) or not self._possible[hit]:
-            is_gone = hit <= len(self._keys) and self._committed[hit]
-            admitted = self._model.state.admitted
-            clause, why = self._why_impossible(hit, admitted)
-            if is_gone:
-                clause, why = "PROBE-1" if self._who == PROBE else "KV-1", "overwritten tokens"
+            clause, why = self._why_impossible(hit)
             valid = _longest(self._possible[:hit])
             raise self._violation(clause, f"has a hit on {why}", f"{valid} or fewer", hit)
         if not (self._loads or self._may_end_at(hit)):
@@ -146,11 +142,11 @@ class Lookup:
         return parent, parent.relatives(self._keys[index * self._settings.block : length])
 
     def _may_end_at(self, length: int) -> bool:
-        if self._settings.partial or not (offset := length % self._settings.block):
-            return True
-        if length < len(self._keys) or length // self._settings.block >= len(self._parents):
-            return False
         size = self._settings.block
+        if self._settings.partial or not (offset := length % size):
+            return True
+        if length < len(self._keys) or length // size >= len(self._parents):
+            return False
         in_place = self._settings.traits.recomputes_in_place and offset == size - 1
         sizes = {len(block.keys) for block in self._ending_blocks(length)[1]}
         return offset in sizes or (in_place and size in sizes)
@@ -227,14 +223,16 @@ class Lookup:
     def _shares(self, seq: Seq, length: int) -> bool:
         return seq.keys[:length] == self._keys[:length]
 
-    def _why_impossible(self, hit: int, earlier: Sequence[Seq]) -> tuple[str, str]:
-        tokens, scope = self._prompt.tokens, self._prompt.scope
+    def _why_impossible(self, hit: int) -> tuple[str, str]:
+        if hit <= len(self._keys) and self._committed[hit]:
+            return "PROBE-1" if self._who == PROBE else "KV-1", "overwritten tokens"
+        tokens, scope, earlier = self._prompt.tokens, self._prompt.scope, self._model.state.admitted
         alike = [seq for seq in earlier if common_length(seq.tokens, tokens) >= hit]
         computed = [seq for seq in alike if seq.most_granted >= hit]
         same_scope = [seq for seq in computed if seq.scope == scope]
         same = [seq for seq in same_scope if self._shares(seq, hit)]
         if self._loads and not computed:
-            return ("KV-1", "tokens whose KV no request of this model and scope has left")
+            return "KV-1", "tokens whose KV no request of this model and scope has left"
         if not computed:
             if sampled := [seq for seq in alike if seq.prompt_length < hit]:
                 return "REUSE-6", f"a token that {sampled[0]} sampled and never computed"
@@ -264,10 +262,8 @@ class Lookup:
             for index in rule.blocks_read(hit, size) & set(range(len(self._parents))):
                 _, blocks = self._ending_blocks(min(hit, (index + 1) * size))
                 if any(Page(block, group) in freed for block in blocks):
-                    return (
-                        "CONV-3",
-                        f"pages of group {group} that a released record should have freed",
-                    )
+                    what = f"pages of group {group} that a released record should have freed"
+                    return "CONV-3", what
         if self._settings.snapshots is not None:
             return "SNAP-2", f"a position, {hit}, at which no snapshot was to be taken"
         if any(rule.is_state for rule in rules):

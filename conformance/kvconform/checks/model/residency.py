@@ -102,17 +102,18 @@ class Residency:
             if rule.is_state:
                 # In its first step a request may go on from a copy that cannot be seen.
                 is_own = not seq.may_borrow and (seq, group, int(slots[0])) in self._states_read
-                entered = slots[: not is_own]
+                entered = slots[:0] if is_own else slots[:1]
             else:
                 is_first = positions % state.block < rule.stride
-                is_first[: seq.may_borrow] = True  # It may go on in a partly matched block.
+                if seq.may_borrow:  # It may go on in a partly matched block.
+                    is_first[:1] = True
                 entered = slots[is_first]
             self._computed.append(values ^ self._masks[group])
             shadow.write(state.memory_rows[group], slots, self._computed[-1], entered)
 
     def _turnover(self, taken: list[int]) -> Turnover:
         wanted, turnover = np.fromiter(self._pages, np.uint64), Turnover(taken)
-        before, after = (self._locate(wanted, before=then) for then in (True, False))
+        before, after = self._locate(wanted, before=True), self._locate(wanted, before=False)
         computed = {bits for values in self._computed for bits in values.tolist()}
         for bits in before.keys() | after.keys():
             pages, places, now = self._pages[bits], before[bits], after[bits]

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvconform.driver.fingerprints import Fingerprints
+from kvconform.driver.rules import blocks_for
 from kvconform.driver.state import Slots
 
 
@@ -45,9 +46,8 @@ class Shadow:
         """A move by which the target's pages pass to a new owner."""
         self.move(source, start, target, count)
         end = target + count
-        self.now[0, end : end - end % -self._run] = 0
-        pages = range(target // self._page_width, -(-(target + count) // self._page_width))
-        self._copied_to.update(pages)
+        self.now[0, end : blocks_for(end, self._run) * self._run] = 0
+        self._copied_to.update(range(target // self._page_width, blocks_for(end, self._page_width)))
 
     def catch_up(self, contents: Fingerprints) -> int:
         """Finds the copies that a backend has made itself. Returns how many pages were taken."""
@@ -57,9 +57,8 @@ class Shadow:
             values = contents[copied]
             is_junk = _among(values, self._raw) & ~_among(values, self.before)
             self.now[:, behind & ~self._entered] = 0
-            self.now[copied & ~self._entered] = (values * ~is_junk)[
-                ~self._entered[copied.nonzero()[1]]
-            ]
+            is_entered = self._entered[copied.nonzero()[1]]
+            self.now[copied & ~self._entered] = (values * ~is_junk)[~is_entered]
             self._raw, taken = contents, taken | behind
         return len(self._copied_to.union((taken.nonzero()[0] // self._page_width).tolist()))
 

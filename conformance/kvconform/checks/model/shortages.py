@@ -20,7 +20,7 @@ class ShortageModel:
         self._cache, self._state, self._budget = cache, cache.state, cache.budget
         layout = cache.state.layout
         self._groups_in = Counter(group.pool for group in layout.groups)
-        self._spent = 0
+        self._attempts_at_poll = 0
         self._duplicates: Counter[int] = Counter()
         """By pool, how many more pages the last step read than it has distinct blocks."""
         self._without_room: dict[Seq, list[Page]] = {}
@@ -43,12 +43,9 @@ class ShortageModel:
             case events.Measured(_, step, pages_read) if step is not None:
                 self._have_run = set(step if self._state.sees_memory else ())
                 self._duplicates.clear()
-                for pool, count in (
-                    pages_read.items()
-                    if self._budget.may_have_evicted and self._state.polls
-                    else ()
-                ):
-                    self._duplicates[pool] = max(0, count - self._seen_in_use(pool))
+                if self._budget.may_have_evicted and self._state.polls:
+                    for pool, count in pages_read.items():
+                        self._duplicates[pool] = max(0, count - self._seen_in_use(pool))
             case events.Inspected():
                 for seq, sources in self._without_room.items():
                     unseen = (p for p in sources if seq not in self._have_run or self._hides(p))
@@ -65,11 +62,8 @@ class ShortageModel:
                     self._judge_copies(before, after)
                 if self._budget.may_have_evicted and self._cache.ledger.must_hit:
                     self._judge_losses(before, after)
-                self._spent, self._has_failed, self._unusable_tails = (
-                    self._budget.attempts,
-                    False,
-                    0,
-                )
+                self._attempts_at_poll = self._budget.attempts
+                self._has_failed, self._unusable_tails = False, 0
                 self._cache.just_committed.clear()
 
     def _hides(self, source: Page) -> bool:
@@ -89,24 +83,23 @@ class ShortageModel:
                     self._without_room[seq] = cache.sources_of_copies(seq)
 
     def _judge_losses(self, before: Sequence[Usage], after: Sequence[Usage]) -> None:
-        state, allocated = self._state, self._budget.attempts - self._spent
+        state, allocated = self._state, self._budget.attempts - self._attempts_at_poll
         is_lru = state.settings.traits.eviction == "lru"
         for pool, (earlier, now) in enumerate(zip(before, after, strict=True)):
             groups = self._groups_in[pool] or len(state.rules)
             # Had nothing been dropped, no more pages than these could be free.
             most_free = max(0, earlier.free + (self._unusable_tails - allocated) * groups)
             has_dropped = now.cached < earlier.cached or now.free > earlier.free
-            if now.free > most_free and has_dropped and (self._has_failed or not is_lru):
-                why = (
-                    Allowance.FAILED_ALLOCATION if self._has_failed else Allowance.NEEDLESS_EVICTION
-                )
-                self._cache.excuse_idle(why)
+            if now.free > most_free and has_dropped:
+                if self._has_failed:
+                    self._cache.excuse_idle(Allowance.FAILED_ALLOCATION)
+                elif not is_lru:
+                    self._cache.excuse_idle(Allowance.NEEDLESS_EVICTION)
             may_have_taken = now.cached < earlier.cached or (allocated and not now.free)
             if may_have_taken and pool in self._groups_in and now.in_use > self._seen_in_use(pool):
                 spare = state.settings.traits.spare_pages
-                self._cache.excuse_idle(
-                    Allowance.SPARE_PAGES if spare else Allowance.UNSEEN_ALLOCATION
-                )
+                why = Allowance.SPARE_PAGES if spare else Allowance.UNSEEN_ALLOCATION
+                self._cache.excuse_idle(why)
 
     def _seen_in_use(self, pool: int) -> int:
         """How many pages, at least, requests hold for tokens that have been granted or reused."""
@@ -128,8 +121,8 @@ class ShortageModel:
             blocks = self._cache.ledger.chain(seq.scope, seq.keys[:known])
             indexed = [blocks[index] for index in indices if index < len(blocks)]
             private += len(indices) - len(indexed)
-            for block in indexed:
-                (shared.add if len(block.keys) == size else sources.append)(block)
+            shared.update(block for block in indexed if len(block.keys) == size)
+            sources += [block for block in indexed if len(block.keys) < size]
         # A hit that ends inside a block holds the page of that block, or of one that begins alike.
         for source in sources:
             if shared.isdisjoint(source.siblings()):
