@@ -188,15 +188,14 @@ def _fit(story: Story, name: str, number: int, row: Row, declared: Declaration) 
     usable = [size for size in declared.block_sizes or () if size >= min(4, *story.blocks)]
     if usable and row["block"] not in usable:
         row = {**row, "block": sorted(usable)[:3][number % len(usable[:3])]}
-    beside = "+full" * bool(declared.connector)
-    alone = (kind + beside * (kind != "full") for kind in row["model"].split("+"))
-    kinds = [(model, {"model": model}) for model in alone]
-    attempts = [*kinds, *((factor, {factor: row[factor]}) for factor in FACTORS)]
-    for _, attempt in attempts[:: -1 if number % 2 else 1]:
-        if attempt.get("model", "").count("+") < kept["model"].count("+") and "model" in attempt:
+    kinds = row["model"].split("+")
+    models = [f"{kind}+full" if declared.connector and kind != "full" else kind for kind in kinds]
+    attempts = [("model", model) for model in models] + [(f, row[f]) for f in FACTORS]
+    for factor, value in reversed(attempts) if number % 2 else attempts:
+        if factor == "model" and value.count("+") < kept["model"].count("+"):
             continue
-        if _case(story, name, number, kept | attempt).needs <= set(declared.capabilities):
-            kept |= attempt
+        if _case(story, name, number, kept | {factor: value}).needs <= set(declared.capabilities):
+            kept[factor] = value
     return _case(story, name, number, kept | {"block": row["block"]})
 
 

@@ -63,10 +63,10 @@ class Disturbed(Sim):
             lengths = range(turn, turn + max(1, self.pool_blocks // 6))
             prompts = [self.tokens(n % 3, blocks=2 + n % 2) for n in lengths]
             batch = [self.try_admit(f"warm-{turn}-{n}", prompt) for n, prompt in enumerate(prompts)]
-            self.release(
-                "finished" if self.try_advance(*filter(None, batch)) else "aborted", *batch
-            )
-            if (rounds := rounds + (not self.driver.usage()[0].free)) == 2:
+            has_run = self.try_advance(*filter(None, batch))
+            self.release("finished" if has_run else "aborted", *batch)
+            rounds += not self.driver.usage()[0].free
+            if rounds == 2:
                 break
 
     def expect(self, clause: str, holds: object, message: str, **details: object) -> None:
@@ -87,10 +87,8 @@ class Disturbed(Sim):
             details |= self._offer(tokens, details)
             seq = self.try_admit(name, tokens, **details)
             if seq and self._conditions.duplicate and len(self._duplicates) < 2:
-                unnamed = details | {"conversation": None}
-                if other := self.try_admit(
-                    f"duplicate-{len(self.driver.admitted)}", tokens, **unnamed
-                ):
+                twin = f"duplicate-{len(self.driver.admitted)}"
+                if other := self.try_admit(twin, tokens, **details | {"conversation": None}):
                     self._duplicates[name] = other
             return seq
 
@@ -158,8 +156,11 @@ class Disturbed(Sim):
     def _end_helpers(self) -> None:
         ended = [name for name in self._duplicates if name not in self.live]
         for seq in filter(None, [self._elder, *map(self._duplicates.pop, ended)]):
-            self.release("aborted" if seq.remaining else "finished", seq)
+            self._end_helper(seq)
         self._elder = None
+
+    def _end_helper(self, seq: Seq) -> None:
+        self.release("aborted" if seq.remaining else "finished", seq)
 
     def _offer(self, tokens: Sequence[int], details: dict[str, Any]) -> dict[str, Any]:
         """A store has each whole block that has been computed, and a prefill server all."""
@@ -238,11 +239,9 @@ class Disturbed(Sim):
             self.preempt(seq)
             self.idle()
             seq = self.resume(seq)
-        duplicate = self._duplicates.get(seq.name)
-        if duplicate and len(self.driver.admitted) % 3 == 0:  # Either may end first.
-            self.release(
-                "aborted" if duplicate.remaining else "finished", self._duplicates.pop(seq.name)
-            )
+        # Either may end first.
+        if seq.name in self._duplicates and len(self.driver.admitted) % 3 == 0:
+            self._end_helper(self._duplicates.pop(seq.name))
         saves = save or bool(self._conditions.saving and seq.first_step)
         ending = Release(seq.name, "finish" if reason == "finished" else "abort", save=True)
         if not (saves and reason != "preempted" and self._try(ending)):

@@ -87,7 +87,6 @@ def recycled_page_gets_equal_tokens_after_another_prefix(sim: Sim, first: int) -
     """An entry that outlives its page passes any check that looks only at the block's tokens."""
     heads, token = sim.tokens(3), sim.tokens(1)
     longest = min(6, sim.pool_blocks - 1)
-    for turn, (head, blocks) in enumerate(
-        [(0, first), (1, longest), (0, first), (2, longest - 1)] * 2
-    ):
+    turns = [(0, first), (1, longest), (0, first), (2, longest - 1)] * 2
+    for turn, (head, blocks) in enumerate(turns):
         sim.serve(f"r{turn}", [heads[head], *token * (blocks * sim.block - 1 + turn // 4)])

@@ -2,6 +2,7 @@
 
 from kvconform.cases.registry import BLOCKS, CHUNKS, EDGES, ON_OFF, case, reaches
 from kvconform.configs import POLICIES
+from kvconform.driver.state import Seq
 from kvconform.protocol import Reason
 from kvconform.sim.sim import Sim
 
@@ -115,6 +116,15 @@ def prompt_longer_than_the_pool(sim: Sim) -> None:
     sim.decode(alice)
 
 
+def _after_steps(sim: Sim, prompt: list[int], steps: int) -> Seq:
+    alice = sim.admit("alice", prompt)
+    for _ in range(steps):
+        if not alice.remaining:
+            sim.sample(alice)
+        sim.advance(alice, count=sim.chunk)
+    return alice
+
+
 @reaches("abort")
 @case("KV-1", "PAGE-3", "REUSE-1", block=BLOCKS, steps=[0, 1, 2, 3, 5], chunk="long")
 @case(
@@ -129,12 +139,7 @@ def prompt_longer_than_the_pool(sim: Sim) -> None:
 @case("KV-1", "PAGE-3", block=[4, 32], steps=[1, 2], evicted=[True], chunk="long")
 def abort_between_any_two_steps(sim: Sim, steps: int, evicted: bool = False) -> None:
     bystander = sim.prefill("bystander", sim.tokens(1, blocks=1))
-    prompt = sim.tokens(blocks=4)
-    alice = sim.admit("alice", prompt)
-    for _ in range(steps):
-        if not alice.remaining:
-            sim.sample(alice)
-        sim.advance(alice, count=sim.chunk)
+    alice = _after_steps(sim, sim.tokens(blocks=4), steps)
     sim.abort(alice)
     if evicted:
         sim.overwrite_idle_memory()
@@ -147,11 +152,7 @@ def abort_between_any_two_steps(sim: Sim, steps: int, evicted: bool = False) -> 
     "KV-1", "PAGE-3", block=[4, 32], steps=[1, 3, 5], policy=POLICIES, evicted=ON_OFF, chunk="long"
 )
 def preempt_between_any_two_steps(sim: Sim, steps: int, evicted: bool) -> None:
-    alice = sim.admit("alice", sim.tokens(-1, blocks=4))
-    for _ in range(steps):
-        if not alice.remaining:
-            sim.sample(alice)
-        sim.advance(alice, count=sim.chunk)
+    alice = _after_steps(sim, sim.tokens(-1, blocks=4), steps)
     sim.preempt(alice)
     if evicted:
         sim.overwrite_idle_memory()

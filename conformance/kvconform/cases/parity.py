@@ -26,15 +26,10 @@ def parity_cases(workloads: Iterable[Case]) -> Iterator[Case]:
         small = config.setting("max_tokens") <= _MOST_PAGES * config.block
         # Upstream's connectors need reuse to be on.
         eligible = small and config.setting("enable_block_reuse", True)
-        if (
-            eligible
-            and not (config.connector or config.store)
-            and crc32(workload.id.encode()) % _ONE_IN == 0
-        ):
-            yield _with_idle_connector(
-                workload,
-                f"idle_connector_changes_nothing[{','.join(filter(None, (name, parameters)))}]",
-            )
+        is_picked = crc32(workload.id.encode()) % _ONE_IN == 0
+        if eligible and is_picked and not (config.connector or config.store):
+            label = f"{name},{parameters}" if parameters else name
+            yield _with_idle_connector(workload, f"idle_connector_changes_nothing[{label}]")
 
 
 def _with_idle_connector(workload: Case, name: str) -> Case:

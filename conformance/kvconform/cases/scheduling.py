@@ -233,13 +233,8 @@ def reverted_step_leaves_no_trace(sim: Sim, edge: int) -> None:
             before = sim.in_use()
             sim.do(Revert({alice.name: 2 * sim.block}))
             grew = alice.first_step and sim.in_use() > before
-            sim.expect(
-                "REVERT-1",
-                not grew,
-                "alice keeps pages of a reverted step",
-                expected=before,
-                found=sim.in_use(),
-            )
+            message = "alice keeps pages of a reverted step"
+            sim.expect("REVERT-1", not grew, message, expected=before, found=sim.in_use())
             sim.visit("visitor", alice.tokens)
             sim.overwrite_idle_memory()
             sim.advance(alice, count=sim.block + 1)

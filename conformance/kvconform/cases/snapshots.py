@@ -53,11 +53,8 @@ def snapshots_are_committed_in_mid_prefill(sim: Sim, ahead: bool = False) -> Non
     """A step that is reserved ahead must not change a state before its snapshot is taken."""
     alice = sim.admit("alice", sim.tokens(blocks=6))
     if ahead:
-        sim.do(
-            Reserve(
-                {alice.name: sim.config.setting("mamba_state_config.periodic_snapshot_interval")}
-            )
-        )
+        interval = sim.config.setting("mamba_state_config.periodic_snapshot_interval")
+        sim.do(Reserve({alice.name: interval}))
         sim.do(Reserve({alice.name: 1}))
         sim.do(Run())
         sim.do(Run())

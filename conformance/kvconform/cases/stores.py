@@ -68,7 +68,10 @@ def store_is_shared_with_another_form(sim: Sim, change: str, restart: bool) -> N
         for number, (form, prompt) in enumerate(zip(forms, prompts, strict=True)):
             writer = running.enter_context(sim.sibling(**form))
             writer.serve(f"writer-{number}", prompt)
-            running.close() if restart else writer.settle()
+            if restart:
+                running.close()
+            else:
+                writer.settle()
         for form in forms:
             with sim.sibling(**form) as reader:
                 for number, prompt in enumerate(prompts):

@@ -223,11 +223,8 @@ def save_keeps_the_pages_of_an_ended_request(sim: Sim, edge: int, reason: Reason
     alice = sim.prefill("alice", sim.tokens(edge - 2, blocks=3))
     sim.decode(alice, steps=2)
     sim.release(reason, alice, save=True)
-    sim.expect(
-        "CONN-7",
-        "alice" in sim.driver.connector.saves,
-        "the connector is not told that alice ended",
-    )
+    is_kept = "alice" in sim.driver.connector.saves
+    sim.expect("CONN-7", is_kept, "the connector is not told that alice ended")
     sim.decode(sim.prefill("sharer", alice.tokens[:-1] + sim.tokens(1)))
     sim.do(Transfer("alice", "save-reads"))
     sim.abort(sim.live["sharer"], *occupy_all_idle_memory(sim))

@@ -69,7 +69,7 @@ def random_config(
             arguments |= extra
         if declared.connector:
             arguments |= {"store": True, "connector": False, "reuse": None}
-            layers += (Layer(),) * (Layer() not in layers)
+            layers = layers if Layer() in layers else (*layers, Layer())
         config = take_config(arguments, layers)
         if config.needs() <= set(declared.capabilities):
             break
@@ -86,10 +86,7 @@ def _draw(
     def perhaps(probability: float) -> bool:
         return random.chance(probability * eagerness)
 
-    arguments: dict[str, Any] = {
-        "block": block,
-        "pages": random.pick(pools),
-    }
+    arguments: dict[str, Any] = {"block": block, "pages": random.pick(pools)}
     if uses("reuse", 1) and perhaps(0.4):
         arguments |= random.pick([{"partial": False}, {"partial": False}, {"copy": False}])
     if uses("policies", 0.5):
@@ -118,9 +115,8 @@ def _draw(
 
 def _layers(random: StableRandom, block: int, eagerness: float) -> tuple[Layer, ...]:
     def window(sinks: int = 0) -> Layer:
-        return Layer(
-            "window", max(2, random.pick([1, 2, 3]) * block + random.pick([-2, -1, 0, 1])), sinks
-        )
+        size = random.pick([1, 2, 3]) * block + random.pick([-2, -1, 0, 1])
+        return Layer("window", max(2, size), sinks)
 
     rare: list[Callable[[], Layer]] = [
         lambda: Layer("recurrent"),

@@ -7,11 +7,10 @@ from dataclasses import replace
 from functools import partial
 from math import ceil
 
-from kvconform.configs import take_config
 from kvconform.driver.config import Subject
 from kvconform.driver.fingerprints import digest
 from kvconform.fuzz.configs import any_config, with_drafts
-from kvconform.fuzz.walks import walk, with_declared_block
+from kvconform.fuzz.walks import idle_config, most_of, walk, with_declared_block
 from kvconform.ops.stable_random import StableRandom
 from kvconform.ops.walk import MOVES
 from kvconform.sim.case import Case
@@ -27,7 +26,7 @@ _LENGTH = 90
 def exploration_cases(seconds: float, workers: int) -> Iterator[Case]:
     # Several short slices each, so that they spread evenly over the workers.
     rounds = max(4, ceil(seconds / SLICE_SECONDS)) if seconds else 0
-    config = take_config({"block": 4, "pages": 2})
+    config = idle_config()
     for number in range(rounds * workers):
         script = partial(_explore_case, number=number, seconds=seconds / rounds)
         case = Case(f"exploration[slice={number}]", ("KV-1",), config, script, is_random=True)
@@ -43,12 +42,11 @@ def _explore_case(outer: Sim, number: int, seconds: float) -> None:
 
 
 def explore(subject: Subject, seed: int, seconds: float, spare_pages: int = 0) -> Iterator[Failure]:
-    """Each walk leaves some moves out, so that the others are made more densely."""
     deadline, random = time.monotonic() + seconds, StableRandom(seed)
     while time.monotonic() < deadline:
         config = any_config(random, subject.declaration).with_more_pages(spare_pages)
         config = with_drafts(config, subject.declaration) if random.chance(0.2) else config
-        moves = [move for move in MOVES if move.weight >= 10 or random.chance(0.75)]
+        moves = most_of(MOVES, random)
         try:
             with simulating(Loop(subject), config) as sim:
                 walk(sim, random, moves, _LENGTH)

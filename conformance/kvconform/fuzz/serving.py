@@ -11,13 +11,12 @@ from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
 
-from kvconform.configs import take_config
 from kvconform.driver import events
 from kvconform.driver.config import Config, Subject
 from kvconform.driver.errors import NoVerdict, Unsupported
 from kvconform.driver.fingerprints import digest
 from kvconform.fuzz.configs import any_config, with_drafts
-from kvconform.fuzz.walks import SMALL_POOLS, WARM_MOVES, walk, with_declared_block
+from kvconform.fuzz.walks import SMALL_POOLS, WARM_MOVES, idle_config, walk, with_declared_block
 from kvconform.ops.drafts import AcceptPath
 from kvconform.ops.requests import Admit
 from kvconform.ops.serving import Fork, UpdateWeights
@@ -46,7 +45,7 @@ _POOLS = (*SMALL_POOLS[2:], 160)
 
 
 def serving_cases() -> Iterator[Case]:
-    config = take_config({"block": 4, "pages": 2})
+    config = idle_config()
     cases = [
         Case(
             f"serving_walks[about={capability.value}]",
@@ -74,7 +73,8 @@ def _draw(subject: Subject, about: Capability, spare: int) -> Iterator[tuple[Sta
             if config.max_drafts and (about == Capability.TREE_DRAFTS or config.has_state):
                 break
         if about in (Capability.REPLICAS, Capability.DISAGGREGATED) and not config.store:
-            linked = replace(config, connector=True, replicas=1 + (about == Capability.REPLICAS))
+            replicas = 2 if about == Capability.REPLICAS else 1
+            linked = replace(config, connector=True, replicas=replicas)
             config = linked if linked.needs() <= set(declared.capabilities) else config
         yield random, config.with_more_pages(spare)
 

@@ -22,9 +22,12 @@ def shrink(scenario: Scenario, fails: Callable[[Scenario], bool]) -> Scenario:
         before = scenario
         for simplify in (_without_requests, _without_runs, _with_simpler_steps):
             position = 0
-            while budget and (found := [*islice(simplify(scenario.steps), position, position + 1)]):
+            while budget:
+                steps = next(islice(simplify(scenario.steps), position, None), None)
+                if steps is None:
+                    break
                 budget -= 1
-                if found[0] and fails(smaller := scenario.model_copy(update={"steps": found[0]})):
+                if steps and fails(smaller := scenario.model_copy(update={"steps": steps})):
                     scenario = smaller
                 else:
                     position += 1

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from kvconform.configs import take_config
+from kvconform.driver.config import Config
 from kvconform.driver.fingerprints import digest
 from kvconform.fuzz.configs import NEEDS, any_config, random_config
 from kvconform.ops.base import Op
@@ -50,7 +51,7 @@ def walk_cases() -> Iterator[Case]:
             case = Case(
                 f"random_walks[about={profile},block={block}]",
                 (clause,),
-                take_config({"block": block, "pages": 2}),
+                idle_config(block),
                 partial(_walks, profile=profile, count=count),
                 frozenset(NEEDS[profile]),
                 is_random=True,
@@ -60,18 +61,20 @@ def walk_cases() -> Iterator[Case]:
         case = Case(
             f"warm_walks[number={number}]",
             ("KV-1",),
-            take_config({"block": 4, "pages": 2}),
+            idle_config(),
             partial(_warm_walks, number=number),
             is_random=True,
         )
         yield replace(case, fit=partial(with_declared_block, case))
 
 
+def idle_config(block: int = 4) -> Config:
+    """For the case's own manager, which only stands by. Each walk has another."""
+    return take_config({"block": block, "pages": 2})
+
+
 def with_declared_block(case: Case, declared: Declaration) -> Case:
-    """Its own manager only stands by, so any size will do."""
-    return replace(
-        case, config=take_config({"block": min(declared.block_sizes or [4]), "pages": 2})
-    )
+    return replace(case, config=idle_config(min(declared.block_sizes or [4])))
 
 
 def _with_other_block(case: Case, declared: Declaration) -> Case:
@@ -86,9 +89,8 @@ def _warm_walks(outer: Sim, number: int) -> None:
     for turn in range(_WARM_WALKS_BY_CASE):
         random = StableRandom(digest(outer.subject.seed, "warm", number, turn))
         config = any_config(random, declared, SMALL_POOLS).with_more_pages(outer.spare_pages)
-        moves = [move for move in WARM_MOVES if move.weight >= 10 or random.chance(0.75)]
         with simulating(Loop(outer.subject, outer.loop.notes), config) as sim:
-            walk(sim, random, moves, _WARM_LENGTH)
+            walk(sim, random, most_of(WARM_MOVES, random), _WARM_LENGTH)
 
 
 def _walks(outer: Sim, profile: str, count: int) -> None:
@@ -100,6 +102,11 @@ def _walks(outer: Sim, profile: str, count: int) -> None:
             walk(sim, random, _MOVES, _LENGTH)
 
 
+def most_of(moves: Iterable[Move], random: StableRandom) -> list[Move]:
+    """Some of the rarer ones are left out, so that the others are made more densely."""
+    return [move for move in moves if move.weight >= 10 or random.chance(0.75)]
+
+
 def walk(sim: Sim, random: StableRandom, moves: Iterable[Move], length: int) -> None:
     def do(op: Op) -> bool:
         if is_valid := not sim.loop.unmet_precondition(op):
@@ -107,8 +114,7 @@ def walk(sim: Sim, random: StableRandom, moves: Iterable[Move], length: int) -> 
         return is_valid
 
     driver, under_way = sim.driver, Walk(sim.driver, random, do)
-    weights = {
-        m: m.weight for m in moves if {*m.needs} <= {*driver.capabilities} and m.suits(driver)
-    }
+    declared = set(driver.capabilities)
+    weights = {m: m.weight for m in moves if declared.issuperset(m.needs) and m.suits(driver)}
     for _ in range(length):
         random.weighted(weights).make(under_way)
