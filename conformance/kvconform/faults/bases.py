@@ -158,3 +158,9 @@ class Hoarding(Hooked):
     def give_up_hoard(self, request: RequestId, priority: int = 0) -> None:
         for group, pages in self.hoards.pop(request, ()):
             group.pool.unlock(pages, priority)
+
+
+class HoardingUntilRelease(Hoarding):
+    def release(self, request: str, reason: protocol.Reason) -> None:
+        self.give_up_hoard(request)
+        super().release(request, reason)

@@ -3,8 +3,9 @@
 from kvconform import protocol
 from kvconform.faults.connector import Relay, Relaying
 from kvconform.faults.hooks import Hooked
+from kvconform.faults.queueing import SharesLoads
 from kvconform.faults.registry import fault
-from kvconform.faults.variants import SHARES_LOADS, SharesLoads
+from kvconform.faults.variants import SHARES_LOADS
 from kvconform.protocol import Finished, Reason, Setup
 from kvref.cache import Growth
 from kvref.group import blocks_for

@@ -5,11 +5,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from kvconform import protocol
-from kvconform.faults.bases import (
-    Misconfigured,
-    Shortsighted,
-    window_sizes,
-)
+from kvconform.faults.bases import Misconfigured, Shortsighted, window_sizes
 from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import fault
 from kvconform.protocol import Admission, Scope, Setup

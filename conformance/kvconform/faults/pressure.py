@@ -5,8 +5,9 @@ import numpy as np
 from kvconform import protocol
 from kvconform.faults.bases import Evicting
 from kvconform.faults.hooks import Hooked
+from kvconform.faults.queueing import Preempts
 from kvconform.faults.registry import fault
-from kvconform.faults.variants import DECLARES_LITTLE, PREEMPTS, DeclaresLittle, Preempts
+from kvconform.faults.variants import DECLARES_LITTLE, PREEMPTS, DeclaresLittle
 from kvconform.protocol import Reason, Setup
 from kvref.cache import Growth
 from kvref.group import Group

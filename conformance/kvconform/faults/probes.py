@@ -5,9 +5,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from kvconform import protocol
-from kvconform.faults.bases import (
-    held,
-)
+from kvconform.faults.bases import held
 from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import fault
 from kvconform.protocol import Scope, Setup

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from itertools import pairwise
 
-from kvconform import protocol
-from kvconform.faults.bases import Hoarding, held
+from kvconform.faults.bases import HoardingUntilRelease, held
 from kvconform.faults.hooks import Hooked, queued
+from kvconform.faults.queueing import Preempts
 from kvconform.faults.registry import fault
-from kvconform.faults.variants import PREEMPTS, Preempts
+from kvconform.faults.variants import PREEMPTS
 from kvref.cache import Growth
 from kvref.pages import NO_PAGE, present
 from kvref.request import Request
@@ -61,7 +61,7 @@ class LoadTakesThePageOfAHit(Hooked):
     "HYB-3",
     "long_prefill_is_always_a_step_ahead[shape=mamba-hybrid,blocks=2]",
 )
-class StatesPileUpAStepAhead(Hoarding):
+class StatesPileUpAStepAhead(HoardingUntilRelease):
     """Old states are given back only after a step with no other reserved behind it."""
 
     def advance(self, request: Request, history: int) -> None:
@@ -71,10 +71,6 @@ class StatesPileUpAStepAhead(Hoarding):
             stale = request.table.pages[group.index, : group.stale(history).stop]
             self.hoard(request, group, present(stale))
         super().advance(request, history)
-
-    def release(self, request: str, reason: protocol.Reason) -> None:
-        self.give_up_hoard(request)
-        super().release(request, reason)
 
 
 @fault(

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kvconform.faults.bases import Hoarding
+from kvconform.faults.bases import HoardingUntilRelease
 from kvconform.faults.registry import fault
 from kvconform.faults.variants import SNAPSHOTS_REPLIES, SnapshotsReplies
 from kvconform.protocol import Reason, Setup
@@ -43,7 +43,7 @@ class SnapshotLandsPastTheStop(SnapshotsReplies):
     "vllm#57128",
     SNAPSHOTS_REPLIES,
 )
-class StateOverRejectedDraftsIsHit(SnapshotsReplies, Hoarding):
+class StateOverRejectedDraftsIsHit(SnapshotsReplies, HoardingUntilRelease):
     """The state that rejected drafts left at a block boundary stays, and becomes the snapshot when
     the request's own tokens get there."""
 
@@ -70,6 +70,5 @@ class StateOverRejectedDraftsIsHit(SnapshotsReplies, Hoarding):
         return None
 
     def release(self, request: str, reason: Reason) -> None:
-        self.give_up_hoard(request)
         self._left = {key: page for key, page in self._left.items() if key[0] != request}
         super().release(request, reason)

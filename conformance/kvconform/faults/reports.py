@@ -8,10 +8,10 @@ from typing import ClassVar
 import numpy as np
 
 from kvconform import protocol
-from kvconform.faults import variants
 from kvconform.faults.hooks import Hooked
+from kvconform.faults.queueing import CountsTokens
 from kvconform.faults.registry import Variant, fault
-from kvconform.faults.variants import DECLARES_LITTLE, DeclaresLittle
+from kvconform.faults.variants import COUNTS_TOKENS, DECLARES_LITTLE, DeclaresLittle
 from kvconform.protocol import Admission, Setup
 from kvref.request import Request, RequestId
 
@@ -193,7 +193,7 @@ class CountsMatchedBlocksAsReused(Hooked):
         )
 
 
-class CountsTokens(Hooked):
+class CountsLookups(Hooked):
     """Counts tokens, as vLLM does, once a request's first step has run."""
 
     declares: ClassVar = {"counters": ("queried_tokens", "hit_tokens")}
@@ -227,9 +227,9 @@ class CountsTokens(Hooked):
     "each-attempt-counts-its-tokens",
     "STAT-2",
     "refused_and_withdrawn_requests_count_nothing[shape=llama]",
-    base=Variant("counts-tokens", CountsTokens),
+    base=Variant("counts-lookups", CountsLookups),
 )
-class EachAttemptCountsItsTokens(CountsTokens):
+class EachAttemptCountsItsTokens(CountsLookups):
     """The tokens count at every lookup, also of a request that never runs."""
 
     def admit(self, request: protocol.Request) -> int | Admission:
@@ -243,9 +243,9 @@ class EachAttemptCountsItsTokens(CountsTokens):
     "STAT-1",
     "twins_decode_alike_until_the_pool_is_full[edge=0,pages=5]",
     "vllm#25780, vllm#25787",
-    variants.COUNTS_TOKENS,
+    COUNTS_TOKENS,
 )
-class OwnBlocksCountAsHits(variants.CountsTokens):
+class OwnBlocksCountAsHits(CountsTokens):
     """A request that was preempted finds its own blocks again, and they count as a new hit."""
 
     def preempt(self, victim: Request) -> str:

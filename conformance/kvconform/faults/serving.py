@@ -6,6 +6,7 @@ from kvconform import protocol
 from kvconform.faults.hooks import Hooked, divert
 from kvconform.faults.part_hooks import Linked
 from kvconform.faults.registry import WITH_TENSORS, fault
+from kvconform.faults.tiers import ResetClearsOnlyTheDevice
 from kvref.pages import present
 
 
@@ -124,12 +125,8 @@ class KeyHasOnlyTheAdaptersName(Hooked):
     "WEIGHT-1",
     "old_weights_leave_nothing_to_hit[shape=llama,host=64]",
 )
-class NewWeightsLeaveTheLowerTiers(Hooked):
+class NewWeightsLeaveTheLowerTiers(ResetClearsOnlyTheDevice):
     """An update empties the device alone."""
-
-    def clear(self) -> None:
-        for group in self.groups:
-            self.unindex(group, np.flatnonzero(group.pool.physical[:-1] < group.pool.size))
 
 
 @fault(

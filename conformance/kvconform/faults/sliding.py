@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from kvconform import protocol
-from kvconform.faults.bases import Hoarding, held, window_of
+from kvconform.faults.bases import Hoarding, HoardingUntilRelease, held, window_of
 from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import fault
 from kvconform.protocol import Reason
@@ -79,17 +79,13 @@ class FreeBoundaryIsRoundedUp(WindowMovesEarly):
     "HYB-3",
     "memory_stays_flat_in_a_long_request[shape=sinks,policy=per_request]",
 )
-class WindowIsNeverFreed(Hoarding):
+class WindowIsNeverFreed(HoardingUntilRelease):
     """Pages that leave the window in decode are held until the request ends."""
 
     def advance(self, request: Request, history: int) -> None:
         for group in self.windows if history > request.prompt_length else ():
             self.hoard(request, group, held(request, group, group.stale(history)))
         super().advance(request, history)
-
-    def release(self, request: str, reason: Reason) -> None:
-        self.give_up_hoard(request)
-        super().release(request, reason)
 
 
 @fault(
@@ -188,7 +184,7 @@ class BlocksCommittedStaleStayHeld(Hoarding):
     "only_the_last_turns_are_kept[shape=sinks,turns=1,edge=-1,partial=on]",
     "ollama#12543",
 )
-class SlidesOnlyTheBatch(Hoarding):
+class SlidesOnlyTheBatch(HoardingUntilRelease):
     """Slides windows at the start of a step, but only for the requests in that step. One that sits
     out keeps all the pages that its last step left behind."""
 
@@ -202,7 +198,3 @@ class SlidesOnlyTheBatch(Hoarding):
         for request in wanted:
             self.give_up_hoard(request)
         return super().reserve(wanted)
-
-    def release(self, request: str, reason: Reason) -> None:
-        self.give_up_hoard(request)
-        super().release(request, reason)

@@ -4,8 +4,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvconform.faults import variants
-from kvconform.faults.bases import Hoarding, is_waiting_with_a_hit
+from kvconform.faults.bases import HoardingUntilRelease, is_waiting_with_a_hit
 from kvconform.faults.hooks import Hooked
+from kvconform.faults.queueing import LooksUpWhenScheduled
 from kvconform.faults.registry import fault
 from kvconform.faults.windows import Overreaching
 from kvconform.protocol import Reason
@@ -86,7 +87,7 @@ class SnapshotIsTheLiveState(Hooked):
     "vllm#29387",
     variants.LOOKS_UP_WHEN_SCHEDULED,
 )
-class DueSnapshotIsAHit(variants.LooksUpWhenScheduled):
+class DueSnapshotIsAHit(LooksUpWhenScheduled):
     """A snapshot that this step will compute is a hit for a later request of the same step."""
 
     def grant(self, request: Request, count: int) -> range | None:
@@ -157,7 +158,7 @@ class SweepsTheReusedState(Hooked):
     "under_conditions[divergent_turn_releases_the_oldest_record,row=284]",
     "vllm#55450",
 )
-class StateRetirementStopsAtGap(Hoarding):
+class StateRetirementStopsAtGap(HoardingUntilRelease):
     """With a later chunk in flight, old states are retired from the newest back to the first block
     that has none. Those before that gap are held until the request ends."""
 
@@ -167,10 +168,6 @@ class StateRetirementStopsAtGap(Hoarding):
             if len(gaps := np.flatnonzero(stale == NO_PAGE)):
                 self.hoard(request, group, present(stale[: gaps[-1]]))
         super().advance(request, history)
-
-    def release(self, request: str, reason: Reason) -> None:
-        self.give_up_hoard(request)
-        super().release(request, reason)
 
 
 @fault(
