@@ -36,7 +36,8 @@ CALLS = Chapter(
             "TRAIT-1",
             "SHOULD",
             "core",
-            "A manager lists its `quirks`. One that lists any, or none, is excused only by those.",
+            "A manager lists its `quirks`. It is then excused only by those on its list, which may "
+            "be empty.",
             "What one backend needs excused would otherwise hide the same defect in every other.",
         ),
     ),

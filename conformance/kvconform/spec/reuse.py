@@ -107,8 +107,8 @@ SCOPES = Chapter(
             "SCOPE-1",
             "MUST",
             "reuse",
-            "Requests whose scopes differ in any way share nothing. No LoRA id differs from id 0, "
-            "and salts are compared whole.",
+            "Requests whose scopes differ in any way share nothing. Having no LoRA id differs "
+            "from having id 0, and salts are compared whole.",
             "Another adapter's KV is wrong, and a hit tells one tenant what another has sent.",
         ),
         Clause(
@@ -161,7 +161,7 @@ PROBES = Chapter(
 
 EVICTION = Chapter(
     "Eviction order",
-    "The order of eviction is a backend's own choice. These clauses bind only a manager that "
+    "The order of eviction is a backend's own choice. EVICT-1 to EVICT-3 bind only a manager that "
     "declares the trait `eviction=lru`, or, for EVICT-1 and EVICT-3, `leaf_lru`. Under `by_use`, "
     "EVICT-1 binds it where requests do not overlap.",
     (
