@@ -7,7 +7,9 @@ import jsonschema
 import pytest
 
 from kvconform.catalog import catalog
+from kvconform.launcher.gate import Gate
 from kvconform.report.baseline import index_cases
+from kvconform.results import CaseResult, Finding
 
 SCHEMAS = Path(__file__).parents[1] / "schemas"
 ON_ALICE = (
@@ -175,3 +177,10 @@ def test_require_fails_the_unsupported_cases_of_its_profile_alone(project):
     ran.expect(1, "--require=reuse, but the case needs", "--require=tiers checked nothing")
     outcomes = {case["profile"]: case["outcome"] for case in ran.report["cases"]}
     assert outcomes == {"core": "passed", "reuse": "failed", "hybrid": "unsupported"}
+
+
+def test_a_required_case_is_not_said_to_violate_its_advisory():
+    advisory = Finding("EVICT-4", "met before the case proved unsupported")
+    result = CaseResult("case", ("KV-1",), "reuse", "unsupported", (advisory,), "needs a trait")
+    gated = Gate(required=["reuse"]).apply(result)
+    assert (gated.outcome, gated.findings) == ("failed", ())

@@ -16,7 +16,7 @@ class Gate:
     def apply(self, result: CaseResult) -> CaseResult:
         if result.outcome == "unsupported" and result.profile in self.required:
             reason = f"--require={result.profile}, but the case {result.reason}"
-            return replace(result, outcome="failed", reason=reason)
+            return replace(result, outcome="failed", reason=reason, findings=())
         entry = self.baseline.entries.get(result.id) if self.baseline else None
         if entry and result.outcome == "failed" and result.findings[0].clause == entry.clause:
             return replace(result, outcome="known_failure", reason=entry.reason)
