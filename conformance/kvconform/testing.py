@@ -70,7 +70,8 @@ def check(
     implementation = _load(impl) if isinstance(impl, str) else impl
     declared = declaration_of(implementation, options or {})
     subject = Subject(implementation, declared, options or {}, device, seed)
-    result = run_and_reproduce(case, partial(run_case, subject=subject), seed)
+    run = partial(run_case, subject=subject)
+    result = run_and_reproduce(case, run, seed, blames=bool(declared.connector))
     if result.outcome == "unsupported":
         pytest.skip(result.reason)
     if result.outcome in ("failed", "error"):
