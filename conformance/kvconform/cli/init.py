@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Argument, echo
 
-from kvconform.cli.guard import refuse
+from kvconform.cli.guard import guard, refuse
 from kvconform.resources import shipped
 
 _FILES = {
@@ -21,6 +21,7 @@ _FILES = {
 _TAKEN = {"kvconform", "kvref", "numpy", "torch", "pytest", "nox", *sys.stdlib_module_names}
 
 
+@guard()
 def init(
     name: Annotated[str, Argument(help="Your package. It is made if it is not here.")],
 ) -> None:

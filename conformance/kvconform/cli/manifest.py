@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, BadParameter, Exit, Option
 
-from kvconform.cli.guard import refuse
+from kvconform.cli.guard import guard, refuse
 
 if TYPE_CHECKING:
     from kvconform.config.manifest import Manifest
@@ -32,16 +32,17 @@ def manifest(
 
     if check and file is None:
         raise BadParameter("--check needs the FILE to compare with.")
-    try:
-        built = _build(model)
-        if file is None:
-            print(built.text(), end="")
-        elif check:
-            raise Exit(_check(built, file))
-        else:
-            _update(built, file)
-    except (LoadError, ManifestError, OSError) as error:
-        refuse(error)
+    with guard():
+        try:
+            built = _build(model)
+            if file is None:
+                print(built.text(), end="")
+            elif check:
+                raise Exit(_check(built, file))
+            else:
+                _update(built, file)
+        except (LoadError, ManifestError) as error:
+            refuse(error)
 
 
 def _build(reference: str) -> "Manifest":
