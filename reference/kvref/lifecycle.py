@@ -30,7 +30,6 @@ class Lifecycle:
         link: ConnectorLink | None,
         notify: Callable[[Notice], None],
     ) -> None:
-        self._groups = groups
         self._freeing = [group for group in groups if group.frees_blocks]
         self.link = link
         self.cache = PrefixCache(groups, config)

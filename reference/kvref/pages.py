@@ -91,8 +91,7 @@ class PagePool:
         self._generation = 0
         self.on_evict: Callable[[Pages], None] = self.withdraw
         """Must `withdraw` the pages that it is given, and may withdraw others with them."""
-        self._group = group
-        self._copies = copies
+        self._group, self._copies = group, copies
 
     @property
     def available(self) -> int:
