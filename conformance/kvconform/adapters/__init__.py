@@ -1,8 +1,11 @@
 """The built-in adapters. No other part of the suite imports a backend."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeVar
 
 from kvconform.protocol import DeviceError, Setup
+
+_Kind = TypeVar("_Kind")
 
 
 def untried(backend: str, version: str, *tried: str) -> list[str]:
@@ -28,3 +31,11 @@ def check_options(
 def require_cpu(backend: str, setup: Setup) -> None:
     if setup.device not in (None, "cpu"):
         raise DeviceError(f"the {backend} adapter runs on the CPU alone")
+
+
+def layers_by_kind(kinds: Iterable[_Kind]) -> dict[_Kind, list[int]]:
+    """From the kind of each layer, the indices of each kind's layers."""
+    indices: dict[_Kind, list[int]] = {}
+    for index, kind in enumerate(kinds):
+        indices.setdefault(kind, []).append(index)
+    return indices

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from kvconform.adapters import layers_by_kind
 from kvconform.adapters.lmdeploy.build import RESERVED
 from kvconform.protocol import Copy, Group, Pool, Setup, Usage
 
@@ -23,9 +24,7 @@ class Table(NamedTuple):
 class Pools:
     def __init__(self, setup: Setup, scheduler: Any) -> None:
         self._scheduler, self._pages, self._block = scheduler, setup.blocks, setup.tokens_per_block
-        by_kind: dict[str, list[int]] = {}
-        for index, layer in enumerate(setup.layers):
-            by_kind.setdefault(layer.kind, []).append(index)
+        by_kind = layers_by_kind(layer.kind for layer in setup.layers)
         self.groups = [Group(layers, pool) for pool, layers in enumerate(by_kind.values())]
         self._has_states = [kind == "recurrent" for kind in by_kind]
         self.pools = [

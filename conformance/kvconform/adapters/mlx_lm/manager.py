@@ -10,6 +10,7 @@ from mlx_lm.server import _make_vision
 from numpy.typing import NDArray
 
 from kvconform import protocol
+from kvconform.adapters import layers_by_kind
 from kvconform.adapters.mlx_lm.batches import PREFILL_STEP_SIZE, Batches, Stream
 from kvconform.adapters.mlx_lm.model import Bits, Model, Step, held
 
@@ -28,11 +29,8 @@ _TRAITS = protocol.Traits(
 class PromptCacheDriver:
     def __init__(self, setup: protocol.Setup) -> None:
         self._setup, self._model = setup, Model(setup.layers)
-        kinds = [replace(layer, keys_only=False) for layer in setup.layers]
-        self._groups = [
-            protocol.Group([index for index, other in enumerate(kinds) if other == kind])
-            for kind in dict.fromkeys(kinds)
-        ]
+        by_kind = layers_by_kind(replace(layer, keys_only=False) for layer in setup.layers)
+        self._groups = [protocol.Group(layers) for layers in by_kind.values()]
         self._prompt_cache = LRUPromptCache(max_size=setup.blocks * len(self._groups))
         self._batches, self._numbers = Batches(self._model), count()
         self._live: dict[str, Stream] = {}

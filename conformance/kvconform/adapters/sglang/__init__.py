@@ -1,7 +1,6 @@
 """`--impl=sglang`: SGLang's `UnifiedRadixCache` and `ScheduleBatch`, unpatched, on the CPU.
 
-`--impl-option core=rust` or `core=python` picks the tree's core, in place of the release's default.
-With `chunks=any` a Mamba model's chunks may end inside a page, as under `--enable-mixed-chunk`.
+backends/sglang/README.md has its options.
 """
 
 import os

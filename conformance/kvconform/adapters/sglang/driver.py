@@ -11,6 +11,7 @@ from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from kvconform import protocol
+from kvconform.adapters import layers_by_kind
 from kvconform.adapters.sglang import release, states
 from kvconform.adapters.sglang.build import build_cache, publish_server_args
 from kvconform.adapters.sglang.pools import StatePool, pool_of
@@ -30,9 +31,7 @@ class Driver:
             is_encoder_decoder=False,
             hf_text_config=SimpleNamespace(mamba_chunk_size=self._page),
         )
-        self._members: dict[protocol.Layer, list[int]] = {}
-        for index, layer in enumerate(setup.layers):
-            self._members.setdefault(layer, []).append(index)
+        self._members = layers_by_kind(setup.layers)
         # Layers have tensors of their own, so groups that share an allocator share no memory.
         self._pools = [pool_of(cache, layer) for layer in self._members]
         self._state_pools = [i for i, pool in enumerate(self._pools) if isinstance(pool, StatePool)]

@@ -1,10 +1,10 @@
 """TokenSpeed's configuration for a setup, and the layout that it results in."""
 
-from collections import defaultdict
 from typing import Any
 
 from tokenspeed_scheduler import AttnKind, CacheGroupConfig, SchedulerConfig
 
+from kvconform.adapters import layers_by_kind
 from kvconform.protocol import Group, Layer, Layout, Pool, Setup, Traits
 
 DEVICE, HOST, SNAPSHOTS = range(3)
@@ -19,10 +19,8 @@ _KINDS = {
 
 
 def layer_groups(setup: Setup) -> dict[Layer, list[int]]:
-    groups = defaultdict(list)
-    for index, layer in enumerate(setup.layers):
-        groups[Layer(layer.kind, layer.window, ratio=layer.ratio)].append(index)
-    return groups
+    kinds = (Layer(layer.kind, layer.window, ratio=layer.ratio) for layer in setup.layers)
+    return layers_by_kind(kinds)
 
 
 def scheduler_config(setup: Setup) -> Any:

@@ -13,6 +13,7 @@ from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.request import Request
 
 from kvconform import protocol
+from kvconform.adapters import layers_by_kind
 from kvconform.adapters.vllm import release
 from kvconform.adapters.vllm.model import HEAD_SIZE, HEADS, dtype_of, layer_name, max_model_len
 from kvconform.adapters.vllm.reports import COUNTERS
@@ -45,9 +46,7 @@ class Driver:
         self.caching = setup.llm_args["kv_cache_config"].get("enable_block_reuse", True)
         # Without prefix caching, vLLM gives a request one Mamba block for its whole life.
         state_block = self.block if self.caching else self.max_model_len
-        self.members: dict[protocol.Layer, list[int]] = {}
-        for index, layer in enumerate(setup.layers):
-            self.members.setdefault(layer, []).append(index)
+        self.members = layers_by_kind(setup.layers)
         pages = {layer: _page(layer, setup, state_block) for layer in self.members}
         groups = [
             release.group(list(map(layer_name, indices)), layer, pages[layer], caching=self.caching)
