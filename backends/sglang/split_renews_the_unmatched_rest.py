@@ -3,8 +3,6 @@
 A lookup that ends inside a node splits it. `_split_node` leaves the rest in its place in the lists
 of window pages and states, but gives it a new `last_access_time`, by which full attention is
 evicted. So a prompt that was used later is evicted before that rest. No KV is wrong: a hit is lost.
-
-Exits with 0 if the bug shows. It needs no GPU and no model.
 """
 
 import sys

@@ -3,8 +3,6 @@
 With `--enable-mixed-chunk`, each decoding request takes a token from the chunk budget, and
 `add_chunked_req` then ends a chunk inside a page. The next chunk asks for a snapshot a whole number
 of pages after its own start. The checkpoint rounds the key down to a page, and keeps that state.
-
-Exits with 0 if the bug shows. It needs no GPU and no model.
 """
 
 import sys

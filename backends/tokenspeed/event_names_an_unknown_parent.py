@@ -3,8 +3,6 @@
 A block is announced only while every group has it. A window or a state is cached only near the
 end of a step, so the earlier blocks never are. Yet a `BlockStored` names its parent among them, and
 carries only its own tokens.
-
-Exits with 0 if the bug shows. It needs no GPU and no model.
 """
 
 # mypy: disable-error-code="import-not-found, import-untyped"

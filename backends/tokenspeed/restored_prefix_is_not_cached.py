@@ -3,8 +3,6 @@
 Without a host cache, a retracted request's pages go to the snapshot pool, which has no keys. They
 come back as private pages, while the request's record still says that they have been published.
 So its conversation's next turn loses all from the first page that was evicted in the meantime.
-
-Exits with 0 if the bug shows. It needs no GPU and no model.
 """
 
 import sys

@@ -3,8 +3,6 @@
 A request's first chunk computes the event hashes of its whole prompt. If the request is retracted
 between two chunks, inside a page, `registerKvEventPublication` asserts that it has only those of
 the pages that it has computed.
-
-Exits with 0 if the bug shows. It needs no GPU and no model.
 """
 
 # mypy: disable-error-code="import-not-found, import-untyped"
