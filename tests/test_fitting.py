@@ -38,9 +38,10 @@ def test_one_odd_block_size_runs_every_story(block):
 @pytest.mark.parametrize("spare", [1, 2, 16])
 @pytest.mark.parametrize("are_held", [False, True])
 def test_spare_pages_pass_whether_or_not_they_are_held(spare, are_held):
-    manager = type("Manager", (HOLDING.manager,), {"spare_pages": spare})
+    traits = {"spare_pages": spare}
+    manager = type("Manager", (HOLDING.manager,), {"declares": traits})
     variant = replace(HOLDING, manager=manager) if are_held else PLAIN
-    assert_passes_a_sample(Subject(variant, variant.declare({}), traits={"spare_pages": spare}), 23)
+    assert_passes_a_sample(Subject(variant, variant.declare({}), traits=traits), 23)
 
 
 def test_a_scenario_may_have_a_window_of_one(project):
