@@ -88,6 +88,11 @@ def test_golden_scenario_catches_a_fault(scenario):
     assert_caught(FAULTS[name], f"golden[{scenario}]", clause)
 
 
+def test_transfers_must_end_under_conditions_too():
+    case = "under_conditions[cancel_in_mid_prefill,row=9]"
+    assert_caught(FAULTS["idle-manager-stops-polling"], case, "CONN-7")
+
+
 def test_every_fault_names_a_case_of_the_default_run():
     assert [fault.id for fault in FAULTS.values() if CASES[fault.case].is_thorough] == []
 

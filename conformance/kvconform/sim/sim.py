@@ -278,9 +278,9 @@ class Sim:
             self.overwrite_idle_memory()
         self.abort_all()
         self.end_transfers()
-        leaving = list(driver.leaving)
-        message = f"the connector is not asked whether the transfers of {leaving} have ended"
-        self.expect("CONN-7", not leaving, message)
+        if leaving := list(driver.leaving):
+            message = f"the connector is not asked whether the transfers of {leaving} have ended"
+            raise Violation("CONN-7", message)
         self.settle()
         driver.usage()
         with self.blame("PAGE-3", "PAGE-2"):
