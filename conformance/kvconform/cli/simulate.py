@@ -170,11 +170,12 @@ def sweep(
     with guard():
         from kvconform.cli.measuring import measuring, parse_capacity
         from kvconform.cli.terminal import PlainConsole, tracked
+        from kvconform.configs import POLICIES
         from kvconform.launcher.subjects import load_subject
         from kvconform.workloads import views
         from kvconform.workloads.formats.reader import Options
         from kvconform.workloads.settings import Settings, parse_layers
-        from kvconform.workloads.sweep import POLICIES, TURNS, Grid, capacities_for, run_sweep
+        from kvconform.workloads.sweep import TURNS, Grid, capacities_for, run_sweep
         from kvconform.workloads.trace import Trace
 
         with measuring():

@@ -12,7 +12,6 @@ from kvconform.workloads.settings import Settings
 from kvconform.workloads.survey import Survey
 from kvconform.workloads.trace import Trace
 
-POLICIES = ("all_reusable", "per_request", "per_conversation")
 TURNS = (1, 2, 4)
 
 
