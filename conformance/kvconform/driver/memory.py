@@ -66,4 +66,6 @@ class BackendMemory:
         return [np.array(pool) for pool in rows]
 
     def apply(self, copies: Sequence[Copy]) -> None:
-        raise malformed("reserve", "no listed copies from an owner of tensors", copies)
+        raise malformed(
+            "reserve or accept_path", "no listed copies from an owner of tensors", copies
+        )
