@@ -35,6 +35,16 @@ def test_prints_of_a_passing_case_are_shown_if_asked_for(project, flag, is_shown
     assert ("goodbye" in ran.output) is is_shown
 
 
+def test_a_failure_shows_what_its_own_case_printed_and_no_more(project):
+    project.adapter(
+        "def admit(self, request): print('admitting', flush=True); raise KeyError",
+        then="print('loading', flush=True)",
+    )
+    ran = project.command("run", "--impl=mine", SMALL.replace("'", "")).expect(1)
+    [case] = ran.report["cases"]
+    assert set(case["output"].splitlines()) == {"admitting"}
+
+
 @pytest.mark.parametrize("flag", ["", "-n 0"])
 def test_breakpoint_stops_in_the_manager(project, flag):
     project.adapter("""

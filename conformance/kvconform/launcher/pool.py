@@ -28,8 +28,8 @@ class Worker:
         self.channel, theirs = Pipe()
         self._cleanup = cleanup = ExitStack()
         cleanup.enter_context(self.channel)
-        self._output = cleanup.enter_context(TemporaryFile("a+b", buffering=0))  # noqa: SIM115
-        self._stacks = cleanup.enter_context(TemporaryFile("a+b", buffering=0))  # noqa: SIM115
+        self._output = cleanup.enter_context(TemporaryFile(buffering=0))  # noqa: SIM115
+        self._stacks = cleanup.enter_context(TemporaryFile(buffering=0))  # noqa: SIM115
         lifeline, held = os.pipe()
         cleanup.callback(os.close, held)
         descriptors = theirs.fileno(), lifeline, self._stacks.fileno()
@@ -53,7 +53,8 @@ class Worker:
 
     def give(self, case: str | None) -> None:
         """`None` tells it that there are no more."""
-        self._output.truncate(0)
+        self._output.seek(0)  # The worker shares this offset.
+        self._output.truncate()
         self.case, self.is_loading = case, False
         self._send(case)
 
