@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.mem_cache.base_prefix_cache import CacheRequestOutcome, InitLoadBackParams
 from sglang.srt.mem_cache.pool_host import _kvcacheio, common, mha
+from sglang.srt.mem_cache.utils import get_hash_str
 
 from kvconform import protocol
 from kvconform.adapters.connectors import ConnectorOptions
@@ -34,6 +35,8 @@ def _transfer_kv_direct(
 _kvcacheio.missing_ops.pop("transfer_kv_direct", None)
 mha.transfer_kv_direct = _transfer_kv_direct
 common._cuda_host_register = lambda buffer, granularity: None
+# The first use on a machine compiles it, which would outlast a case's wait for a transfer.
+get_hash_str([0])
 
 
 class _Prefetcher:
