@@ -7,7 +7,10 @@ from kvconform.protocol.manager import Setup
 
 
 class Timed(Protocol):
-    """A full-attention cache, driven with the backend's own calls and no others."""
+    """A full-attention cache, driven with the backend's own calls and no others.
+
+    It may have `device_bytes_per_token`: what it keeps on the host here, and on a GPU in a server.
+    """
 
     def prefill(self, request: str, tokens: list[int]) -> int:
         """Look the prompt up, allocate and publish the rest in one chunk, and give the hit."""

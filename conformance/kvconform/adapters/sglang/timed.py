@@ -18,6 +18,9 @@ from kvconform.protocol import Setup
 
 
 class TimedCache:
+    device_bytes_per_token = torch.int64.itemsize
+    """The tree's slot indices."""
+
     def __init__(self, setup: Setup, core: str) -> None:
         self._cache = cache = build_cache(setup, core, takes_media=False)
         self._rows, self._allocator = cache.req_to_token_pool, cache.token_to_kv_pool_allocator
