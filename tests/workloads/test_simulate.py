@@ -154,6 +154,7 @@ def test_files_that_are_no_trace(command, monkeypatch):
         ("--set=pool_ratio=[0.5", "no YAML value"),
         ("--set=use_uvm=!!bool maybe", "no YAML value"),
         ("--set=pool_ratio=[0.5,0.5]", "one for each"),
+        ("--set=pool_ratio=[1.0e-320,1]", "the limit is"),
         ("--set=dtype=nvfp4", "cannot store it"),
         ("--set=max_gpu_total_bytes=1000000", "--capacity alone"),
         ("--set=host_cache_size=107374182400", "16 bytes"),
