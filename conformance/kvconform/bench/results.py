@@ -51,7 +51,7 @@ def _table(results: Results, block: int) -> Table:
         + (" *: timed with its adapter." if adapted else ""),
         box=None,
     )
-    table.add_column("operation")
+    table.add_column("operation", no_wrap=True)
     for heading in (
         "tokens",
         *(f"{impl}*" if impl in adapted else impl for impl in impls),
