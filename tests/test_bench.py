@@ -33,26 +33,18 @@ def test_every_operation_of_every_implementation_has_a_row(project):
 
 
 def test_memory_leaves_out_what_a_server_keeps_on_the_device(project):
-    project.write(
-        "heavy.py",
+    project.adapter(
+        then="""
+        def create_timed(self, setup):
+            cache = kvref.Implementation.create_timed(self, setup)
+            tokens = setup.llm_args["kv_cache_config"]["max_tokens"]
+            cache.indices, cache.device_bytes_per_token = bytearray(8 * tokens), 8
+            return cache
+
+        Implementation.create_timed = create_timed
         """
-        from kvconform import load_implementation
-
-        kvref = load_implementation("kvref")
-
-        class Implementation:
-            declare, create = kvref.declare, kvref.create
-
-            def create_timed(self, setup):
-                cache = kvref.create_timed(setup)
-                tokens = setup.llm_args["kv_cache_config"]["max_tokens"]
-                cache.indices, cache.device_bytes_per_token = bytearray(8 * tokens), 8
-                return cache
-
-        kvconform_implementation = Implementation()
-        """,
     )
-    ran = bench(project, "--impl=kvref --impl=heavy --json 2>/dev/null").expect(0)
+    ran = bench(project, "--impl=kvref --impl=mine --json 2>/dev/null").expect(0)
     plain, heavy = (row["bytes_per_block"] for row in json.loads(ran.output)["memory"])
     assert abs(heavy - plain) < 16
 
