@@ -23,7 +23,7 @@ def test_abandoned_conversations_leave_no_growing_memory():
         manager.release(number)
 
     warm = blocks_after(serve, range(5000))
-    assert blocks_after(serve, range(5000, 30_000)) - warm < 1000
+    assert blocks_after(serve, range(5000, 100_000)) - warm < 1000
 
 
 def test_scopes_media_and_repeated_hits_leave_no_growing_memory():
