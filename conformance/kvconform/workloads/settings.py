@@ -67,6 +67,7 @@ class Settings:
         block = cache.setdefault("tokens_per_block", self.tokens_per_block)
         # Each request may leave a partial block, a copy of it, and the state before its last.
         roomy = trace.input_tokens + trace.output_tokens + 3 * block * trace.requests
+        # Divided by a tiny share, a float would overflow before the limit on the pools is checked.
         smallest_share = Fraction(min(cache.get("pool_ratio") or [1]) * len(self.layers))
         cache["max_tokens"] = cache.get("max_tokens") or ceil(roomy / min(1, smallest_share))
         if cache.get("max_gpu_total_bytes") or self.capacity not in (None, cache["max_tokens"]):
