@@ -46,7 +46,7 @@ class Group:
 
     def slots(self, pages: Pages) -> NDArray[np.int64]:
         """The slot of each position in these blocks; negative in a hole."""
-        firsts = self.pool.physical[pages] * np.int64(self.slots_per_page)
+        firsts = self.pool.physical[pages].astype(np.int64) * self.slots_per_page
         slots = firsts.repeat(self.tokens_per_block)
         slots += self.slot_in_page[None].repeat(len(pages), axis=0).ravel()
         return slots

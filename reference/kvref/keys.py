@@ -60,13 +60,14 @@ def token_array(tokens: Tokens) -> TokenArray:
     return ids
 
 
-def encode(tokens: TokenArray, stop: int, symbols: Mapping[int, int], start: int = 0) -> bytearray:
+def encode(tokens: TokenArray, stop: int, symbols: Mapping[int, int], start: int = 0) -> memoryview:
     """What the prefix tree compares: these tokens, with a symbol where media begins."""
-    key = bytearray(memoryview(tokens)[start:stop])
+    # No caller may keep the result: `tokens` cannot grow while there is a view of it.
+    key = memoryview(tokens[start:stop]) if symbols else memoryview(tokens)[start:stop]
     for position, symbol in symbols.items():
         if start <= position < stop:
-            np.frombuffer(key, np.uint32)[position - start] = symbol
-    return key
+            key[position - start] = symbol
+    return key.cast("B")
 
 
 class MediaSymbols:

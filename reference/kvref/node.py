@@ -11,18 +11,17 @@ import numpy as np
 from kvref.keys import TOKEN_BYTES
 from kvref.pages import Pages
 
-Key = bytes | bytearray
+Key = bytes | bytearray | memoryview
 _by_first_block = attrgetter("first_block")
 
 
-def shared_tokens(part: Key, key: Key, offset: int = 0) -> int:
-    """How many of the leading tokens of `part` the key has, from this byte on."""
-    count = min(len(part), len(key) - offset) // TOKEN_BYTES
-    if key.startswith(memoryview(part)[: count * TOKEN_BYTES], offset):
+def shared_tokens(stored: bytes | bytearray, key: Key) -> int:
+    """How many leading tokens the two have in common."""
+    key = key[: len(stored)]
+    count = len(key) // TOKEN_BYTES
+    if stored.startswith(key):
         return count
-    ours = np.frombuffer(part, np.uint32, count)
-    theirs = np.frombuffer(key, np.uint32, count, offset)
-    return int((ours != theirs).argmax())
+    return int((np.frombuffer(stored, np.uint32, count) != np.frombuffer(key, np.uint32)).argmax())
 
 
 class Node:
@@ -64,7 +63,7 @@ class Node:
 
     def children_like(self, block: Key) -> Iterator[tuple[int, Node]]:
         """For each length, longest first, a child that shares that many tokens with `block`."""
-        index = bisect_left(self.children, block, key=_by_first_block)
+        index = bisect_left(self.children, bytes(block), key=_by_first_block)
         longest = 0
         for neighbour in self.children[max(0, index - 1) : index + 1]:
             if neighbour.first_block.startswith(block[:TOKEN_BYTES]):

@@ -34,7 +34,7 @@ class Placement:
         """The pages in these columns of the node are new to the tree."""
         pages = node.pages[group.index][columns]
         self._owners[group.index][pages] = node.number
-        self._blocks[group.index][pages] = node.start + columns
+        self._blocks[group.index][pages] = (node.start + columns).astype(np.int32)
         group.pool.cached[pages] = True
 
     def move(self, table: Pages, node: Node) -> None:

@@ -82,6 +82,6 @@ class Request:
             (hashes if len(tokens) == size else tail).append(digest)
         return hashes[first : length // size] + tail
 
-    def key(self, length: int, start: int = 0) -> bytearray:
+    def key(self, length: int, start: int = 0) -> memoryview:
         """What the prefix tree compares for the tokens at `[start, length)`."""
         return encode(self.tokens, length, self.symbols, start)

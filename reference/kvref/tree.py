@@ -87,15 +87,15 @@ class PrefixTree:
             self._tidy(root)
 
     def _follow(self, node: Node, key: Key) -> Path:
-        path, offset = [(node, node.blocks)], 0
-        while len(block := key[offset : offset + self._block_bytes]) == self._block_bytes:
-            if (child := node.child_starting_with(block)) is None:
+        path = [(node, node.blocks)]
+        while len(key) >= self._block_bytes:
+            if (child := node.child_starting_with(key[: self._block_bytes])) is None:
                 break
-            shared = shared_tokens(child.key, key, offset)
+            shared = shared_tokens(child.key, key)
             path.append((child, shared // self._tokens_per_block))
             if shared * TOKEN_BYTES < len(child.key):
                 break
-            node, offset = child, offset + len(child.key)
+            node, key = child, key[len(child.key) :]
         return path
 
     def _new_node(self, parent: Node, start: int, key: Key, pages: Pages) -> Node:

@@ -255,7 +255,7 @@ class _UpstreamMatcher(Matcher):
         children, size = node.children, self.groups[0].tokens_per_block * TOKEN_BYTES
         if matched == node.blocks and len(children) >= 32:
             return Matcher(self.groups, partial=False)._partial_blocks(node, matched, key)
-        wanted = key[(node.start + matched) * size :][:size]
+        wanted = bytes(key[(node.start + matched) * size :][:size])
         whole = len(wanted) == size and matched == node.blocks and node.child_starting_with(wanted)
         if whole and not self.partial and any(group.frees_blocks for group in self.groups):
             # A match of whole blocks is cut back to what a window or a state covers.
