@@ -32,13 +32,17 @@ def random_tokens(random: np.random.Generator, count: int) -> list[int]:
     return list(random.integers(_VOCABULARY, size=count).tolist())
 
 
-def full_cache(subject: Subject, block: int, pool: int, *, longest: int, requests: int) -> Timed:
-    """Its `pool` tokens are taken by distinct prompts, so that every allocation evicts."""
-    llm_args = {
-        "max_seq_len": longest,
-        "max_batch_size": requests,
-        "kv_cache_config": {"tokens_per_block": block, "max_tokens": pool},
-    }
+def full_cache(
+    subject: Subject, block: int, pool: int, *, longest: int, requests: int, copies: bool = True
+) -> Timed:
+    """Its `pool` tokens are taken by distinct prompts, so that every allocation evicts.
+
+    Without `copies` it is asked to reuse only whole blocks, so that no step needs a copy.
+    """
+    config = {"tokens_per_block": block, "max_tokens": pool}
+    if not copies and Capability.ENABLE_PARTIAL_REUSE in subject.declaration.capabilities:
+        config["enable_partial_reuse"] = False
+    llm_args = {"max_seq_len": longest, "max_batch_size": requests, "kv_cache_config": config}
     setup = Setup(llm_args, [Layer()], subject.options, books_only=True)
     cache: Timed
     if isinstance(subject.implementation, Timing):

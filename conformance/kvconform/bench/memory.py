@@ -11,6 +11,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Sequence
+from functools import partial
 
 from kvconform.bench.caches import FILLER_TOKENS, full_cache
 from kvconform.driver.errors import NoVerdict
@@ -50,10 +51,10 @@ def _in_use() -> int:
 
 def _measure(impl: str, pool: int, block: int) -> int:
     subject = load_subject(impl)
-    limits = {"longest": FILLER_TOKENS + 1, "requests": 1}
-    full_cache(subject, block, 2 * FILLER_TOKENS, **limits)  # What is made once is no block's.
+    filled = partial(full_cache, subject, block, longest=FILLER_TOKENS + 1, requests=1)
+    filled(2 * FILLER_TOKENS)  # What is made once is no block's.
     before = _in_use()
-    cache = full_cache(subject, block, pool, **limits)
+    cache = filled(pool)
     on_device: int = getattr(cache, "device_bytes_per_token", 0)
     return (_in_use() - before) * block // pool - on_device * block
 

@@ -87,10 +87,12 @@ class Stopwatch:
         """Run the plan, and pause after each round."""
         plan = self._plan
         longest = max(*plan.prompts, plan.longest_decode, FILLER_TOKENS) + 1
+        limits = {"longest": longest, "requests": DECODE_REQUESTS}
         # Each pass has caches of its own, since a pool's history changes what an eviction costs.
         for block, suffix in product(plan.block_sizes, ("", _WITH_SLOTS)):
+            # A row with slots includes the step's copies, and there are no tensors to copy.
             caches = {
-                name: full_cache(s, block, plan.pool, longest=longest, requests=DECODE_REQUESTS)
+                name: full_cache(s, block, plan.pool, **limits, copies=not suffix)
                 for name, s in self._subjects.items()
                 if block in plan.sizes_for(s)
             }
