@@ -53,7 +53,6 @@ PUBLIC_REPORTS = 144
 """How many faults restate one. docs/evidence.md lists the reports that none does."""
 
 ADVISORIES = {
-    "declares-little": {"EVICT-4"},
     "evicts-at-random": {"CONV-6", "EVICT-4"},
     "like-upstream": {"CONV-6", "PAGE-5", "SNAP-4"},
     "like-upstream-queued": {"CONV-6", "PAGE-5", "SNAP-4"},
@@ -134,6 +133,25 @@ def test_valid_variant_passes_a_case_of_every_second_script(name):
     missed = {finding.clause for result in results for finding in result.findings}
     assert missed <= ADVISORIES.get(name, set())
     assert {result.outcome for result in results if result.profile == "core"} >= {"passed"}
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param("random_walks[about=policies,block=16]", id="a lawful loss comes later"),
+        pytest.param("serving_walks[about=replicas]", id="a quirk applies later"),
+        pytest.param(
+            "under_conditions[commit_with_no_room_for_a_copy_of_the_tail,row=186]",
+            id="another page is lawfully lost",
+        ),
+        pytest.param(
+            "under_conditions[takeover_leaves_no_stale_continuation,row=259]",
+            id="the lookup was earlier",
+        ),
+    ],
+)
+def test_a_miss_with_a_lawful_cause_is_no_advisory(case):
+    assert run(VARIANTS["declares-little"], CASES[case]).outcome == "passed"
 
 
 def test_a_table_that_stops_growing_with_a_connector_fails_the_run(project):

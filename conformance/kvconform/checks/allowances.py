@@ -1,6 +1,7 @@
 """Every way in which the oracle excuses a backend, with the reason. None concerns contents."""
 
 from enum import Enum
+from functools import cached_property
 from typing import get_args
 
 from kvconform.protocol import Quirk, Traits
@@ -52,6 +53,15 @@ class Allowance(Enum):
     def __str__(self) -> str:
         return self.name.lower()
 
+    @cached_property
+    def is_quirk(self) -> bool:
+        return str(self) in get_args(Quirk)
+
+    @cached_property
+    def blame(self) -> int:
+        """Of the reasons for a miss, the lowest counts. One above 0 may give an advisory."""
+        return 2 if self is Allowance.NEEDLESS_EVICTION else int(self.is_quirk)
+
 
 class Allowances:
     """Those of one manager."""
@@ -60,18 +70,26 @@ class Allowances:
         self._quirks, self._eviction, self._notes = traits.quirks, traits.eviction, notes
 
     def has(self, allowance: Allowance) -> bool:
-        is_quirk = str(allowance) in get_args(Quirk)
-        return not is_quirk or self._quirks is None or str(allowance) in self._quirks
+        return not allowance.is_quirk or self._quirks is None or str(allowance) in self._quirks
 
     def use(self, allowance: Allowance, excused: Finding | None = None) -> bool:
         """The manager needs this allowance for what it has just done. False if it lacks it."""
         if not self.has(allowance):
             return False
+        self.count(allowance)
+        if advisory := self.advisory(allowance, excused):
+            self._notes.advise(advisory)
+        return True
+
+    def count(self, allowance: Allowance) -> None:
         self._notes.allowances[str(allowance)] += 1
-        if str(allowance) in get_args(Quirk) and self._quirks is None:
+
+    def advisory(self, allowance: Allowance, excused: Finding | None) -> Finding | None:
+        """What this manager is told if nothing else explains what it did."""
+        if allowance.is_quirk and self._quirks is None:
             message = f"the manager relies on the quirk `{allowance}`: {allowance.value}"
-            self._notes.advise(Finding("TRAIT-1", message, excused.details if excused else {}))
+            return Finding("TRAIT-1", message, excused.details if excused else {})
         if allowance is Allowance.NEEDLESS_EVICTION and excused and self._eviction != "leaf_lru":
             message = f"{excused.message}: they were dropped although their pages were not needed"
-            self._notes.advise(Finding("EVICT-4", message, excused.details))
-        return True
+            return Finding("EVICT-4", message, excused.details)
+        return None

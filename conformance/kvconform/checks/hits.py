@@ -1,10 +1,12 @@
 """Each hit and each probe, against the model and against each other."""
 
 from kvconform.checks.model.cache import CacheModel, Doubt
+from kvconform.checks.model.ledger import Page
 from kvconform.checks.model.lookup import PROBE, Lookup
 from kvconform.driver import events
 from kvconform.driver.errors import Violation
 from kvconform.driver.state import Prompt, Seq
+from kvconform.results import Finding
 
 
 class HitCheck:
@@ -88,13 +90,31 @@ class HitCheck:
             return
         least = lookup.least if floor is None else min(floor, lookup.least)
         self._count(is_exact=least == hit == lookup.most)
-        if hit >= least:
-            lookup.use_allowance(hit if floor is None else max(hit, lookup.least))
-        elif is_tight or self._may_have_evicted_unseen():
-            pages, upcoming = lookup.pages_for(lookup.least), len(self._attempts_by_step) + 1
-            self._model.doubts.append(Doubt(lookup.miss(hit, lookup.least), pages, upcoming))
+        is_in_doubt = is_tight or self._may_have_evicted_unseen()
+        if hit < least:
+            self._miss(lookup.miss(hit, lookup.least), lookup.pages_for(lookup.least), is_in_doubt)
+        elif excuse := lookup.excuse_for(hit if floor is None else max(hit, lookup.least)):
+            (allowance, length), allowances = excuse, self._model.allowances
+            allowances.count(allowance)
+            advisory = allowances.advisory(allowance, lookup.miss(hit, length).finding)
+            if advisory and floor is None:  # Or else the pages may have come after the lookup.
+                self._miss(advisory, lookup.pages_for(length), is_in_doubt)
+
+    def _miss(self, verdict: Violation | Finding, pages: list[Page], is_in_doubt: bool) -> None:
+        if is_in_doubt:
+            self._model.doubts.append(Doubt(verdict, pages, len(self._attempts_by_step) + 1))
         else:
-            raise lookup.miss(hit, lookup.least)
+            self._pronounce(verdict)
+
+    def _pronounce(self, verdict: Violation | Finding) -> None:
+        if isinstance(verdict, Violation):
+            raise verdict
+        self._model.notes.advise(verdict)
+
+    def _stands(self, doubt: Doubt) -> bool:
+        ledger = self._model.ledger
+        is_advisory = isinstance(doubt.verdict, Finding)
+        return all(map(ledger.is_expected if is_advisory else ledger.is_required, doubt.pages))
 
     def _count(self, *, is_exact: bool) -> None:
         for suffix in ("", "_after_eviction") if self._model.budget.has_been_short else ("",):
@@ -115,7 +135,8 @@ class HitCheck:
                 self._lower_floor(seq)
         self._attempts_seen = self._attempts_by_step[self._steps_seen]
         self._steps_seen += 1
-        model.doubts[:] = [d for d in model.doubts if all(map(model.ledger.is_required, d.pages))]
-        for doubt in model.doubts:
+        standing = list(filter(self._stands, model.doubts))
+        model.doubts[:] = [doubt for doubt in standing if doubt.reservations > self._steps_seen]
+        for doubt in standing:
             if doubt.reservations <= self._steps_seen:
-                raise doubt.violation
+                self._pronounce(doubt.verdict)

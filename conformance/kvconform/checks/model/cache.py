@@ -18,7 +18,7 @@ from kvconform.driver.errors import Violation
 from kvconform.driver.rules import Rule, blocks_for
 from kvconform.driver.state import Seq, State
 from kvconform.protocol import Reason
-from kvconform.results import Notes
+from kvconform.results import Finding, Notes
 
 
 @dataclass
@@ -39,7 +39,8 @@ class Holdings:
 class Doubt(NamedTuple):
     """A missed hit. The steps that carry the allocations so far tell if a page had been evicted."""
 
-    violation: Violation
+    verdict: Violation | Finding
+    """If none had been. A finding is an advisory."""
     pages: list[Page]
     reservations: int
     """How many reservations have to have run."""
@@ -120,8 +121,9 @@ class CacheModel:
                 self.maybe_copied.clear()
 
     def excuse_idle(self, allowance: Allowance) -> None:
-        if required := self.ledger.must_hit.keys() - self.ledger.excused.keys():
-            self.ledger.excuse(required - self.surely_held(), allowance)
+        ledger = self.ledger
+        if required := {p for p in ledger.must_hit if not ledger.is_excused_by(p, allowance)}:
+            ledger.excuse(required - self.surely_held(), allowance)
 
     def has_room_for_copies(self) -> bool:
         usages = (self.state.polled[group.pool] for group in self.state.layout.groups)
@@ -326,4 +328,4 @@ class CacheModel:
         if self.allowances.has(Allowance.ONE_SNAPSHOT_A_BLOCK):
             for earlier, later in permutations(snapshots, 2):
                 if later.keys[: len(earlier.keys)] == earlier.keys:
-                    self.ledger.excused[Page(earlier, group)] = Allowance.ONE_SNAPSHOT_A_BLOCK
+                    self.ledger.excuse_alone(Page(earlier, group), Allowance.ONE_SNAPSHOT_A_BLOCK)

@@ -104,7 +104,7 @@ class ConversationModel:
                 if not (is_longer and (other in held or other in ledger.listed)):
                     ledger.must_hit.pop(other, None)
                 elif other not in held and not self._is_exact:
-                    ledger.excused.setdefault(other, Allowance.INEXACT_RECORD)
+                    ledger.excuse_alone(other, Allowance.INEXACT_RECORD)
         wanted = ledger.listed.union(*(other.perhaps for other in self._live_records()))
         for page, index in record.listed.items() if self._is_exact else ():
             related = [Page(block, page.group) for block in page.block.siblings()]

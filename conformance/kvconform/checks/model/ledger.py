@@ -96,15 +96,25 @@ class Ledger:
     def is_required(self, page: Page) -> bool:
         return page in self.must_hit and page not in self.excused
 
+    def is_expected(self, page: Page) -> bool:
+        """Whether it is required, or its loss may at least be an advisory."""
+        return page in self.must_hit and (page not in self.excused or self.excused[page].blame > 0)
+
+    def is_excused_by(self, page: Page, allowance: Allowance) -> bool:
+        """By that one, or by one that blames the manager no more."""
+        return page in self.excused and self.excused[page].blame <= allowance.blame
+
     def evict(self, pages: Iterable[Page]) -> None:
         for page in self._with_dependents(pages):
             self.must_hit.pop(page, None)
 
     def excuse(self, pages: Iterable[Page], allowance: Allowance) -> None:
         for page in self._with_dependents(pages):
-            # Any other reason goes before that one, which gives an advisory.
-            if self.excused.get(page) in (None, Allowance.NEEDLESS_EVICTION):
-                self.excused[page] = allowance
+            self.excuse_alone(page, allowance)
+
+    def excuse_alone(self, page: Page, allowance: Allowance) -> None:
+        if not self.is_excused_by(page, allowance):
+            self.excused[page] = allowance
 
     def clear(self, lora_id: int | None) -> None:
         """Nothing is required any more. Given a LoRA id, the pages of other scopes may stay."""

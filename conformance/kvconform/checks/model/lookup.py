@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import takewhile
 
 import numpy as np
 
@@ -99,22 +100,25 @@ class Lookup:
             violation.finding.details["committed"] = f"by {who}, after step {step}"
         return violation
 
-    def use_allowance(self, hit: int) -> None:
-        """Counts the one that excuses this hit, if it needs one."""
-        for length in _lengths(self._strict):
-            if length <= hit:
-                return
-            if self._is_sought(length):
-                if allowance := self._excuse(length) or self._why_missing(hit, length):
-                    self._model.allowances.use(allowance, self.miss(hit, length).finding)
-                return
+    def excuse_for(self, hit: int) -> tuple[Allowance, int] | None:
+        """The allowance that this hit needs, if any, and the length that it misses for that.
 
-    def _why_missing(self, hit: int, length: int) -> Allowance | None:
-        """What excuses the first page after the hit, or else any other that this length needs."""
+        A lawful loss of the end does not hide a needless one of what follows the hit.
+        """
+        missed = takewhile(lambda length: length > hit, _lengths(self._strict))
+        lengths = list(filter(self._is_sought, missed))
+        excuses = [
+            (why, n) for n in lengths[:1] + lengths[-1:] if (why := self._why_missed(hit, n))
+        ]
+        return max(excuses, key=lambda excuse: excuse[0].blame, default=None)
+
+    def _why_missed(self, hit: int, length: int) -> Allowance | None:
+        """Any one reason is enough. Among equals, that of the first page after the hit counts."""
         excused, first = self._model.ledger.excused, hit // self._settings.block
         pages = [page for page in self.pages_for(length) if page in excused]
         pages.sort(key=lambda page: (page.block.index < first, page.block.index))
-        return excused[pages[0]] if pages else None
+        reasons = filter(None, [self._excuse(length), *(excused[page] for page in pages)])
+        return min(reasons, key=lambda reason: reason.blame, default=None)
 
     def pages_for(self, length: int) -> list[Page]:
         """The committed pages from which a hit of this length could be served."""
