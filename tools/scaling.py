@@ -149,6 +149,11 @@ def slowdowns(build: Callable[[int], Server]) -> dict[str, float]:
     return {operation: median(large[operation]) / median(small[operation]) for operation in small}
 
 
+def slowdown_of(job: Callable[[int], float], size: int) -> float:
+    """The sizes take turns, as a machine's own speed may change by more than the limit."""
+    return median(job(10 * size) / job(size) for _ in range(3))
+
+
 def footprints(requests: int) -> list[int]:
     """The peak resident KiB after each tenth of the requests. Each abandons a conversation."""
     server, peaks = Server(2**16, 0, prefix=64, chats=True), []
@@ -171,7 +176,7 @@ def main() -> int:
         print(f"{what}: {', '.join(f'{name} {ratio:.2f}x' for name, ratio in ratios.items())}")
         worst = max(worst, *ratios.values())
     for what, (job, size) in JOBS.items():
-        print(f"{what}: {(ratio := job(10 * size) / job(size)):.2f}x")
+        print(f"{what}: {(ratio := slowdown_of(job, size)):.2f}x")
         worst = max(worst, ratio)
     return int(worst > 2 or peaks[-1] > 1.05 * peaks[0])
 
