@@ -25,6 +25,7 @@ def test_every_operation_of_every_implementation_has_a_row(project):
             16,
         )
         assert 0 < row["quartiles"][0] <= row["microseconds"] <= row["quartiles"][1]
+    assert len({row["samples"] for row in rows.values() if row["tokens"] == 64}) == 1
     assert (rows["kvref", "cold"]["direct"], rows["mine", "cold"]["direct"]) == (True, False)
     assert rows["mine", "cached"]["reused_tokens"] == 63
     # A hit inside a block would need a copy, which a cache without tensors cannot issue.

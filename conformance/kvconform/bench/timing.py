@@ -118,9 +118,12 @@ class Stopwatch:
         prefill = getattr(cache, f"prefill{suffix}")
         probe, cached = cold._replace(operation="probe"), cold._replace(operation=f"cached{suffix}")
         self._sample(cold, prefill, "cold", prompt.copy())
-        self._sample(cold._replace(operation="release"), cache.release, "cold")
-        if self._sample(probe, cache.probe, prompt.copy()) is None:
-            del self.samples[probe]
+        if suffix:
+            guarded("release", cache.release, "cold")
+        else:
+            self._sample(cold._replace(operation="release"), cache.release, "cold")
+            if self._sample(probe, cache.probe, prompt.copy()) is None:
+                del self.samples[probe]
         hit = self._sample(cached, prefill, "cached", prompt.copy())
         self.hits[cached] = min(hit, self.hits.get(cached, hit))
         guarded("release", cache.release, "cached")
