@@ -154,6 +154,14 @@ def test_a_miss_with_a_lawful_cause_is_no_advisory(case):
     assert run(VARIANTS["declares-little"], CASES[case]).outcome == "passed"
 
 
+@pytest.mark.parametrize("eviction", ["leaf_lru", "by_use"])
+def test_a_manager_that_drops_whole_leaves_gets_no_advisory_for_it(eviction):
+    fault = FAULTS["cache-is-emptied-without-an-order"]
+    manager = type("DropsLeaves", (fault.manager,), {"declares": {"eviction": eviction}})
+    result = run(replace(fault, manager=manager), CASES[fault.case])
+    assert result.outcome == "passed"
+
+
 def test_a_table_that_stops_growing_with_a_connector_fails_the_run(project):
     project.adapter("""
         def __init__(self, setup):

@@ -89,7 +89,8 @@ class Allowances:
         if allowance.is_quirk and self._quirks is None:
             message = f"the manager relies on the quirk `{allowance}`: {allowance.value}"
             return Finding("TRAIT-1", message, excused.details if excused else {})
-        if allowance is Allowance.NEEDLESS_EVICTION and excused and self._eviction != "leaf_lru":
+        drops_leaves = self._eviction in ("leaf_lru", "by_use")
+        if allowance is Allowance.NEEDLESS_EVICTION and excused and not drops_leaves:
             message = f"{excused.message}: they were dropped although their pages were not needed"
             return Finding("EVICT-4", message, excused.details)
         return None
