@@ -99,7 +99,7 @@ class CacheModel:
             case events.Computed(seq) | events.Accepted(seq) if seq in self.live and not seq.drafts:
                 self._commit(seq, commits.on_computed(self.settings, seq))
             case events.LoadEnded(seq, span) if seq.weights == self.state.weights_of(seq.scope):
-                self._allow(seq, range(span.stop))
+                self._allow(seq, range(span.stop), with_tail=True)
             case events.Reverted(granted):
                 for seq in granted:
                     self._reverted(seq)
@@ -221,10 +221,14 @@ class CacheModel:
                 pages = self.ledger.pages(self.ledger.chain(seq.scope, seq.keys[: seq.position]))
                 self.ledger.excuse(set(pages) - self.surely_held(), Allowance.DROPS_PREEMPTED)
 
-    def _allow(self, seq: Seq, span: range) -> None:
-        """Allow hits on the whole blocks of a span that a request loads or is about to compute."""
+    def _allow(self, seq: Seq, span: range, *, with_tail: bool = False) -> None:
+        """Allow hits on the whole blocks of a span that a request loads or is about to compute.
+
+        Once it has loaded them, a release may commit the partial block after them too.
+        """
         size = self.settings.block
-        blocks = self.ledger.chain(seq.scope, seq.keys[: span.stop // size * size])
+        end = span.stop if with_tail else span.stop // size * size
+        blocks = self.ledger.chain(seq.scope, seq.keys[:end])
         for page in self.ledger.pages(blocks[span.start // size :] if self.settings.reuse else ()):
             self._may_hit(seq, page)
 
