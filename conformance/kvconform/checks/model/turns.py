@@ -16,6 +16,7 @@ class Turns:
         self._undecided: dict[Seq, set[Seq]] = {}
         """Each with the requests that may have become the turn before it."""
         self._told_early: set[Seq] = set()
+        self._begun_again: set[Seq] = set()
         self._active: dict[Seq, bool] = {}
         """The turns in prefill, and whether the manager surely takes each for one."""
         self.overlaps: list[Seq] = []
@@ -46,8 +47,10 @@ class Turns:
                     self._attempt(seq)
             case events.Released(seq):
                 self._end(seq)
-            case events.Emptied() if self._active:  # A turn that begins again may cease to be one.
+            case events.Emptied() if self._active or self._undecided:
+                # A turn that begins again may cease to be one.
                 self._active, self.is_certain = dict.fromkeys(self._active, False), False
+                self._begun_again.update(self._undecided)
             case events.ConversationClosed(name):
                 self._active = {s: sure for s, sure in self._active.items() if _of(s) != name}
 
@@ -78,7 +81,7 @@ class Turns:
             self.overlaps.append(seq)
             self.optional_warnings -= 1
         else:
-            self._active[seq] = not rivals
+            self._active[seq] = not rivals and seq not in self._begun_again
             self.is_certain &= not rivals
 
     def _end(self, seq: Seq) -> None:
