@@ -154,6 +154,12 @@ def test_a_miss_with_a_lawful_cause_is_no_advisory(case):
     assert run(VARIANTS["declares-little"], CASES[case]).outcome == "passed"
 
 
+def test_an_idle_connector_may_change_which_random_victims_go():
+    story = "forks_go_their_own_ways,shape=deepseek-v4,edge=-1,policy=per_request"
+    case = CASES[f"idle_connector_changes_nothing[{story}]"]
+    assert run(VARIANTS["evicts-at-random"], case).outcome == "passed"
+
+
 @pytest.mark.parametrize("eviction", ["leaf_lru", "by_use"])
 def test_a_manager_that_drops_whole_leaves_gets_no_advisory_for_it(eviction):
     fault = FAULTS["cache-is-emptied-without-an-order"]

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
+from typing import NamedTuple
 from zlib import crc32
 
 from kvconform.driver.events import Measured
@@ -44,16 +45,24 @@ def _with_idle_connector(workload: Case, name: str) -> Case:
     )
 
 
-def _steps(workload: Case, sim: Sim) -> list[object]:
-    """For each step, what was granted and how many pages of each pool were in use."""
-    steps: list[object] = []
+class _Step(NamedTuple):
+    granted: dict[str, range]
+    in_use: list[int]
+    may_hit_otherwise: bool
+    """Without an order of eviction, two runs may have kept different prefixes by now."""
+
+
+def _steps(workload: Case, sim: Sim) -> list[_Step]:
+    steps: list[_Step] = []
+    is_unordered = sim.driver.settings.traits.eviction == "unspecified"
 
     def observe(event: Measured) -> None:
         if event.step is not None:
             granted = {seq.name: span for seq, span in event.step.items()}
             # With a connector, the pages of a request that ended in this step may come back later.
             usages = () if sim.driver.ended_in_step else event.usages
-            steps.append((granted, [usage.in_use for usage in usages]))
+            in_use = [usage.in_use for usage in usages]
+            steps.append(_Step(granted, in_use, is_unordered and sim.model.budget.may_have_evicted))
 
     sim.driver.watch(observe)
     workload.script(sim)
@@ -63,7 +72,10 @@ def _steps(workload: Case, sim: Sim) -> list[object]:
 def _compare(workload: Case, sim: Sim) -> None:
     with sim.sibling(connector=False) as plain:
         baseline = _steps(workload, plain)
-    for number, (found, expected) in enumerate(zip_longest(_steps(workload, sim), baseline), 1):
+    for number, (ours, theirs) in enumerate(zip_longest(_steps(workload, sim), baseline), 1):
+        if ours and theirs and ours.may_hit_otherwise and ours.granted != theirs.granted:
+            return
+        found, expected = (step and (step.granted, step.in_use) for step in (ours, theirs))
         sim.expect(
             "CONN-1",
             found == expected,

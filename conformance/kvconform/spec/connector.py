@@ -13,7 +13,8 @@ CONNECTORS = Chapter(
             "connector",
             "A connector that matches nothing changes nothing: each step has the same block "
             "counts and hits as without one. After an external match too, the table grows at "
-            "every block boundary.",
+            "every block boundary. Under `eviction=unspecified`, hits may differ after an "
+            "eviction.",
             "Attaching a connector switches engines to code paths that few tests reach.",
         ),
         Clause(
