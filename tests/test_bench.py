@@ -29,9 +29,8 @@ def test_every_operation_of_every_implementation_has_a_row(project):
     assert (rows["kvref", "cold"]["direct"], rows["mine", "cold"]["direct"]) == (True, False)
     assert rows["mine", "cached"]["reused_tokens"] == 63
     # A hit inside a block would need a copy, which a cache without tensors cannot issue.
-    assert [rows[impl, "cached_with_slots"]["reused_tokens"] for impl in ("kvref", "mine")] == [
-        48
-    ] * 2
+    for impl in "kvref", "mine":
+        assert rows[impl, "cached_with_slots"]["reused_tokens"] == 48
     assert [row["tokens"] for row in results["floor"]] == [64]
     # No cache that compares tokens exactly can take less than they do.
     assert [row["bytes_per_block"] > 16 * 4 for row in results["memory"]] == [True, True]

@@ -163,8 +163,8 @@ EVICTION = Chapter(
     "Eviction order",
     "The order of eviction is a backend's own choice. EVICT-1 to EVICT-3 bind only a manager that "
     "declares the trait `eviction=lru`, or, for EVICT-1 and EVICT-3, `leaf_lru`. Under `by_use`, "
-    "EVICT-1 binds it where requests do not overlap. Those two drop whole leaves, so EVICT-4 does "
-    "not bind them.",
+    "EVICT-1 binds it where requests do not overlap. EVICT-4 binds neither `leaf_lru` nor "
+    "`by_use`, which drop whole leaves.",
     (
         Clause(
             "EVICT-1",
