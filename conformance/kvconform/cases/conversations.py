@@ -12,6 +12,7 @@ from kvconform.driver.state import Seq
 from kvconform.ops.cache import CloseConversation
 from kvconform.ops.steps import Reserve, Run
 from kvconform.protocol import Capability, Reason, Scope
+from kvconform.sim.premises import Premise
 from kvconform.sim.sim import Sim
 
 NEEDS = [Capability.REUSE, Capability.POLICIES, Capability.CONVERSATIONS]
@@ -215,7 +216,10 @@ def closing_releases_every_record(sim: Sim, active: bool) -> None:
         sim.do(CloseConversation(chat))
     if Capability.PROBE in sim.driver.capabilities:
         with sim.blame("CONV-7", "CONV-3"):
-            sim.expect_equal("CONV-7", "a probe of the last turn", sim.probe(second.tokens), 0)
+            matched = sim.probe(second.tokens)
+        is_only_recorded = sim.meets(Premise.COMPUTED_ONCE, Premise.NO_CONNECTOR)
+        if is_only_recorded and sim.meets(Premise.WINDOW, Premise.NO_EVICTION):
+            sim.expect_equal("CONV-7", "a probe of the last turn", matched, 0)
     sim.advance(*pending)
     look_at(sim, first, second, bystander, take_turn(sim, "afresh", None), *pending)
 

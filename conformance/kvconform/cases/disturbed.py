@@ -1,4 +1,4 @@
-"""A `Sim` that tells a story under conditions. The story is the same, and the checks judge it."""
+"""A `Sim` that tells a story under conditions. Its steps and its expectations stay."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -18,6 +18,7 @@ from kvconform.ops.steps import Reserve, Revert, Run, Step, advance
 from kvconform.ops.transfers import Transfer
 from kvconform.protocol import Reason, Scope
 from kvconform.sim.loop import Loop
+from kvconform.sim.premises import Premise
 from kvconform.sim.sim import Sim
 
 _MOST_DISTURBANCES = 8
@@ -69,13 +70,23 @@ class Disturbed(Sim):
             if rounds == 2:
                 break
 
-    def expect(
-        self, clause: str, holds: object, message: str, gist: str = "", **details: object
-    ) -> None:
-        """A story's own expectations are for the conditions that it was written in."""
-
-    def expect_hit(self, clause: str, seq: Seq, least: int, most: int | None = None) -> None:
-        """As `expect`."""
+    def meets(self, *premises: Premise) -> bool:
+        conditions, config = self._conditions, self.config
+        has_window = any(layer.kind == "window" for layer in config.layers)
+        is_computed_again = (
+            conditions.duplicate
+            or conditions.prefix == "prefill-server"
+            or conditions.disturbance in ("preempted", "squeezed")
+        )
+        holds = {
+            Premise.NO_EVICTION: not self.model.budget.may_have_evicted,
+            Premise.COMPUTED_ONCE: not is_computed_again,
+            Premise.NO_CONNECTOR: not (config.connector or config.store),
+            Premise.FULL_ATTENTION: not (has_window or config.has_state),
+            Premise.WINDOW: has_window and not config.has_state,
+            Premise.STATE: config.has_state,
+        }
+        return all(holds[premise] for premise in premises)
 
     def filler(self, blocks: int) -> Seq | None:
         with self.telling(False):

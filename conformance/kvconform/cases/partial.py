@@ -3,6 +3,7 @@
 from kvconform.cases.registry import ON_OFF, WIDE_BLOCKS, case, reaches
 from kvconform.configs import POLICIES
 from kvconform.protocol import Capability
+from kvconform.sim.premises import Premise
 from kvconform.sim.sim import Sim
 
 PARTIAL = [Capability.REUSE, Capability.PARTIAL_REUSE]
@@ -124,7 +125,8 @@ def hits_end_on_boundaries_without_partial_reuse(sim: Sim, at: str) -> None:
 def busy_block_is_not_copied(sim: Sim) -> None:
     alice = sim.prefill("alice", sim.tokens(blocks=2))
     bob = sim.prefill("bob", alice.tokens[: sim.block + 2] + sim.tokens(2))
-    sim.expect_hit("PART-3", bob, 0, sim.block)
+    if sim.meets(Premise.COMPUTED_ONCE):
+        sim.expect_hit("PART-3", bob, 0, sim.block)
     sim.decode(alice, bob)
 
 
@@ -135,8 +137,13 @@ def idle_block_is_taken_over(sim: Sim, extra: int) -> None:
     pages = sim.driver.pages(alice)
     sim.finish(alice)
     bob = sim.prefill("bob", alice.tokens[: sim.block + 2] + sim.tokens(1))
-    sim.expect_hit("PART-3", bob, sim.block + 2)
-    sim.expect_equal("PART-3", "bob's table", sim.driver.pages(bob), pages)
+    settings = sim.driver.settings
+    is_idle = sim.meets(Premise.COMPUTED_ONCE, Premise.NO_CONNECTOR)
+    if settings.partial and is_idle and sim.meets(Premise.NO_EVICTION, Premise.FULL_ATTENTION):
+        sim.expect_hit("PART-3", bob, sim.block + 2)
+        # A minimum snapshot caches a copy of the tail, and a tier gives a page another place.
+        if not (settings.min_snapshot or sim.config.has_tiers):
+            sim.expect_equal("PART-3", "bob's table", sim.driver.pages(bob), pages)
     sim.serve("alice-again", alice.tokens + sim.tokens(1))
 
 

@@ -5,6 +5,7 @@ from kvconform.configs import POLICIES
 from kvconform.driver.state import Seq
 from kvconform.ops.steps import Revert
 from kvconform.protocol import Capability
+from kvconform.sim.premises import Premise
 from kvconform.sim.sim import VOCABULARY, Sim
 
 REUSE = [Capability.REUSE]
@@ -16,7 +17,9 @@ def repeated_prompt_hits(sim: Sim, edge: int) -> None:
     prompt = sim.tokens(edge, blocks=3)
     sim.serve("alice", prompt)
     bob = sim.prefill("bob", prompt)
-    sim.expect_hit("REUSE-3", bob, (len(prompt) - 1) // sim.block * sim.block, len(prompt) - 1)
+    if sim.meets(Premise.NO_EVICTION, Premise.FULL_ATTENTION):
+        whole = (len(prompt) - 1) // sim.block * sim.block
+        sim.expect_hit("REUSE-3", bob, whole, len(prompt) - 1)
     sim.decode(bob, steps=2)
 
 
@@ -111,10 +114,17 @@ def padding_is_not_a_token(sim: Sim) -> None:
 
 
 def _expect_shared_stem(sim: Sim, first: Seq, other: Seq) -> None:
-    if sim.driver.layout.traits.has_pages:
-        shared = sim.required_hit(2 * sim.block) // sim.block
-        tables = (sim.driver.pages(seq)[:shared] for seq in (other, first))
-        sim.expect_equal("REUSE-5", f"{other}'s table", *tables)
+    """Both have the same pages for as much of the stem as both have hit."""
+    driver = sim.driver
+    if not (driver.layout.traits.has_pages and sim.meets(Premise.COMPUTED_ONCE)):
+        return
+    if sim.config.store:  # A hit may have been loaded into pages of the request's own.
+        return
+    shared = min(2 * sim.block, first.local_hit, other.local_hit) // sim.block
+    for group, rule in enumerate(driver.rules):
+        if rule.keeps_all:
+            tables = (driver.pages(seq, group)[:shared] for seq in (other, first))
+            sim.expect_equal("REUSE-5", f"{other}'s table", *tables)
 
 
 @reaches("hit on a live request", "eviction")

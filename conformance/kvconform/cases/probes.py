@@ -4,6 +4,7 @@ from kvconform.cases.registry import BLOCKS, ON_OFF, WIDE_BLOCKS, case, reaches
 from kvconform.cases.scopes import image
 from kvconform.configs import POLICIES
 from kvconform.protocol import Capability, Scope
+from kvconform.sim.premises import Premise
 from kvconform.sim.sim import Sim
 
 PROBE = [Capability.REUSE, Capability.PROBE]
@@ -22,7 +23,9 @@ def probe_predicts_admission(sim: Sim) -> None:
 @case("PROBE-1", "REUSE-3", needs=PROBE, block=BLOCKS)
 def probe_counts_every_token_it_is_given(sim: Sim) -> None:
     prompt = sim.serve("alice", sim.tokens(blocks=2)).tokens
-    sim.expect_equal("REUSE-3", "a probe of the prompt", sim.probe(prompt), len(prompt))
+    matched = sim.probe(prompt)
+    if sim.meets(Premise.NO_EVICTION, Premise.FULL_ATTENTION):
+        sim.expect_equal("REUSE-3", "a probe of the prompt", matched, len(prompt))
     sim.expect_equal("REUSE-1", "a probe of no tokens", sim.probe([]), 0)
 
 

@@ -6,6 +6,7 @@ from kvconform.cases.registry import BLOCKS, EDGES, ON_OFF, case, reaches
 from kvconform.configs import POLICIES
 from kvconform.ops.steps import Append
 from kvconform.protocol import Capability, Media, Scope
+from kvconform.sim.premises import Premise
 from kvconform.sim.sim import Sim
 
 LORA, SALT, MEDIA = (
@@ -93,7 +94,9 @@ def _fresh(scope: Scope) -> Scope:
 def near_scopes_share_only_when_equal(sim: Sim, scopes: str) -> None:
     prompt = sim.tokens(2, blocks=2)
     for index, scope in enumerate(NEAR_SCOPES[scopes]):
-        sim.expect_hit("SCOPE-1", sim.serve(f"first-{index}", prompt, scope=scope), 0)
+        first = sim.serve(f"first-{index}", prompt, scope=scope)
+        if sim.meets(Premise.COMPUTED_ONCE):
+            sim.expect_hit("SCOPE-1", first, 0)
     for index, scope in enumerate(NEAR_SCOPES[scopes]):
         sim.serve(f"again-{index}", prompt, scope=_fresh(scope))
 

@@ -6,6 +6,7 @@ from kvconform.cases.registry import DELAYED_POLICIES, EDGES, ON_OFF, case, reac
 from kvconform.configs import POLICIES
 from kvconform.ops.steps import Reserve, Run
 from kvconform.protocol import Capability
+from kvconform.sim.premises import Premise
 from kvconform.sim.sim import Sim
 
 NEEDS = [Capability.REUSE, Capability.POLICIES]
@@ -26,9 +27,9 @@ state_case = partial(case, needs=NEEDS, shape="mamba-hybrid")
 )
 def shorter_prefix_has_no_window(sim: Sim, edge: int) -> None:
     prompt = sim.serve("alice", sim.tokens(edge, blocks=8)).tokens
-    sim.expect_hit(
-        "SNAP-1", sim.serve("half", prompt[: 4 * sim.block] + sim.tokens(1)), 0, 2 * sim.block
-    )
+    half = sim.serve("half", prompt[: 4 * sim.block] + sim.tokens(1))
+    if sim.meets(Premise.WINDOW, Premise.COMPUTED_ONCE, Premise.NO_CONNECTOR):
+        sim.expect_hit("SNAP-1", half, 0, 2 * sim.block)
     sim.serve("repeat", prompt)
     sim.decode(sim.prefill("longer", prompt + sim.tokens(2)))
 
@@ -93,8 +94,10 @@ def third_prompt_hits_where_two_have_forked(sim: Sim, edge: int) -> None:
     stem = sim.tokens(edge, blocks=3)
     sim.serve("alice", stem + sim.tokens(blocks=2))
     bob, carol = (sim.serve(name, stem + sim.tokens(blocks=2)) for name in ("bob", "carol"))
-    sim.expect_hit("SNAP-2", bob, 0)
-    sim.expect_hit("SNAP-3", carol, 3 * sim.block, len(stem))
+    if sim.meets(Premise.STATE, Premise.COMPUTED_ONCE, Premise.NO_CONNECTOR):
+        sim.expect_hit("SNAP-2", bob, 0)
+        if sim.meets(Premise.NO_EVICTION):
+            sim.expect_hit("SNAP-3", carol, 3 * sim.block, len(stem))
 
 
 @reaches("warning")
@@ -117,6 +120,8 @@ def overriding_the_policy_gives_a_warning(sim: Sim) -> None:
 def final_chunk_of_a_prefill_server_is_moved(sim: Sim) -> None:
     alice = sim.prefill("alice", sim.tokens(sim.block // 2, blocks=1), prefill_only=True)
     copies = sum(usage.cached for usage in sim.driver.usage())
-    sim.expect_equal("SNAP-5", "the count of cached pages that alice does not hold", copies, 0)
+    is_alone = sim.meets(Premise.NO_EVICTION, Premise.COMPUTED_ONCE) and not sim.config.has_tiers
+    if is_alone and sim.meets(Premise.FULL_ATTENTION):
+        sim.expect_equal("SNAP-5", "the count of cached pages that alice does not hold", copies, 0)
     sim.finish(alice)
     sim.decode(sim.prefill("bob", alice.tokens + sim.tokens(1)))

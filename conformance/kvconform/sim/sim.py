@@ -30,6 +30,7 @@ from kvconform.ops.transfers import Transfer
 from kvconform.protocol import Capability, Reason
 from kvconform.sim.leaks import name_lost_pages
 from kvconform.sim.loop import Failure, Loop
+from kvconform.sim.premises import Premise
 
 VOCABULARY = 262_147
 """A prime, about as large as the largest vocabularies in use."""
@@ -307,6 +308,10 @@ class Sim:
             if violation.finding.clause in instead_of:
                 violation.finding = replace(violation.finding, clause=clause)
             raise
+
+    def meets(self, *premises: Premise) -> bool:
+        """Whether an expectation that rests on these applies. A story is written to meet them."""
+        return True
 
     def expect(
         self, clause: str, holds: object, message: str, gist: str = "", **details: object
