@@ -68,6 +68,7 @@ FORMS: dict[str, tuple[Capability, dict[str, Any]]] = {
     "float16": (Capability.DTYPE, {"dtype": "float16"}),
     "bfloat16": (Capability.DTYPE, {"dtype": "bfloat16"}),
     "ranks": (Capability.RANKS, {"ranks": 2}),
+    "scales": (Capability.SCALES, {"scales": True}),
 }
 """The ways in which KV can lie in a backend's tensors, with the parameters that choose each."""
 
@@ -116,6 +117,8 @@ def take_config(arguments: dict[str, Any], layers: tuple[Layer, ...] = ()) -> Co
             section[key] = value
     shape, snapshots = arguments.pop("shape", "llama"), arguments.pop("snapshots", "usual")
     layers = layers or SHAPES[shape](cache["tokens_per_block"])
+    if arguments.pop("scales", False):
+        layers = tuple(replace(layer, scales=True) for layer in layers)
     if any(layer.kind == "recurrent" for layer in layers):
         cache["mamba_state_config"] = SNAPSHOTS[snapshots](cache["tokens_per_block"])
     if arguments.pop("uneven", False):

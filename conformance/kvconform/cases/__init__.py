@@ -32,6 +32,8 @@ _CHAPTERS = (
     "weights",
     "replicas",
     "disaggregation",
+    "forms",
+    "max_tokens",
     "capabilities",
 )
 

@@ -3,7 +3,7 @@
 from functools import partial
 
 from kvconform.cases.registry import EDGES, ON_OFF, case, reaches
-from kvconform.configs import FORMS, POLICIES
+from kvconform.configs import POLICIES
 from kvconform.ops.requests import Reset, Suspend
 from kvconform.protocol import Capability
 from kvconform.sim.sim import Sim
@@ -203,24 +203,3 @@ def lower_tier_stays_within_its_quota(sim: Sim) -> None:
     sim.expect(
         "CALL-3", pages <= most, "a tier is larger than its quota", expected=most, found=pages
     )
-
-
-@reaches("hit")
-def pages_move_whole_in_every_form(sim: Sim, form: str) -> None:
-    """A prefix goes down to any lower tier, comes up again, and has its last block copied."""
-    prompt = sim.serve("alice", sim.tokens(2, blocks=3)).tokens
-    sim.serve("bob", prompt[:-1] + sim.tokens(2))
-    sim.overwrite_idle_memory()
-    sim.serve("carol", prompt + sim.tokens(1))
-
-
-for _form, (_capability, _parameters) in FORMS.items():
-    case(
-        "KV-1",
-        needs=[Capability.REUSE, _capability],
-        form=[_form],
-        host=[0, 64],
-        disk=[0, 64],
-        pages=8,
-        **_parameters,
-    )(pages_move_whole_in_every_form)

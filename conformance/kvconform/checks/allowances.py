@@ -20,6 +20,7 @@ class Allowance(Enum):
 
     # Reports that are not checked.
     UNCOUNTED_STEP = "A step that was abandoned, skipped ahead or met a failed load may not count."
+    PAGES_FOR_MAX_TOKENS = "The pages for `max_tokens` may count when they are taken, or when used."
     PARTIAL_BLOCK_EVENTS = "Events need not tell of partial blocks."
 
     # Traits.

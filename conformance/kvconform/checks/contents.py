@@ -14,6 +14,7 @@ from kvconform.results import Timeline
 
 _Ending = events.Released | events.Requeueing | events.Suspended
 _MOST_SLOTS_KEPT = 2**20
+_PLANES = "keys", "values", "scales of keys", "scales of values"
 
 
 def _slots_in(entry: Entry) -> int:
@@ -108,7 +109,7 @@ class ContentCheck:
             clause,
             message,
             request=f"{seq}, with {len(seq.tokens)} tokens, of which it reused {seq.hit}",
-            position=f"{position} (layer {plane[0]}, {('keys', 'values')[plane[1]]}, "
+            position=f"{position} (layer {plane[0]}, {_PLANES[plane[1]]}, "
             f"page {page}, offset {offset}), read in step {step}",
             expected=expected or f"KV for its tokens [0, {position + 1})",
             found=found or f"{int(read.found[plane][index] ^ mask):#018x}, which no {who} wrote",

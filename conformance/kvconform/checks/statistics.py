@@ -12,7 +12,7 @@ from kvconform.driver.state import Seq
 
 _PER_REQUEST = ("reused_blocks", "missed_blocks", "alloc_blocks")
 _QUIRKS = Allowance.LAST_PROMPT_TOKEN, Allowance.COPY_COUNTS_AT_ONCE, Allowance.LATE_COPY_IS_A_MISS
-_Heard = events.Change | events.Abandoned | events.Counted
+_Heard = events.Change | events.Admitted | events.Abandoned | events.Counted
 _Counts = dict[Seq | None, Counter[str]]
 """By request, and under `None` for all together."""
 
@@ -42,6 +42,8 @@ class StatsCheck:
                 pass
             case events.Abandoned() | events.SkippingAhead() | events.Requeueing(has_wrong_kv=True):
                 self._has_lost_count = self._model.allowances.use(Allowance.UNCOUNTED_STEP)
+            case events.Admitted(seq) if seq.longest:
+                self._has_lost_count = self._model.allowances.use(Allowance.PAGES_FOR_MAX_TOKENS)
             case events.Requeueing(seq):
                 self._preempted.add(seq)
             case events.Scheduled(loads=loads):

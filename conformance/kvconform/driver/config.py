@@ -133,6 +133,7 @@ class Config:
             and (kinds != {"full"} or self.has_tiers or self.max_drafts),
             Capability.STORE: self.store,
             Capability.LAYOUTS: self.other_layout,
+            Capability.SCALES: any(layer.scales for layer in self.layers),
             Capability.RANKS: self.ranks > 1,
             Capability.REPLICAS: self.replicas > 1,
             Capability.LORA_NAMES: self.lora_prefix,

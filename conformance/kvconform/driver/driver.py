@@ -115,7 +115,7 @@ class Driver(State):
         for seq, span in granted.items():
             if seq not in restarted:
                 seq.last_start, seq.position, seq.suspended = span.start, span.stop, False
-                seq.has_forked = False
+                seq.shares_last_block = False
                 is_first = seq.first_step is None
                 if is_first:
                     seq.first_step = self.step
@@ -153,7 +153,7 @@ class Driver(State):
             return
         self.live[name] = child
         self.admitted.append(child)
-        parent.has_forked = child.has_forked = True
+        parent.shares_last_block = child.shares_last_block = True
         self.emit(events.Forked(parent, child))
 
     def update_weights(self, lora_id: int | None) -> bool:
@@ -202,11 +202,12 @@ class Driver(State):
 
     def _read_list(self) -> Listed | None:
         """A page that a step or a load has yet to write may be listed with its old contents."""
-        if not self.asks_for_list or self.pending or self.connector.loads:
+        if not self.asks_for_list or self.pending:
             return None
         pages = self.backend.call("cached_pages")
         self.asks_for_list = len(pages) <= _LONGEST_LIST
-        return fingerprints_in(pages, self.backend, self.forward.memory)
+        unwritten = self.transfers.pages_being_loaded()
+        return fingerprints_in(pages, self.backend, self.forward.memory, unwritten)
 
     def _run_model(self, granted: Grants, copies: Sequence[Copy]) -> list[Seq]:
         """Returns the requests whose step has built on a failed load."""
@@ -259,7 +260,7 @@ class Driver(State):
             self._require_a_token(seq, start)
             self.emit(events.SkippingAhead(seq, start))
             seq.position = seq.reserved = seq.last_start = start
-            seq.has_forked = True
+            seq.shares_last_block = True
 
     @staticmethod
     def _require_a_token(seq: Seq, hit: int) -> None:

@@ -117,7 +117,7 @@ class Polled(NamedTuple):
 
 
 class Listing(NamedTuple):
-    """The manager has listed its cached pages. No step or load is under way."""
+    """The manager has listed its cached pages. No step is pending."""
 
     listed: Listed
     usages: Sequence[Usage]

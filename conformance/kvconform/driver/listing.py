@@ -1,7 +1,7 @@
 """Reads the fingerprints in the pages that a manager lists as cached."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import numpy as np
 
@@ -14,8 +14,12 @@ from kvconform.protocol import CachedPage
 
 
 def fingerprints_in(
-    pages: Sequence[CachedPage], backend: Backend, memory: SuiteMemory | BackendMemory
+    pages: Sequence[CachedPage],
+    backend: Backend,
+    memory: SuiteMemory | BackendMemory,
+    unwritten: Container[tuple[int, int]],
 ) -> Listed:
+    """The pages that are `unwritten`, by pool and number, are left out."""
     groups = backend.layout.groups
     slots: dict[tuple[int, int], list[int]] = defaultdict(list)
     for page in pages:
@@ -24,7 +28,8 @@ def fingerprints_in(
         pool = page.pool
         if pool >= len(backend.slot_counts) or page.slot + page.count > backend.slot_counts[pool]:
             raise malformed("cached_pages", "pages that lie within their pools", page)
-        slots[page.group, pool] += range(page.slot, page.slot + page.count)
+        if (pool, page.slot // backend.layout.pools[pool].slots_per_page) not in unwritten:
+            slots[page.group, pool] += range(page.slot, page.slot + page.count)
 
     listed: list[dict[int, tuple[int, int]]] = [{} for _ in groups]
     for (group, pool), in_pool in slots.items():

@@ -11,7 +11,7 @@ from kvconform.driver.validation import malformed
 from kvconform.protocol import Copy, Layer, ReadingTiers
 
 Plane = tuple[int, int]
-"""A layer, and 0 for its keys or 1 for its values."""
+"""A layer, and 0 for its keys, 1 for its values, or 2 and 3 for their scales."""
 
 
 class SuiteMemory:

@@ -50,6 +50,8 @@ class Seq:
         """The prompt, then what has been generated."""
         self.keys = token_keys(self.tokens, self.media) if self.media else self.tokens
         self.prompt_length = len(self.tokens)
+        self.longest = 0 if request.max_tokens is None else len(self.tokens) + request.max_tokens
+        """The length that its `max_tokens` lets it reach, or 0 if it has none."""
         self.most_granted = 0
         """The furthest that it has been granted. Preemption does not lower this."""
         self.drafts = 0
@@ -85,8 +87,8 @@ class Seq:
         """The step in which it first ran. Until then its slots need not be readable."""
         self.position_when_granted: int | None = None
         """Its position at its latest grant, which lags further if steps are reserved ahead."""
-        self.has_forked = False
-        """Whether it has yet to run since a fork or a skip, and so may share its last block."""
+        self.shares_last_block = False
+        """Whether it may, because it has yet to run since it forked or skipped ahead."""
 
     def start_at(self, hit: int) -> None:
         self.hit = self.local_hit = hit
@@ -106,13 +108,13 @@ class Seq:
     @property
     def is_readable(self) -> bool:
         """In a step that is not its own. A fork's copy comes only with the step that it is for."""
-        awaits_copy = self.has_forked and self.reserved > self.position
+        awaits_copy = self.shares_last_block and self.reserved > self.position
         return bool(self.first_step and not (self.suspended or awaits_copy))
 
     @property
     def may_borrow(self) -> bool:
         """Whether its next step may have to copy a block or a state that it shares."""
-        return self.has_forked or not self.first_step
+        return self.shares_last_block or not self.first_step
 
     @property
     def remaining(self) -> int:
@@ -195,7 +197,7 @@ class State:
         self.polls = False
         """Whether `usage` is read after each call."""
         self.asks_for_list = False
-        """Whether `cached_pages` is too, unless a step or a load is under way."""
+        """Whether `cached_pages` is too, unless a step is pending."""
         self.listed: Listed | None = None
         """What the manager had cached after its last call, if it has said."""
         self.is_ending = False
@@ -221,6 +223,11 @@ class State:
             weights += f" with {self.config.lora_prefix}"
         versions = self.updates[None], self.updates[scope.lora_id]
         return f"{weights} after updates {versions}" if any(versions) else weights
+
+    def tokens_left(self, seq: Seq) -> int:
+        """How many more may be appended to the request."""
+        limit: int = self.config.llm_args["max_seq_len"]
+        return min(limit, seq.longest or limit) - len(seq.tokens)
 
     def holders(self) -> list[Seq]:
         return [*self.live.values(), *self.leaving.values()]

@@ -26,6 +26,16 @@ class Transfers:
         """Whether it has a transfer under way, or waits for its first grant after a load."""
         return seq in self._landed or self._connector.is_busy_with(seq.name)
 
+    def pages_being_loaded(self) -> set[tuple[int, int]]:
+        """By pool and number, those to which an asynchronous load may still write."""
+        size, pages = self._state.block, set[tuple[int, int]]()
+        for name, span in self._connector.loads.items():
+            blocks = np.arange(span.start // size, blocks_for(span.stop, size))
+            for index, group in enumerate(self._state.layout.groups):
+                numbers = self._connector.tables[name].pages(index, blocks).tolist()
+                pages.update((group.pool, number) for number in numbers)
+        return pages
+
     def first_grant(self, seq: Seq) -> None:
         if (offered := self._connector.offered(seq.name)) and seq not in self._landed:
             self._due[seq] = offered

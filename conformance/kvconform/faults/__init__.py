@@ -45,6 +45,8 @@ _THEMES = (
     "ranks",
     "disaggregation",
     "releases",
+    "max_tokens",
+    "scales",
     "config",
     "unpaged",
 )

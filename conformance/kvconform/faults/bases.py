@@ -83,6 +83,11 @@ class Shortsighted(Hooked):
     def horizon(self, lookup: protocol.Request) -> int:
         return len(lookup.tokens)
 
+    def last_stop_up_to(self, length: int) -> int:
+        """The longest hit of at most this length that the settings allow."""
+        is_partial = self.backend.llm_args.kv_cache_config.enable_partial_reuse
+        return length if is_partial else length - length % self.block
+
     def true_hit(self, lookup: protocol.Request, length: int | None = None) -> int:
         return super().probe(lookup.scope, lookup.tokens[:length], lookup.media)
 

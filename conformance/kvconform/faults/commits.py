@@ -22,8 +22,8 @@ from kvref.request import Request, RequestId
 class RevertLeavesBlocksIndexed(variants.PublishesOnReserve):
     """Blocks are indexed when they are allocated, and stay so if their step never runs."""
 
-    def unpublish(self, request: Request, length: int) -> None:
-        request.committed = min(request.committed, length // self.block * self.block)
+    def unpublish(self, request: Request) -> None:
+        request.committed = min(request.committed, request.history // self.block * self.block)
 
 
 @fault(

@@ -127,6 +127,12 @@ class Hooked(Manager):
         runs = [node.pages[:, :matched] for node, matched in self.indexed_path(request, length)]
         return np.concatenate([np.empty((len(self.groups), 0), np.int64), *runs], axis=1)
 
+    def known_length(self, request: Request, length: int) -> int:
+        """How many of its first `length` tokens the index knows, even without their pages."""
+        key = request.key(length)
+        ends = Matcher(self.groups)._candidates(self.indexed_path(request, length), key)
+        return next((match.length for match in ends), 0)
+
     def committed_pages(self, request: Request) -> Pages:
         """By group, what the index has for the tokens that the request has committed."""
         return self._cache._stored(request).table

@@ -7,8 +7,10 @@ from random import Random
 from typing import ClassVar
 
 from kvconform import protocol
+from kvconform.faults import traits
 from kvconform.faults.bases import Deduplicating, Evicting, Publishing, held
 from kvconform.faults.hooks import Hooked, divert, queued
+from kvconform.faults.mixes import mix
 from kvconform.faults.private import WithoutReuse, WithRings
 from kvconform.faults.queueing import CountsTokens, LooksUpWhenScheduled, Preempts, SharesLoads
 from kvconform.faults.registry import PLAIN, Variant
@@ -30,31 +32,32 @@ class PublishesOnReserve(Publishing):
 
     def __init__(self, setup: protocol.Setup) -> None:
         super().__init__(setup)
-        self._found: dict[Request, int] = {}
-        """How many of its blocks the index had already, which a revert must leave there."""
+        self._published: dict[Request, range] = {}
+        """The blocks that each request's latest grant has indexed."""
 
     def grant(self, request: Request, count: int) -> range | None:
         span = super().grant(request, count)
-        if span and self.commits_each_chunk and not self.setup.connector:
+        self._published[request] = range(0)
+        if span and self.commits_each_chunk and not (self.setup.connector or self.setup.store):
+            committed = request.committed
             whole = min(span.stop, request.prompt_length) // self.block * self.block
-            # A whole block supersedes the tail that was hit, and a revert could not restore it.
-            if whole > request.committed and not request.committed % self.block:
-                self._found[request] = self.indexed(request, whole).shape[1]
+            # A new block replaces an idle copy or a tail of it, which a revert could not restore.
+            is_new = self.known_length(request, whole) == committed and not committed % self.block
+            if whole > committed == span.start // self.block * self.block and is_new:
+                self._published[request] = range(committed // self.block, whole // self.block)
                 self.commit(request, whole, copy_tail=False)
         return span
 
     def revert(self, granted: Mapping[str, range]) -> None:
-        for name, span in granted.items():
-            self.unpublish(self.live[name], span.start)
+        for name in granted:
+            self.unpublish(self.live[name])
         super().revert(granted)
 
-    def unpublish(self, request: Request, length: int) -> None:
-        if request.committed > length:
-            blocks = range(length // self.block, request.committed // self.block)
+    def unpublish(self, request: Request) -> None:
+        if blocks := self._published.pop(request):
             request.committed = blocks.start * self.block
-            new = range(max(blocks.start, self._found.get(request, 0)), blocks.stop)
             for group in self.groups:
-                self.unindex(group, held(request, group, new))
+                self.unindex(group, held(request, group, blocks))
 
 
 class Swaps(Hooked):
@@ -259,7 +262,20 @@ _ALL_BUT_PLAIN_REUSE = frozenset(Capability) - {
 }
 _OF_PARTIAL_REUSE = {Capability.PARTIAL_REUSE, Capability.ENABLE_PARTIAL_REUSE}
 _OF_DRAFTS = {Capability.DRAFTS, Capability.TREE_DRAFTS, Capability.RECURRENT_DRAFTS}
-_OF_POLICIES = {Capability.POLICIES, Capability.CONVERSATIONS, Capability.BRANCH_SNAPSHOTS}
+_OF_POLICIES = frozenset(
+    {
+        Capability.POLICIES,
+        Capability.CONVERSATIONS,
+        Capability.CLOSE_CONVERSATION,
+        Capability.BRANCH_SNAPSHOTS,
+    }
+)
+_OF_STATES = {Capability.RECURRENT, Capability.RECURRENT_DRAFTS}
+
+
+def _by_id(*variants: Variant) -> dict[str, Variant]:
+    return {variant.id: variant for variant in variants}
+
 
 PUBLISHES_ON_RESERVE = Variant("publishes-on-reserve", PublishesOnReserve)
 LOOKS_UP_WHEN_SCHEDULED = Variant("looks-up-when-scheduled", LooksUpWhenScheduled, _NOT_QUEUED)
@@ -271,8 +287,8 @@ PREEMPTS = Variant(
     ),
 )
 DECLARES_LITTLE = Variant("declares-little", DeclaresLittle, frozenset({Capability.PRIORITIES}))
-WITHOUT_POLICIES = Variant("without-policies", WithoutPolicies, frozenset(_OF_POLICIES))
-SNAPSHOTS_REPLIES = Variant("snapshots-replies", SnapshotsReplies, frozenset(_OF_POLICIES))
+WITHOUT_POLICIES = Variant("without-policies", WithoutPolicies, _OF_POLICIES)
+SNAPSHOTS_REPLIES = Variant("snapshots-replies", SnapshotsReplies, _OF_POLICIES)
 CLEARS_STATES = Variant("clears-states", ClearsStates)
 SKIPS_AHEAD = Variant("skips-ahead", SkipsAhead, _ALL_BUT_PLAIN_REUSE)
 COUNTS_TOKENS = Variant(
@@ -284,33 +300,63 @@ SHARES_LOADS = Variant(
     frozenset({Capability.CONNECTOR_MIXES, Capability.REVERT, Capability.RUN_AHEAD}),
 )
 
-VARIANTS = {
-    variant.id: variant
-    for variant in (
-        PLAIN,
-        PUBLISHES_ON_RESERVE,
-        LOOKS_UP_WHEN_SCHEDULED,
-        PREEMPTS,
-        DECLARES_LITTLE,
-        WITHOUT_POLICIES,
-        SNAPSHOTS_REPLIES,
-        CLEARS_STATES,
-        COUNTS_TOKENS,
-        SHARES_LOADS,
-        SKIPS_AHEAD,
-        LOADS_SLOWLY,
-        WITHOUT_PAGES,
-        Variant("without-reuse", WithoutReuse, _ALL_BUT_LAYER_KINDS),
-        Variant("with-rings", WithRings, _ALL_BUT_LAYER_KINDS),
-        Variant("swaps", Swaps),
-        Variant("deduplicates", Deduplicating),
-        Variant("evicts-at-random", EvictsAtRandom, frozenset({Capability.PRIORITIES})),
-        Variant("publishes-after-prefill", PublishesAfterPrefill, frozenset(_OF_POLICIES)),
-        Variant("recomputes-in-place", RecomputesInPlace, _ALL_BUT_PLAIN_REUSE),
-        Variant("recomputes-last-block", RecomputesLastBlock, _ALL_BUT_PLAIN_REUSE),
-        Variant("evicts-leaves", EvictsLeaves, _ALL_BUT_PLAIN_REUSE - _OF_PARTIAL_REUSE),
-        Variant("holds-spare-pages", HoldsSparePages, frozenset({Capability.SUSPEND})),
-        Variant("like-upstream", LikeUpstream, NOT_UPSTREAM),
-        Variant("like-upstream-queued", LikeUpstreamQueued, NOT_UPSTREAM | _NOT_QUEUED),
-    )
-}
+RESERVES_MAX_TOKENS = Variant("reserves-max-tokens", traits.ReservesMaxTokens)
+
+PARTS = _by_id(
+    PUBLISHES_ON_RESERVE,
+    LOOKS_UP_WHEN_SCHEDULED,
+    PREEMPTS,
+    DECLARES_LITTLE,
+    SNAPSHOTS_REPLIES,
+    CLEARS_STATES,
+    COUNTS_TOKENS,
+    SHARES_LOADS,
+    SKIPS_AHEAD,
+    RESERVES_MAX_TOKENS,
+    Variant("swaps", Swaps),
+    Variant("deduplicates", Deduplicating),
+    Variant("evicts-at-random", EvictsAtRandom, frozenset({Capability.PRIORITIES})),
+    Variant("publishes-after-prefill", PublishesAfterPrefill, _OF_POLICIES),
+    Variant("recomputes-in-place", RecomputesInPlace, _ALL_BUT_PLAIN_REUSE),
+    Variant("recomputes-last-block", RecomputesLastBlock, _ALL_BUT_PLAIN_REUSE),
+    Variant("evicts-leaves", EvictsLeaves, _ALL_BUT_PLAIN_REUSE - _OF_PARTIAL_REUSE),
+    Variant("holds-spare-pages", HoldsSparePages, frozenset({Capability.SUSPEND})),
+)
+"""Variants that can be mixed with others, and are also run alone."""
+
+TRAIT_PARTS = _by_id(
+    Variant("publishes-when-finished", traits.PublishesWhenFinished, _OF_POLICIES),
+    Variant("publishes-a-step-late", traits.PublishesAStepLate, _OF_POLICIES),
+    Variant("keeps-prompt-ends", traits.KeepsWindowsOfPromptEnds, _OF_POLICIES | _OF_STATES),
+    Variant("stops-at-forks", traits.StopsAtForks, _OF_POLICIES | _OF_STATES),
+    Variant("drops-preempted", traits.DropsPreempted),
+    Variant("keeps-windows", traits.KeepsWindows, frozenset({Capability.SUSPEND})),
+    Variant("hits-whole-blocks", traits.HitsWholeBlocks),
+    Variant("hits-whole-media", traits.HitsWholeMedia),
+    Variant("limits-token-ids", traits.LimitsTokenIds),
+    Variant("announces-copies", traits.AnnouncesCopies),
+    Variant("stores-privately", traits.StoresPrivately, memory="tensors"),
+    Variant("loads-whole-chunks", traits.LoadsWholeChunks, memory="tensors"),
+)
+"""These are run only in mixes, as a whole run for each would take too long."""
+
+
+def _mixed(name: str, *others: str, **declared: object) -> Variant:
+    return mix(name, [TRAIT_PARTS[part] for part in (name, *others)], traits=declared)
+
+
+VARIANTS = PARTS | _by_id(
+    PLAIN,
+    WITHOUT_POLICIES,
+    LOADS_SLOWLY,
+    WITHOUT_PAGES,
+    Variant("without-reuse", WithoutReuse, _ALL_BUT_LAYER_KINDS),
+    Variant("with-rings", WithRings, _ALL_BUT_LAYER_KINDS),
+    Variant("like-upstream", LikeUpstream, NOT_UPSTREAM),
+    Variant("like-upstream-queued", LikeUpstreamQueued, NOT_UPSTREAM | _NOT_QUEUED),
+    _mixed("publishes-when-finished", "drops-preempted", eviction="by_use"),
+    _mixed("publishes-a-step-late", "keeps-windows", "announces-copies"),
+    _mixed("keeps-prompt-ends", "stops-at-forks"),
+    _mixed("hits-whole-blocks", "hits-whole-media", "limits-token-ids"),
+    _mixed("stores-privately", "loads-whole-chunks"),
+)

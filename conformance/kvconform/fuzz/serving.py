@@ -5,7 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout, suppress
 from dataclasses import replace
 from functools import partial
@@ -30,6 +30,7 @@ from kvconform.ops.requests import Admit
 from kvconform.ops.serving import Fork, UpdateWeights
 from kvconform.ops.stable_random import StableRandom
 from kvconform.ops.transfers import Transfer
+from kvconform.ops.walk import Move
 from kvconform.protocol import Capability
 from kvconform.sim.case import Case
 from kvconform.sim.loop import Failure, Loop
@@ -48,6 +49,7 @@ _MOVES = (
     *(Transfer.draw_for_one_rank, Admit.draw_from_a_prefill_server),
 )
 """Baselines list these walks, so neither their moves nor their order may change."""
+_MOVES_WITH_MAX_TOKENS = (*_MOVES, Admit.draw_with_max_tokens)
 _WALKS, _LENGTH = 8, 50
 _POOLS = (*SMALL_POOLS[2:], 160)
 
@@ -65,6 +67,10 @@ def serving_cases() -> Iterator[Case]:
         )
         for capability, clause in _CLAUSES.items()
     ]
+    script = partial(_walks, about=Capability.MAX_TOKENS, moves=_MOVES_WITH_MAX_TOKENS)
+    needs = frozenset([Capability.MAX_TOKENS])
+    name = "serving_walks[about=max_tokens]"
+    cases.append(Case(name, ("PAGE-1",), config, script, needs, is_random=True))
     needs = frozenset([Capability.REPLICAS])
     cases.append(Case("replicas_agree", ("REPLICA-1",), config, _compare, needs, patience=4))
     for case in cases:
@@ -87,9 +93,9 @@ def _draw(subject: Subject, about: Capability, spare: int) -> Iterator[tuple[Sta
         yield random, config.with_more_pages(spare)
 
 
-def _walks(outer: Sim, about: Capability) -> None:
+def _walks(outer: Sim, about: Capability, moves: Sequence[Move] = _MOVES) -> None:
     drawn = _draw(outer.subject, about, outer.spare_pages)
-    take_walks(outer, [PlannedWalk(random, config, _MOVES) for random, config in drawn], _LENGTH)
+    take_walks(outer, [PlannedWalk(random, config, moves) for random, config in drawn], _LENGTH)
 
 
 def _compare(outer: Sim) -> None:

@@ -31,7 +31,7 @@ class Propose(RequestOp):
 
     def precondition(self, driver: Driver) -> str | None:
         seq, config = driver.live[self.request], driver.config
-        most = min(config.llm_args["max_seq_len"] - len(seq.tokens), config.max_drafts)
+        most = min(driver.tokens_left(seq), config.max_drafts)
         follows_append = seq.remaining == 1 and seq.position >= seq.prompt_length
         if seq.drafts or not follows_append or not 0 < len(list(self.tokens)) <= most:
             return f"{seq} takes up to `max_drafts` drafts, straight after an append"

@@ -28,11 +28,16 @@ class Admit(Lookup):
     external: Annotated[Count, Field(description="How many leading tokens the connector has.")] = 0
     load: Literal["synchronous", "asynchronous", "failing"] = "synchronous"
     priority: Annotated[int, Field(ge=0, le=100)] = 35
+    max_tokens: Positive | None = None
     expect: Annotated[Any, expectation("reused")] = None
     op: Literal["admit"] = "admit"
 
     def needs(self) -> Iterable[Capability | str]:
-        return [*super().needs(), *["recovers_sync_loads"] * (self.load == "failing")]
+        yield from super().needs()
+        if self.load == "failing":
+            yield "recovers_sync_loads"
+        if self.max_tokens:
+            yield Capability.MAX_TOKENS
 
     def precondition(self, driver: Driver) -> str | None:
         if self.request in driver.live or self.request in driver.leaving:
@@ -42,7 +47,7 @@ class Admit(Lookup):
     def apply(self, driver: Driver) -> None:
         driver.connector.offers[self.request] = self.external
         driver.connector.next_load[self.request] = self.load
-        details = self.conversation, self.prefill_only, self.priority
+        details = self.conversation, self.prefill_only, self.priority, self.max_tokens
         driver.admit(Request(self.request, list(self.tokens), self.scope, self.media, *details))
 
     @move(10)
@@ -61,6 +66,14 @@ class Admit(Lookup):
         for _ in range(3):
             ending = walk.prompts.tokens(walk.random.below(2))
             _admit(walk, replace(prompt, tokens=[*prompt.tokens, *ending]))
+
+    @move(8, Capability.MAX_TOKENS)
+    @staticmethod
+    def draw_with_max_tokens(walk: Walk) -> None:
+        if len(walk.driver.live) >= _MOST_LIVE:
+            Release.draw.make(walk)
+        prompt, limit = walk.prompts.draw(), 1 + walk.random.below(3 * walk.driver.block)
+        walk.do(Admit(**vars(prompt), request=next(walk.names), max_tokens=limit))
 
     @move(6, Capability.DISAGGREGATED, suits=lambda driver: driver.config.connector)
     @staticmethod
@@ -127,7 +140,7 @@ class Decode(RequestOp):
     op: Literal["decode"] = "decode"
 
     def precondition(self, driver: Driver) -> str | None:
-        room = driver.config.llm_args["max_seq_len"] - len(driver.live[self.request].tokens)
+        room = driver.tokens_left(driver.live[self.request])
         if len(list(self.tokens)) > room:
             return f"{self.request!r} may have no more than {room} further tokens"
         return super().precondition(driver) or Append({self.request: 0}).precondition(driver)

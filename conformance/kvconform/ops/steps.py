@@ -31,7 +31,7 @@ class Append(Op):
         for seq in (driver.live[name] for name in self.sampled):
             if seq.remaining or seq.drafts:
                 return f"{seq.name!r} has not finished its prompt, or its last token"
-            if seq.request.prefill_only or len(seq.tokens) >= driver.config.llm_args["max_seq_len"]:
+            if seq.request.prefill_only or driver.tokens_left(seq) < 1:
                 return f"{seq.name!r} may have no more tokens"
         return None
 
@@ -54,7 +54,8 @@ class Batch(Op):
 def draw_wanted(walk: Walk) -> dict[str, int]:
     """Some live requests, with a new token for those that have none left to compute."""
     seqs, block = walk.random.some(list(walk.driver.live.values())), walk.driver.block
-    if done := [seq for seq in seqs if not (seq.remaining or seq.request.prefill_only)]:
+    unfinished = [s for s in seqs if not (s.request.prefill_only or len(s.tokens) == s.longest)]
+    if done := [seq for seq in unfinished if not seq.remaining]:
         walk.do(Append({seq.name: walk.random.pick(ALPHABET) for seq in done}))
     chunks = [1, max(1, block - 1), block, block + 1, 2 * block, 64 * block, 64 * block]
     return {seq.name: walk.random.pick(chunks) for seq in seqs if seq.remaining}

@@ -21,9 +21,13 @@ class Layer:
     """A compressed layer has one entry for this many tokens, in the slot of the last of them."""
     keys_only: bool = False
     """Whether it has no plane of values. A recurrent layer has one plane, its state."""
+    scales: bool = False
+    """Whether it is quantised. Planes 2 and 3 then hold the scales of its keys and its values."""
 
     @property
     def planes(self) -> int:
+        if self.scales:
+            return 4
         return 1 if self.keys_only or self.kind == "recurrent" else 2
 
 
@@ -56,6 +60,8 @@ class Request:
     """A promise that no token will be appended."""
     priority: int = 35
     """From 0 to 100. Pages of a lower priority are evicted first."""
+    max_tokens: int | None = None
+    """At most this many tokens will be appended, drafts included. Each may be computed."""
 
 
 class Admission(Enum):

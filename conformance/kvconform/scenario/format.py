@@ -43,6 +43,8 @@ def _check_layer(layer: Layer) -> Layer:
         raise ValueError("only a window layer has a `window`, of 1 or more")
     if (layer.sinks and not layer.window) or (layer.ratio > 1 and layer.kind != "compressed"):
         raise ValueError("`sinks` is for window layers, and `ratio` for compressed ones")
+    if layer.scales and (layer.keys_only or layer.kind == "recurrent"):
+        raise ValueError("`scales` is for layers with keys and values")
     return layer
 
 

@@ -23,6 +23,8 @@ _BY_PROFILE = {
         "serving": "dtype layouts ranks fork tree_drafts recurrent_drafts weight_updates replicas "
         "disaggregated",
         "lora_names": "lora_names",
+        "max_tokens": "max_tokens",
+        "scales": "scales",
         "cached_pages": "cached_pages",
     }.items()
 }

@@ -14,6 +14,8 @@ PROFILES = (
     "tiers",
     "serving",
     "lora_names",
+    "max_tokens",
+    "scales",
     "cached_pages",
     "config",
 )

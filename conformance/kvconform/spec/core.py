@@ -65,7 +65,8 @@ CONTENTS = Chapter(
 PAGES = Chapter(
     "Pages",
     "Requests *fit* when the pool would hold all their tokens with nothing shared, plus one page "
-    "for each copy of a partial block and the declared `spare_pages`. Every case ends by "
+    "for each copy of a partial block and the declared `spare_pages`. A request that has "
+    "`max_tokens` counts as if it had generated and reserved them all. Every case ends by "
     "overwriting the memory that no request holds, releasing every request, and filling the "
     "pool again.",
     (

@@ -22,6 +22,7 @@ _WITH_TENSORS = {
     Capability.DTYPE,
     Capability.LAYOUTS,
     Capability.RANKS,
+    Capability.SCALES,
     Capability.LORA_NAMES,
 }
 

@@ -58,7 +58,8 @@ class Budget:
     def is_ample_for(self, live: Collection[Seq]) -> bool:
         """Whether nothing need be evicted even if these requests are granted all their tokens."""
         extra = 1 + self._settings.traits.spare_pages
-        wanted = sum(blocks_for(seq.remaining, self._settings.block) + extra for seq in live)
+        lengths = [max(len(seq.tokens), seq.longest) - seq.reserved for seq in live]
+        wanted = sum(blocks_for(length, self._settings.block) + extra for length in lengths)
         return not self.may_have_evicted and self.spent + wanted <= self.capacity
 
     def most_in_use(self, allowed: Collection[Allowance]) -> Counter[int]:
@@ -108,6 +109,7 @@ class Budget:
         # A manager may take the pages of all a request's tokens when it looks the request up.
         is_whole = once_granted or seq.hit is None
         length = len(seq.tokens) if is_whole else max(seq.reserved, seq.length_when_looked_up)
+        length = max(length, seq.longest)
         needed = blocks_for(length, self._settings.block) - self._stale(seq, rule, allowed)
         return needed + self._may_copy(seq) + spare
 
@@ -127,6 +129,6 @@ class Budget:
     def _may_copy(self, seq: Seq) -> bool:
         if seq.hit is None:
             return self._settings.partial and self._settings.block > 1
-        if seq.has_forked:
+        if seq.shares_last_block:
             return seq.position % self._settings.block > 0
         return seq.first_step is None and seq.last_start % self._settings.block > 0

@@ -123,11 +123,11 @@ class CacheModel:
 
     def sources_of_copies(self, seq: Seq) -> list[Page]:
         """The cached pages that the request's hit has to copy, or else take over."""
-        if seq.is_looked_up_unseen and (seq.hit is None or not seq.has_forked):
+        if seq.is_looked_up_unseen and (seq.hit is None or not seq.shares_last_block):
             return self._relatives(seq, len(seq.tokens) - 1, 0)
         if seq.hit is None:
             return []
-        end = seq.position if seq.has_forked else seq.local_hit
+        end = seq.position if seq.shares_last_block else seq.local_hit
         pages = self._relatives(seq, end, (end - 1) // self.settings.block)
         is_partial = end % self.settings.block
         return [page for page in pages if is_partial or self.rules[page.group].is_state]
@@ -160,6 +160,11 @@ class CacheModel:
     def _copies_for(self, hit: int) -> int:
         return bool(hit % self.settings.block) + self.state.config.has_state
 
+    def _pages_ahead(self, seq: Seq) -> int:
+        """How many pages the request may take for tokens that it does not have yet."""
+        for_reply = blocks_for(max(0, seq.longest - len(seq.tokens)), self.settings.block)
+        return self.settings.traits.spare_pages + for_reply
+
     def _started(self, seq: Seq, local_hit: int) -> None:
         size = self.settings.block
         whole, offset = divmod(local_hit, size)
@@ -174,7 +179,7 @@ class CacheModel:
         self.ledger.maybe_evicted -= {page for page in held if self.rules[page.group].keeps_all}
         if offset and not self.settings.copies:
             self.ledger.excuse(self._relatives(seq, local_hit, whole), Allowance.TAKEOVER)
-        self._allocated(self._copies_for(local_hit) + self.settings.traits.spare_pages)
+        self._allocated(self._copies_for(local_hit) + self._pages_ahead(seq))
         # It may take the pages of its whole prompt at once, and those of its hit from a lower tier.
         self._may_evict()
         if self.state.config.has_tiers:
@@ -185,10 +190,10 @@ class CacheModel:
         size = self.settings.block
         new_pages = blocks_for(span.stop, size) - blocks_for(span.start, size)
         # The copies that were counted at its admission may be made only now.
-        shared = seq.position if seq.has_forked else seq.local_hit
+        shared = seq.position if seq.shares_last_block else seq.local_hit
         copies = self._copies_for(shared) if seq.may_borrow else 0
         self.budget.spent += new_pages
-        self.budget.attempts += new_pages + copies + self.settings.traits.spare_pages
+        self.budget.attempts += new_pages + copies + self._pages_ahead(seq)
         self._may_evict()
 
     def _forked(self, parent: Seq, child: Seq) -> None:
@@ -196,7 +201,7 @@ class CacheModel:
         holdings, whole = self.live[parent], parent.position // self.settings.block
         holdings.held = {page: index for page, index in holdings.held.items() if index < whole}
         self.live[child] = replace(holdings, blocks=holdings.blocks[:], held=dict(holdings.held))
-        self._allocated(2 * self._copies_for(parent.position) + self.settings.traits.spare_pages)
+        self._allocated(2 * self._copies_for(parent.position) + self._pages_ahead(child))
 
     def _stops_short(self, seq: Seq, blocks: int) -> bool:
         """Whether a full-attention group may have the block after this many."""

@@ -89,5 +89,7 @@ def on_released(settings: Settings, seq: Seq, reason: Reason) -> Iterator[Commit
         yield _by_retention(settings, seq.prompt_length, "REUSE-3", at_state=False)
     if settings.traits.reuses_generated and seq.position > seq.prompt_length:
         # A fork may have committed a copy of the last block already, which may be gone by now.
-        end = seq.position - seq.position % settings.block if seq.has_forked else seq.position
+        end = (
+            seq.position - seq.position % settings.block if seq.shares_last_block else seq.position
+        )
         yield _by_retention(settings, end, "REUSE-6", at_state=False)

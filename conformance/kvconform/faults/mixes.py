@@ -1,0 +1,55 @@
+"""One valid manager from several, with any of its capabilities left out."""
+
+from collections.abc import Collection, Iterable
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from kvconform import protocol
+from kvconform.faults.hooks import Hooked
+from kvconform.faults.registry import Variant
+from kvconform.protocol import Capability
+
+_SWITCHES = {
+    Capability.ENABLE_BLOCK_REUSE: Capability.REUSE,
+    Capability.ENABLE_PARTIAL_REUSE: Capability.PARTIAL_REUSE,
+}
+"""Each setting of `kv_cache_config`, with what it turns off."""
+
+
+class _Limited(Hooked):
+    """Does not do what it lacks, and ignores the settings that it has not declared."""
+
+    lacks: ClassVar[frozenset[Capability]]
+
+    def __init__(self, setup: protocol.Setup) -> None:
+        llm_args = deepcopy(dict(setup.llm_args))
+        for switch, feature in _SWITCHES.items():
+            if feature in self.lacks or switch in self.lacks:
+                llm_args["kv_cache_config"][switch.value] = feature not in self.lacks
+        super().__init__(replace(setup, llm_args=llm_args))
+
+    def admit(self, request: protocol.Request) -> int | protocol.Admission:
+        if Capability.CONVERSATIONS in self.lacks:
+            request = replace(request, conversation=None)
+        return super().admit(request)
+
+
+def mix(
+    name: str,
+    parts: Collection[Variant],
+    lacks: Iterable[Capability] = (),
+    traits: dict[str, Any] | None = None,
+) -> Variant:
+    """A manager that does as each part does. `traits` are declared in place of the parts' own."""
+    classes: list[Any] = [part.manager for part in parts]
+    lacking = frozenset(lacks).union(*(part.lacks for part in parts))
+    declares: dict[str, Any] = {}
+    if Capability.POLICIES in lacking and Capability.RECURRENT not in lacking:
+        declares["retention"] = "unspecified"  # kvref takes snapshots only where a policy says.
+    for manager in classes:
+        declares |= manager.declares
+    fields = {"declares": declares | (traits or {}), "lacks": lacking}
+    has_tensors = any(part.memory == "tensors" for part in parts)
+    manager = type(name, (_Limited, *classes), fields)
+    return Variant(name, manager, lacking, memory="tensors" if has_tensors else "listed")
