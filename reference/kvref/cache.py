@@ -134,6 +134,9 @@ class PrefixCache:
             self._unlock(tail, request.priority)
 
     def release(self, request: Request) -> None:
+        # A duplicate that a fork shares cannot be merged, so its twin may have been evicted.
+        if request in self._twins.awaited and self._stored(request).length < request.committed:
+            self._offer_whole_blocks(request)
         pages = request.table.pages[:, : request.table.extent].copy()
         request.table.truncate(0)
         self._twins.wait(request)
@@ -167,8 +170,11 @@ class PrefixCache:
     def _merge_idle_duplicates(self, unlocked: Pages) -> None:
         """Evicting one would cut off the later blocks of the requests that have a copy of it."""
         for heir in self._twins.heirs(unlocked):
-            whole = heir.committed - heir.committed % self._tokens_per_block
-            self._insert(heir, whole, heir.table.up_to(whole))
+            self._offer_whole_blocks(heir)
+
+    def _offer_whole_blocks(self, request: Request) -> None:
+        whole = request.committed - request.committed % self._tokens_per_block
+        self._insert(request, whole, request.table.up_to(whole))
 
     def _holds_alone(self, request: Request, block: int) -> bool:
         return all(group.pool.locks[row[block]] == 1 for group, row in request.table.rows())
