@@ -62,7 +62,7 @@ ALSO_CAUGHT_BY = {
 }
 """Cases that no fault names, each with a fault that it catches."""
 
-PUBLIC_REPORTS = 148
+PUBLIC_REPORTS = 152
 """How many faults restate one."""
 
 ADVISORIES = {
@@ -73,7 +73,10 @@ ADVISORIES = {
 """The SHOULD clauses that each valid variant misses."""
 
 
-WITHOUT_A_LIST = {"preemption-drops-the-scope": "KV-1"}
+WITHOUT_A_LIST = {
+    "preemption-drops-the-scope": "KV-1",
+    "state-inside-a-block-is-indexed-as-its-end": "HYB-1",
+}
 """The clause under which a fault is found if no list shows a lost hit first."""
 TOO_SLOW = {"keys-have-32-bits"}
 """Their cases are in `--thorough` alone. `nox -s faults` runs them."""

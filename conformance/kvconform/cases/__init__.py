@@ -20,6 +20,7 @@ _CHAPTERS = (
     "transfers",
     "separation",
     "stores",
+    "restarts",
     "tiers",
     "scheduling",
     "interleavings",

@@ -85,6 +85,8 @@ def prompt_that_forked_early_is_repeated(sim: Sim) -> None:
 @reaches("partial hit")
 @case("HYB-1", "HYB-2", needs=REUSE, shape=MIXES, edge=EDGES, policy=POLICIES[:2])
 @case("HYB-2", needs=[*REUSE, *AS_UPSTREAM], shape=["window-of-one"], edge=EDGES)
+@case("KV-1", needs=REUSE, shape=MODELS[:3], edge=[1, 2], chunk=["short", "long"])
+@case("KV-1", needs=REUSE, shape=MODELS[:3], edge=[1], chunk=["short", "long"], max_drafts=[3])
 def hit_at_every_length(sim: Sim, edge: int) -> None:
     alice = sim.admit("alice", sim.tokens(edge, blocks=4))
     sim.advance(alice, count=2 * sim.block)

@@ -173,6 +173,31 @@ def one_rank_loses_its_entry(
         other.decode(other.prefill("bob", prompt))
 
 
+@reaches("damaged store", "hit through a store")
+@case("STORE-1", "STORE-4", damage=["cut-entries", "remove-entries"], store=True, pages=12)
+def store_goes_on_after_many_failed_loads(
+    sim: Sim, damage: Literal["cut-entries", "remove-entries"]
+) -> None:
+    """Each load loses its first entry after the lookup, and with it anything that it leaks."""
+    for turn in range(6):
+        sim.do(NoteEntries())
+        prompt = sim.serve(f"head-{turn}", sim.tokens(1 + sim.entry)).tokens
+        sim.settle()
+        if not (sim.do(NoteEntries()) or {})["entries"]:
+            raise Unsupported("needs a store whose entries it can reach")
+        prompt = sim.serve(f"whole-{turn}", prompt + sim.tokens(6 * sim.entry)).tokens
+        sim.settle()
+        sim.overwrite_idle_memory()
+        sim.settle()
+        reader = sim.admit(f"reader-{turn}", prompt)
+        sim.do(Damage(damage, part=2 * turn))
+        with sim.blame("STORE-4", *_WRONG_KV, "CALL-1", "PAGE-2"):
+            sim.advance(reader)
+        sim.finish(reader)
+        sim.settle()
+    evicted_prefix_comes_back_from_the_store(sim)
+
+
 @reaches("hit through a store")
 @case(
     "STORE-6",

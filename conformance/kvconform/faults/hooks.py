@@ -242,13 +242,17 @@ class Storing(Hooked):
         worker: Any = self.link and self.link.worker
         self.folder_scheduler._folder.files = worker._folder.files = files
 
+    def read_entry(self, name: str, group: int) -> bytearray | None:
+        folder = self.folder_scheduler._folder
+        return folder.files.read(name, folder.page_bytes(group))
+
     def load(self, request: RequestInfo, span: range, tables: Tables) -> bool:
         """Read these tokens from the folder into their pages. False if an entry is not there."""
         folder = self.folder_scheduler._folder
         for group in self.groups:
             for block in (b for b in group.needed(span.stop) if b >= span.start // self.block):
                 name = _name(request.block_hashes[block], group)
-                if not (content := folder.files.read(name, folder.page_bytes(group.index))):
+                if not (content := self.read_entry(name, group.index)):
                     return False
                 folder.storage.write_page(group.index, tables[group.index][block], content)
         return True

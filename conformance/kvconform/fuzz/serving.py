@@ -1,19 +1,14 @@
 """Walks with the moves of the `serving` profile, in one process and in two that must agree."""
 
-import json
-import os
-import pickle
-import subprocess
-import sys
 from collections.abc import Iterator, Sequence
-from contextlib import redirect_stdout, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
 
 from kvconform.driver import events
 from kvconform.driver.config import Config, Subject
-from kvconform.driver.errors import NoVerdict, Unsupported
+from kvconform.driver.errors import Unsupported
 from kvconform.driver.fingerprints import digest
 from kvconform.fuzz.configs import any_config, with_drafts
 from kvconform.fuzz.walks import (
@@ -34,6 +29,7 @@ from kvconform.ops.walk import Move
 from kvconform.protocol import Capability
 from kvconform.sim.case import Case
 from kvconform.sim.loop import Failure, Loop
+from kvconform.sim.processes import in_another_process
 from kvconform.sim.sim import Sim, simulating
 
 _CLAUSES = {
@@ -99,22 +95,10 @@ def _walks(outer: Sim, about: Capability, moves: Sequence[Move] = _MOVES) -> Non
 
 
 def _compare(outer: Sim) -> None:
-    try:
-        given = pickle.dumps((outer.subject, outer.spare_pages))
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
-        raise Unsupported(f"needs an implementation that can be pickled: {error}") from None
-    for ours, theirs in zip_longest(*(_replica(given, seed) for seed in (1, 2))):
+    answers = partial(_answers, outer.subject, outer.spare_pages)
+    for ours, theirs in zip_longest(*(in_another_process(answers, seed) for seed in (1, 2))):
         message = "two copies, with the hash seeds 1 and 2, answer the same calls differently"
         outer.expect("REPLICA-1", ours == theirs, message, expected=ours, found=theirs)
-
-
-def _replica(given: bytes, hash_seed: int) -> list[str]:
-    variables = {"PYTHONHASHSEED": str(hash_seed), "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-m", __name__]
-    done = subprocess.run(command, input=given, capture_output=True, env=os.environ | variables)
-    if done.returncode:
-        raise NoVerdict(f"a replica has died: {done.stderr.decode(errors='replace')[-2000:]}")
-    return list(json.loads(done.stdout.splitlines()[-1]))
 
 
 def _answers(subject: Subject, spare: int) -> list[str]:
@@ -136,9 +120,3 @@ def _answers(subject: Subject, spare: int) -> list[str]:
             sim.driver.watch(observe)
             walk(sim, random, _MOVES, _LENGTH)
     return lines
-
-
-if __name__ == "__main__":
-    with redirect_stdout(sys.stderr):
-        answers = _answers(*pickle.load(sys.stdin.buffer))
-    print("\n" + json.dumps(answers))

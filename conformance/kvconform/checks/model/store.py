@@ -14,7 +14,9 @@ class Stores:
     def __init__(self) -> None:
         self.ledgers: dict[str, dict[Hashable, Ledger]] = {}
         """By weights, and then by the form in which a manager keeps their KV."""
-        self.is_damaged = False
+        self.perhaps_damaged: set[Page] = set()
+        """All that was stored when entries were damaged. A store need not save these again."""
+        self.has_unseen_writers = False
 
 
 class StoreModel:
@@ -35,6 +37,8 @@ class StoreModel:
     @property
     def knows_contents(self) -> bool:
         """A store may translate from another form. Only what is read then judges a hit."""
+        if self._stores.has_unseen_writers:
+            return False
         return len(self._forms) == 1 or not self._state.settings.traits.shares_store
 
     def observe(
@@ -62,11 +66,12 @@ class StoreModel:
                 ledger.must_hit.clear()
                 self._unsaved.clear()
             case events.Damaged():
-                self._stores.is_damaged = True
                 for forms in self._stores.ledgers.values():
                     for other in forms.values():
                         other.must_hit.clear()
+                        self._stores.perhaps_damaged |= other.may_hit
         if isinstance(event, events.Settled) or not state.tests_connector:
-            if self._owes_hits and not self._stores.is_damaged:
-                ledger.must_hit.update(dict.fromkeys(self._unsaved, "STORE-1"))
+            if self._owes_hits:
+                intact = set(self._unsaved) - self._stores.perhaps_damaged
+                ledger.must_hit.update(dict.fromkeys(intact, "STORE-1"))
             self._unsaved.clear()
