@@ -29,6 +29,7 @@ PREREQUISITES = {
     "drafts": "tree_drafts",
     "drafts recurrent": "recurrent_drafts",
     "tensors": "store",
+    "tensors reuse": "scales",
     "tensors store lora": "lora_names",
 }
 """What it makes no sense to declare without."""

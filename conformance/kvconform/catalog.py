@@ -10,6 +10,7 @@ from kvconform.cases.config import config_cases
 from kvconform.cases.parity import parity_cases
 from kvconform.fuzz.serving import serving_cases
 from kvconform.fuzz.walks import walk_cases
+from kvconform.protocol import Capability
 from kvconform.resources import shipped
 from kvconform.scenario.loading import ScenarioError, as_case, read_scenario
 from kvconform.sim.case import Case
@@ -20,14 +21,18 @@ def catalog() -> list[Case]:
     """Every case, those of `--thorough` too, in a fixed order."""
     written = [case for story in stories() for case in story.cases()]
     folder = shipped("golden/scenarios")
-    golden = [
-        replace(load_case(path, f"golden[{path.stem}]"), has_fixed_pool=False, is_asked_for=False)
-        for path in sorted(folder.glob("*.json"))
-    ]
+    golden = [_golden_case(path) for path in sorted(folder.glob("*.json"))]
     if not golden:
         raise ScenarioError(f"the golden scenarios are missing from {folder}")
     generated = [*parity_cases(written), *conditioned_cases(stories()), *walk_cases()]
     return [*written, *generated, *serving_cases(), *config_cases(), *golden]
+
+
+def _golden_case(path: Path) -> Case:
+    case = load_case(path, f"golden[{path.stem}]")
+    if Capability.PARTIAL_REUSE in case.needs:  # It has TensorRT-LLM's numbers, to the token.
+        case = replace(case, traits={**case.traits, "hit_granularity": 1})
+    return replace(case, has_fixed_pool=False, is_asked_for=False)
 
 
 def load_case(path: Path, case_id: str | None = None) -> Case:

@@ -142,7 +142,7 @@ def idle_block_is_taken_over(sim: Sim, extra: int) -> None:
     if settings.partial and is_idle and sim.meets(Premise.NO_EVICTION, Premise.FULL_ATTENTION):
         sim.expect_hit("PART-3", bob, sim.block + 2)
         # A minimum snapshot caches a copy of the tail, and a tier gives a page another place.
-        if not (settings.min_snapshot or sim.config.has_tiers):
+        if bob.hit == sim.block + 2 and not (settings.min_snapshot or sim.config.has_tiers):
             sim.expect_equal("PART-3", "bob's table", sim.driver.pages(bob), pages)
     sim.serve("alice-again", alice.tokens + sim.tokens(1))
 

@@ -17,7 +17,8 @@ def repeated_prompt_hits(sim: Sim, edge: int) -> None:
     prompt = sim.tokens(edge, blocks=3)
     sim.serve("alice", prompt)
     bob = sim.prefill("bob", prompt)
-    if sim.meets(Premise.NO_EVICTION, Premise.FULL_ATTENTION):
+    is_kept = sim.driver.settings.traits.keeps_preempted or sim.meets(Premise.COMPUTED_ONCE)
+    if is_kept and sim.meets(Premise.NO_EVICTION, Premise.FULL_ATTENTION):
         whole = (len(prompt) - 1) // sim.block * sim.block
         sim.expect_hit("REUSE-3", bob, whole, len(prompt) - 1)
     sim.decode(bob, steps=2)

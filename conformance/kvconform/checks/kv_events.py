@@ -9,6 +9,7 @@ import numpy as np
 from kvconform.checks.allowances import Allowance
 from kvconform.checks.model.cache import CacheModel
 from kvconform.checks.model.ledger import Block, Ledger, Page
+from kvconform.checks.model.traits import passes_token_limit, required_whole_blocks
 from kvconform.driver import events
 from kvconform.driver.errors import Violation
 from kvconform.driver.fingerprints import token_keys
@@ -40,7 +41,13 @@ class KvEventCheck:
     def _compare(self, prompt: Prompt, matched: int) -> None:
         presence = self._index.presence(prompt.scope, token_keys(prompt.tokens, prompt.media))
         possible = self._index.resumable(presence[:1])[0]
-        longest = int(np.flatnonzero(possible[:: self._block])[-1]) * self._block
+        ends = (np.flatnonzero(possible[:: self._block]) * self._block).tolist()
+        longest = ends[-1]
+        least = required_whole_blocks(self._state.settings, prompt.media, ends)
+        if passes_token_limit(self._state.settings, prompt.tokens):
+            least = 0
+        if least <= matched < longest:
+            return  # Its traits let it find less than it has.
         whole = matched - matched % self._block
         ends_in_a_window = whole < matched and not all(r.keeps_all for r in self._state.rules)
         if longest > matched or (

@@ -27,6 +27,8 @@ class _Limited(Hooked):
         for switch, feature in _SWITCHES.items():
             if feature in self.lacks or switch in self.lacks:
                 llm_args["kv_cache_config"][switch.value] = feature not in self.lacks
+        if Capability.REUSE in self.lacks:
+            llm_args["kv_cache_config"].pop("block_reuse_config", None)
         super().__init__(replace(setup, llm_args=llm_args))
 
     def admit(self, request: protocol.Request) -> int | protocol.Admission:
@@ -41,15 +43,15 @@ def mix(
     lacks: Iterable[Capability] = (),
     traits: dict[str, Any] | None = None,
 ) -> Variant:
-    """A manager that does as each part does. `traits` are declared in place of the parts' own."""
+    """A manager that does as each part does. It declares `traits` too, where no part has them."""
     classes: list[Any] = [part.manager for part in parts]
     lacking = frozenset(lacks).union(*(part.lacks for part in parts))
-    declares: dict[str, Any] = {}
+    declares = dict(traits or {})
     if Capability.POLICIES in lacking and Capability.RECURRENT not in lacking:
         declares["retention"] = "unspecified"  # kvref takes snapshots only where a policy says.
     for manager in classes:
         declares |= manager.declares
-    fields = {"declares": declares | (traits or {}), "lacks": lacking}
-    has_tensors = any(part.memory == "tensors" for part in parts)
+    fields = {"declares": declares, "lacks": lacking}
+    has_tensors = Capability.TENSORS not in lacking and any(p.memory == "tensors" for p in parts)
     manager = type(name, (_Limited, *classes), fields)
     return Variant(name, manager, lacking, memory="tensors" if has_tensors else "listed")

@@ -70,7 +70,10 @@ class Preempts(LooksUpWhenScheduled):
     def preempt(self, victim: Request) -> str:
         name = str(victim.id)
         self.release(name, "preempted")
-        self._queued[name] = replace(self._admitted[name], tokens=victim.tokens.tolist())
+        request = self._admitted[name]
+        generated = len(victim.tokens) - len(request.tokens)
+        left = request.max_tokens and request.max_tokens - generated
+        self._queued[name] = replace(request, tokens=victim.tokens.tolist(), max_tokens=left)
         return name
 
     def _fit(self, decoding: Sequence[Request]) -> bool:

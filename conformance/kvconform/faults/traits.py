@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import count
+from pathlib import Path
+from tempfile import mkdtemp
 from typing import ClassVar
 
 from kvconform import protocol
@@ -156,10 +157,7 @@ class StoresPrivately(Hooked):
 
     def __init__(self, setup: protocol.Setup) -> None:
         if setup.store:
-            folders = (setup.store / f"manager-{number}" for number in count())
-            folder = next(folder for folder in folders if not folder.exists())
-            folder.mkdir()
-            setup = replace(setup, store=folder)
+            setup = replace(setup, store=Path(mkdtemp(dir=setup.store)))
         super().__init__(setup)
 
 
@@ -202,7 +200,7 @@ class ReservesMaxTokens(Hooked):
     def allocate(self, request: Request, length: int, *, loading: bool = False) -> Growth | None:
         name = str(request.id)
         ahead = max(0, self._lengths[name] - blocks_for(length, self.block))
-        wanted = self.pages_wanted(request, length, loading=loading)
+        wanted = super().pages_wanted(request, length, loading=loading)
         is_short = any(g.pool.available < ahead + wanted[g.index] for g in self.attention)
         if is_short and name not in self.set_aside:
             return None
@@ -212,6 +210,13 @@ class ReservesMaxTokens(Hooked):
             group.pool.allocate(min(ahead, group.pool.available)) for group in self.attention
         ]
         return growth
+
+    def pages_wanted(self, request: Request, length: int, *, loading: bool) -> list[int]:
+        wanted = super().pages_wanted(request, length, loading=loading)
+        set_aside = self.set_aside.get(str(request.id), ())
+        for group, pages in zip(self.attention, set_aside, strict=False):
+            wanted[group.index] = max(0, wanted[group.index] - len(pages))
+        return wanted
 
     def fast_path_end(self, request: Request) -> int:
         return 0

@@ -48,13 +48,17 @@ class PublishesOnReserve(Publishing):
                 self.commit(request, whole, copy_tail=False)
         return span
 
+    def advance(self, request: Request, history: int) -> None:
+        self._published.pop(request, None)
+        super().advance(request, history)
+
     def revert(self, granted: Mapping[str, range]) -> None:
         for name in granted:
             self.unpublish(self.live[name])
         super().revert(granted)
 
     def unpublish(self, request: Request) -> None:
-        if blocks := self._published.pop(request):
+        if blocks := self._published.pop(request, None):
             request.committed = blocks.start * self.block
             for group in self.groups:
                 self.unindex(group, held(request, group, blocks))
@@ -289,7 +293,7 @@ PREEMPTS = Variant(
 DECLARES_LITTLE = Variant("declares-little", DeclaresLittle, frozenset({Capability.PRIORITIES}))
 WITHOUT_POLICIES = Variant("without-policies", WithoutPolicies, _OF_POLICIES)
 SNAPSHOTS_REPLIES = Variant("snapshots-replies", SnapshotsReplies, _OF_POLICIES)
-CLEARS_STATES = Variant("clears-states", ClearsStates)
+CLEARS_STATES = Variant("clears-states", ClearsStates, frozenset({Capability.TENSORS}))
 SKIPS_AHEAD = Variant("skips-ahead", SkipsAhead, _ALL_BUT_PLAIN_REUSE)
 COUNTS_TOKENS = Variant(
     "counts-tokens", CountsTokens, PREEMPTS.lacks - {Capability.STATS} | {Capability.REVERT}

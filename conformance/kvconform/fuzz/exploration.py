@@ -46,14 +46,19 @@ def _explore_case(outer: Sim, number: int, seconds: float) -> None:
 def explore(subject: Subject, seed: int, seconds: float, spare_pages: int = 0) -> Iterator[Failure]:
     deadline, random = time.monotonic() + seconds, StableRandom(seed)
     while time.monotonic() < deadline:
-        config = any_config(random, subject.declaration).with_more_pages(spare_pages)
-        config = with_drafts(config, subject.declaration) if random.chance(0.2) else config
-        moves = most_of(MOVES, random)
         try:
-            with suppress(Unsupported), simulating(Loop(subject), config) as sim:
-                walk(sim, random, moves, _LENGTH)
+            any_walk(subject, random, spare_pages)
         except Failure as failure:
             yield failure
+
+
+def any_walk(subject: Subject, random: StableRandom, spare_pages: int) -> None:
+    """On a new manager, in any configuration that the subject has declared."""
+    config = any_config(random, subject.declaration).with_more_pages(spare_pages)
+    config = with_drafts(config, subject.declaration) if random.chance(0.2) else config
+    moves = most_of(MOVES, random)
+    with suppress(Unsupported), simulating(Loop(subject), config) as sim:
+        walk(sim, random, moves, _LENGTH)
 
 
 def is_exploration(case_id: str) -> bool:

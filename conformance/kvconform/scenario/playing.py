@@ -61,9 +61,10 @@ def _judge(sim: Sim, where: str, expect: Mapping[str, Any], measures: Mapping[st
         bounds = Bounds(min=expected, max=expected) if isinstance(expected, int) else expected
         too_many = bounds.max is not None and found > bounds.max
         clause = expect.get("clause") or _USUAL_CLAUSES.get(name, "STAT-1")
+        least = sim.required_hit(bounds.min) if name in ("reused", "matched") else bounds.min
         sim.expect(
             "REUSE-1" if too_many and clause == "REUSE-3" else clause,
-            bounds.min <= found and not too_many,
+            least <= found and not too_many,
             f"`{name}` is not what the scenario expects",
             gist=f"{where}, {name}",
             at=where,

@@ -325,19 +325,23 @@ class Sim:
         self.expect(clause, found == expected, message, what, expected=expected, found=found)
 
     def required_hit(self, cached: int) -> int:
-        """How many tokens a hit must have if this many match. A draft model recomputes the last."""
-        recomputed = self.driver.settings.traits.recomputed_blocks
-        return max(0, cached // self.block - recomputed) * self.block if recomputed else cached
+        """How many tokens a hit must have if this many match, going by the manager's traits."""
+        traits = self.driver.settings.traits
+        if cached % self.block and cached % traits.hit_granularity:
+            return 0  # Whether a shorter hit is possible depends on the model.
+        if traits.recomputed_blocks:
+            return max(0, cached // self.block - traits.recomputed_blocks) * self.block
+        return cached
 
     def expect_hit(self, clause: str, seq: Seq, least: int, most: int | None = None) -> None:
         """A wrong hit puts the expectation into the log, so that the scenario fails alike."""
         most, log = least if most is None else most, self.loop.log
-        least = self.required_hit(least)
+        cached, least = least, self.required_hit(least)
         if least <= (seq.hit or 0) <= most:
             return
         for index, op in reversed(list(enumerate(log))):
             if isinstance(op, Admit) and op.request == seq.name:
-                bounds = {"reused": {"min": least, "max": most}, "clause": clause}
+                bounds = {"reused": {"min": cached, "max": most}, "clause": clause}
                 log[index] = replace(op, expect=bounds)
                 break
         Violation(

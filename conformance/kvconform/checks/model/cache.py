@@ -236,6 +236,7 @@ class CacheModel:
             del self.live[seq]
             if reason == "preempted" and not self.settings.traits.keeps_preempted:
                 pages = self.ledger.pages(self.ledger.chain(seq.scope, seq.keys[: seq.position]))
+                pages += self._relatives(seq, seq.position, seq.position // self.settings.block)
                 self.ledger.excuse(set(pages) - self.surely_held(), Allowance.DROPS_PREEMPTED)
 
     def _allow(self, seq: Seq, span: range, *, with_tail: bool = False) -> None:

@@ -121,9 +121,10 @@ class ConversationModel:
         into_block = record.seq.keys[: index * size + 1]
         state = self._cache.state
         unseen = [seq for seq in state.live.values() if seq.is_looked_up_unseen and seq.hit is None]
+        sheds = self._settings.traits.sheds_windows or rule.is_state
         return any(
             seq.keys[: len(into_block)] == into_block
             and seq.scope == record.seq.scope
-            and (seq in unseen or index in rule.blocks_read(seq.position, size))
+            and (seq in unseen or not sheds or index in rule.blocks_read(seq.position, size))
             for seq in (*self._cache.live, *state.leaving.values(), *unseen)
         )

@@ -9,6 +9,7 @@ import numpy as np
 from kvconform.checks.allowances import Allowance
 from kvconform.checks.model.cache import CacheModel
 from kvconform.checks.model.ledger import COMMITTED, REQUIRED, Block, Mask, Page, common_length
+from kvconform.checks.model.traits import passes_token_limit, required_whole_blocks, splits_media
 from kvconform.driver.errors import Violation
 from kvconform.driver.fingerprints import digest, fingerprints, token_keys
 from kvconform.driver.state import Listed, Prompt, Seq
@@ -65,7 +66,7 @@ class Lookup:
             if in_flight is None:
                 expected |= committed & surely
                 required |= committed & surely
-        expected[:, self._resized_media :] = required[:, self._resized_media :] = False
+        expected[:, self._end_of_required :] = required[:, self._end_of_required :] = False
         for group, rule in enumerate(model.state.rules):
             if not (rule.recent or rule.sinks):  # A window of 1 needs no page to resume from.
                 committed[group] = possible[group] = True
@@ -73,7 +74,7 @@ class Lookup:
         self._stored = 0
         if loads:
             in_store = model.store.ledger.presence(prompt.scope, keys)
-            in_store[REQUIRED, :, self._resized_media :] = False
+            in_store[REQUIRED, :, self._end_of_required :] = False
             committed |= in_store[COMMITTED]
             possible |= in_store[COMMITTED]
             whole = ledger.resumable(in_store)[REQUIRED, :: model.store.granularity]
@@ -97,8 +98,14 @@ class Lookup:
         return surely, perhaps
 
     @cached_property
-    def _resized_media(self) -> int:
-        """Where the first item begins whose digest has come with another length too."""
+    def _end_of_required(self) -> int:
+        """No hit is required from this position on.
+
+        That is the start of a media item whose digest has come with another length too, or 0 for a
+        prompt with an id past the trait `token_limit`.
+        """
+        if passes_token_limit(self._settings, self._prompt.tokens):
+            return 0
         starts = (
             item.start
             for item in self._prompt.media
@@ -124,12 +131,9 @@ class Lookup:
     def least_given(self, listed: Listed) -> int:
         """The hit of whole blocks that is required if these pages were there for the lookup."""
         present, _ = self._on_list(listed)
-        present[:, self._resized_media :] = False
+        present[:, self._end_of_required :] = False
         resumable = self._model.ledger.resumable(present[None])[0] & self._committed
-        size, traits = self._settings.block, self._settings.traits
-        longest = _longest(resumable) - traits.recomputed_blocks * size
-        ends = (n for n in _lengths(resumable) if n <= longest and n % size == 0)
-        return next((n for n in ends if not self._splits_media(n)), 0)
+        return self._required_whole_blocks(resumable)
 
     def check_may_hit(self, hit: int) -> None:
         if not hit or (self._loads and not self._model.store.knows_contents):
@@ -255,12 +259,11 @@ class Lookup:
     def _excuse(self, length: int) -> Allowance | None:
         """Why a manager that has the pages for this length need not find it."""
         settings, allowances = self._settings, self._model.allowances
-        if self._splits_media(length):
+        if splits_media(settings, self._prompt.media, length):
             return Allowance.WHOLE_MEDIA
-        if length and (recomputed := settings.traits.recomputed_blocks):
-            kept = _longest(self._required) // settings.block - recomputed
-            if length > kept * settings.block:
-                return Allowance.RECOMPUTED_BLOCKS
+        is_recomputing = length and settings.traits.recomputed_blocks
+        if is_recomputing and length > self._required_whole_blocks(self._required):
+            return Allowance.RECOMPUTED_BLOCKS
         if length % settings.block == 0:
             return None
         parent, blocks = self._ending_blocks(length)
@@ -275,10 +278,8 @@ class Lookup:
         is_forked = any(longest[: len(block.keys)] != block.keys for block in blocks)
         return Allowance.FORKED_BLOCK if is_forked else None
 
-    def _splits_media(self, length: int) -> bool:
-        """Whether a hit of this length ends inside an item, for a manager that makes none such."""
-        is_inside = any(item.start < length < item.stop for item in self._prompt.media)
-        return is_inside and not self._settings.traits.hits_inside_media
+    def _required_whole_blocks(self, resumable: Mask) -> int:
+        return required_whole_blocks(self._settings, self._prompt.media, _lengths(resumable))
 
     def _is_busy(self, length: int) -> bool:
         into_block = self._keys[: length - length % self._settings.block + 1]
