@@ -14,14 +14,18 @@ UNLIMITED = 10**9
 _PAGE_BYTES = 4096
 
 
-class Move(NamedTuple):
-    """Of the first `tokens` slots of a page."""
+KV, STATES, HOST_KV, CHECKPOINTS = "kv", "states", "host kv", "checkpoints"
+"""The kinds of memory that exllamav3 has."""
 
-    source: int
+
+class Move(NamedTuple):
+    """Of the first `tokens` slots of a page, or of one state. Without a source it writes zeros."""
+
+    source: int | None
     target: int
     tokens: int
-    from_host: bool = False
-    to_host: bool = False
+    source_memory: str = KV
+    target_memory: str = KV
 
 
 class Model:
@@ -33,8 +37,9 @@ class Model:
     loaded_tp, output_device = True, "cpu"
     config = SimpleNamespace(vocab_size=1, infer_params=SimpleNamespace())
 
-    def __init__(self, pages: int, page_size: int) -> None:
-        self.caps: dict[str, bool] = {}
+    def __init__(self, pages: int, page_size: int, *, is_recurrent: bool) -> None:
+        self.caps = {"recurrent_states": is_recurrent}
+        self.free_states, self.free_checkpoints = list(range(pages)), list(range(pages))
         self.passes: list[range] = []
         self.moves: list[Move] = []
         self._scratch_page, self._page_size = pages, page_size
@@ -42,6 +47,12 @@ class Model:
     def prefill(self, input_ids: Any, params: dict[str, Any]) -> None:
         start = int(params["cache_seqlens"][0])
         self.passes.append(range(start, start + input_ids.shape[-1]))
+        for state in params["recurrent_states"] or ():
+            state.position += input_ids.shape[-1]
+
+    def tp_dispatch_all(self, function: Any, arguments: tuple[Any, ...]) -> None:
+        if function.__name__ == "mp_cache_recurrent_del":
+            self.free_checkpoints.append(arguments[1])
 
     def tp_rotate_cache_pages(self, cache_id: int, order: Any) -> None:
         """Defragmentation. `order` has pairs of a target and a source, and -1 is a scratch page."""
@@ -53,10 +64,28 @@ class Model:
         return _PAGE_BYTES
 
     def tp_cpu_cache_store(self, cache_ids: object, slot: int, page: int) -> None:
-        self.moves.append(Move(page, slot, self._page_size, to_host=True))
+        self.moves.append(Move(page, slot, self._page_size, KV, HOST_KV))
 
     def tp_cpu_cache_fetch(self, cache_ids: object, slot: int, page: int) -> None:
-        self.moves.append(Move(slot, page, self._page_size, from_host=True))
+        self.moves.append(Move(slot, page, self._page_size, HOST_KV, KV))
+
+
+class _State:
+    """A job's recurrent state, from zeros or from a checkpoint."""
+
+    checkpoint_size, last_history = 1, 0
+
+    def __init__(self, model: Model, position: int, checkpoint: int | None) -> None:
+        self.model, self.position, self.slot = model, position, model.free_states.pop()
+        model.moves.append(Move(checkpoint, self.slot, 1, CHECKPOINTS, STATES))
+
+    def stash(self) -> dict[str, int]:
+        checkpoint = self.model.free_checkpoints.pop()
+        self.model.moves.append(Move(self.slot, checkpoint, 1, STATES, CHECKPOINTS))
+        return {"tp_handle": checkpoint}
+
+    def free(self) -> None:
+        self.model.free_states.append(self.slot)
 
 
 class _Cache:
@@ -64,6 +93,16 @@ class _Cache:
 
     def __init__(self, model: Model, tokens: int) -> None:
         self.model, self.max_num_tokens = model, tokens
+        self.num_slots = len(model.free_states)
+
+    def reset_states(self) -> None:
+        """The generator calls this once, before any state is in use."""
+
+    def get_new_state(self) -> _State:
+        return _State(self.model, 0, None)
+
+    def new_from_stashed(self, stashed: dict[str, int], position: int) -> _State:
+        return _State(self.model, position, stashed["tp_handle"])
 
     def copy_page(self, target_cache: object, source: int, target: int, tokens: int) -> None:
         self.model.moves.append(Move(source, target, tokens))
@@ -103,9 +142,12 @@ def use_page_size(package: Any, size: int) -> None:
         getattr(package.generator, module).PAGE_SIZE = size
 
 
-def new_generator(package: Any, pages: int, page_size: int, host_pages: int = 0) -> Any:
+def new_generator(
+    package: Any, pages: int, page_size: int, host_pages: int = 0, *, is_recurrent: bool = False
+) -> Any:
+    """A recurrent model has a state and a checkpoint for each page, and stashes at every page."""
     use_page_size(package, page_size)
-    model = Model(pages, page_size)
+    model = Model(pages, page_size, is_recurrent=is_recurrent)
     return package.Generator(
         model,
         _Cache(model, pages * page_size),
@@ -114,6 +156,9 @@ def new_generator(package: Any, pages: int, page_size: int, host_pages: int = 0)
         max_chunk_size=pages * page_size,
         pipelined_prefill=False,
         cpu_cache_size=host_pages * _PAGE_BYTES,
+        recurrent_cache_size=pages,
+        recurrent_checkpoint_interval=page_size,
+        recurrent_checkpoint_interval_pp=page_size,
     )
 
 
@@ -129,5 +174,7 @@ def begin_decode(job: Any) -> None:
 
 def sample(job: Any, token: int) -> bool:
     """What it does after the pass. Returns whether the job asks to be queued again."""
+    if job.recurrent_state:
+        job.recurrent_state.target.position += 1
     _, _, is_requeued = job.receive_sample(None, torch.tensor([[token]]), None, None, None, [])
     return bool(is_requeued)

@@ -1,4 +1,4 @@
-"""Drives exllamav3's `Generator`, `Job` and `PageTable`, for attention and its host tier.
+"""Drives exllamav3's `Generator`, `Job` and `PageTable`, with its host tier and recurrent states.
 
 Option: `checkout=PATH`.
 """
@@ -8,6 +8,10 @@ from importlib import import_module
 from typing import Any
 
 from _exllamav3 import (
+    CHECKPOINTS,
+    HOST_KV,
+    KV,
+    STATES,
     UNLIMITED,
     Move,
     begin_decode,
@@ -22,20 +26,35 @@ from kvconform import protocol as kv
 
 BLOCK_SIZES = [4, 16]
 PLACEHOLDER = 0
+POOLS = {KV: 0, HOST_KV: 1, STATES: 1, CHECKPOINTS: 2}
+"""No setup has both a host tier and states."""
 
 
 class Adapter:
     """exllamav3 reserves a job's pages when it starts the job, and runs a pass for each prefill.
 
-    Jobs have `max_rq_tokens`, so each reserves to the end of a page and then queues itself again.
+    A job without `max_tokens` has `max_rq_tokens`: it reserves to the end of a page, and then
+    queues itself again.
     """
 
     def __init__(self, setup: kv.Setup) -> None:
         self.package = load(setup.options["checkout"])
-        self.size, self.layers = setup.tokens_per_block, range(len(setup.layers))
+        self.size = setup.tokens_per_block
+        self.attention = [i for i, layer in enumerate(setup.layers) if layer.kind == "full"]
+        self.recurrent = [i for i, layer in enumerate(setup.layers) if layer.kind == "recurrent"]
         host_bytes = setup.llm_args["kv_cache_config"].get("host_cache_size") or 0
         self.host_pages = host_bytes // setup.block_bytes
-        self.generator = new_generator(self.package, setup.blocks, self.size, self.host_pages)
+        if self.recurrent and not self.attention:
+            raise kv.UnsupportedSetupError("it finds a checkpoint by a page of attention")
+        if self.recurrent and self.host_pages:
+            raise kv.UnsupportedSetupError("its host tier holds attention alone")
+        self.generator = new_generator(
+            self.package,
+            setup.blocks,
+            self.size,
+            self.host_pages,
+            is_recurrent=bool(self.recurrent),
+        )
         self.model, self.table = self.generator.model, self.generator.pagetable
         self.jobs: dict[str, Any] = {}
         self.positions: dict[str, int] = {}
@@ -48,20 +67,29 @@ class Adapter:
         pools = [kv.Pool(self.table.max_pages, self.size, reserved=1)]
         if self.host_pages:
             pools.append(kv.Pool(self.host_pages, self.size, tier="host"))
+        groups = [kv.Group(self.attention)]
+        if self.recurrent:
+            pools.append(kv.Pool(self.table.max_pages, 1))
+            pools.append(kv.Pool(self.table.max_pages, 1, tier="host"))
+            groups.append(kv.Group(self.recurrent, POOLS[STATES]))
         traits = kv.Traits(
-            publishes="reserved", reuses_generated=True, hit_granularity=self.size, spare_pages=1
+            publishes="reserved",
+            reuses_generated=True,
+            hit_granularity=self.size,
+            retention="prompt_end",
+            spare_pages=1,
+            clears_states=True,
         )
-        return kv.Layout(self.size, pools, [kv.Group(self.layers)], traits)
+        return kv.Layout(self.size, pools, groups, traits)
 
     def admit(self, request: kv.Request) -> kv.Admission:
         use_page_size(self.package, self.size)
-        job = new_job(
-            self.package,
-            request.tokens,
-            max_rq_tokens=2,
-            max_skips=UNLIMITED,
-            cache_salt=request.scope.salt,
-        )
+        limit = {"max_rq_tokens": 2}
+        if request.max_tokens is not None:
+            # The step of the last token that is appended samples one more.
+            limit = {"max_new_tokens": request.max_tokens + 1}
+        salt = request.scope.salt
+        job = new_job(self.package, request.tokens, max_skips=UNLIMITED, cache_salt=salt, **limit)
         try:
             self.generator.enqueue(job)
         except AssertionError as error:
@@ -88,7 +116,9 @@ class Adapter:
         for request, count in wanted.items():
             if self.jobs[request] in self.generator.active_jobs:
                 span = self.plan_pass(request, count)
-                copies += self.take_copies(after=next(reversed(granted), None))
+                is_stash = self.has_just_stashed()
+                previous = next(reversed(granted), None)
+                copies += self.take_copies(after=request if is_stash else previous)
                 if span:
                     granted[request] = span
 
@@ -104,6 +134,9 @@ class Adapter:
         """What `Generator.iterate_gen` does with a job that has filled its pages."""
         self.requeuing.remove(request)
         job = self.jobs[request]
+        if self.recurrent:
+            job.maybe_stash_recurrent(self.generator.recurrent_cache, self.size)
+        job.commit_recurrent_checkpoint()
         job.deallocate_pages()
         self.generator.active_jobs.remove(job)
         self.generator.pending_jobs.insert(0, job.prepare_for_requeue())
@@ -117,11 +150,15 @@ class Adapter:
         is_last_chunk = count >= len(seq.sequence_ids) - seq.kv_position
         job.prefill([], None if is_last_chunk else -(-count // self.size) * self.size)
         start = self.model.passes.pop().start if self.model.passes else seq.kv_position
-        if not job.is_prefill_done():
+        if self.has_just_stashed() or not job.is_prefill_done():
             return range(start, seq.kv_position)
         begin_decode(job)
         self.decoding.add(request)
         return range(start, seq.kv_position + 1)
+
+    def has_just_stashed(self) -> bool:
+        """Whether the pass that was just planned is followed by a checkpoint of its state."""
+        return any(move.target_memory == CHECKPOINTS for move in self.model.moves)
 
     def has_lost_its_place(self, request: str, granted: Mapping[str, range]) -> bool:
         if request in granted:
@@ -134,10 +171,14 @@ class Adapter:
         return copies
 
     def copy(self, move: Move, after: str | None) -> kv.Copy:
-        source, target = move.source * self.size, move.target * self.size
-        return kv.Copy(source, target, move.tokens, int(move.from_host), int(move.to_host), after)
+        width = self.size if move.target_memory in (KV, HOST_KV) else 1
+        source = None if move.source is None else move.source * width
+        pools = POOLS[move.source_memory], POOLS[move.target_memory]
+        return kv.Copy(source, move.target * width, move.tokens, *pools, after)
 
     def slots(self, request: str, group: int, start: int, stop: int) -> list[int]:
+        if group == 1:
+            return [self.jobs[request].recurrent_state.target.slot] * (stop - start)
         table = self.jobs[request].sequences[0].block_index_tensor[0].tolist()
         return [table[at // self.size] * self.size + at % self.size for at in range(start, stop)]
 
@@ -147,6 +188,8 @@ class Adapter:
             if request in self.decoding and sample(self.jobs[request], PLACEHOLDER):
                 self.requeuing.add(request)
         self.decoding.clear()
+        if self.recurrent:
+            self.generator.recurrent_checkpoint()
 
     def release(self, request: str, reason: kv.Reason) -> None:
         use_page_size(self.package, self.size)
@@ -161,6 +204,11 @@ class Adapter:
         if self.host_pages:
             on_host = len(self.generator.cpu_page_cache)
             usages.append(kv.Usage(0, on_host, self.host_pages - on_host))
+        if self.recurrent:
+            total, stashed = self.table.max_pages, len(self.generator.recurrent_cache)
+            free_states = len(self.model.free_states)
+            usages.append(kv.Usage(total - free_states, 0, free_states))
+            usages.append(kv.Usage(0, stashed, len(self.model.free_checkpoints)))
         return usages
 
     def cached_pages(self) -> list[kv.CachedPage]:
@@ -170,6 +218,10 @@ class Adapter:
         if self.host_pages:
             entries = self.generator.cpu_page_cache.entries.values()
             pages += [kv.CachedPage(0, entry["slot"] * size, size, pool=1) for entry in entries]
+        if self.recurrent:
+            stashes = self.generator.recurrent_cache.values()
+            handles = [stash["target"]["tp_handle"] for stash in stashes]
+            pages += [kv.CachedPage(1, handle, 1, POOLS[CHECKPOINTS]) for handle in handles]
         unlisted_copies = [self.copy(move, after=None) for move in self.model.moves]
         return [page.before(unlisted_copies) for page in pages]
 
@@ -191,6 +243,8 @@ class Implementation:
                 kv.Capability.CACHED_PAGES,
                 kv.Capability.SALT,
                 kv.Capability.HOST_TIER,
+                kv.Capability.RECURRENT,
+                kv.Capability.MAX_TOKENS,
             },
             block_sizes=BLOCK_SIZES,
             warnings=["exllamav3's page size, a constant of 256, is replaced."],

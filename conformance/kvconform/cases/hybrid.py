@@ -82,6 +82,24 @@ def prompt_that_forked_early_is_repeated(sim: Sim) -> None:
     sim.serve("repeat", fork)
 
 
+@reaches("hit", "near miss")
+@case("HYB-2", "KV-2", needs=REUSE, shape=["mamba-hybrid", "gemma"], ended=ON_OFF, aborts=ON_OFF)
+def fork_computes_shared_blocks_again(sim: Sim, ended: bool, aborts: bool) -> None:
+    """A fork that finds no state or window computes blocks whose attention is cached. Wherever it
+    stops, the first prompt is still there to be hit."""
+    prompt = sim.tokens(2, blocks=6)
+    first = sim.prefill("first", prompt)
+    if ended:
+        sim.finish(first)
+    fork = sim.admit("fork", prompt[: 5 * sim.block] + sim.tokens(2))
+    sim.advance(fork, count=2 * sim.block)
+    if aborts:
+        sim.abort(fork)
+    sim.serve("repeat", prompt)
+    if not ended:
+        sim.decode(first, steps=sim.block)
+
+
 @reaches("partial hit")
 @case("HYB-1", "HYB-2", needs=REUSE, shape=MIXES, edge=EDGES, policy=POLICIES[:2])
 @case("HYB-2", needs=[*REUSE, *AS_UPSTREAM], shape=["window-of-one"], edge=EDGES)

@@ -1,4 +1,4 @@
-"""Recurrent models that keep a state at each block's end, and cut their chunks to fit."""
+"""Recurrent models whose chunks meet the ends of blocks in the wrong way."""
 
 from typing import ClassVar
 
@@ -66,3 +66,21 @@ class StateInsideABlockIsIndexedAsItsEnd(AlignsChunks):
     def chunk_end(self, request: Request, start: int, stop: int) -> int:
         is_past = start >= self.last_snapshot(request)
         return stop if is_past else super().chunk_end(request, start, stop)
+
+
+@fault(
+    "replay-empties-the-next-shared-page",
+    "HYB-2",
+    "fork_computes_shared_blocks_again[shape=mamba-hybrid,ended=on,aborts=on]",
+)
+class ReplayEmptiesTheNextSharedPage(Hooked):
+    """A chunk that is computed again marks the cached attention page after it as empty."""
+
+    def advance(self, request: Request, history: int) -> None:
+        super().advance(request, history)
+        if self.states and history < request.prompt_length:
+            block = history // self.block
+            table = self.indexed(request, request.prompt_length)
+            for group in self.groups:
+                if not group.frees_blocks:
+                    self.unindex(group, table[group.index, block : block + 1])

@@ -32,7 +32,7 @@ class Budget:
         self._sent_below = 0
         tiers: Counter[str] = Counter()
         for pool in state.layout.pools:
-            tiers[pool.tier] += pool.pages * (pool.tier != "device")
+            tiers[pool.tier] += pool.pages * (pool.tier != "device" and state.config.has_tiers)
         # A lower tier may hold copies of what the device holds, so their sizes do not add up.
         self._room_below = max(tiers.values()) // len(state.rules)
         self.capacity = max(self._state.room, self._room_below) if traits.has_pages else inf

@@ -83,13 +83,23 @@ class ListingModel:
         sharers = sum(other.pool == device for other in layout.groups)
         granted = (self._cache.budget.attempts - self._attempts) * sharers
         taken = max(granted, usages[device].in_use - self._usages[device].in_use)
-        # A page leaves the cache from the lowest tier. The layout does not say from which pool.
-        tiers = [pool.tier for pool in layout.pools]
-        lowest = max(tiers, key=["device", "host", "disk"].index)
-        pools = [device] if lowest == "device" else [p for p, t in enumerate(tiers) if t == lowest]
+        pools = self._last_pools(group)
         if any(usages[pool].free == 0 for pool in pools):
             return inf  # Whatever left has been put to use.
         return max(0, taken - min(self._usages[pool].free for pool in pools))
+
+    def _last_pools(self, group: int) -> list[int]:
+        """The pools from which the group's pages may leave the cache: those of the lowest tier.
+
+        Where no tier was asked for, a pool below the device holds snapshots of states alone.
+        """
+        layout = self._state.layout
+        tiers = [pool.tier for pool in layout.pools]
+        lowest = max(tiers, key=["device", "host", "disk"].index)
+        goes_below = self._state.config.has_tiers or self._state.rules[group].is_state
+        if lowest == "device" or not goes_below:
+            return [layout.groups[group].pool]
+        return [pool for pool, tier in enumerate(tiers) if tier == lowest]
 
     def _count_evictions(self, pages: set[Page]) -> int:
         """How many of one group's pages have left the list, and not just with another of them."""
