@@ -89,24 +89,31 @@ def report_faults(faults: Sequence[Fault], *, every_case: bool, walk_all: bool) 
     return len(caught) == len(faults)
 
 
-def report_variant(variant: Variant) -> bool:
-    results = [run(variant, case) for case in CASES.values()]
+def report_variant(variant: Variant, *, every_case: bool) -> bool:
+    cases = [case for case in CASES.values() if every_case or not case.is_thorough]
+    results = [run(variant, case) for case in cases]
     counts = Counter(result.outcome for result in results)
     missed = sorted({finding.clause for result in results for finding in result.findings})
     outcomes = ", ".join(f"{count} {outcome}" for outcome, count in sorted(counts.items()))
     print(f"{variant.id:36} {outcomes} {' '.join(missed)}".rstrip(), flush=True)
-    return not (counts["failed"] or counts["error"])
+    alarms = [result for result in results if result.outcome in ("failed", "error")]
+    for result in alarms:
+        print(f"  {result.id}: {result.reason or result.findings[0].message}", flush=True)
+    return not alarms
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="nox -s faults --", description=__doc__)
     parser.add_argument("ids", nargs="*", metavar="ID", help="faults or valid variants")
-    parser.add_argument("--all", action="store_true", help="every case, instead of a sample")
+    parser.add_argument("--variants", action="store_true", help="every valid variant")
+    parser.add_argument("--all", action="store_true", help="every case, those of --thorough too")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.ids if name not in FAULTS | VARIANTS]:
         parser.error(f"no fault or valid variant is called {unknown[0]!r}")
-    sound = [report_variant(VARIANTS[name]) for name in arguments.ids if name in VARIANTS]
-    if faults := [FAULTS[name] for name in arguments.ids or FAULTS if name in FAULTS]:
+    names = [*arguments.ids, *VARIANTS] if arguments.variants else arguments.ids or list(FAULTS)
+    variants = [VARIANTS[name] for name in names if name in VARIANTS]
+    sound = [report_variant(variant, every_case=arguments.all) for variant in variants]
+    if faults := [FAULTS[name] for name in names if name in FAULTS]:
         walk_all = arguments.all or bool(arguments.ids)
         sound.append(report_faults(faults, every_case=arguments.all, walk_all=walk_all))
     return 0 if all(sound) else 1
