@@ -33,8 +33,8 @@ def run(implementation, case, *, lists_pages=True):
     [
         ("partial-hits-end-with-the-first-eviction", FULL_POOL, "lists these pages"),
         ("snapshots-end-with-the-first-eviction", None, "was committed, and was not on the list"),
-        ("every-allocation-empties-the-cache", FULL_POOL, "beyond any need for room"),
-        ("emptied-host-page-queues-last", FULL_TIERS, "beyond any need for room"),
+        ("every-allocation-empties-the-cache", FULL_POOL, "its room was not needed"),
+        ("emptied-host-page-queues-last", FULL_TIERS, "its room was not needed"),
     ],
     ids=["lookup", "entry", "exit", "exit from a lower tier"],
 )

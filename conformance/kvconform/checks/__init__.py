@@ -22,7 +22,10 @@ CHECKS = ConnectorCheck, PageCheck, HitCheck, KvEventCheck, StatsCheck, OverlapC
 
 
 def watch(state: State, contents: ContentCheck, notes: Notes, stores: Stores) -> CacheModel:
-    """A check sees the model as it was before an event."""
+    """Register every observer of a driver, and return the model of its cache.
+
+    The checks hear of an event before that model does, so that an event cannot justify itself.
+    """
     model = CacheModel(state, notes, StoreModel(state, stores))
     observers: list[Any] = [contents, UsageModel(model), ListingModel(model)]
     observers += [

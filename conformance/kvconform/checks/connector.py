@@ -14,7 +14,7 @@ class ConnectorCheck:
         self._state, self._connector = model.state, model.state.connector
         self._ended: list[Seq] = []
         self._earlier_questions: dict[str, object] = {}
-        """Those that were asked before the present call."""
+        """What the manager had asked the connector before the current call."""
 
     def observe(self, event: _Heard) -> None:
         match event:
@@ -34,13 +34,13 @@ class ConnectorCheck:
                     self._check_end(self._ended.pop())
 
     def _check_local_hit(self, seq: Seq, hit: int) -> None:
-        """A question from an earlier call may rightly name the hit that there was then."""
+        """Check the hit that the connector was told. One from an earlier call may be outdated."""
         question = self._connector.questions.get(seq.name)
         if question is None or question is self._earlier_questions.get(seq.name):
             return
         _, told = question
         if told != hit:
-            message = f"the connector is told another local hit than the one that {seq} has"
+            message = f"the local hit that the connector is told is not the one that {seq} has"
             raise Violation("CONN-2", message, request=seq, expected=hit, found=told)
 
     def _check_end(self, seq: Seq) -> None:

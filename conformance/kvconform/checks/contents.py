@@ -1,7 +1,9 @@
 """The one rule that no trait weakens: every read finds what computing from scratch would give."""
 
 from collections import deque
+from collections.abc import Iterator
 from math import inf
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,7 +11,7 @@ from kvconform.checks.timeline import BadRead, Entry, timeline
 from kvconform.driver import events
 from kvconform.driver.errors import Violation
 from kvconform.driver.fingerprints import plane_mask
-from kvconform.driver.state import State
+from kvconform.driver.state import Access, State
 from kvconform.results import Timeline
 
 _Ending = events.Released | events.Requeueing | events.Suspended
@@ -21,9 +23,20 @@ def _slots_in(entry: Entry) -> int:
     return sum(len(access.slots) for access in entry.event.accesses)
 
 
+class _Sighting(NamedTuple):
+    """A past write that had the bits which are being explained."""
+
+    step: int
+    write: events.Wrote
+    access: Access
+    layer: int
+    position: int
+    slot: int
+
+
 class ContentCheck:
     def __init__(self, state: State, *, remembered: int | None = None) -> None:
-        """Past reads and writes serve only to explain a failure. A trace has too many to keep."""
+        """`remembered` limits the past reads and writes that are kept to explain a failure."""
         self._state = state
         self._writes: deque[Entry] = deque(maxlen=remembered)
         self._reads: deque[Entry] = deque()
@@ -66,7 +79,7 @@ class ContentCheck:
         }
 
     def _remember(self, read: Entry) -> None:
-        """Each step reads all that came before it, so only the latest reads can be kept."""
+        """Keep a read, and drop the oldest ones. Each step reads all earlier positions again."""
         self._reads.append(read)
         self._slots_in_reads += _slots_in(read)
         while self._slots_in_reads > _MOST_SLOTS_KEPT or len(self._reads) > self._most_reads:
@@ -83,7 +96,7 @@ class ContentCheck:
             self._bad_read = BadRead(seq.name, event.group, page)
             raise Violation(
                 "STATE-1",
-                f"{seq} begins from what its state page held before",
+                f"{seq} starts at position 0 from a recurrent state that was not zeroed",
                 request=seq,
                 position=f"0 (group {event.group}, page {page}), read in step {self._state.step}",
                 expected="zeros",
@@ -116,23 +129,29 @@ class ContentCheck:
         )
 
     def _describe(self, bits: np.uint64, slot: int) -> tuple[str, str | None, int]:
-        """Whose KV these bits are, who wrote them, and in which step to `slot`, or else -1."""
-        sightings = [
-            (step, write, access, layer, int(index))
-            for step, write in reversed(self._writes)
-            if isinstance(write, events.Wrote)
-            for access in reversed(write.accesses)
-            for layer, plane in self._planes.get(write.group, ())
-            for index in np.flatnonzero(access.values ^ plane_mask(layer, plane) == bits)
-        ]
+        """A description of the bits, who wrote them, and the step in which they did.
+
+        The step is -1 if that write did not touch `slot`.
+        """
+        sightings = list(self._sightings(bits))
         if not sightings:
             return "", None, -1
-        step, write, access, layer, index = min(sightings, key=lambda s: s[2].slots[s[4]] != slot)
-        what = f"KV of layer {layer} for {access.seq}'s tokens [0, {access.positions[index] + 1})"
-        elsewhere = "" if access.slots[index] == slot else f" to slot {access.slots[index]}"
-        who = f"written by {write.writer or access.seq} in step {step}{elsewhere}"
-        return (
-            f"{'garbage' if write.is_garbage else what}, {who}",
-            write.writer or access.seq.name,
-            step if slot in access.slots else -1,
-        )
+        seen = next((seen for seen in sightings if seen.slot == slot), sightings[0])
+        owner = seen.access.seq
+        writer = seen.write.writer or owner.name
+        what = f"KV of layer {seen.layer} for {owner}'s tokens [0, {seen.position + 1})"
+        if seen.write.is_garbage:
+            what = "garbage"
+        elsewhere = "" if seen.slot == slot else f" to slot {seen.slot}"
+        description = f"{what}, written by {writer} in step {seen.step}{elsewhere}"
+        return description, writer, seen.step if slot in seen.access.slots else -1
+
+    def _sightings(self, bits: np.uint64) -> Iterator[_Sighting]:
+        """The newest come first."""
+        for step, write in reversed(self._writes):
+            assert isinstance(write, events.Wrote)
+            for access in reversed(write.accesses):
+                for layer, plane in self._planes.get(write.group, ()):
+                    for index in np.flatnonzero(access.values ^ plane_mask(layer, plane) == bits):
+                        position, slot = int(access.positions[index]), int(access.slots[index])
+                        yield _Sighting(step, write, access, layer, position, slot)

@@ -1,4 +1,4 @@
-"""The warnings about overlapping turns. What turns keep and free is judged by their hits."""
+"""Checks the warnings about overlapping turns. `hits` checks which pages the turns keep."""
 
 from collections import Counter
 
@@ -19,9 +19,10 @@ class OverlapCheck:
         if not (warnings or turns.overlaps):
             return
         owed = Counter(str(seq.request.conversation) for seq in turns.overlaps)
-        is_silent = any(sum(name in text for text in warnings) < n for name, n in owed.items())
+        given = {name: sum(name in text for text in warnings) for name in owed}
+        is_silent = any(given[name] < owed[name] for name in owed)
         surplus = len(warnings) - owed.total() - turns.optional_warnings
-        expected = f"one that names the conversation for each of {turns.overlaps}"
+        expected = f"a warning that names the conversation, for each of {turns.overlaps}"
         message = "overlapping turns and warnings do not match"
         violation = Violation("CONV-4", message, expected=expected, found=warnings)
         if is_silent or surplus > turns.warnings_by_quirk:

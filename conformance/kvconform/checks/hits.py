@@ -1,4 +1,4 @@
-"""Each hit and each probe, against the model and against each other."""
+"""Checks each hit and each probe against the model, and a hit against the probe before it."""
 
 from kvconform.checks.allowances import Allowance
 from kvconform.checks.late_hits import LateHits
@@ -19,17 +19,17 @@ class HitCheck:
         self._model, self._state = model, model.state
         self._last_probe: events.Probed | None = None
         self._floors: dict[Seq, int] = {}
-        """For a request whose hit is told late: the least that was required at any time at which
-        it may have been looked up."""
+        """For each request that is looked up at a time that the suite does not know, the shortest
+        hit that was required at any of the possible times."""
         self._loaded: set[Seq] = set()
-        """Those whose load has ended before their hit was told."""
+        """The requests whose load ended before their hit was reported."""
         self._scheduled = events.Scheduled({}, ())
         self._preempted: list[Seq] = []
-        """The victims since the latest list, which may have committed as they gave way."""
+        """The requests preempted since the latest list. They may have committed pages since."""
         self._late_hits = LateHits(model)
         self._unlisted: dict[Seq, Violation] = {}
         """Hits on pages that are not listed. Each is raised only after its request's first step,
-        in which wrong KV would show, as that says more of the cause."""
+        so that wrong KV, which shows the cause better, is reported first."""
 
     def observe(self, event: _Heard) -> None:
         match event:
@@ -51,8 +51,10 @@ class HitCheck:
             case events.LoadEnded(seq) if seq.hit is None:
                 self._loaded.add(seq)
             case events.Skipping(seq, start) if seq.is_looked_up_unseen:
+                # After a failed load, the scripted connector's tokens count in `start` too.
+                is_unbounded = not self._state.config.store
                 floor = self._floors.pop(seq, None)
-                self._judge(self._lookup(seq), start, floor, is_past=not self._state.config.store)
+                self._judge(self._lookup(seq), start, floor, is_unbounded=is_unbounded)
             case events.SkippingAhead(seq, start):
                 self._lookup(seq).check_may_hit(start)
             case events.Admitted(seq) if seq.is_looked_up_unseen:
@@ -67,7 +69,7 @@ class HitCheck:
             self._last_probe = event if isinstance(event, events.Probed) else None
 
     def _lookup(self, seq: Seq) -> Lookup:
-        return Lookup(self._model, seq.name, _prompt_of(seq), loads=self._state.config.store)
+        return Lookup(self._model, seq.name, _prompt_of(seq), has_store=self._state.config.store)
 
     def _lower_floor(self, seq: Seq) -> None:
         self._floors[seq] = min(self._floors.get(seq, len(seq.tokens)), self._lookup(seq).least)
@@ -80,14 +82,16 @@ class HitCheck:
 
     def _check_hit(self, event: events.LookedUp) -> None:
         seq, hit, rivals = event
-        floor, is_past = self._floors.pop(seq, None), seq in self._loaded
+        floor = self._floors.pop(seq, None)
+        is_unbounded = seq in self._loaded
+        self._loaded.discard(seq)
         is_late = floor is not None or bool(rivals) or bool(self._state.pending)
-        # By then, a block that an earlier lookup has taken over has left the list.
+        # If a lookup in an earlier step took a partial block over, the list no longer has it.
         may_have_taken_over = floor is not None and hit % self._state.block > 0
-        listed = None if is_past or may_have_taken_over else self._state.listed
+        listed = None if is_unbounded or may_have_taken_over else self._state.listed
         in_flight = self._in_flight(seq) if is_late else None
         lookup = Lookup(self._model, seq.name, _prompt_of(seq), listed=listed, in_flight=in_flight)
-        self._judge(lookup, hit, floor, is_past=is_past)
+        self._judge(lookup, hit, floor, is_unbounded=is_unbounded)
         if violation := lookup.unlisted(hit):
             self._unlisted[seq] = violation
         if is_late and lookup.matches_anything:
@@ -117,25 +121,31 @@ class HitCheck:
         is_queued = any(seq.hit is None for seq in self._state.live.values())
         if self._state.config.store and is_queued:
             # Whatever the store has may have been loaded for that request, and committed.
-            self._judge(lookup, probe.matched, None, is_past=True)
+            self._judge(lookup, probe.matched, None, is_unbounded=True)
             return
         self._judge(lookup, probe.matched, None)
         if violation := lookup.unlisted(probe.matched):
             raise violation
 
     def _check_against_probe(self, event: events.LookedUp) -> None:
-        (seq, hit, rivals), probe = event, self._last_probe
-        is_in_place = self._state.settings.traits.recomputes_in_place and hit == len(seq.tokens) - 1
-        if is_in_place or not probe or rivals or seq in self._floors or probe.matched == hit:
+        """A hit equals a probe of the same prompt, if the cache cannot have changed in between."""
+        seq, hit, rivals = event
+        probe = self._last_probe
+        if probe is None or probe.prompt != _prompt_of(seq) or probe.matched == hit:
             return
-        if probe.prompt == _prompt_of(seq):
+        may_have_changed = bool(rivals) or seq in self._floors
+        # A probe is not told of the last token, so it cannot know that its block is whole.
+        is_in_place = self._state.settings.traits.recomputes_in_place and hit == len(seq.tokens) - 1
+        if not (may_have_changed or is_in_place):
             hits = {"expected": f"a hit of {probe.matched}", "found": f"a hit of {hit}"}
             message = f"{seq}'s hit is not what a probe said just before"
             raise Violation("PROBE-1", message, request=seq, **hits)
 
-    def _judge(self, lookup: Lookup, hit: int, floor: int | None, *, is_past: bool = False) -> None:
-        """With `is_past`, the hit may cover pages that the suite has not seen being written."""
-        if not is_past:
+    def _judge(
+        self, lookup: Lookup, hit: int, floor: int | None, *, is_unbounded: bool = False
+    ) -> None:
+        """With `is_unbounded`, the suite does not know all that the hit may cover."""
+        if not is_unbounded:
             lookup.check_may_hit(hit)
         if not lookup.matches_anything:
             return
@@ -146,12 +156,13 @@ class HitCheck:
             notes.count_hit("exact", is_after_eviction=is_after_eviction)
         if hit < least:
             raise lookup.miss(hit, lookup.least)
-        excuse = lookup.excuse_for(hit if floor is None else max(hit, lookup.least))
+        # What has become required since a possible time of the lookup needs no allowance.
+        excuse = lookup.excuse_for(max(hit, lookup.least))
         if excuse is None:
             return
         allowance, length = excuse
         self._model.allowances.use(allowance)
-        # With a floor, the pages may have come after the lookup.
+        # There is no advisory if the lookup may have come before the pages were committed.
         if allowance is Allowance.NEEDLESS_EVICTION and floor is None:
             self._advise_against_eviction(lookup.miss(hit, length).finding)
 

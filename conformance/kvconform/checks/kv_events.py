@@ -8,8 +8,8 @@ import numpy as np
 
 from kvconform.checks.allowances import Allowance
 from kvconform.checks.model.cache import CacheModel
-from kvconform.checks.model.ledger import Block, Ledger, Page
-from kvconform.checks.model.traits import passes_token_limit, required_whole_blocks
+from kvconform.checks.model.ledger import COMMITTED, Block, Ledger, Page
+from kvconform.checks.model.traits import exceeds_token_limit, required_whole_blocks
 from kvconform.driver import events
 from kvconform.driver.errors import Violation
 from kvconform.driver.fingerprints import token_keys
@@ -26,7 +26,7 @@ class KvEventCheck:
         self._index = Ledger(self._block, model.state.rules)
         self._copies: Counter[Page] = Counter()
         self._chains: dict[Hashable, list[Block]] = {}
-        """For each id, its block after all its ancestors."""
+        """For each block id, the blocks from the first of its prompt up to that one."""
 
     def observe(self, event: events.Announced | events.Probed) -> None:
         match event:
@@ -40,28 +40,30 @@ class KvEventCheck:
 
     def _compare(self, prompt: Prompt, matched: int) -> None:
         presence = self._index.presence(prompt.scope, token_keys(prompt.tokens, prompt.media))
-        possible = self._index.resumable(presence[:1])[0]
+        possible = self._index.resumable(presence)[COMMITTED]
         ends = (np.flatnonzero(possible[:: self._block]) * self._block).tolist()
         longest = ends[-1]
         least = required_whole_blocks(self._state.settings, prompt.media, ends)
-        if passes_token_limit(self._state.settings, prompt.tokens):
+        if exceeds_token_limit(self._state.settings, prompt.tokens):
             least = 0
         if least <= matched < longest:
-            return  # Its traits let it find less than it has.
+            return  # The manager's traits allow a hit that is shorter than the cached prefix.
         whole = matched - matched % self._block
+        if longest == whole:
+            return
+        # A hit that ends in a partial block may lack the window pages for the whole one before it.
         ends_in_a_window = whole < matched and not all(r.keeps_all for r in self._state.rules)
-        if longest > matched or (
-            longest != whole
-            and not (ends_in_a_window and self._allowances.use(Allowance.PARTIAL_BLOCK_EVENTS))
-        ):
-            what = "a removal" if longest > matched else "a stored block"
-            raise Violation(
-                "EVENT-1",
-                f"the events and the probe disagree, as if {what} had not been announced",
-                request=f"a lookup of {len(prompt.tokens)} tokens in blocks of {self._block}",
-                expected=f"{whole} tokens in whole blocks, as the probe says",
-                found=f"{longest} in the index that the events build",
-            )
+        may_be_untold = longest < whole and ends_in_a_window
+        if may_be_untold and self._allowances.use(Allowance.PARTIAL_BLOCK_EVENTS):
+            return
+        what = "a removal" if longest > matched else "a stored block"
+        raise Violation(
+            "EVENT-1",
+            f"the events and the probe disagree, as if {what} had not been announced",
+            request=f"a lookup of {len(prompt.tokens)} tokens in blocks of {self._block}",
+            expected=f"{whole} tokens in whole blocks, as the probe says",
+            found=f"{longest} in the index that the events build",
+        )
 
     def _apply(self, event: Stored | Removed) -> None:
         if event.group >= len(self._state.rules):
@@ -84,10 +86,12 @@ class KvEventCheck:
         keys = [0] * start + token_keys(event.tokens, media)
         chain = self._index.chain(event.scope, keys, before)
         for index, (name, kept) in enumerate(zip(event.blocks, has_page, strict=True), len(before)):
-            if self._chains.setdefault(name, chain[: index + 1])[-1] is not chain[index]:
+            known = self._chains.setdefault(name, chain[: index + 1])
+            if known[-1] is not chain[index]:
                 raise _wrong(f"uses the id {name!r}, which names another prefix or scope", event)
             if kept:
-                self._index.may_hit.add(page := Page(chain[index], event.group))
+                page = Page(chain[index], event.group)
+                self._index.may_hit.add(page)
                 self._copies[page] += 1
 
     def _chain(self, name: Hashable, event: Stored | Removed) -> list[Block]:

@@ -11,7 +11,7 @@ class _LateHit(NamedTuple):
     lookup: Lookup
     hit: int
     required: int
-    """The hit that was required without the next list."""
+    """The shortest hit that was known to be required when the hit was first checked."""
     is_after_eviction: bool
 
 
@@ -36,5 +36,6 @@ class LateHits:
         for seq, late in late_hits.items():
             if late.hit < owed[seq]:
                 raise late.lookup.miss(late.hit, owed[seq])
-            if late.required < owed[seq] == late.hit == late.lookup.most:
+            is_exact = owed[seq] == late.hit == late.lookup.most
+            if is_exact and late.required < late.hit:  # Otherwise it has been counted already.
                 self._model.notes.count_hit("exact", is_after_eviction=late.is_after_eviction)

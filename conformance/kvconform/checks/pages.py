@@ -30,10 +30,13 @@ class PageCheck:
                 self._check_victims(victims)
 
     def _check_victims(self, victims: Sequence[Seq]) -> None:
-        """Whichever victim was chosen last, it must not have fitted once the others had gone."""
+        """Fail if every victim, taken alone, would fit beside the requests that go on.
+
+        The suite does not know which was chosen last, and that one at least must not fit.
+        """
         budget = self._budget
         if budget.fits():
-            return  # That violates PAGE-2.
+            return  # No victim was needed at all, which is reported as PAGE-2.
         if all(budget.fits(without=set(victims) - {last}) for last in victims):
             raise Violation(
                 "PAGE-6",
@@ -43,13 +46,15 @@ class PageCheck:
             )
 
     def _check_counts(self, usages: Sequence[Usage], pages_read: Mapping[int, int]) -> None:
-        if self._violation(usages, pages_read, ()):
-            allowed = self._budget.allowed
-            if violation := self._violation(usages, pages_read, allowed):
-                raise violation
-            enough = [a for a in allowed if not self._violation(usages, pages_read, [a])]
-            for allowance in enough[:1] or allowed:
-                self._allowances.use(allowance)
+        if not self._violation(usages, pages_read, ()):
+            return
+        allowed = self._budget.allowed
+        if violation := self._violation(usages, pages_read, allowed):
+            raise violation
+        # The report counts one allowance if one is enough by itself, and otherwise all.
+        sufficient = [one for one in allowed if not self._violation(usages, pages_read, [one])]
+        for allowance in sufficient[:1] or allowed:
+            self._allowances.use(allowance)
 
     def _violation(
         self, usages: Sequence[Usage], pages_read: Mapping[int, int], allowed: Collection[Allowance]

@@ -1,4 +1,7 @@
-"""Names the situations that events show, to prove that cases reach what they are meant to."""
+"""Names the situations that events show, so that a test can see what each case reaches.
+
+Where the suite cannot see an event itself, such as an eviction, its possibility counts.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -84,6 +87,7 @@ class Situations:
         owners = [other for other in others if hit and shared[other] >= hit]
         yield "hit", hit
         yield "miss", others and not hit
+        # Another request shares more than was hit, or has a prompt that parts from this one.
         is_near_miss = any(
             hit < n < len(seq.tokens) or hit + size <= n or 0 < n < other.position
             for other, n in shared.items()

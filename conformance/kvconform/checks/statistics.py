@@ -22,7 +22,8 @@ class StatsCheck:
         self._model, self._settings = model, model.settings
         self._attention = [rule for rule in model.state.rules if not rule.is_state]
         self._certain: _Counts = defaultdict(Counter)
-        self._possible: _Counts = defaultdict(Counter)
+        self._optional: _Counts = defaultdict(Counter)
+        """By how much each count may exceed the certain one."""
         self._shifts: dict[Allowance, _Counts] = {quirk: defaultdict(Counter) for quirk in _QUIRKS}
         """How far each quirk may move the counts."""
         self._counters = model.settings.counters
@@ -51,7 +52,7 @@ class StatsCheck:
                     self._count_load(None, span.stop)
                     longest = max(len(seq.tokens) for seq in self._model.state.live.values())
                     hits = {"hit_tokens": span.start, "new_hit_tokens": span.start}
-                    self._add(self._possible, None, queried_tokens=longest, **hits)
+                    self._add(self._optional, None, queried_tokens=longest, **hits)
             case events.Granted(seq) if not seq.first_step:
                 self._queried.setdefault(seq, len(seq.tokens))
             case events.LookedUp(seq, hit) if hit % self._settings.block:
@@ -63,11 +64,13 @@ class StatsCheck:
             case events.Forked(parent, child):
                 for seq in parent, child:
                     groups = len(self._attention)
-                    self._add(self._possible, seq, copied_blocks=groups, alloc_blocks=groups)
+                    self._add(self._optional, seq, copied_blocks=groups, alloc_blocks=groups)
             case events.Released():
                 self._commits += 1
             case events.Counted(new, totals, after_probe) if totals or any(vars(new).values()):
-                clause = None if self._has_run else "PROBE-2" if after_probe else "STAT-2"
+                clause = None
+                if not self._has_run:  # Nothing should have been counted since the last time.
+                    clause = "PROBE-2" if after_probe else "STAT-2"
                 self._has_run = False
                 self._reported.update(vars(new))
                 self._compare(None, self._reported, clause)
@@ -78,11 +81,11 @@ class StatsCheck:
                 self._count_step(seq, span)
                 has_loaded = span.start and (seq.is_looked_up_unseen or span.start > seq.local_hit)
                 if is_first:
-                    sure = self._possible if seq.is_looked_up_unseen else self._certain
+                    counts = self._optional if seq.is_looked_up_unseen else self._certain
                     new_hit = 0 if seq in self._preempted else seq.local_hit
-                    self._add(sure, seq, hit_tokens=seq.local_hit, new_hit_tokens=new_hit)
-                    sure = self._certain if self._settings.reuse else self._possible
-                    self._add(sure, seq, queried_tokens=self._queried.pop(seq))
+                    self._add(counts, seq, hit_tokens=seq.local_hit, new_hit_tokens=new_hit)
+                    counts = self._certain if self._settings.reuse else self._optional
+                    self._add(counts, seq, queried_tokens=self._queried.pop(seq))
                 if is_first and has_loaded:
                     self._count_load(seq, span.start)
                 elif is_first:
@@ -112,10 +115,10 @@ class StatsCheck:
                     Allowance.LAST_PROMPT_TOKEN, seq, missed_blocks=-new, gen_alloc_blocks=new
                 )
         if for_drafts := self._new_blocks(span.start, span.stop) - new:
-            self._add(self._possible, seq, alloc_blocks=for_drafts, gen_alloc_blocks=for_drafts)
+            self._add(self._optional, seq, alloc_blocks=for_drafts, gen_alloc_blocks=for_drafts)
         if self._settings.min_snapshot and span.stop % self._settings.block:
-            groups = len(self._attention)  # A committed tail may be copied.
-            self._add(self._possible, seq, copied_blocks=groups, alloc_blocks=groups)
+            groups = len(self._attention)  # Committing a partial block may copy it.
+            self._add(self._optional, seq, copied_blocks=groups, alloc_blocks=groups)
 
     def _count_hit(self, seq: Seq, hit: int) -> None:
         size = self._settings.block
@@ -127,36 +130,34 @@ class StatsCheck:
         may_take_over = self._model.budget.has_been_short or not self._settings.copies
         if self._settings.traits.recomputes_in_place and not (hit + 1) % size:
             may_take_over |= hit == seq.prompt_length - 1
-        copies = self._possible if may_take_over else self._certain
+        copies = self._optional if may_take_over else self._certain
         self._add(copies, seq, copied_blocks=partial, alloc_blocks=partial)
-        if (
-            self._commits_at_lookup.pop(seq, self._commits) < self._commits
-            or seq in self._model.passed_over
-        ):
+        commits_at_lookup = self._commits_at_lookup.pop(seq, self._commits)
+        if commits_at_lookup < self._commits or seq in self._model.refused_before:
             self._shift(Allowance.LATE_COPY_IS_A_MISS, seq, missed_blocks=partial)
         if self._model.state.config.has_state:
-            lookups = self._certain if self._settings.reuse else self._possible
+            lookups = self._certain if self._settings.reuse else self._optional
             self._add(lookups, seq, **{"snapshot_hits" if hit else "snapshot_misses": 1})
 
     def _count_load(self, seq: Seq | None, end: int) -> None:
-        """A local hit's whole blocks are reused. A loaded one is reused, missed or neither."""
+        """Whole local blocks count as reused. Loaded ones count as reused, missed or neither."""
         groups = len(self._attention)
         local = 0 if not seq or seq.is_looked_up_unseen else seq.local_hit // self._settings.block
         reused = local * sum(rule.keeps_all for rule in self._attention)
         self._add(self._certain, seq, reused_blocks=reused, full_reused_blocks=reused)
         rest = self._new_blocks(0, end) - reused
         self._add(
-            self._possible, seq, reused_blocks=rest, full_reused_blocks=rest, missed_blocks=rest
+            self._optional, seq, reused_blocks=rest, full_reused_blocks=rest, missed_blocks=rest
         )
-        self._add(self._possible, seq, partial_reused_blocks=groups, copied_blocks=groups)
+        self._add(self._optional, seq, partial_reused_blocks=groups, copied_blocks=groups)
         self._add(
-            self._possible, seq, alloc_blocks=rest + groups, snapshot_hits=1, snapshot_misses=1
+            self._optional, seq, alloc_blocks=rest + groups, snapshot_hits=1, snapshot_misses=1
         )
 
     def _compare(self, seq: Seq | None, found: Mapping[str, int], clause: str | None) -> None:
         for name, count in found.items():
             least = self._certain[seq][name]
-            most = least + self._possible[seq][name]
+            most = least + self._optional[seq][name]
             if least <= count <= most or name not in self._counters:
                 continue
             violation = Violation(
@@ -167,8 +168,9 @@ class StatsCheck:
                 found=count,
             )
             shifts = {quirk: counts[seq][name] for quirk, counts in self._shifts.items()}
-            helpful = {quirk: n for quirk, n in shifts.items() if n * (count - least) > 0}
-            if abs(sum(helpful.values())) < max(least - count, count - most):
+            error = count - most if count > most else count - least
+            helpful = {quirk: n for quirk, n in shifts.items() if n and (n > 0) == (error > 0)}
+            if abs(sum(helpful.values())) < abs(error):
                 raise violation
             for quirk in helpful:
                 self._model.allowances.use(quirk)

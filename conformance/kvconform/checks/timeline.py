@@ -11,7 +11,7 @@ from kvconform.results import Cell, Row, Timeline
 Place = tuple[int, int]
 """A pool and a page."""
 Endings = Mapping[tuple[int, str], str]
-"""By the step before it and by request, a call that has taken the request's pages."""
+"""Each release, suspension or preemption, by the step before it and the request's name."""
 Names = dict[Place, dict[int, dict[str, None]]]
 
 _MOST_STEPS = _MOST_PAGES = 14
@@ -38,7 +38,8 @@ def timeline(
     owners: Names = defaultdict(lambda: defaultdict(dict))
     writers: Names = defaultdict(lambda: defaultdict(dict))
     for step, event in history:
-        names, writer = (writers, event.writer) if isinstance(event, events.Wrote) else (owners, "")
+        names = writers if isinstance(event, events.Wrote) else owners
+        writer = event.writer if isinstance(event, events.Wrote) else ""
         for access in event.accesses if step in steps else ():
             for page in set((access.slots // state.page_widths[event.group]).tolist()):
                 place = state.layout.groups[event.group].pool, page
@@ -46,8 +47,8 @@ def timeline(
     reader, group, page, overwriter, written_in = bad_read or BadRead("", 0, -1)
     bad = state.layout.groups[group].pool, page
 
-    def distance(place: Place) -> tuple[object, ...]:
-        """The bad page, then its reader's others, then the busiest."""
+    def irrelevance(place: Place) -> tuple[object, ...]:
+        """The misread page comes first, then its reader's other pages, then the busiest."""
         is_readers = any(reader in names for names in owners[place].values())
         return place != bad, not is_readers, -len(owners[place]), place
 
@@ -59,8 +60,9 @@ def timeline(
         names = _few(*owners[place][step]), _few(*writers[place][step])
         return Cell(step, *names, misread_by, overwritten_by, calls)
 
+    shown = sorted(owners.keys() | writers.keys(), key=irrelevance)[:_MOST_PAGES]
     rows = []
-    for place in sorted(sorted(owners.keys() | writers.keys(), key=distance)[:_MOST_PAGES]):
+    for place in sorted(shown):
         cells = (cell(place, step) for step in steps)
         rows.append(Row(*place, [c for c in cells if c.owners or c.writers or c.misread_by]))
     return Timeline(steps, rows) if rows else None

@@ -25,33 +25,36 @@ class Budget:
         self.allowed = [a for a in applies if applies[a] and allowances.has(a)]
         """The allowances under which its requests may hold more pages."""
         self.spent = 0
-        """How many pages each group may have allocated. None is ever counted as returned."""
+        """The most pages that each group can have allocated so far. Frees are not subtracted."""
         self.attempts = 0
-        """The same, with each page counted at every call that may allocate it."""
+        """Like `spent`, but a page counts again at every call that may allocate it."""
         self._has_run_out = self._has_overflowed = False
         self._sent_below = 0
         tiers: Counter[str] = Counter()
         for pool in state.layout.pools:
-            tiers[pool.tier] += pool.pages * (pool.tier != "device" and state.config.has_tiers)
+            if pool.tier != "device" and state.config.has_tiers:
+                tiers[pool.tier] += pool.pages
         # A lower tier may hold copies of what the device holds, so their sizes do not add up.
-        self._room_below = max(tiers.values()) // len(state.rules)
+        self._room_below = max(tiers.values(), default=0) // len(state.rules)
         self.capacity = max(self._state.room, self._room_below) if traits.has_pages else inf
         """How many pages each group can surely keep cached."""
 
     @property
     def has_been_short(self) -> bool:
+        """Whether the device may ever have been full. A lower tier may have kept its victims."""
         return self.may_have_evicted or self.spent > self._state.room
 
     @property
     def may_have_evicted(self) -> bool:
+        """Whether a page may ever have left the cache for want of room."""
         return self._has_run_out or self._has_overflowed or self.spent > self.capacity
 
     def run_out(self) -> None:
         self._has_run_out = True
 
     def send_below(self, pages: int) -> None:
-        """Each group sends this many pages down, which may push out others though the device has
-        room. What was suspended before may still lie there, cached."""
+        """A suspension moves this many pages of each group to a lower tier. That may evict pages
+        there, even while the device has room."""
         self._sent_below += pages
         self._has_overflowed |= 0 < self._room_below < self._sent_below
 
@@ -67,7 +70,10 @@ class Budget:
         return self._by_pool(self._holders(), allowed, once_granted=False)
 
     def most_needed(self, newcomer: Seq | None, without: Collection[Seq] = ()) -> Counter[int]:
-        """The same once all their tokens are granted."""
+        """By pool, the most that the requests may hold once all their tokens are granted.
+
+        The `newcomer` is counted too, and those in `without` only while they cannot be ended.
+        """
         # A request's pages may be held until its pending step has run, or its transfer has ended.
         busy = {seq for step in self._state.pending for seq in step.granted}
         busy.update(seq for seq in without if self._state.connector.is_busy_with(seq.name))
@@ -102,10 +108,13 @@ class Budget:
     def _most(
         self, seq: Seq, rule: Rule, allowed: Collection[Allowance], once_granted: bool
     ) -> int:
-        spare = self._settings.traits.spare_pages * (Allowance.SPARE_PAGES in allowed)
+        """The most pages that one request may hold in one group."""
+        spare = self._settings.traits.spare_pages if Allowance.SPARE_PAGES in allowed else 0
         if rule.is_state:
             drafts = self._settings.max_drafts
-            return _STATE_PAGES + spare + drafts + bool(drafts)
+            # A step with drafts has a state after each, and one after the token before them.
+            for_drafts = drafts + 1 if drafts else 0
+            return _STATE_PAGES + spare + for_drafts
         # A manager may take the pages of all a request's tokens when it looks the request up.
         is_whole = once_granted or seq.hit is None
         length = len(seq.tokens) if is_whole else max(seq.reserved, seq.length_when_looked_up)
@@ -127,6 +136,7 @@ class Budget:
         return max(0, (settled - rule.recent) // block - blocks_for(rule.sinks, block))
 
     def _may_copy(self, seq: Seq) -> bool:
+        """Whether the request may hold both a shared partial block and its own copy of it."""
         if seq.hit is None:
             return self._settings.partial and self._settings.block > 1
         if seq.shares_last_block:

@@ -1,18 +1,25 @@
 """What each moment in a request's life commits."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal, NamedTuple
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
 
 from kvconform.driver.config import Settings
 from kvconform.driver.state import Seq
 from kvconform.protocol import Reason
 
+Windows = Literal["all", "last", "none"]
 
-class Commit(NamedTuple):
+
+@dataclass(frozen=True)
+class Commit:
+    """A request's first `length` tokens become reusable."""
+
     length: int
     required_by: str | None
     """The clause under which these tokens must now be reusable. `None` if they only may be."""
-    windows: Literal["all", "last", "none"]
+    _: KW_ONLY
+    windows: Windows
     """Which window pages it keeps. `last` is those that a request resuming at its end reads."""
     has_state: bool
     """Whether it keeps the recurrent state at its end."""
@@ -31,12 +38,12 @@ def snapshot_points(snapshots: Mapping[str, Any], policy: str | None, prompt: in
 def _optional(settings: Settings, seq: Seq, length: int, *, at_state: bool) -> Commit:
     # What a preempted request had generated is part of the prompt with which it comes back.
     end = length if settings.traits.reuses_generated else min(length, seq.length_when_looked_up)
-    return Commit(end, None, "all", at_state and end == length)
+    return Commit(end, None, windows="all", has_state=at_state and end == length)
 
 
 def _by_retention(settings: Settings, length: int, clause: str, *, at_state: bool) -> Commit:
     kept = settings.traits.retention == "every_block"
-    return Commit(length, clause, "all" if kept else "none", at_state)
+    return Commit(length, clause, windows="all" if kept else "none", has_state=at_state)
 
 
 def on_reserved(settings: Settings, seq: Seq) -> Iterator[Commit]:
@@ -44,7 +51,8 @@ def on_reserved(settings: Settings, seq: Seq) -> Iterator[Commit]:
     if settings.traits.publishes == "reserved" and not settings.min_snapshot:
         offset = end % settings.block
         yield _optional(settings, seq, end - offset, at_state=not offset)
-    elif settings.traits.publishes == "next_step":  # That may be reserved before this one has run.
+    elif settings.traits.publishes == "next_step":
+        # The next step, which publishes these tokens, may be reserved before this step has run.
         yield _optional(settings, seq, end, at_state=True)
 
 
@@ -55,15 +63,16 @@ def on_computed(settings: Settings, seq: Seq) -> Iterator[Commit]:
     elif settings.snapshots is not None:
         for point in snapshot_points(settings.snapshots, settings.policy, prompt):
             if seq.last_start < point <= end:
-                yield Commit(point, "SNAP-2", "last", True)
+                yield Commit(point, "SNAP-2", windows="last", has_state=True)
         if settings.snapshots.get("enable_branch_snapshot") and end <= prompt:
-            yield Commit(end, None, "last", True)
+            yield Commit(end, None, windows="last", has_state=True)
     elif seq.last_start < prompt <= end:
-        yield Commit(prompt, "POLICY-3", "last" if settings.min_snapshot else "all", False)
+        windows: Windows = "last" if settings.min_snapshot else "all"
+        yield Commit(prompt, "POLICY-3", windows=windows, has_state=False)
     elif end < prompt and not settings.min_snapshot:
-        yield Commit(end - end % settings.block, "POLICY-1", "all", False)
+        yield Commit(end - end % settings.block, "POLICY-1", windows="all", has_state=False)
     if settings.policy and end > prompt and settings.traits.reuses_generated:
-        yield Commit(end, None, "all", True)
+        yield Commit(end, None, windows="all", has_state=True)
 
 
 def _without_policy(settings: Settings, seq: Seq) -> Iterator[Commit]:
@@ -76,7 +85,7 @@ def _without_policy(settings: Settings, seq: Seq) -> Iterator[Commit]:
     whole = min(end, prompt) // block * block
     last_boundary = (prompt - 1) // block * block
     if settings.traits.retention == "prompt_end" and seq.last_start < last_boundary <= end:
-        yield Commit(last_boundary, "REUSE-3", "last", last_boundary == end)
+        yield Commit(last_boundary, "REUSE-3", windows="last", has_state=last_boundary == end)
     yield _by_retention(settings, whole, "REUSE-3", at_state=whole == end)
 
 

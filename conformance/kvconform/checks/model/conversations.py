@@ -1,4 +1,8 @@
-"""The records of turns, and which pages must be gone once a record is released."""
+"""Which window and state pages a conversation retains, and which must be gone.
+
+Each turn leaves a record of the pages that are needed to resume after it. When a record is
+released, its pages are freed, unless another record retains them or a request holds them.
+"""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -16,10 +20,14 @@ _Heard = events.Computed | events.ConversationClosed | events.Emptied
 
 class Record(NamedTuple):
     seq: Seq
-    listed: dict[Page, int]
-    """With the index of each page's block."""
-    perhaps: set[Page]
-    """What it may list as well, so that an identical prompt hits."""
+    retained: dict[Page, int]
+    """The pages that the record retains, each with its block's index."""
+    optional: set[Page]
+    """The pages for resuming one token earlier, as an identical prompt does. It may retain them."""
+
+
+def _similar_pages(page: Page) -> list[Page]:
+    return [Page(block, page.group) for block in page.block.similar_siblings()]
 
 
 class ConversationModel:
@@ -47,20 +55,21 @@ class ConversationModel:
 
     def _forget_evicted(self) -> None:
         """An evicted page drops out of its records, and stays out if it is committed again."""
-        evicted = self._cache.committed_anew
+        evicted = self._cache.entry.committed_anew
         if not evicted:
             return
         for record in self._live_records():
-            for page in evicted & record.listed.keys():
-                record.perhaps.add(page)
-                del record.listed[page]
-        self._cache.ledger.recorded -= evicted
+            for page in evicted & record.retained.keys():
+                record.optional.add(page)
+                del record.retained[page]
+        self._cache.ledger.retained -= evicted
         evicted.clear()
 
     def _live_records(self) -> list[Record]:
         return [record for records in self._records.values() for record in records]
 
     def _committed(self, seq: Seq) -> int:
+        """The length at which the turn's record lets the next turn resume."""
         if (snapshots := self._settings.snapshots) is None:
             return seq.prompt_length
         points = snapshot_points(snapshots, self._settings.policy, seq.prompt_length)
@@ -71,17 +80,19 @@ class ConversationModel:
         blocks = ledger.chain(seq.scope, seq.keys[:length])
 
         def pages(position: int) -> dict[Page, int]:
-            return {
-                Page(blocks[index], group): index
-                for group, rule in enumerate(rules)
-                if not rule.keeps_all and (position == length or not rule.is_state)
-                for index in rule.blocks_read(position, size)
-                if index >= blocks_for(rule.sinks, size)
-            }
+            """The window and state pages for resuming at a position. Sinks are never freed."""
+            found = {}
+            for group, rule in enumerate(rules):
+                if rule.keeps_all or (rule.is_state and position != length):
+                    continue
+                for index in rule.blocks_read(position, size):
+                    if index >= blocks_for(rule.sinks, size):
+                        found[Page(blocks[index], group)] = index
+            return found
 
         # A manager makes no record of a turn whose pages are not all in the cache.
         needed = [*pages(length), *(p for p in ledger.pages(blocks) if rules[p.group].keeps_all)]
-        older = set(needed).difference(self._cache.just_copied)
+        older = set(needed).difference(self._cache.entry.just_copied)
         is_whole = all(map(ledger.is_required, older)) and self._cache.has_room_for_copies()
         self._is_exact &= is_whole or not self._cache.budget.has_been_short
         return Record(seq, pages(length), set(pages(length - 1)))
@@ -92,31 +103,42 @@ class ConversationModel:
         count = max(0, len(records) - keep)
         due, self._records[name] = records[:count], records[count:]
         self._released[name] += due
-        self._cache.ledger.recorded = {
-            page for live in self._live_records() for page in live.listed
+        self._cache.ledger.retained = {
+            page for live in self._live_records() for page in live.retained
         }
+        # If the manager's records may differ from ours, it may only now release an earlier one.
         for record in due if self._is_exact else self._released[name]:
             self._release(record)
 
     def _release(self, record: Record) -> None:
+        self._stop_requiring(record)
+        if self._is_exact:
+            self._forbid_hits(record)
+
+    def _stop_requiring(self, record: Record) -> None:
+        """A manager may keep one page for similar siblings, so those may be freed as well."""
         ledger, held = self._cache.ledger, self._cache.surely_held()
-        for page in record.perhaps.union(record.listed):
-            related = [Page(block, page.group) for block in page.block.siblings()]
-            for other in related:
-                # A longer page serves a shorter one's tokens, and only its own records keep it.
-                is_longer = len(other.block.keys) >= len(page.block.keys)
-                if not (is_longer and (other in held or other in ledger.recorded)):
+        for page in record.optional.union(record.retained):
+            for other in _similar_pages(page):
+                # A shorter sibling may live in the freed page, whoever holds or retains it.
+                has_own_page = len(other.block.keys) >= len(page.block.keys)
+                if has_own_page and other in held:
+                    continue
+                if not (has_own_page and other in ledger.retained):
                     ledger.must_hit.pop(other, None)
-                elif other not in held and not self._is_exact:
+                elif not self._is_exact:
                     ledger.excuse_alone(other, Allowance.INEXACT_RECORD)
-        wanted = ledger.recorded.union(*(other.perhaps for other in self._live_records()))
-        for page, index in record.listed.items() if self._is_exact else ():
-            related = [Page(block, page.group) for block in page.block.siblings()]
-            if wanted.isdisjoint(related) and not self._may_hold(record, page, index):
+
+    def _forbid_hits(self, record: Record) -> None:
+        ledger = self._cache.ledger
+        wanted = ledger.retained.union(*(other.optional for other in self._live_records()))
+        for page, index in record.retained.items():
+            if wanted.isdisjoint(_similar_pages(page)) and not self._may_hold(record, page, index):
                 ledger.may_hit.discard(page)
                 ledger.freed.add(page)
 
     def _may_hold(self, record: Record, page: Page, index: int) -> bool:
+        """Whether a request may still hold this page of the record, which is at block `index`."""
         rule, size = self._cache.rules[page.group], self._settings.block
         into_block = record.seq.keys[: index * size + 1]
         state = self._cache.state

@@ -16,7 +16,8 @@ from kvconform.protocol import Scope
 Mask = NDArray[np.bool_]
 
 COMMITTED, EXPECTED, REQUIRED = range(3)
-"""The bounds on a hit. A page is expected if only an allowance keeps it from being required."""
+"""How firmly a page is cached. A committed one may be. An expected one must be, unless an allowance
+excuses it. A required one must be, and has no excuse."""
 
 
 def common_length(left: Sequence[object], right: Sequence[object]) -> int:
@@ -28,32 +29,32 @@ def common_length(left: Sequence[object], right: Sequence[object]) -> int:
 
 @dataclass(eq=False)
 class Block:
-    """The token keys of one block, whole or partial, after those of all its ancestors."""
+    """A node of the ledger's trie. It has the token keys of one block, whole or partial."""
 
     keys: tuple[int, ...]
     parent: Block | None = None
     index: int = -1
     children: dict[int, dict[tuple[int, ...], Block]] = field(default_factory=dict)
-    """By their first key, and then by all."""
+    """By their first key, and then by all their keys."""
 
-    def relatives(self, keys: Sequence[int]) -> list[Block]:
-        """The children that begin with these keys."""
+    def children_with_prefix(self, keys: Sequence[int]) -> list[Block]:
         alike = self.children.get(keys[0], {}).values()
         return [child for child in alike if child.keys[: len(keys)] == tuple(keys)]
 
     @property
     def is_longest(self) -> bool:
-        """Whether no sibling goes on from it, whose page would serve it too."""
-        return not self.parent or len(self.parent.relatives(self.keys)) == 1
+        """Whether no sibling extends its keys. The page of one that did would serve it too."""
+        return not self.parent or len(self.parent.children_with_prefix(self.keys)) == 1
 
     def ancestors(self) -> Iterator[Block]:
         block = self
         while block.parent and block.parent.parent:
-            yield (block := block.parent)
+            block = block.parent
+            yield block
 
-    def siblings(self) -> list[Block]:
-        """Those that begin as it does, itself included. A manager may keep one page for them."""
-        return self.parent.relatives(self.keys[:1]) if self.parent else []
+    def similar_siblings(self) -> list[Block]:
+        """Itself, and the siblings with the same first key. They may share one page."""
+        return self.parent.children_with_prefix(self.keys[:1]) if self.parent else []
 
 
 class Page(NamedTuple):
@@ -64,7 +65,7 @@ class Page(NamedTuple):
 class Ledger:
     def __init__(self, block: int, rules: Sequence[Rule]) -> None:
         self._block = block
-        self._rules = rules
+        self.rules = rules
         self._roots: dict[Scope, Block] = {}
         self.may_hit: set[Page] = set()
         """The pages that have been committed, and not freed by a rule of the spec."""
@@ -75,15 +76,15 @@ class Ledger:
         self.committed_by: dict[Block, tuple[str, int]] = {}
         """The request that last made each block required, and the step."""
         self.excused: dict[Page, Allowance] = {}
-        """The pages that it need not have after all."""
+        """The pages of `must_hit` whose absence an allowance excuses."""
         self.maybe_evicted: set[Page] = set()
         """The pages that an allocation may have evicted, until a hit or a list shows them."""
         self.lost: dict[Page, str] = {}
         """The required pages that a list has lacked for no valid reason, and since when."""
         self.freed: set[Page] = set()
         """The pages that the release of a conversation's record has ever freed."""
-        self.recorded: set[Page] = set()
-        """The pages that a live record lists."""
+        self.retained: set[Page] = set()
+        """The pages that the record of a conversation's turn retains."""
 
     def chain(self, scope: Scope, keys: Sequence[int], known: Sequence[Block] = ()) -> list[Block]:
         """The blocks of these keys, entered if they are new. `known` are the leading ones."""
@@ -94,18 +95,19 @@ class Ledger:
             alike = parent.children.setdefault(piece[0], {})
             if piece not in alike:
                 alike[piece] = Block(piece, parent, len(blocks))
-            blocks.append(parent := alike[piece])
+            parent = alike[piece]
+            blocks.append(parent)
         return blocks
 
     def pages(self, blocks: Iterable[Block]) -> list[Page]:
-        return [Page(block, group) for block in blocks for group in range(len(self._rules))]
+        return [Page(block, group) for block in blocks for group in range(len(self.rules))]
 
     def is_required(self, page: Page) -> bool:
         return page in self.must_hit and not (page in self.excused or page in self.maybe_evicted)
 
-    def is_permanent(self, page: Page) -> bool:
-        """Whether every hit that goes past its block needs it, as for full attention and sinks."""
-        rule = self._rules[page.group]
+    def is_needed_by_longer_hits(self, page: Page) -> bool:
+        """Whether every hit that goes past its block needs it: so for full attention and sinks."""
+        rule = self.rules[page.group]
         return rule.keeps_all or page.block.index * self._block < rule.sinks
 
     def excuse_of(self, page: Page) -> Allowance | None:
@@ -128,14 +130,17 @@ class Ledger:
             self.excuse_alone(page, allowance)
 
     def excuse_alone(self, page: Page, allowance: Allowance) -> None:
-        """Any other reason replaces a needless eviction, for which the manager is blamed."""
+        """Excuse this page and not its dependents. It keeps an earlier excuse, unless that is a
+        needless eviction, for which the manager would get an advisory."""
         if self.excused.get(page, Allowance.NEEDLESS_EVICTION) is Allowance.NEEDLESS_EVICTION:
             self.excused[page] = allowance
 
     def clear(self, lora_id: int | None) -> None:
         """Nothing is required any more. Given a LoRA id, the pages of other scopes may stay."""
-        self._roots = {s: r for s, r in self._roots.items() if lora_id not in (None, s.lora_id)}
-        for pages in self.must_hit, self.excused, self.maybe_evicted, self.lost, self.recorded:
+        for scope in list(self._roots):
+            if lora_id is None or scope.lora_id == lora_id:
+                del self._roots[scope]
+        for pages in self.must_hit, self.excused, self.maybe_evicted, self.lost, self.retained:
             pages.clear()
 
     def parents(self, scope: Scope, keys: Sequence[int]) -> Iterator[Block]:
@@ -149,19 +154,22 @@ class Ledger:
             parent = parent.children.get(piece[0], {}).get(piece)
 
     def presence(self, scope: Scope, keys: Sequence[int]) -> Mask:
-        """By bound, group and position, whether a page has it."""
-        present = np.zeros((3, len(self._rules), len(keys)), np.bool_)
+        """Whether a page covers each position of a lookup: by firmness, group and position."""
+        present = np.zeros((3, len(self.rules), len(keys)), np.bool_)
         for index, parent in enumerate(self.parents(scope, keys)):
             start = index * self._block
             piece = tuple(keys[start : start + self._block])
             for child in parent.children.get(piece[0], {}).values():
                 shared = len(piece) if child.keys == piece else common_length(child.keys, piece)
-                for group, rule in enumerate(self._rules):
+                for group, rule in enumerate(self.rules):
                     page = Page(child, group)
                     if page not in self.may_hit:
                         continue
-                    # A state stands for the exact end of its block's keys.
-                    cells = slice(start + (len(child.keys) - 1) * rule.is_state, start + shared)
+                    cells = slice(start, start + shared)
+                    if rule.is_state:  # It serves only a lookup that matches all of its keys.
+                        if shared < len(child.keys):
+                            continue
+                        cells = slice(cells.stop - 1, cells.stop)
                     present[COMMITTED, group, cells] = True
                     if page in self.must_hit:
                         present[EXPECTED, group, cells] = True
@@ -170,31 +178,43 @@ class Ledger:
         return present
 
     def resumable(self, present: Mask) -> Mask:
-        """By bound and length, whether every group has all the positions that it would read."""
-        lengths = np.arange(present.shape[2] + 1)
-        missing_before = np.zeros((len(self._rules), len(present), len(lengths)), np.int64)
-        np.cumsum(~present.swapaxes(0, 1), axis=2, out=missing_before[:, :, 1:])
-        for rule, missing in zip(self._rules, missing_before, strict=True):
+        """Given a `presence`, the lengths at which no group lacks a position that it would read.
+
+        The result is a mask by firmness and length.
+        """
+        levels, _, positions = present.shape
+        lengths = np.arange(positions + 1)
+        resumable = np.ones((levels, len(lengths)), np.bool_)
+        for group, rule in enumerate(self.rules):
+            # At index n, how many of the positions [0, n) are missing.
+            missing = np.zeros(resumable.shape, np.int64)
+            np.cumsum(~present[:, group], axis=1, out=missing[:, 1:])
             if not rule.keeps_all:
-                before_window = missing[:, np.maximum(0, lengths - rule.recent)]
-                missing += missing[:, np.minimum(lengths, rule.sinks)] - before_window
-        return np.asarray(~missing_before.any(axis=0))
+                in_sinks = missing[:, np.minimum(lengths, rule.sinks)]
+                in_window = missing - missing[:, np.maximum(0, lengths - rule.recent)]
+                missing = in_sinks + in_window
+            resumable &= missing == 0
+        return resumable
 
     def _with_dependents(self, pages: Iterable[Page]) -> Collection[Page]:
-        """No hit passes a block without its full-attention and sink pages, and none ends in a
-        partial block that lacks any page. A manager may drop whatever is then of no use."""
+        """These pages, and those that are of no use without them, which a manager may drop too.
+
+        No hit passes a block without its full-attention and sink pages, and none ends in a partial
+        block that lacks any page.
+        """
         found, seen = set(pages), set()
         cut: list[Block] = []
-        if not any(rule.is_state for rule in self._rules):
+        if not any(rule.is_state for rule in self.rules):
             # A block's page also serves the partial blocks with which it begins.
             for block in {block for block, _ in found}:
-                shorter = (b for b in block.siblings() if len(b.keys) < len(block.keys))
+                shorter = (b for b in block.similar_siblings() if len(b.keys) < len(block.keys))
                 cut += [b for b in shorter if b.keys == block.keys[: len(b.keys)]]
         for page in found:
-            if self.is_permanent(page) or len(page.block.keys) < self._block:
+            if self.is_needed_by_longer_hits(page) or len(page.block.keys) < self._block:
                 cut.append(page.block)
         while cut:
-            if (block := cut.pop()) not in seen:
+            block = cut.pop()
+            if block not in seen:
                 seen.add(block)
                 cut += [child for alike in block.children.values() for child in alike.values()]
         return found.union(self.pages(seen))

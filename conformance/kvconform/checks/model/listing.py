@@ -24,22 +24,22 @@ class ListingModel:
         # As of the previous list:
         self._usages: Sequence[Usage] = cache.state.polled
         self._attempts = 0
-        self._has_failed_since = False
-        """Whether an allocation may have been undone, after it had evicted any number of pages."""
+        self._may_have_undone_allocation = False
+        """An allocation that failed or was reverted may have evicted any number of pages first."""
 
     def observe(self, event: events.Listing | _Attempt) -> None:
         match event:
             case events.Denied() | events.Reverted() | events.Reserved([_, *_]):
-                self._has_failed_since = True
+                self._may_have_undone_allocation = True
             case events.Released(seq) if not seq.first_step:
-                self._has_failed_since = True
+                self._may_have_undone_allocation = True
             case events.Listing(listed, usages):
                 missing = self._note_listed_pages(listed)
                 if missing:
                     self._judge_missing_pages(missing, listed, usages)
                 self._usages = usages
                 self._attempts = self._cache.budget.attempts
-                self._has_failed_since = False
+                self._may_have_undone_allocation = False
 
     def _note_listed_pages(self, listed: Listed) -> set[Page]:
         """Returns the required pages that are newly missing from the list."""
@@ -57,8 +57,8 @@ class ListingModel:
     ) -> None:
         ledger = self._ledger
         suspects = missing & ledger.maybe_evicted
-        # A partial block leaves whole. The page that was its victim may have no fingerprint, or
-        # that of a longer block which is still listed.
+        # Evicting any one page of a partial block drops the block in all groups. The list may not
+        # show which page that was: it may have no fingerprint, or share one with a longer block.
         partial = [page.block for page in suspects if len(page.block.keys) < self._state.block]
         suspects.update(ledger.pages(partial))
         victims: set[Page] = set()
@@ -66,7 +66,7 @@ class ListingModel:
         for group in groups:
             of_group = {page for page in suspects if page.group == group}
             needed = self._evictions_needed(group, usages)
-            # Where several groups have lost pages, any may have left with another's victim.
+            # An eviction in one group may drop other groups' pages, so those cannot be counted.
             if needed and (len(groups) > 1 or self._count_evictions(of_group) <= needed):
                 victims |= of_group
         ledger.evict(victims | self._useless_without(victims, missing))
@@ -77,7 +77,7 @@ class ListingModel:
     def _evictions_needed(self, group: int, usages: Sequence[Usage]) -> float:
         """The most pages that the group's pool can have needed to evict since the previous list."""
         layout = self._state.layout
-        if self._has_failed_since or not layout.traits.has_pages:
+        if self._may_have_undone_allocation or not layout.traits.has_pages:
             return inf
         device = layout.groups[group].pool
         sharers = sum(other.pool == device for other in layout.groups)
@@ -85,7 +85,7 @@ class ListingModel:
         taken = max(granted, usages[device].in_use - self._usages[device].in_use)
         pools = self._last_pools(group)
         if any(usages[pool].free == 0 for pool in pools):
-            return inf  # Whatever left has been put to use.
+            return inf  # The pool is full, so every page that was evicted has been used.
         return max(0, taken - min(self._usages[pool].free for pool in pools))
 
     def _last_pools(self, group: int) -> list[int]:
@@ -102,14 +102,15 @@ class ListingModel:
         return [pool for pool, tier in enumerate(tiers) if tier == lowest]
 
     def _count_evictions(self, pages: set[Page]) -> int:
-        """How many of one group's pages have left the list, and not just with another of them."""
+        """How many of one group's missing pages were evicted in their own right.
+
+        A page may also have gone with a longer sibling, or with an ancestor that it needs.
+        """
         ledger = self._ledger
         listed_once = (pages & self._ever_listed) - ledger.excused.keys()
-        permanent = {page.block for page in listed_once if ledger.is_permanent(page)}
-        return sum(
-            page.block.is_longest and permanent.isdisjoint(page.block.ancestors())
-            for page in listed_once
-        )
+        permanent = {page.block for page in listed_once if ledger.is_needed_by_longer_hits(page)}
+        reachable = [page for page in listed_once if permanent.isdisjoint(page.block.ancestors())]
+        return sum(page.block.is_longest for page in reachable)
 
     def _useless_without(self, victims: set[Page], missing: set[Page]) -> set[Page]:
         """A hit needs every group, so the others may drop their pages of a victim's prefix, and of
@@ -130,7 +131,7 @@ class ListingModel:
         """Whether no hit can reach the page, because one before it has rightly left the cache."""
         ledger = self._ledger
         return any(
-            ledger.is_permanent(earlier)
+            ledger.is_needed_by_longer_hits(earlier)
             and earlier not in ledger.must_hit
             and ledger.fingerprints.get(earlier) not in listed[earlier.group]
             for earlier in ledger.pages(page.block.ancestors())
@@ -143,6 +144,6 @@ class ListingModel:
         if may_be_eviction and self._state.settings.traits.eviction != "lru":
             ledger.excuse([page], Allowance.NEEDLESS_EVICTION)
         if page in self._ever_listed:
-            ledger.lost[page] = f"left the list after step {step}, beyond any need for room"
+            ledger.lost[page] = f"left the list after step {step}, though its room was not needed"
         else:
             ledger.lost[page] = f"was committed, and was not on the list after step {step}"

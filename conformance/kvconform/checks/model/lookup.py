@@ -1,21 +1,21 @@
-"""Judges the length of a hit, and names the clause that a wrong one breaks."""
+"""The shortest and the longest hit that a lookup may have."""
 
-from collections.abc import Sequence
 from functools import cached_property
-from itertools import takewhile
 
 import numpy as np
 
 from kvconform.checks.allowances import Allowance
 from kvconform.checks.model.cache import CacheModel
-from kvconform.checks.model.ledger import COMMITTED, REQUIRED, Block, Mask, Page, common_length
-from kvconform.checks.model.traits import passes_token_limit, required_whole_blocks, splits_media
+from kvconform.checks.model.ledger import COMMITTED, REQUIRED, Mask, Page
+from kvconform.checks.model.query import Query
+from kvconform.checks.model.traits import exceeds_token_limit, required_whole_blocks, splits_media
+from kvconform.checks.model.wrong_hits import cause_of_long_hit, clause_of_short_hit
 from kvconform.driver.errors import Violation
-from kvconform.driver.fingerprints import digest, fingerprints, token_keys
-from kvconform.driver.state import Listed, Prompt, Seq
-from kvconform.protocol import Scope
+from kvconform.driver.fingerprints import digest, fingerprints
+from kvconform.driver.state import Listed, Prompt
 
 _CROWDED = 32
+"""With this many sibling blocks, TensorRT-LLM seeks no partial match."""
 PROBE = "a probe"
 
 
@@ -28,12 +28,16 @@ def _longest(resumable: Mask) -> int:
     return int(np.flatnonzero(resumable)[-1])
 
 
-def _is_blamed(allowance: Allowance) -> bool:
-    return allowance is Allowance.NEEDLESS_EVICTION
-
-
 class Lookup:
-    """The bounds on a hit for these tokens, as things stand now."""
+    """The bounds on a hit for one prompt, as things stand now.
+
+    It works out four sets of lengths, as masks. A hit of a length is
+
+    - *committed* if all the pages that it needs have been committed at some time;
+    - *possible* if they are also on the manager's list of cached pages, where there is one;
+    - *expected* if the manager must have them, unless an allowance excuses it;
+    - *required* if it must have them, and nothing excuses it.
+    """
 
     def __init__(
         self,
@@ -41,23 +45,122 @@ class Lookup:
         who: str,
         prompt: Prompt,
         *,
-        loads: bool = False,
+        has_store: bool = False,
         listed: Listed | None = None,
         in_flight: int | None = None,
     ) -> None:
-        """With `loads`, the backend's own store serves it too.
+        """With `has_store`, tokens in the backend's own store count towards the hit too.
 
         `listed` is the manager's latest list of cached pages. If the cache may have changed between
         that list and the lookup, `in_flight` is how many of these tokens may have entered it.
         """
-        self._model, self._settings, ledger = model, model.settings, model.ledger
-        self._who, self._prompt, self._loads = who, prompt, loads
-        self._keys = keys = token_keys(prompt.tokens, prompt.media)
-        self._parents = list(ledger.parents(prompt.scope, keys))
+        self._model = model
+        self._settings = model.settings
+        self._who = who
+        self._prompt = prompt
+        self._query = Query(model.ledger, prompt, model.settings.block)
+        self._keys = self._query.keys
         self._weights = model.state.weights_of(prompt.scope)
+        self._has_store = has_store
         self._has_list = listed is not None
+        self._stored = 0
+        """The hit that the store must give."""
 
-        committed, expected, required = ledger.presence(prompt.scope, keys)
+        present = self._local_pages(listed, in_flight)
+        if has_store:
+            in_store = model.store.ledger.presence(prompt.scope, self._keys)
+            present[:2] |= in_store[COMMITTED]  # What is committed there is also possible.
+            self._stored = self._required_of_store(in_store)
+        lengths = model.ledger.resumable(present)
+        self._committed, self._possible, self._expected, self._required = lengths
+
+    @property
+    def matches_anything(self) -> bool:
+        return bool(self._committed[1:].any())
+
+    @cached_property
+    def least(self) -> int:
+        sought = filter(self._is_sought, _lengths(self._required))
+        local = next(length for length in sought if not self._excuse_for_length(length))
+        return max(local, self._stored)
+
+    @property
+    def most(self) -> int:
+        return next(length for length in _lengths(self._possible) if self._may_end_at(length))
+
+    def least_given(self, listed: Listed) -> int:
+        """The hit of whole blocks that is required if these pages were there for the lookup."""
+        present, _ = self._on_list(listed)
+        present[:, self._end_of_required :] = False
+        resumable = self._model.ledger.resumable(present[None])[0]
+        return self._required_whole_blocks(resumable & self._committed)
+
+    def check_may_hit(self, hit: int) -> None:
+        """Raises if the hit covers tokens that are not committed, or ends where it must not."""
+        model = self._model
+        if not hit or (self._has_store and not model.store.knows_contents):
+            return
+        if not self._settings.reuse and not self._has_store:
+            raise self._violation("REUSE-4", "has a hit although reuse is off", 0, hit)
+        if hit > len(self._keys) or not self._committed[hit]:
+            clause, what = cause_of_long_hit(model, self._query, hit, has_store=self._has_store)
+            valid = _longest(self._committed[:hit])
+            raise self._violation(clause, f"has a hit on {what}", f"{valid} or fewer", hit)
+        if self._has_store or self._may_end_at(hit):
+            return
+        if self._is_cut_back(hit) and model.allowances.use(Allowance.CUT_INSIDE_A_BLOCK):
+            return
+        message = "has a hit that ends inside a block, without partial reuse"
+        raise self._violation("PART-2", message, hit - hit % self._settings.block, hit)
+
+    def unlisted(self, hit: int) -> Violation | None:
+        """The violation, if a hit on committed tokens needs a page that is not listed."""
+        if not self._has_list or self._possible[hit]:
+            return None
+        clause = "PROBE-1" if self._who == PROBE else "REUSE-7"
+        message = "has a hit on pages that `cached_pages()` does not list with that KV"
+        return self._violation(clause, message, f"{_longest(self._possible[:hit])} or fewer", hit)
+
+    def miss(self, hit: int, required: int) -> Violation:
+        """The violation for a hit that is too short, with what is known of the missed pages."""
+        model, ledger = self._model, self._model.ledger
+        is_stored = hit < self._stored
+        clause = "STORE-1" if is_stored else clause_of_short_hit(model, self._query, hit, required)
+        message = "misses tokens that are committed and need not have been evicted"
+        violation = self._violation(clause, message, f"at least {required}", hit)
+
+        details, pages = violation.finding.details, self._pages_for(required)
+        if pages:
+            who, step = ledger.committed_by[pages[-1].block]
+            details["committed"] = f"by {who}, after step {step}"
+        lost = next((page for page in pages if page in ledger.lost), None)
+        if lost:
+            where = f"block {lost.block.index} of group {lost.group}"
+            details["cached_pages"] = f"{where} {ledger.lost[lost]}"
+        elif self._has_list:
+            details["cached_pages"] = "lists the pages that are needed, but the lookup missed them"
+        return violation
+
+    def excuse_for(self, hit: int) -> tuple[Allowance, int] | None:
+        """The allowance that explains why a longer hit was missed, and that longer length.
+
+        The longest and the shortest missed length are both examined. A needless eviction is
+        preferred, so that a valid loss of the prompt's end does not hide it.
+        """
+        longer = (length for length in _lengths(self._expected) if length > hit)
+        missed = list(filter(self._is_sought, longer))
+        excuses = []
+        for length in missed[:1] + missed[-1:]:
+            allowance = self._why_missed(hit, length)
+            if allowance is Allowance.NEEDLESS_EVICTION:
+                return allowance, length
+            if allowance:
+                excuses.append((allowance, length))
+        return excuses[0] if excuses else None
+
+    def _local_pages(self, listed: Listed | None, in_flight: int | None) -> Mask:
+        """Whether a page has each position: by the four sets, then by group, then by position."""
+        committed, expected, required = self._model.ledger.presence(self._prompt.scope, self._keys)
         possible = committed.copy()
         if listed is not None:
             surely, perhaps = self._on_list(listed)
@@ -66,21 +169,19 @@ class Lookup:
             if in_flight is None:
                 expected |= committed & surely
                 required |= committed & surely
-        expected[:, self._end_of_required :] = required[:, self._end_of_required :] = False
-        for group, rule in enumerate(model.state.rules):
+        expected[:, self._end_of_required :] = False
+        required[:, self._end_of_required :] = False
+        for group, rule in enumerate(self._model.state.rules):
             if not (rule.recent or rule.sinks):  # A window of 1 needs no page to resume from.
-                committed[group] = possible[group] = True
+                committed[group] = True
+                possible[group] = True
+        return np.stack([committed, possible, expected, required])
 
-        self._stored = 0
-        if loads:
-            in_store = model.store.ledger.presence(prompt.scope, keys)
-            in_store[REQUIRED, :, self._end_of_required :] = False
-            committed |= in_store[COMMITTED]
-            possible |= in_store[COMMITTED]
-            whole = ledger.resumable(in_store)[REQUIRED, :: model.store.granularity]
-            self._stored = _longest(whole) * model.store.granularity
-        bounds = ledger.resumable(np.stack([committed, possible, expected, required]))
-        self._committed, self._possible, self._expected, self._required = bounds
+    def _required_of_store(self, in_store: Mask) -> int:
+        granularity = self._model.store.granularity
+        in_store[REQUIRED, :, self._end_of_required :] = False
+        resumable = self._model.ledger.resumable(in_store)[REQUIRED]
+        return _longest(resumable[::granularity]) * granularity
 
     def _on_list(self, listed: Listed) -> tuple[Mask, Mask]:
         """By group and position, whether a listed page surely has it, and whether one may.
@@ -101,10 +202,10 @@ class Lookup:
     def _end_of_required(self) -> int:
         """No hit is required from this position on.
 
-        That is the start of a media item whose digest has come with another length too, or 0 for a
-        prompt with an id past the trait `token_limit`.
+        That is 0 for a prompt with an id past the trait `token_limit`. It is the start of a media
+        item if another request has had the same digest at the same start, with another length.
         """
-        if passes_token_limit(self._settings, self._prompt.tokens):
+        if exceeds_token_limit(self._settings, self._prompt.tokens):
             return 0
         starts = (
             item.start
@@ -115,150 +216,90 @@ class Lookup:
         )
         return min(starts, default=len(self._keys))
 
-    @property
-    def matches_anything(self) -> bool:
-        return bool(self._committed[1:].any())
-
-    @cached_property
-    def least(self) -> int:
-        ends = (n for n in _lengths(self._required) if self._is_sought(n) and not self._excuse(n))
-        return max(next(ends), self._stored)
-
-    @property
-    def most(self) -> int:
-        return next(length for length in _lengths(self._possible) if self._may_end_at(length))
-
-    def least_given(self, listed: Listed) -> int:
-        """The hit of whole blocks that is required if these pages were there for the lookup."""
-        present, _ = self._on_list(listed)
-        present[:, self._end_of_required :] = False
-        resumable = self._model.ledger.resumable(present[None])[0] & self._committed
-        return self._required_whole_blocks(resumable)
-
-    def check_may_hit(self, hit: int) -> None:
-        if not hit or (self._loads and not self._model.store.knows_contents):
-            return
-        if not self._settings.reuse and not self._loads:
-            raise self._violation("REUSE-4", "has a hit although reuse is off", 0, hit)
-        if hit > len(self._keys) or not self._committed[hit]:
-            clause, why = self._why_impossible(hit)
-            valid = _longest(self._committed[:hit])
-            raise self._violation(clause, f"has a hit on {why}", f"{valid} or fewer", hit)
-        if not (self._loads or self._may_end_at(hit)):
-            message = "has a hit that ends inside a block, without partial reuse"
-            violation = self._violation("PART-2", message, hit - hit % self._settings.block, hit)
-            allowances, quirk = self._model.allowances, Allowance.CUT_INSIDE_A_BLOCK
-            if not (self._is_cut_back(hit) and allowances.use(quirk)):
-                raise violation
-
-    def unlisted(self, hit: int) -> Violation | None:
-        """The violation, if a hit on committed tokens needs a page that is not listed."""
-        if not self._has_list or self._possible[hit]:
-            return None
-        clause = "PROBE-1" if self._who == PROBE else "REUSE-7"
-        message = "has a hit on pages that `cached_pages()` does not list with that KV"
-        return self._violation(clause, message, f"{_longest(self._possible[:hit])} or fewer", hit)
-
-    def miss(self, hit: int, required: int) -> Violation:
-        clause = "STORE-1" if hit < self._stored else self._why_required(hit, required)
-        message = "misses tokens that are committed and need not have been evicted"
-        violation = self._violation(clause, message, f"at least {required}", hit)
-        ledger, pages = self._model.ledger, self._pages_for(required)
-        if pages:
-            who, step = ledger.committed_by[pages[-1].block]
-            violation.finding.details["committed"] = f"by {who}, after step {step}"
-        lost = next((page for page in pages if page in ledger.lost), None)
-        if lost:
-            cause = f"block {lost.block.index} of group {lost.group} {ledger.lost[lost]}"
-            violation.finding.details["cached_pages"] = cause
-        elif self._has_list:
-            violation.finding.details["cached_pages"] = "lists these pages, and the lookup fails"
-        return violation
-
-    def excuse_for(self, hit: int) -> tuple[Allowance, int] | None:
-        """The allowance that this hit needs, if any, and the length that it misses for that.
-
-        A lawful loss of the end does not hide a needless one of what follows the hit.
-        """
-        missed = takewhile(lambda length: length > hit, _lengths(self._expected))
-        lengths = list(filter(self._is_sought, missed))
-        excuses = [
-            (why, n) for n in lengths[:1] + lengths[-1:] if (why := self._why_missed(hit, n))
-        ]
-        return max(excuses, key=lambda excuse: _is_blamed(excuse[0]), default=None)
-
     def _why_missed(self, hit: int, length: int) -> Allowance | None:
-        """Any one reason is enough. Among equals, that of the first page after the hit counts."""
+        """The allowance that explains why this length was missed, or None.
+
+        Any other reason is preferred to a needless eviction. The length's own comes first, and then
+        those of its pages, beginning with the first page after the hit.
+        """
         first, pages = hit // self._settings.block, self._pages_for(length)
         pages.sort(key=lambda page: (page.block.index < first, page.block.index))
-        reasons = filter(None, [self._excuse(length), *map(self._model.ledger.excuse_of, pages)])
-        return min(reasons, key=_is_blamed, default=None)
+        reasons = [self._excuse_for_length(length), *map(self._model.ledger.excuse_of, pages)]
+        found = [reason for reason in reasons if reason]
+        valid = [reason for reason in found if reason is not Allowance.NEEDLESS_EVICTION]
+        return next(iter(valid or found), None)
 
     def _pages_for(self, length: int) -> list[Page]:
-        """The committed pages from which a hit of this length could be served."""
+        """The required pages from which a hit of this length could be served."""
+        if length <= self._stored:
+            return []
         size, pages = self._settings.block, []
-        for group, rule in enumerate(self._model.rules if length > self._stored else ()):
+        for group, rule in enumerate(self._model.rules):
             for index in sorted(rule.blocks_read(length, size)):
-                _, blocks = self._ending_blocks(min(length, (index + 1) * size))
+                blocks = self._query.last_blocks(min(length, (index + 1) * size))
                 pages += [Page(block, group) for block in blocks]
         return [page for page in pages if page in self._model.ledger.must_hit]
 
-    @property
-    def _name_of_lookup(self) -> str:
-        """Probes have no ids, so a digest of what they ask stands in."""
-        if self._who != PROBE:
-            return self._who
-        scope = self._prompt.scope
-        return f"probe {digest(scope.lora_id, scope.salt, self._keys) % 2**24:06x}"
-
     def _violation(self, clause: str, message: str, expected: object, hit: int) -> Violation:
-        block = self._settings.block
+        name, scope = self._who, self._prompt.scope
+        if name == PROBE:  # Probes have no ids, so a digest of what they ask stands in.
+            name = f"probe {digest(scope.lora_id, scope.salt, self._keys) % 2**24:06x}"
+        size = self._settings.block
         return Violation(
             clause,
             f"{self._who} {message}",
-            gist=f"{self._name_of_lookup}, hit {hit}",
-            request=f"{self._who}, looking up {len(self._keys)} tokens in blocks of {block}",
+            gist=f"{name}, hit {hit}",
+            request=f"{self._who}, looking up {len(self._keys)} tokens in blocks of {size}",
             expected=f"a hit of {expected}",
             found=f"a hit of {hit}",
         )
 
-    def _ending_blocks(self, length: int) -> tuple[Block, list[Block]]:
-        """The committed blocks in which a hit of this length could end, after their parent."""
-        index = (length - 1) // self._settings.block
-        parent = self._parents[index]
-        return parent, parent.relatives(self._keys[index * self._settings.block : length])
-
     def _may_end_at(self, length: int) -> bool:
+        """Without partial reuse, a hit may end inside a block only if it is the whole lookup."""
         size = self._settings.block
-        if self._settings.partial or not (offset := length % size):
+        offset = length % size
+        if self._settings.partial or not offset:
             return True
-        if length < len(self._keys) or length // size >= len(self._parents):
+        if length < len(self._keys) or not self._query.knows_parent_of(length):
             return False
-        in_place = self._settings.traits.recomputes_in_place and offset == size - 1
-        sizes = {len(block.keys) for block in self._ending_blocks(length)[1]}
-        return offset in sizes or (in_place and size in sizes)
+        block_sizes = {len(block.keys) for block in self._query.last_blocks(length)}
+        is_in_place = self._settings.traits.recomputes_in_place and offset == size - 1
+        return offset in block_sizes or (is_in_place and size in block_sizes)
 
     def _is_cut_back(self, length: int) -> bool:
         """Whether a partial block ends there, inside a block that the lookup matches to its end."""
-        index, offset = divmod(length, size := self._settings.block)
-        if all(rule.keeps_all for rule in self._model.rules) or index >= len(self._parents):
+        size = self._settings.block
+        is_hybrid = not all(rule.keeps_all for rule in self._model.rules)
+        if not (is_hybrid and self._query.knows_parent_of(length)):
             return False
-        known = {block.keys for block in self._ending_blocks(length)[1]}
-        piece = tuple(self._keys[index * size : (index + 1) * size])
-        return {piece, piece[:offset]} <= known
+        start = length - length % size
+        whole, partial = self._keys[start : start + size], self._keys[start:length]
+        known = {block.keys for block in self._query.last_blocks(length)}
+        return tuple(whole) in known and tuple(partial) in known
 
     def _is_sought(self, length: int) -> bool:
         """Whether the settings have a manager look for a hit of this length."""
         if length % self._settings.block == 0:
             return True
-        if self._settings.copies or not self._settings.partial:
-            return self._settings.partial
-        _, blocks = self._ending_blocks(length)
-        return not (any(block.children for block in blocks) or self._is_busy(length))
+        if not self._settings.partial:
+            return False
+        if self._settings.copies:
+            return True
+        # Without copies the block is taken over, which only an idle leaf of the tree allows.
+        is_leaf = not any(block.children for block in self._query.last_blocks(length))
+        return is_leaf and not self._may_be_held(length)
 
-    def _excuse(self, length: int) -> Allowance | None:
+    def _may_be_held(self, length: int) -> bool:
+        """Whether a request may hold the block in which a hit of this length would end."""
+        into_block = length - length % self._settings.block + 1
+        return any(
+            seq.scope == self._prompt.scope and self._query.shares_prefix_with(seq, into_block)
+            for seq in (*self._model.live, *self._model.state.leaving.values())
+        )
+
+    def _excuse_for_length(self, length: int) -> Allowance | None:
         """Why a manager that has the pages for this length need not find it."""
-        settings, allowances = self._settings, self._model.allowances
+        settings = self._settings
         if splits_media(settings, self._prompt.media, length):
             return Allowance.WHOLE_MEDIA
         is_recomputing = length and settings.traits.recomputed_blocks
@@ -266,94 +307,19 @@ class Lookup:
             return Allowance.RECOMPUTED_BLOCKS
         if length % settings.block == 0:
             return None
-        parent, blocks = self._ending_blocks(length)
+
         if length % settings.traits.hit_granularity:
             return Allowance.HIT_GRANULARITY
+        parent = self._query.parents[length // settings.block]
         is_crowded = sum(map(len, parent.children.values())) >= _CROWDED
-        if is_crowded and allowances.has(Allowance.CROWDED_BLOCK):
+        if is_crowded and self._model.allowances.has(Allowance.CROWDED_BLOCK):
             return Allowance.CROWDED_BLOCK
         if settings.copies and all(rule.keeps_all for rule in self._model.rules):
-            return None
-        longest = max((block.keys for block in blocks), key=len)
-        is_forked = any(longest[: len(block.keys)] != block.keys for block in blocks)
-        return Allowance.FORKED_BLOCK if is_forked else None
+            return None  # Whichever sibling the manager tries serves the hit.
+        siblings = [block.keys for block in self._query.last_blocks(length)]
+        longest = max(siblings, key=len)
+        do_diverge = any(longest[: len(keys)] != keys for keys in siblings)
+        return Allowance.FORKED_BLOCK if do_diverge else None
 
     def _required_whole_blocks(self, resumable: Mask) -> int:
         return required_whole_blocks(self._settings, self._prompt.media, _lengths(resumable))
-
-    def _is_busy(self, length: int) -> bool:
-        into_block = self._keys[: length - length % self._settings.block + 1]
-        return any(
-            seq.keys[: len(into_block)] == into_block
-            for seq in (*self._model.live, *self._model.state.leaving.values())
-        )
-
-    def _why_required(self, hit: int, required: int) -> str:
-        block, ledger = self._settings.block, self._model.ledger
-        if any(item.start < required or hit == 0 for item in self._prompt.media):
-            return "MEDIA-2"
-        if self._prompt.scope != Scope():
-            return "SCOPE-2"
-        _, blocks = self._ending_blocks(required)
-        pages = [Page(b, g) for g in range(len(self._model.rules)) for b in blocks]
-        why = next((ledger.must_hit[page] for page in pages if page in ledger.must_hit), "REUSE-3")
-        if ledger.recorded.intersection(pages):
-            return "CONV-2"
-        if not all(rule.keeps_all for rule in self._model.rules):
-            return why if why in ("SNAP-2", "REUSE-6") else "HYB-2"
-        by_policy = why.startswith("POLICY")
-        if by_policy and any(self._shares(seq, hit + 1) for seq in self._model.live):
-            return why
-        if required % block and hit // block == required // block:
-            return "PART-1" if self._settings.copies else "PART-3"
-        return "REUSE-3" if by_policy else why
-
-    def _shares(self, seq: Seq, length: int) -> bool:
-        return seq.keys[:length] == self._keys[:length]
-
-    def _why_impossible(self, hit: int) -> tuple[str, str]:
-        tokens, scope, earlier = self._prompt.tokens, self._prompt.scope, self._model.state.admitted
-        alike = [seq for seq in earlier if common_length(seq.tokens, tokens) >= hit]
-        computed = [seq for seq in alike if seq.most_granted >= hit]
-        same_scope = [seq for seq in computed if seq.scope == scope]
-        same = [seq for seq in same_scope if self._shares(seq, hit)]
-        if self._loads and not computed:
-            return "KV-1", "tokens whose KV no request of this model and scope has left"
-        if not computed:
-            if sampled := [seq for seq in alike if seq.prompt_length < hit]:
-                return "REUSE-6", f"a token that {sampled[0]} sampled and never computed"
-            return "REUSE-1", "tokens that no request has computed"
-        if not same_scope:
-            owners = {seq.scope: f"{seq}, whose scope is {seq.scope}"[:300] for seq in computed}
-            return "SCOPE-1", "the KV of " + ", or of ".join([*owners.values()][-4:])
-        if not same:
-            return "MEDIA-1", f"the KV of {same_scope[0]}, which has other media"
-        if all(seq.weights != self._model.state.weights_of(scope) for seq in same):
-            return "WEIGHT-1", f"the KV that {same[0]} computed with the old weights"
-        if all(seq.prompt_length < hit for seq in same):
-            return "REUSE-6", f"tokens that {same[0]} generated, without `reuses_generated`"
-        if all(seq.position < hit for seq in same):
-            return "REUSE-1", f"tokens that {same[0]} has reserved and not yet computed"
-        if verdict := self._why_not_resumable(hit, same):
-            return verdict
-        return "POLICY-2", f"tokens that {same[0]} has computed and may not have committed"
-
-    def _why_not_resumable(self, hit: int, same: Sequence[Seq]) -> tuple[str, str] | None:
-        """The tokens are computed, and a window or a state lacks a page for them."""
-        rules, size = self._model.rules, self._settings.block
-        if all(rule.keeps_all for rule in rules):
-            return None
-        freed = self._model.ledger.freed
-        for group, rule in enumerate(rules):
-            for index in rule.blocks_read(hit, size) & set(range(len(self._parents))):
-                _, blocks = self._ending_blocks(min(hit, (index + 1) * size))
-                if any(Page(block, group) in freed for block in blocks):
-                    what = f"pages of group {group} that a released record should have freed"
-                    return "CONV-3", what
-        if self._settings.snapshots is not None:
-            return "SNAP-2", f"a position, {hit}, at which no snapshot was to be taken"
-        if any(rule.is_state for rule in rules):
-            return "HYB-1", f"a position, {hit}, at which no step ended, so no state exists"
-        if self._settings.min_snapshot and any(seq.position >= seq.prompt_length for seq in same):
-            return "SNAP-1", "window pages that a minimum snapshot does not keep"
-        return None

@@ -9,7 +9,10 @@ from kvconform.driver.state import State
 
 
 class Stores:
-    """For the managers on one folder. Those that are alike owe each other hits."""
+    """What the managers on one store folder have saved.
+
+    Under `shares_store`, those with the same weights and form of KV must hit each other's entries.
+    """
 
     def __init__(self) -> None:
         self.ledgers: dict[str, dict[Hashable, Ledger]] = {}
@@ -17,6 +20,7 @@ class Stores:
         self.perhaps_damaged: set[Page] = set()
         """All that was stored when entries were damaged. A store need not save these again."""
         self.has_unseen_writers = False
+        """Whether another process has written to the folder."""
 
 
 class StoreModel:
@@ -26,9 +30,8 @@ class StoreModel:
         dtype = config.setting("dtype")
         form = config.block, dtype, config.other_layout, config.ranks, config.lora_prefix
         self._forms = stores.ledgers.setdefault(state.weights, {})
-        self.ledger = self._forms.setdefault(
-            form if traits.shares_store else self, Ledger(state.block, state.rules)
-        )
+        sharers: Hashable = form if traits.shares_store else self
+        self.ledger = self._forms.setdefault(sharers, Ledger(state.block, state.rules))
         self.granularity = math.lcm(state.block, traits.store_granularity or 1)
         self._owes_hits = traits.store_granularity and not config.store_blocks
         self._keeps_windows = state.settings.policy or traits.retention == "every_block"
@@ -36,7 +39,11 @@ class StoreModel:
 
     @property
     def knows_contents(self) -> bool:
-        """A store may translate from another form. Only what is read then judges a hit."""
+        """Whether the ledger has all that the store could serve.
+
+        If not, as when the store may translate from another form, only the KV that a request reads
+        can show that its hit was too long.
+        """
         if self._stores.has_unseen_writers:
             return False
         return len(self._forms) == 1 or not self._state.settings.traits.shares_store

@@ -6,23 +6,30 @@ from kvconform.driver.state import Seq, State
 
 
 class Turns:
-    """A manager decides when it looks a request up. One that tells a hit late may do so at its
-    admission, or at any attempt to schedule it."""
+    """At its lookup, a request becomes its conversation's active turn, or overlaps that turn.
+
+    A manager that queues requests may look one up at its admission, or at any attempt to schedule
+    it. The suite then cannot always tell which request came first.
+    """
 
     def __init__(self, state: State, allowances: Allowances) -> None:
         self._is_tracking = bool(state.settings.max_turns and state.settings.reuse)
         self._decides_again = allowances.has(Allowance.TURN_AT_EACH_ATTEMPT)
         self._is_reserving = False
         self._undecided: dict[Seq, set[Seq]] = {}
-        """Each with the requests that may have become the turn before it."""
+        """The requests that are not looked up yet, each with those that may have come first."""
         self._told_early: set[Seq] = set()
+        """The requests whose hit was reported at their admission."""
         self._begun_again: set[Seq] = set()
+        """The requests that were waiting when the cache was emptied."""
         self._active: dict[Seq, bool] = {}
-        """The turns in prefill, and whether the manager surely takes each for one."""
+        """The requests that may be active turns, each with whether it certainly is."""
         self.overlaps: list[Seq] = []
-        """Each is owed a warning."""
-        self.optional_warnings = self.warnings_by_quirk = 0
+        """The requests that certainly overlap a turn. The manager must warn of each."""
+        self.optional_warnings = 0
+        self.warnings_by_quirk = 0
         self.is_certain = True
+        """Whether the suite has known of every request whether it was the active turn."""
 
     def observe(self, event: events.Admitted | events.Change) -> None:
         match event:
@@ -48,8 +55,9 @@ class Turns:
             case events.Released(seq):
                 self._end(seq)
             case events.Emptied() if self._active or self._undecided:
-                # A turn that begins again may cease to be one.
-                self._active, self.is_certain = dict.fromkeys(self._active, False), False
+                # A request that is restarted may no longer be the active turn.
+                self._active = dict.fromkeys(self._active, False)
+                self.is_certain = False
                 self._begun_again.update(self._undecided)
             case events.ConversationClosed(name):
                 self._active = {s: sure for s, sure in self._active.items() if _of(s) != name}
@@ -79,7 +87,7 @@ class Turns:
         rivals = self._undecided.pop(seq)
         if any(map(self._active.get, rivals)):
             self.overlaps.append(seq)
-            self.optional_warnings -= 1
+            self.optional_warnings -= 1  # The one that `_arrive` allowed is now owed.
         else:
             self._active[seq] = not rivals and seq not in self._begun_again
             self.is_certain &= not rivals

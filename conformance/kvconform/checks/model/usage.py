@@ -16,7 +16,7 @@ class UsageModel:
     def observe(self, event: events.Polled) -> None:
         cache = self._cache
         if not self._state.settings.traits.has_pages:
-            # Its pools count the entries of the cache, which any commit may replace.
+            # Its usage counts the entries of the cache. If none is free, any commit may evict.
             if not all(usage.free for usage in (*event.before, *event.after)):
                 cache.ledger.note_possible_eviction(cache.ledger.must_hit)
         elif cache.budget.has_been_short:
@@ -24,7 +24,7 @@ class UsageModel:
             self._excuse_takeovers(event.after)
             if self._may_drop_without_allocating(event):
                 cache.note_possible_evictions()
-        cache.just_copied.clear()
+        cache.entry.just_copied.clear()
 
     def _may_drop_without_allocating(self, event: events.Polled) -> bool:
         """Only `eviction=lru` promises to evict no sooner than a page is needed."""
@@ -39,12 +39,12 @@ class UsageModel:
     def _excuse_copies(self, usages: Sequence[Usage]) -> None:
         """A partial block or a state is not committed if there is no page to copy it to."""
         cache, groups = self._cache, self._state.layout.groups
-        wanted = Counter(groups[page.group].pool for page in cache.just_copied)
+        wanted = Counter(groups[page.group].pool for page in cache.entry.just_copied)
         if any(_available(usages[pool]) < count for pool, count in wanted.items()):
-            cache.ledger.excuse(cache.just_copied, Allowance.NO_ROOM_FOR_COPY)
+            cache.ledger.excuse(cache.entry.just_copied, Allowance.NO_ROOM_FOR_COPY)
 
     def _excuse_takeovers(self, usages: Sequence[Usage]) -> None:
-        """A request that cannot copy the page that it has hit may write on in it."""
+        """With no room to copy the page that it has hit, a request may take that page over."""
         cache = self._cache
         if all(_available(usages[group.pool]) for group in self._state.layout.groups):
             return

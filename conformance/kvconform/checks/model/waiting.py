@@ -14,7 +14,7 @@ class WaitingModel:
     def __init__(self, state: State) -> None:
         self._state = state
         self.cached_throughout: dict[Seq, Listed] = {}
-        """For each request that has been queued during a reservation."""
+        """For each queued request, the pages that every list has had while it has waited."""
 
     def observe(self, event: _Heard) -> None:
         match event:
@@ -38,7 +38,7 @@ class WaitingModel:
             del self.cached_throughout[seq]
 
     def _begin_for_queued_requests(self) -> None:
-        """The state still has the list from before this reservation, if there is one."""
+        """Follow each queued request from the list that was taken before this reservation."""
         for seq in self._state.live.values():
             if seq.hit is None and self._state.asks_for_list:
                 self.cached_throughout.setdefault(seq, self._state.listed or self._nothing())
