@@ -173,6 +173,22 @@ def one_rank_loses_its_entry(
         other.decode(other.prefill("bob", prompt))
 
 
+@reaches("preemption", "hit through a store")
+@case("STORE-1", "KV-1", evicted=ON_OFF, chunk=["block", "whole"], store=True, pages=16)
+def resumed_request_is_saved_to_its_end(sim: Sim, evicted: bool) -> None:
+    """It comes back with another table, and a connector may still have the first."""
+    alice = sim.admit("alice", sim.tokens(1 + 6 * sim.entry))
+    sim.advance(alice, count=3 * sim.entry + 1)
+    sim.preempt(alice)
+    sim.settle()
+    if evicted:
+        sim.overwrite_idle_memory()
+    sim.finish(sim.resume(alice))
+    sim.settle()
+    sim.overwrite_idle_memory()
+    sim.serve("bob", alice.tokens)
+
+
 @reaches("damaged store", "hit through a store")
 @case("STORE-1", "STORE-4", damage=["cut-entries", "remove-entries"], store=True, pages=12)
 def store_goes_on_after_many_failed_loads(

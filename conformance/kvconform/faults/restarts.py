@@ -1,4 +1,4 @@
-"""Stores that work until their process is restarted, or until loads have failed."""
+"""Stores that work until a process restarts, a load fails or a request is preempted."""
 
 import secrets
 from collections.abc import Collection
@@ -7,8 +7,10 @@ from typing import Any
 
 from kvconform.faults.hooks import Storing, divert
 from kvconform.faults.registry import WITH_TENSORS, Variant, fault
-from kvconform.protocol import Setup
+from kvconform.protocol import Reason, Setup
+from kvref.connectors import RequestData
 from kvref.connectors.folder import Transfer
+from kvref.group import Group
 from kvref.request import Request, RequestId
 
 _ADDRESS = secrets.randbits(48)
@@ -82,3 +84,29 @@ class FailedLoadLeaksItsBuffers(StagesTransfers):
 
     def buffers_to_give_back(self, fetched: list[bytearray | None]) -> int:
         return fetched.index(None) if None in fetched else len(fetched)
+
+
+@fault(
+    "save-cursor-outlives-a-preemption",
+    "STORE-1",
+    "resumed_request_is_saved_to_its_end[evicted=on,chunk=block]",
+    "vllm#57816",
+    WITH_TENSORS,
+)
+class SaveCursorOutlivesAPreemption(Storing):
+    """A resumed request's table is appended to its old one, so its last blocks are never saved."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._old_blocks: dict[RequestId, int] = {}
+
+    def release(self, request: str, reason: Reason) -> None:
+        self._old_blocks[request] = self.live[request].table.extent if reason == "preempted" else 0
+        super().release(request, reason)
+
+    def to_save(self, data: RequestData, group: Group) -> list[int]:
+        due = super().to_save(data, group)
+        if not (old_blocks := self._old_blocks.get(data.request_id)):
+            return due
+        end = len(self.live[data.request_id].tokens) // self.block - old_blocks
+        return [block for block in due if block < end]
