@@ -1,8 +1,8 @@
 """Windows, sinks, recurrent state and compressed caches, in every mix."""
 
 from kvconform.cases.registry import EDGES, ON_OFF, case, reaches
-from kvconform.configs import POLICIES, SHAPES
 from kvconform.protocol import Capability
+from kvconform.sim.presets import POLICIES, SHAPES
 from kvconform.sim.sim import Sim
 
 REUSE = [Capability.REUSE]
@@ -87,12 +87,12 @@ def prompt_that_forked_early_is_repeated(sim: Sim) -> None:
 def fork_computes_shared_blocks_again(sim: Sim, ended: bool, aborts: bool) -> None:
     """A fork that finds no state or window computes blocks whose attention is cached. Wherever it
     stops, the first prompt is still there to be hit."""
-    prompt = sim.tokens(2, blocks=6)
+    prompt = sim.tokens(2, blocks=4)
     first = sim.prefill("first", prompt)
     if ended:
         sim.finish(first)
-    fork = sim.admit("fork", prompt[: 5 * sim.block] + sim.tokens(2))
-    sim.advance(fork, count=2 * sim.block)
+    fork = sim.admit("fork", prompt[: 3 * sim.block] + sim.tokens(2))
+    sim.advance(fork, count=sim.block)
     if aborts:
         sim.abort(fork)
     sim.serve("repeat", prompt)
