@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from kvconform.launcher.gate import baseline_of
-from kvconform.report.baseline import write_baseline
+from kvconform.gate.baseline import write_baseline
+from kvconform.gate.expectations import baseline_of
 from kvconform.report.files import read_report
 
 IN_A_THREAD = """

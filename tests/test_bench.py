@@ -5,7 +5,7 @@ import json
 import pytest
 from rich.console import Console
 
-from kvconform.bench.results import tables
+from kvconform.perf.bench.results import tables
 
 SMALL = "--tokens=64 --tokens-per-block=16 --rounds=1 --capacity=150000"
 

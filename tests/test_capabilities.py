@@ -13,7 +13,7 @@ from kvconform.faults.registry import PLAIN, WITH_TENSORS
 from kvconform.protocol import Capability
 from kvconform.runner import run_case
 
-CASES = {case.id: case for case in catalog() if not case.is_thorough and case.patience == 1}
+CASES = {case.id: case for case in catalog() if not case.is_thorough and case.timeout_factor == 1}
 
 PREREQUISITES = {
     "reuse": "partial_reuse enable_block_reuse lora salt media probe policies prefill_only "

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvconform import LoadError
-from kvconform.launcher.declarations import declaration_of
+from kvconform.driver.declarations import declaration_of
 from kvconform.protocol import Capability, Declaration
 
 

@@ -111,7 +111,7 @@ def test_fault_is_caught_by_a_case_that_its_base_passes(name):
     """With a list of cached pages and without one. A long case is run only without."""
     fault = FAULTS[name]
     case = CASES[fault.case]
-    if case.patience == 1:
+    if case.timeout_factor == 1:
         assert_caught(fault, case.id, fault.clause)
     if Capability.CACHED_PAGES not in case.needs:
         assert_caught(fault, case.id, WITHOUT_A_LIST.get(name, fault.clause), lists_pages=False)
@@ -167,7 +167,7 @@ def test_fault_loads_by_name_and_declares_what_its_base_does(name, tmp_path):
 @pytest.mark.parametrize("name", sorted(VARIANTS.keys() - {"unbroken"}))
 def test_valid_variant_passes_a_case_of_every_second_script(name):
     """Variants take the two halves in turn."""
-    firsts = {script_of(i): case for i, case in reversed(CASES.items()) if case.patience == 1}
+    firsts = {script_of(i): case for i, case in reversed(CASES.items()) if case.timeout_factor == 1}
     results = [
         run(VARIANTS[name], case)
         for case in [*firsts.values()][sorted(VARIANTS).index(name) % 2 :: 2]

@@ -10,7 +10,9 @@ from kvconform.faults import VARIANTS
 from kvconform.runner import run_case
 
 PLAIN, HOLDING = VARIANTS["unbroken"], VARIANTS["holds-spare-pages"]
-CASES = [c for c in catalog() if not c.is_thorough and c.profile != "config" and c.patience == 1]
+CASES = [
+    c for c in catalog() if not c.is_thorough and c.profile != "config" and c.timeout_factor == 1
+]
 
 
 def script_of(case):

@@ -7,8 +7,8 @@ import jsonschema
 import pytest
 
 from kvconform.catalog import catalog
-from kvconform.launcher.gate import Gate
-from kvconform.report.baseline import index_cases
+from kvconform.gate.baseline import index_cases
+from kvconform.gate.expectations import Gate
 from kvconform.results import CaseResult, Finding
 
 SCHEMAS = Path(__file__).parents[1] / "schemas"

@@ -8,9 +8,10 @@ import pytest
 
 from kvconform import protocol
 from kvconform.catalog import catalog
+from kvconform.diagnose.reproduction import run_and_reproduce
 from kvconform.driver.config import Subject
 from kvconform.faults import FAULTS, VARIANTS, Variant
-from kvconform.runner import run_and_reproduce, run_case
+from kvconform.runner import run_case
 
 CASES = {case.id: case for case in catalog()}
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvconform.launcher.progress import MOST_DEATHS, MOST_FAILED_CREATIONS, MOST_TIMEOUTS
+from kvconform.gate.progress import MOST_DEATHS, MOST_FAILED_CREATIONS, MOST_TIMEOUTS
 
 ONE_SLOT = "def slots(self, request, group, start, stop): return [0] * (stop - start)"
 

@@ -11,9 +11,9 @@ import pytest
 
 from kvconform.catalog import catalog
 from kvconform.driver.config import Subject
+from kvconform.driver.declarations import declaration_of
 from kvconform.faults import FAULTS, VARIANTS
-from kvconform.launcher.declarations import declaration_of
-from kvconform.launcher.subjects import load_subject
+from kvconform.gate.subjects import load_subject
 from kvconform.process.client import Implementation
 from kvconform.process.messages import TO_PROGRAM, TO_SUITE
 from kvconform.process.program import Program
@@ -73,7 +73,7 @@ def test_every_fault_is_caught_alike(tmp_path, monkeypatch):
     (tmp_path / "any_fault.py").write_text(ANY_FAULT)
     monkeypatch.chdir(tmp_path)
     remote, differing = Implementation(), []
-    for fault in (fault for fault in FAULTS.values() if CASES[fault.case].patience == 1):
+    for fault in (fault for fault in FAULTS.values() if CASES[fault.case].timeout_factor == 1):
         options = {"command": f"{SERVE} --impl=any_fault", "fault": fault.id}
         result = run_case(
             CASES[fault.case], Subject(remote, declaration_of(remote, options), options)

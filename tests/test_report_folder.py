@@ -5,8 +5,8 @@ import os
 
 import pytest
 
-from kvconform.launcher.arguments import Arguments
-from kvconform.launcher.launch import no_verdict
+from kvconform.gate.arguments import Arguments
+from kvconform.gate.ending import no_verdict
 from kvconform.report import folder
 from kvconform.report.model import CaseReport
 

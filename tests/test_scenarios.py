@@ -8,10 +8,11 @@ import jsonschema
 import pytest
 
 from kvconform.catalog import catalog, load_case
+from kvconform.diagnose.reproduction import run_and_reproduce
 from kvconform.driver.config import Subject
 from kvconform.faults import FAULTS, VARIANTS
 from kvconform.protocol import Capability
-from kvconform.runner import run_and_reproduce, run_case
+from kvconform.runner import run_case
 from kvconform.scenario.format import json_schema
 from kvconform.spec import CLAUSES
 

@@ -3,9 +3,9 @@
 import pytest
 
 from kvconform.catalog import catalog
-from kvconform.launcher.arguments import Arguments
-from kvconform.launcher.selection import select
-from kvconform.report.baseline import Baseline
+from kvconform.gate.arguments import Arguments
+from kvconform.gate.baseline import Baseline
+from kvconform.gate.selection import select
 
 
 def selected(**filters):

@@ -13,7 +13,7 @@ from kvconform.cases import stories
 from kvconform.cases.conditions import conditioned_cases, rows
 from kvconform.cases.registry import REACHES
 from kvconform.catalog import catalog
-from kvconform.launcher.subjects import load_subject
+from kvconform.gate.subjects import load_subject
 from kvconform.results import Notes
 from kvconform.runner import run_case
 from kvref.settings import _CACHE_FIELDS

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from kvconform.catalog import catalog
+from kvconform.diagnose.tightening import Search
 from kvconform.driver.config import Subject
 from kvconform.faults import FAULTS, VARIANTS
 from kvconform.protocol import Capability, Traits
-from kvconform.tightening import Search
 
 SCRIPTS = (
     *("admitted_prompt_is_not_yet_reusable", "last_prompt_token_is_computed"),

@@ -9,7 +9,6 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from kvconform.configs import take_config
 from kvconform.driver.config import Subject
 from kvconform.driver.connector import ScriptedConnector
 from kvconform.faults import VARIANTS
@@ -21,6 +20,7 @@ from kvconform.ops.stable_random import StableRandom
 from kvconform.protocol import TRTLLM_QUIRKS, Capability, Traits
 from kvconform.scenario.format import scenario_of
 from kvconform.sim.loop import Failure
+from kvconform.sim.presets import take_config
 
 DRAWS = int(os.environ.get("KVCONFORM_DRAWS", 0))
 """Asks for a longer search, which is another each time."""

@@ -2,11 +2,11 @@
 
 import pytest
 
-from kvconform.launcher.arguments import Arguments
-from kvconform.launcher.news import Died, Finished
-from kvconform.launcher.progress import Progress
-from kvconform.launcher.selection import select
-from kvconform.launcher.verdict import conclude
+from kvconform.gate.arguments import Arguments
+from kvconform.gate.messages import Died, Finished
+from kvconform.gate.progress import Progress
+from kvconform.gate.selection import select
+from kvconform.gate.verdict import conclude
 from kvconform.results import CaseResult
 from kvconform.spec import CLAUSES
 
@@ -54,7 +54,7 @@ def test_a_death_between_cases_is_no_pass():
 
 def test_a_time_out_names_the_limit_of_its_own_case():
     progress = full_run(lambda case: None)
-    slow = next(case for case in progress.selected.cases.values() if case.patience == 20)
+    slow = next(case for case in progress.selected.cases.values() if case.timeout_factor == 20)
     progress.note(Died(1, "Timeout (0:10:00)!", "", slow.id))
     assert "after 600 s" in progress.results[slow.id].findings[0].message
 

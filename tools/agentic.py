@@ -9,8 +9,8 @@ from typing import Any
 
 from kvconform.cli.terminal import PlainConsole
 from kvconform.driver.errors import NoVerdict
-from kvconform.workloads.plotfile import check_plot_file
-from kvconform.workloads.views import plot, table
+from kvconform.perf.workloads.plotfile import check_plot_file
+from kvconform.perf.workloads.views import plot, table
 
 WRITER = "kvconform tools/agentic.py"
 COMMON = "--sessions=32 --capacity=512K --capacity=1M --capacity=2M --max-num-turns=1 "

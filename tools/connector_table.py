@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from kvconform.catalog import catalog
-from kvconform.report.baseline import Baseline, read_baseline
+from kvconform.gate.baseline import Baseline, read_baseline
 from kvconform.sim.case import Case
 from results import runs_of
 from results_page import markdown

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 from kvconform.catalog import catalog
+from kvconform.diagnose.reproduction import run_and_reproduce
 from kvconform.driver.config import Subject
 from kvconform.faults import FAULTS, VARIANTS, Fault, Variant
 from kvconform.results import CaseResult
-from kvconform.runner import run_and_reproduce, run_case
+from kvconform.runner import run_case
 from kvconform.sim.case import Case
 
 SAMPLE_STRIDE = 397

@@ -9,10 +9,11 @@ from pathlib import Path
 import connector_table
 import covering
 import results_page
-from kvconform.config import golden as config
-from kvconform.config import manifest
+from kvconform.gate import baseline
+from kvconform.llm_args import golden as config
+from kvconform.llm_args import manifest
 from kvconform.process import messages
-from kvconform.report import baseline, model
+from kvconform.report import model
 from kvconform.scenario.format import json_schema as scenario_schema
 from kvconform.spec import render
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from kvconform.report.baseline import read_baseline
+from kvconform.gate.baseline import read_baseline
 from kvconform.spec import CLAUSES, PROFILES
 from results import BACKENDS, Run, runs_of
 

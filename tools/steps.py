@@ -16,7 +16,7 @@ from unittest.mock import patch
 
 from kvconform.catalog import catalog
 from kvconform.driver.config import Config
-from kvconform.launcher.subjects import load_subject
+from kvconform.gate.subjects import load_subject
 from kvconform.ops.base import Op
 from kvconform.ops.steps import Step
 from kvconform.runner import run_case

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kvconform.cases import stories
 from kvconform.cases.conditions import conditioned_cases
-from kvconform.cases.config import config_cases
+from kvconform.cases.llm_args import config_cases
 from kvconform.cases.parity import parity_cases
 from kvconform.fuzz.serving import serving_cases
 from kvconform.fuzz.walks import walk_cases

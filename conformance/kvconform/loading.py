@@ -1,12 +1,13 @@
 """From an `--impl` name to the object that it stands for."""
 
+import difflib
 import importlib
 import importlib.util
 import pkgutil
 import re
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -74,7 +75,7 @@ def _is_plumbing(filename: str) -> bool:
         or filename.startswith("<frozen")
         or path.name == "contextlib.py"
         or path.parent.name in ("importlib", "_pytest")
-        or path.parent == Path(__file__).with_name("launcher")
+        or path.is_relative_to(Path(__file__).with_name("driver"))
     )
 
 
@@ -193,3 +194,10 @@ def _vet(name: str, found: object) -> "Implementation":
         kind = "a module" if isinstance(found, ModuleType) else f"a {type(found).__name__} object"
         raise LoadError(f"{name!r} gives {kind}, which lacks {' and '.join(missing)}.")
     return cast("Implementation", found)
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known name most like this one."""
+    folded = {candidate.casefold(): candidate for candidate in known}
+    matches = difflib.get_close_matches(name.casefold(), folded, n=1, cutoff=0)
+    return f"The nearest is {folded[matches[0]]!r}." if matches else "There are none."

@@ -1,25 +1,19 @@
-"""Runs one case in this process, and gives a failure a scenario that is seen to reproduce it."""
+"""Runs one case in this process."""
 
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 
-from kvconform.alternatives import Change, alternatives
-from kvconform.blame import at_fault
-from kvconform.cases.config.parser import Parser, ParserCase
+from kvconform.cases.llm_args.parser import Parser, ParserCase
 from kvconform.driver.config import Config, Subject
 from kvconform.driver.errors import NoRoom, NoVerdict, Unsupported, Violation
 from kvconform.driver.threads import thread_errors
-from kvconform.fuzz.shrinking import shrink
 from kvconform.results import CaseResult, Notes
-from kvconform.scenario.format import Document, Scenario, scenario_of
-from kvconform.scenario.loading import ScenarioError, as_case, validate
+from kvconform.scenario.format import scenario_of
 from kvconform.sim.case import Case
 from kvconform.sim.loop import Failure, Loop
 from kvconform.sim.sim import Sim, simulating
-
-Run = Callable[[Case], CaseResult]
 
 _MOST_VIOLATIONS = 300
 
@@ -140,61 +134,3 @@ def _require_declared(case: Case, subject: Subject) -> None:
     sizes = None if isinstance(case, ParserCase) else declared.block_sizes
     if sizes is not None and case.config.block not in sizes:
         raise Unsupported(f"needs blocks of {case.config.block}")
-
-
-def run_and_reproduce(case: Case, run: Run, seed: int, *, blames: bool = False) -> CaseResult:
-    """A failure gets a scenario, and names another declaration that would avoid it, if any.
-
-    With `blames`, a connector is the subject, and the failure says whose it is instead.
-    """
-    if (result := run(case)).outcome != "failed":
-        return result
-    result, smallest = _reproduce(case, result, run, seed)
-    finding, *others = result.findings
-    if blames:
-        with suppress(ScenarioError):
-            whose = {"at fault": at_fault(validate(result.scenario), run)}
-            finding = replace(finding, details=finding.details | whose)
-        return replace(result, findings=(finding, *others))
-    for change in alternatives(finding.clause, result.traits) if result.traits else ():
-        if case.patience == 1 and _is_avoided(run(replace(smallest, redeclare=change)), change):
-            hint = f"{change} avoids this failure, if that is what the backend is meant to do"
-            finding = replace(finding, details=finding.details | {"declaring": hint})
-            return replace(result, findings=(finding, *others))
-    return result
-
-
-def _is_avoided(result: CaseResult, change: Change) -> bool:
-    is_not_asked = result.outcome == "unsupported" and change.name in result.reason
-    return is_not_asked or result.outcome in ("passed", "advisory")
-
-
-def _reproduce(case: Case, result: CaseResult, run: Run, seed: int) -> tuple[CaseResult, Case]:
-    """Also returns the case that fails with the fewest steps."""
-    clause = result.findings[0].clause
-
-    def replay(scenario: Scenario) -> CaseResult | None:
-        again = run(as_case(scenario, case.id))
-        return again if again.outcome == "failed" and again.findings[0].clause == clause else None
-
-    try:
-        scenario = validate(result.scenario)
-    except ScenarioError:  # There is no log, or it passes the format's limits.
-        scenario = None
-    # Each attempt to shrink a transfer that never ends would wait for it.
-    if scenario and case.is_random and clause != "STORE-5":
-        scenario = shrink(scenario, lambda smaller: replay(smaller) is not None)
-        of_case = {name: getattr(result, name) for name in ("clauses", "profile", "symptoms")}
-        shrunk = replace(replay(scenario) or result, **of_case)
-        return shrunk, as_case(scenario, case.id)
-    if scenario and replay(scenario):
-        return result, case
-    # What failed is the case's own expectation, which the steps alone do not carry.
-    named = by_reference(case.id, seed) | {"clauses": [clause]}
-    logged = result.scenario if scenario else None
-    return replace(result, scenario=named | (logged or {})), case
-
-
-def by_reference(case_id: str, seed: int) -> Document:
-    """A scenario that runs one of the suite's cases."""
-    return {"version": 1, "case": {"id": case_id, "seed": seed}, "steps": []}

@@ -7,14 +7,15 @@ from functools import cache, partial
 import pytest
 
 from kvconform.cases.registry import Story
+from kvconform.diagnose.reproduction import run_and_reproduce
 from kvconform.driver.config import Subject
-from kvconform.launcher.arguments import Arguments, UsageError
-from kvconform.launcher.declarations import declaration_of
-from kvconform.launcher.selection import select
+from kvconform.driver.declarations import declaration_of
+from kvconform.gate.arguments import Arguments, UsageError
+from kvconform.gate.selection import select
 from kvconform.loading import load_implementation
 from kvconform.protocol import Capability, Implementation
 from kvconform.results import Finding
-from kvconform.runner import run_and_reproduce, run_case
+from kvconform.runner import run_case
 from kvconform.sim.case import Case
 from kvconform.sim.sim import Sim
 from kvconform.spec import CLAUSES

@@ -6,8 +6,8 @@ from dataclasses import astuple
 import pytest
 import yaml
 
-from kvconform.config.operator.models import ServerArgs
-from kvconform.config.operator.releases import COMPLETE, READ, RELEASES, SPANS
+from kvconform.llm_args.operator.models import ServerArgs
+from kvconform.llm_args.operator.releases import COMPLETE, READ, RELEASES, SPANS
 
 FLAT = "block_reuse_policy: per_request"
 NESTED = "block_reuse_config: {policy: per_request}"

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from kvconform.config.operator.findings import MAX_DEPTH, MAX_VALUES
-from kvconform.config.operator.search import Survey
-from kvconform.config.operator.sizing import refuse_oversized
-from kvconform.config.operator.sources import Source
+from kvconform.llm_args.operator.findings import MAX_DEPTH, MAX_VALUES
+from kvconform.llm_args.operator.search import Survey
+from kvconform.llm_args.operator.sizing import refuse_oversized
+from kvconform.llm_args.operator.sources import Source
 
 BAD = "kv_cache_config:\n  # too small\n  tokens_per_block: 0\n"
 
@@ -153,7 +153,7 @@ def test_input_over_a_limit_gets_no_verdict(config, kind):
 @pytest.mark.skipif(not yaml.__with_libyaml__, reason="the quick count needs libyaml")
 @pytest.mark.parametrize("kind", ["size", "values", "depth", "unclosed depth", "aliases", "merges"])
 def test_oversized_file_never_reaches_the_slow_parser(config, monkeypatch, kind):
-    monkeypatch.delattr("kvconform.config.operator.parsing.YAML")
+    monkeypatch.delattr("kvconform.llm_args.operator.parsing.YAML")
     text, phrase = OVER_LIMITS.get(kind, ("- 1\n" * 100_000, "100,000 values"))
     assert phrase in config.holding(text).only_problem(status=2)["message"]
 

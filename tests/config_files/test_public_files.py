@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from kvconform.config.operator.check import check_file
-from kvconform.config.operator.migrate import migrate
-from kvconform.config.operator.releases import parse_release
+from kvconform.llm_args.operator.check import check_file
+from kvconform.llm_args.operator.migrate import migrate
+from kvconform.llm_args.operator.releases import parse_release
 
 if not os.environ.get("KVCONFORM_SHARED"):
     pytest.skip("KVCONFORM_SHARED is not set", allow_module_level=True)

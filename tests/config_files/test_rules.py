@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from kvconform.cases.config.parser import nested
-from kvconform.config.operator.models import ServerArgs
-from kvconform.config.operator.rules import DEPRECATIONS
+from kvconform.cases.llm_args.parser import nested
+from kvconform.llm_args.operator.models import ServerArgs
+from kvconform.llm_args.operator.rules import DEPRECATIONS
 
 RELEASE = ("--release", "1.4.0rc6")
 

@@ -5,9 +5,9 @@ import yaml
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from kvconform.config.operator.nodes import Scalar
-from kvconform.config.operator.scalars import read_scalar
-from kvconform.config.operator.search import Survey
+from kvconform.llm_args.operator.nodes import Scalar
+from kvconform.llm_args.operator.scalars import read_scalar
+from kvconform.llm_args.operator.search import Survey
 
 WORDS = "y n yes No ON oFF ~ Null 1e3 1.0e3 1.0e+3 .5 -.5 1. 010 08 0o10 0x1F 0b11 1_000 1:30 -.inf"
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvconform.adapters.kvref import kvconform_implementation
-from kvconform.cases.config import config_cases
+from kvconform.cases.llm_args import config_cases
 from kvconform.driver.config import Subject
 from kvconform.protocol import Capability, Declaration, Parsed
 from kvconform.runner import run_case

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 from pydantic import ValidationError
 
-from kvconform.cases.config.parser import nested
-from kvconform.cases.config.rules import CONFLICTS
-from kvconform.cases.config.surroundings import around
-from kvconform.config.manifest import golden, type_atoms
+from kvconform.cases.llm_args.parser import nested
+from kvconform.cases.llm_args.rules import CONFLICTS
+from kvconform.cases.llm_args.surroundings import around
+from kvconform.llm_args.manifest import golden, type_atoms
 from kvref.config import LlmArgs, problems
 from kvref.config.presets import PRESETS
 from kvref.config.renames import RENAMES

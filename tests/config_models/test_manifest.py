@@ -12,8 +12,8 @@ from typing import Annotated, Any, Literal
 import pytest
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
-from kvconform.config.golden import manifest
-from kvconform.config.manifest import build, compare, golden, type_atoms
+from kvconform.llm_args.golden import manifest
+from kvconform.llm_args.manifest import build, compare, golden, type_atoms
 
 ROOT = Path(__file__).parents[2]
 

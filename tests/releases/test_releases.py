@@ -9,10 +9,10 @@ import pytest
 
 import kvref
 from kvconform.catalog import catalog, load_case
-from kvconform.config import manifest
+from kvconform.llm_args import manifest
 from kvconform.driver.config import Subject
 from kvconform.faults import FAULTS
-from kvconform.report.baseline import index_cases, read_baseline
+from kvconform.gate.baseline import index_cases, read_baseline
 from kvconform.report.files import read_report
 from kvconform.report.folder import files_of_report
 from kvconform.runner import run_case

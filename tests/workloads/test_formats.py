@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from kvconform.workloads import rows
+from kvconform.perf.workloads import rows
 
 WHOLE = "message_array_with_responses"
 NO_CONVERSATIONS = "the trace has no conversations"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from kvconform.workloads import rows
+from kvconform.perf.workloads import rows
 
 MOONCAKE = [
     {"timestamp": 0, "input_length": 1100, "output_length": 3, "hash_ids": [0, 1, 2]},

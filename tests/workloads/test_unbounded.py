@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import count
 
 from kvconform.adapters import kvref
-from kvconform.workloads import settings
+from kvconform.perf.workloads import settings
 
 
 def test_pool_is_sized_by_the_distinct_tokens(reused, monkeypatch):

@@ -8,11 +8,11 @@ from typing import Any
 
 from kvconform.cases.disturbed import Conditions, Disturbed
 from kvconform.cases.registry import Story
-from kvconform.configs import FULL, POLICIES, STATE
 from kvconform.driver.errors import NoRoom
 from kvconform.protocol import Capability, Declaration, Layer
 from kvconform.resources import shipped
 from kvconform.sim.case import Case
+from kvconform.sim.presets import FULL, POLICIES, STATE
 
 Row = Mapping[str, Any]
 

@@ -2,10 +2,10 @@
 
 from kvconform.cases.registry import BLOCKS, EDGES, ON_OFF, case, reaches
 from kvconform.cases.separation import variants
-from kvconform.configs import POLICIES
 from kvconform.driver.rules import blocks_for
 from kvconform.driver.state import Seq
 from kvconform.protocol import Capability
+from kvconform.sim.presets import POLICIES
 from kvconform.sim.sim import Sim
 
 MIXED = ["gemma", "sinks", "mamba-hybrid", "deepseek-v4"]

@@ -6,12 +6,12 @@ from functools import partial
 
 from kvconform.cases.registry import EDGES, case, reaches
 from kvconform.cases.transfers import occupy_all_idle_memory
-from kvconform.configs import POLICIES
-from kvconform.driver.driver import PATIENCE
+from kvconform.driver.driver import MOST_IDLE_STEPS
 from kvconform.driver.state import Seq
 from kvconform.ops.steps import Step
 from kvconform.ops.transfers import Transfer
 from kvconform.protocol import Capability
+from kvconform.sim.presets import POLICIES
 from kvconform.sim.sim import Sim
 
 SHAPES = ["llama", "gemma", "mamba-hybrid"]
@@ -44,7 +44,7 @@ def ask(decode: Sim, name: str, prompt: list[int]) -> Seq:
 
 def await_pages(decode: Sim, seq: Seq) -> bool:
     """False if its local hit leaves nothing to load."""
-    for _ in range(PATIENCE):
+    for _ in range(MOST_IDLE_STEPS):
         decode.do(Step({seq.name: 1}))
         if seq.first_step or seq.name in decode.driver.connector.loads:
             break
@@ -154,4 +154,4 @@ def _all_get_to_run(sim: Sim, order: Callable[[list[str]], Iterator[str]]) -> No
         sim.finish(*(done := [seq for seq in sim.live.values() if not seq.remaining]))
         idle_steps = 0 if done or loads else idle_steps + 1
         message = f"{', '.join(sim.live)} wait for each other, although every load has ended"
-        sim.expect("DISAGG-3", idle_steps <= 2 * PATIENCE, message, found=sim.driver.usage())
+        sim.expect("DISAGG-3", idle_steps <= 2 * MOST_IDLE_STEPS, message, found=sim.driver.usage())

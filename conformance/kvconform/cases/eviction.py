@@ -4,8 +4,8 @@ from bisect import bisect_left
 from functools import partial
 
 from kvconform.cases.registry import BLOCKS, EDGES, WIDE_BLOCKS, case, reaches
-from kvconform.configs import POLICIES
 from kvconform.protocol import Capability
+from kvconform.sim.presets import POLICIES
 from kvconform.sim.sim import Sim
 
 BY_AGE = {"eviction": ("lru", "leaf_lru")}

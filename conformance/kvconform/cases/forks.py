@@ -1,10 +1,10 @@
 """Parallel samples and beams."""
 
 from kvconform.cases.registry import EDGES, case, reaches
-from kvconform.configs import POLICIES
 from kvconform.driver.state import Seq
 from kvconform.ops.serving import Fork
 from kvconform.protocol import Capability
+from kvconform.sim.presets import POLICIES
 from kvconform.sim.sim import Sim
 
 FORK = [Capability.FORK]

@@ -7,11 +7,11 @@ from typing import Any
 from kvconform.cases.forks import fork
 from kvconform.cases.registry import case, reaches
 from kvconform.cases.speculation import TREE
-from kvconform.configs import FORMS
 from kvconform.driver.state import Seq
 from kvconform.ops.drafts import AcceptPath, Propose
 from kvconform.ops.requests import Suspend
 from kvconform.protocol import Capability
+from kvconform.sim.presets import FORMS
 from kvconform.sim.sim import Sim
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from kvconform.cases.registry import case, reaches
-from kvconform.configs import POLICIES
 from kvconform.ops.steps import Append, Step
+from kvconform.sim.presets import POLICIES
 from kvconform.sim.sim import Sim
 
 PAIR = ("admit", "chunk", "rest", "release")

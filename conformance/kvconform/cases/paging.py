@@ -1,9 +1,9 @@
 """Allocation, growth, refusal, abort and preemption. None of these cases needs reuse."""
 
 from kvconform.cases.registry import BLOCKS, CHUNKS, EDGES, ON_OFF, case, reaches
-from kvconform.configs import POLICIES
 from kvconform.driver.state import Seq
 from kvconform.protocol import Reason
+from kvconform.sim.presets import POLICIES
 from kvconform.sim.sim import Sim
 
 

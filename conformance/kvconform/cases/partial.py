@@ -1,9 +1,9 @@
 """Hits that end inside a block."""
 
 from kvconform.cases.registry import ON_OFF, WIDE_BLOCKS, case, reaches
-from kvconform.configs import POLICIES
 from kvconform.protocol import Capability
 from kvconform.sim.premises import Premise
+from kvconform.sim.presets import POLICIES
 from kvconform.sim.sim import Sim
 
 PARTIAL = [Capability.REUSE, Capability.PARTIAL_REUSE]

@@ -1,8 +1,8 @@
 """When each policy commits."""
 
 from kvconform.cases.registry import BLOCKS, DELAYED_POLICIES, EDGES, ON_OFF, case, reaches
-from kvconform.configs import POLICIES
 from kvconform.protocol import Capability, Reason
+from kvconform.sim.presets import POLICIES
 from kvconform.sim.sim import Sim
 
 NEEDS = [Capability.REUSE, Capability.POLICIES]

@@ -1,11 +1,11 @@
 """Whole-block reuse: what must hit, what must not, and who keeps shared pages alive."""
 
 from kvconform.cases.registry import BLOCKS, CHUNKS, EDGES, ON_OFF, case, reaches
-from kvconform.configs import POLICIES
 from kvconform.driver.state import Seq
 from kvconform.ops.steps import Revert
 from kvconform.protocol import Capability
 from kvconform.sim.premises import Premise
+from kvconform.sim.presets import POLICIES
 from kvconform.sim.sim import VOCABULARY, Sim
 
 REUSE = [Capability.REUSE]

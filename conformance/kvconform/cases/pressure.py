@@ -1,11 +1,11 @@
 """Requests that go on while memory runs out around them."""
 
 from kvconform.cases.registry import EDGES, ON_OFF, case, reaches
-from kvconform.configs import POLICIES
 from kvconform.driver.rules import blocks_for
 from kvconform.ops.steps import Append, Step
 from kvconform.ops.transfers import Transfer
 from kvconform.protocol import Capability
+from kvconform.sim.presets import POLICIES
 from kvconform.sim.sim import Sim
 
 REUSE = [Capability.REUSE]

@@ -2,9 +2,9 @@
 
 from kvconform.cases.registry import BLOCKS, ON_OFF, WIDE_BLOCKS, case, reaches
 from kvconform.cases.scopes import image
-from kvconform.configs import POLICIES
 from kvconform.protocol import Capability, Scope
 from kvconform.sim.premises import Premise
+from kvconform.sim.presets import POLICIES
 from kvconform.sim.sim import Sim
 
 PROBE = [Capability.REUSE, Capability.PROBE]

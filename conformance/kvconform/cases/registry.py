@@ -7,10 +7,10 @@ from functools import partial
 from itertools import combinations, product
 from typing import Any, TypeVar
 
-from kvconform.configs import POLICIES, take_config
 from kvconform.driver.errors import NoRoom, UnmetPrecondition
 from kvconform.protocol import Capability, Declaration, Layer
 from kvconform.sim.case import Case
+from kvconform.sim.presets import POLICIES, take_config
 from kvconform.sim.sim import Sim
 
 Script = TypeVar("Script", bound=Callable[..., None])
@@ -65,14 +65,21 @@ class Story:
     def case(self, name: str, chosen: Mapping[str, Any], layers: tuple[Layer, ...] = ()) -> Case:
         arguments = {"block": 4, **self.parameters, **chosen}
         chunk = _CHUNKS[arguments.pop("chunk", "whole")](arguments["block"])
-        patience = arguments.pop("patience", 1)
+        timeout_factor = arguments.pop("timeout_factor", 1)
         arguments.pop("thorough", None)
         config = take_config(arguments, layers)
         script = partial(self.script, **arguments)
         if config.block < self.least_block:
             script = partial(_tell_in_short_blocks, script)
         return Case(
-            name, self.clauses, config, script, self.needs, self.traits, chunk, patience=patience
+            name,
+            self.clauses,
+            config,
+            script,
+            self.needs,
+            self.traits,
+            chunk,
+            timeout_factor=timeout_factor,
         )
 
     def cases(self) -> Iterator[Case]:
@@ -124,8 +131,8 @@ def case(
 ) -> Callable[[Script], Script]:
     """Register a script. A parameter that is a list is an axis, and becomes part of the id.
 
-    `chunk`, `patience`, `thorough` and the parameters of `take_config` configure the suite and the
-    manager. Any other is passed to the script.
+    `chunk`, `timeout_factor`, `thorough` and the parameters of `take_config` configure the suite
+    and the manager. Any other is passed to the script.
     """
 
     def register(script: Script) -> Script:

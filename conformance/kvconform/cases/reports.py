@@ -4,9 +4,9 @@ from functools import partial
 
 from kvconform.cases.registry import BLOCKS, EDGES, ON_OFF, case, reaches
 from kvconform.cases.scopes import image
-from kvconform.configs import POLICIES
 from kvconform.ops.steps import Revert
 from kvconform.protocol import Capability, Scope
+from kvconform.sim.presets import POLICIES
 from kvconform.sim.sim import Sim
 
 STATS = [Capability.REUSE, Capability.STATS]

@@ -41,7 +41,7 @@ def _hit_in_another_process(sim: Sim, prompt: list[int]) -> int:
 
 
 @reaches("decode")
-@case("STORE-1", traits=SHARED, store=True, pages=12, patience=4)
+@case("STORE-1", traits=SHARED, store=True, pages=12, timeout_factor=4)
 def store_outlives_the_process_that_wrote_it(sim: Sim) -> None:
     """A key that takes in an address or a random seed matches only within its own process."""
     sim.decode(sim.prefill("bystander", sim.tokens(2)))

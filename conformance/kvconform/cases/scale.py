@@ -10,7 +10,9 @@ MANY = 1100
 """More than a recursion limit, and than a table of 1,024."""
 _AT_ONCE = 275
 
-scale_case = partial(case, "CALL-1", "REUSE-3", "PAGE-3", needs=[Capability.REUSE], patience=20)
+scale_case = partial(
+    case, "CALL-1", "REUSE-3", "PAGE-3", needs=[Capability.REUSE], timeout_factor=20
+)
 
 
 @reaches("hit", "chunked prefill")

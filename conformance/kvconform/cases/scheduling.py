@@ -2,11 +2,11 @@
 
 from kvconform.cases.registry import EDGES, ON_OFF, case, reaches
 from kvconform.cases.transfers import start_load
-from kvconform.configs import POLICIES
 from kvconform.driver.state import Seq
 from kvconform.ops.drafts import Accept, Propose
 from kvconform.ops.steps import Append, Reserve, Revert, Run
 from kvconform.protocol import Capability, Reason
+from kvconform.sim.presets import POLICIES
 from kvconform.sim.sim import Sim
 
 REWINDABLE = ["llama", "short-window", "two-windows", "sinks", "deepseek-v4"]

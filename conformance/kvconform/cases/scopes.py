@@ -3,10 +3,10 @@
 from hashlib import sha256
 
 from kvconform.cases.registry import BLOCKS, EDGES, ON_OFF, case, reaches
-from kvconform.configs import POLICIES
 from kvconform.ops.steps import Append
 from kvconform.protocol import Capability, Media, Scope
 from kvconform.sim.premises import Premise
+from kvconform.sim.presets import POLICIES
 from kvconform.sim.sim import Sim
 
 LORA, SALT, MEDIA = (

@@ -3,10 +3,10 @@
 from functools import partial
 
 from kvconform.cases.registry import DELAYED_POLICIES, EDGES, ON_OFF, case, reaches
-from kvconform.configs import POLICIES
 from kvconform.ops.steps import Reserve, Run
 from kvconform.protocol import Capability
 from kvconform.sim.premises import Premise
+from kvconform.sim.presets import POLICIES
 from kvconform.sim.sim import Sim
 
 NEEDS = [Capability.REUSE, Capability.POLICIES]

@@ -5,11 +5,11 @@ from typing import Any, Literal
 
 from kvconform.cases.registry import ON_OFF, case, reaches
 from kvconform.cases.separation import FIELDS, SHARED, variants
-from kvconform.configs import FORMS
 from kvconform.driver.errors import Unsupported
 from kvconform.ops.steps import Reserve, Run, Step
 from kvconform.ops.store import Damage, NoteEntries
 from kvconform.protocol import Capability, Reason, Scope
+from kvconform.sim.presets import FORMS
 from kvconform.sim.sim import Sim
 
 SHAPES = ["llama", "gemma", "mamba-hybrid"]

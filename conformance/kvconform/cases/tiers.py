@@ -3,9 +3,9 @@
 from functools import partial
 
 from kvconform.cases.registry import EDGES, ON_OFF, case, reaches
-from kvconform.configs import POLICIES
 from kvconform.ops.requests import Reset, Suspend
 from kvconform.protocol import Capability
+from kvconform.sim.presets import POLICIES
 from kvconform.sim.sim import Sim
 
 REUSE = [Capability.REUSE]

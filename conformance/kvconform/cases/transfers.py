@@ -3,11 +3,11 @@
 from functools import partial
 
 from kvconform.cases.registry import DELAYED_POLICIES, EDGES, ON_OFF, case, reaches
-from kvconform.configs import POLICIES
 from kvconform.driver.state import Seq
 from kvconform.ops.steps import Step
 from kvconform.ops.transfers import Transfer
 from kvconform.protocol import Capability, Reason
+from kvconform.sim.presets import POLICIES
 from kvconform.sim.sim import Sim
 
 SHAPES = ["llama", "gemma", "mamba-hybrid"]

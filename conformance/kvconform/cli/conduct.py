@@ -8,12 +8,13 @@ from functools import partial
 from pathlib import Path
 
 from kvconform.cli.terminal import PlainConsole, progress_bar
-from kvconform.launcher.arguments import Arguments, UsageError, parse_options
-from kvconform.launcher.launch import launch, no_verdict
-from kvconform.launcher.merging import merge
+from kvconform.gate.arguments import Arguments, UsageError, parse_options
+from kvconform.gate.ending import no_verdict
+from kvconform.gate.merging import merge
 from kvconform.report.files import report_file
 from kvconform.report.folder import files_of_report, write_report, write_scenarios
 from kvconform.report.terminal import show
+from kvconform.suite.launch import launch
 
 
 def conduct(

@@ -18,7 +18,7 @@ Files = Annotated[list[str], Argument(metavar="FILE...", help="YAML or JSON.")]
 
 
 def _release(text: str) -> Version:
-    from kvconform.config.operator.releases import parse_release
+    from kvconform.llm_args.operator.releases import parse_release
 
     try:
         return parse_release(text)
@@ -57,7 +57,7 @@ def check(
     Exit status: 0 no error was found, 1 an error was found, 2 something could not be checked.
     """
     with guard():
-        from kvconform.config.operator.commands import check_files
+        from kvconform.llm_args.operator.commands import check_files
 
         status = check_files(
             files,
@@ -81,7 +81,7 @@ def migrate(
     Exit status: 0 done or nothing to do, 1 refused, 2 a file could not be read or written.
     """
     with guard():
-        from kvconform.config.operator.commands import migrate_files
+        from kvconform.llm_args.operator.commands import migrate_files
 
         status = migrate_files(files, write=write, release=release)
     raise Exit(status)

@@ -7,7 +7,7 @@ from typing import NoReturn
 from typer import Exit
 
 from kvconform.cli.guard import drop_unwritable_output, guard, refuse
-from kvconform.launcher.arguments import Arguments, UsageError
+from kvconform.gate.arguments import Arguments, UsageError
 
 
 def execute(
@@ -26,9 +26,9 @@ def execute(
 
 def list_cases(arguments: Arguments) -> NoReturn:
     with guard():
-        from kvconform.launcher.launch import baseline_for
-        from kvconform.launcher.selection import select
-        from kvconform.report.baseline import BaselineError
+        from kvconform.gate.baseline import BaselineError
+        from kvconform.gate.ownership import baseline_for
+        from kvconform.gate.selection import select
 
         try:
             arguments.check()

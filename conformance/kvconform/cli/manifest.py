@@ -10,7 +10,7 @@ from typer import Argument, BadParameter, Exit, Option
 from kvconform.cli.guard import guard, refuse
 
 if TYPE_CHECKING:
-    from kvconform.config.manifest import Manifest
+    from kvconform.llm_args.manifest import Manifest
 
 
 def manifest(
@@ -27,7 +27,7 @@ def manifest(
 
     Exit status: 0 written or up to date, 1 out of date, 2 no verdict.
     """
-    from kvconform.config.manifest import ManifestError
+    from kvconform.llm_args.manifest import ManifestError
     from kvconform.loading import LoadError
 
     if check and file is None:
@@ -48,7 +48,7 @@ def manifest(
 def _build(reference: str) -> "Manifest":
     from pydantic import BaseModel
 
-    from kvconform.config.manifest import build
+    from kvconform.llm_args.manifest import build
     from kvconform.loading import LoadError, blaming
 
     module, _, name = reference.partition(":")
@@ -65,7 +65,7 @@ def _build(reference: str) -> "Manifest":
 
 
 def _check(built: "Manifest", file: Path) -> int:
-    from kvconform.config.manifest import compare, load, summary
+    from kvconform.llm_args.manifest import compare, load, summary
 
     if changes := compare(load(file), built):
         print(f"{summary(changes)}\n{file} is out of date. Run this again without --check.")
@@ -75,7 +75,7 @@ def _check(built: "Manifest", file: Path) -> int:
 
 
 def _update(built: "Manifest", file: Path) -> None:
-    from kvconform.config.manifest import compare, load, summary
+    from kvconform.llm_args.manifest import compare, load, summary
     from kvconform.report.files import replace_file
 
     if file.exists():

@@ -11,7 +11,7 @@ from typer import Exit
 
 from kvconform.cli.guard import drop_unwritable_output, refuse
 from kvconform.driver.errors import NoVerdict, Violation
-from kvconform.launcher.arguments import UsageError
+from kvconform.gate.arguments import UsageError
 from kvconform.loading import LoadError
 
 _STDOUT, _STDERR = 1, 2

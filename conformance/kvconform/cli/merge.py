@@ -8,7 +8,7 @@ from typer import Argument
 from kvconform.cli import options
 from kvconform.cli.execute import execute
 from kvconform.cli.run import BaselineFile, Required, UpdateBaseline
-from kvconform.launcher.arguments import Arguments
+from kvconform.gate.arguments import Arguments
 
 
 def merge(

@@ -6,7 +6,7 @@ from typer import Argument
 
 from kvconform.cli import options
 from kvconform.cli.execute import execute
-from kvconform.launcher.arguments import LOAD_TIMEOUT, TIMEOUT, Arguments
+from kvconform.gate.arguments import LOAD_TIMEOUT, TIMEOUT, Arguments
 
 
 def replay(

@@ -6,7 +6,7 @@ from typer import Option
 
 from kvconform.cli import options
 from kvconform.cli.execute import execute, list_cases
-from kvconform.launcher.arguments import LOAD_TIMEOUT, TIMEOUT, Arguments
+from kvconform.gate.arguments import LOAD_TIMEOUT, TIMEOUT, Arguments
 
 Clauses = Annotated[
     list[str] | None,

@@ -12,9 +12,9 @@ from kvconform.cli import options
 from kvconform.cli.guard import guard
 
 if TYPE_CHECKING:
-    from kvconform.workloads.formats.reader import Options
-    from kvconform.workloads.survey import Survey
-    from kvconform.workloads.trace import Trace
+    from kvconform.perf.workloads.formats.reader import Options
+    from kvconform.perf.workloads.survey import Survey
+    from kvconform.perf.workloads.trace import Trace
 
 Traces = Annotated[
     list[Path],
@@ -97,11 +97,11 @@ def simulate(
     with guard():
         from kvconform.cli.measuring import measuring, parse_capacity
         from kvconform.cli.terminal import tracked_passes
-        from kvconform.launcher.subjects import load_subject
-        from kvconform.workloads.formats.reader import Options
-        from kvconform.workloads.replay import Replay
-        from kvconform.workloads.settings import Settings, parse_layers
-        from kvconform.workloads.unbounded import replay_unbounded
+        from kvconform.gate.subjects import load_subject
+        from kvconform.perf.workloads.formats.reader import Options
+        from kvconform.perf.workloads.replay import Replay
+        from kvconform.perf.workloads.settings import Settings, parse_layers
+        from kvconform.perf.workloads.unbounded import replay_unbounded
 
         with measuring():
             size = None if capacity is None else parse_capacity(capacity)
@@ -142,9 +142,9 @@ def simulate(
 
 def _read(paths: list[Path], reading: "Options", *, decode: bool) -> tuple["Trace", "Survey"]:
     from kvconform.cli.terminal import tracked_passes
-    from kvconform.workloads.files import files_at
-    from kvconform.workloads.survey import survey
-    from kvconform.workloads.trace import read_trace
+    from kvconform.perf.workloads.files import files_at
+    from kvconform.perf.workloads.survey import survey
+    from kvconform.perf.workloads.trace import read_trace
 
     with tracked_passes("reading files", files_at(paths)) as passes:
         trace = read_trace(passes(), reading)
@@ -209,13 +209,13 @@ def sweep(
     with guard():
         from kvconform.cli.measuring import measuring, parse_capacity
         from kvconform.cli.terminal import PlainConsole, tracked_passes
-        from kvconform.configs import POLICIES
-        from kvconform.launcher.subjects import load_subject
-        from kvconform.workloads import views
-        from kvconform.workloads.formats.reader import Options
-        from kvconform.workloads.plotfile import check_plot_file
-        from kvconform.workloads.settings import Settings, parse_layers
-        from kvconform.workloads.sweep import TURNS, Grid, capacities_for, run_sweep
+        from kvconform.gate.subjects import load_subject
+        from kvconform.perf.workloads import views
+        from kvconform.perf.workloads.formats.reader import Options
+        from kvconform.perf.workloads.plotfile import check_plot_file
+        from kvconform.perf.workloads.settings import Settings, parse_layers
+        from kvconform.perf.workloads.sweep import TURNS, Grid, capacities_for, run_sweep
+        from kvconform.sim.presets import POLICIES
 
         with measuring():
             if picture:

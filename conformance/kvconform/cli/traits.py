@@ -30,13 +30,15 @@ def traits(
     with guard():
         from kvconform.catalog import catalog
         from kvconform.cli.measuring import measuring
-        from kvconform.launcher.arguments import UsageError
-        from kvconform.launcher.keywords import matcher
-        from kvconform.launcher.subjects import load_subject
-        from kvconform.tightening import Search
+        from kvconform.diagnose.tightening import Search
+        from kvconform.gate.arguments import UsageError
+        from kvconform.gate.keywords import matcher
+        from kvconform.gate.subjects import load_subject
 
         with measuring():
-            quick = [case for case in catalog() if not case.is_thorough and case.patience == 1]
+            quick = [
+                case for case in catalog() if not case.is_thorough and case.timeout_factor == 1
+            ]
             matches = matcher(keyword)
             chosen = [
                 case

@@ -17,7 +17,7 @@ from kvconform.driver.transfers import Transfers
 from kvconform.driver.validation import malformed
 from kvconform.protocol import Admission, Capability, Copy, Reason, Request, Stats, Usage
 
-PATIENCE = 3
+MOST_IDLE_STEPS = 3
 """How many steps in a row may grant nothing to requests that fit."""
 _LONGEST_LIST = 256
 """A longer list of cached pages takes too long to read after every call."""
@@ -96,7 +96,7 @@ class Driver(State):
         self.emit(events.Reserved(waiting))
         is_fruitless = waiting and not (granted or self.is_transferring)
         self._fruitless_steps = self._fruitless_steps + 1 if is_fruitless else 0
-        if self._fruitless_steps >= PATIENCE:
+        if self._fruitless_steps >= MOST_IDLE_STEPS:
             self._denied(f"nothing is granted to {', '.join(map(str, waiting))}"[:200])
         self.poll()
 

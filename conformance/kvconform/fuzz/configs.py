@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from kvconform.configs import POLICIES, SHAPES, SNAPSHOTS, take_config
 from kvconform.driver.config import Config
 from kvconform.ops.stable_random import StableRandom
 from kvconform.protocol import Capability, Declaration, Layer
+from kvconform.sim.presets import POLICIES, SHAPES, SNAPSHOTS, take_config
 from kvconform.spec import PROFILES
 
 NEEDS: dict[str, list[Capability]] = {

@@ -68,7 +68,7 @@ def serving_cases() -> Iterator[Case]:
     name = "serving_walks[about=max_tokens]"
     cases.append(Case(name, ("PAGE-1",), config, script, needs, is_random=True))
     needs = frozenset([Capability.REPLICAS])
-    cases.append(Case("replicas_agree", ("REPLICA-1",), config, _compare, needs, patience=4))
+    cases.append(Case("replicas_agree", ("REPLICA-1",), config, _compare, needs, timeout_factor=4))
     for case in cases:
         yield replace(case, fit=partial(with_declared_block, case))
 

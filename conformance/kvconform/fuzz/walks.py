@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from kvconform.configs import take_config
 from kvconform.driver.config import Config
 from kvconform.driver.errors import Unsupported
 from kvconform.driver.fingerprints import digest
@@ -21,6 +20,7 @@ from kvconform.ops.walk import Move, Walk
 from kvconform.protocol import Declaration
 from kvconform.sim.case import Case
 from kvconform.sim.loop import Loop
+from kvconform.sim.presets import take_config
 from kvconform.sim.sim import Sim, simulating
 
 CLAUSES = {

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from kvconform.driver import events
-from kvconform.driver.driver import PATIENCE, Driver
+from kvconform.driver.driver import MOST_IDLE_STEPS, Driver
 from kvconform.driver.errors import NoRoom
 from kvconform.driver.state import Seq
 from kvconform.ops.base import Op
@@ -144,7 +144,7 @@ def advance(
 
     origins = {seq: seq.position for seq in seqs if seq.was_granted}
     furthest, stalls = progress(), 0
-    while stalls <= PATIENCE:
+    while stalls <= MOST_IDLE_STEPS:
         wanted = {}
         for seq in seqs:
             origin = origins.setdefault(seq, seq.hit or 0) if seq.was_granted else seq.reserved

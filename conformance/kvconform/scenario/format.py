@@ -213,3 +213,8 @@ def scenario_of(failure: Failure) -> Document:
             {"op": op.op} | _STEP.dump_python(op, **brief) for op in failure.loop.log or [Step({})]
         ],
     }
+
+
+def by_reference(case_id: str, seed: int) -> Document:
+    """A scenario that runs one of the suite's cases."""
+    return {"version": 1, "case": {"id": case_id, "seed": seed}, "steps": []}

@@ -55,7 +55,7 @@ class Case:
     """Whether its pool stays as it is for a manager with `spare_pages`."""
     is_asked_for: bool = False
     """Whether it runs with any subject, as a user's scenario and `--fuzz` do."""
-    patience: int = 1
+    timeout_factor: int = 1
     """Its time-out is this many times the run's."""
     fit: "Callable[[Declaration], Case] | None" = None
     """Gives the form of the case that suits a backend's block sizes and capabilities."""

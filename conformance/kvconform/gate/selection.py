@@ -1,0 +1,98 @@
+"""Which cases the arguments mean."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from kvconform.catalog import catalog, load_case
+from kvconform.fuzz.exploration import exploration_cases
+from kvconform.gate.arguments import Arguments, UsageError, parse_shard
+from kvconform.gate.baseline import Baseline
+from kvconform.gate.keywords import matcher
+from kvconform.loading import nearest
+from kvconform.scenario.loading import ScenarioError
+from kvconform.sim.case import Case
+from kvconform.spec import CLAUSES, PROFILES
+
+
+@dataclass(frozen=True)
+class Selected:
+    cases: dict[str, Case] = field(default_factory=dict)
+    """By id, in the order to report them."""
+    files: dict[str, str] = field(default_factory=dict)
+    """The file of each case that was given as one."""
+    whole: bool = False
+    """Whether this is all of the default run."""
+
+
+def select(arguments: Arguments, baseline: Baseline | None = None) -> Selected:
+    """Values of one option add up, and different options narrow each other."""
+    if arguments.files:
+        return _from_files(arguments.files)
+
+    own = _from_files(file for path in arguments.scenarios for file in _files_in(Path(path)))
+    exploration = exploration_cases(arguments.fuzz or 0, arguments.workers or 1)
+    everything = [*catalog(), *own.cases.values(), *exploration]
+    matches = matcher(arguments.keyword)
+    _require_known("clause", arguments.clauses, CLAUSES)
+    _require_known("profile", [*arguments.profiles, *arguments.required], PROFILES)
+    _require_known("case", arguments.cases, {name for case in everything for name in _names(case)})
+    # A case that is named, or that the baseline lists, runs even if it is one of `--thorough`.
+    listed = baseline.entries if baseline else {}
+    usual = [c for c in everything if arguments.thorough or not c.is_thorough or c.id in listed]
+    cases = {
+        case.id: case
+        for case in (everything if arguments.cases else usual)
+        if _admits(arguments.clauses, case.clauses)
+        and _admits(arguments.profiles, [case.profile])
+        and _admits(arguments.cases, _names(case))
+        and (not arguments.keyword or matches(" ".join([case.id, *case.clauses])))
+    }
+    if not cases:
+        asked = {
+            "--clause": arguments.clauses,
+            "--profile": arguments.profiles,
+            "--case": arguments.cases,
+            "-k": [arguments.keyword] if arguments.keyword else [],
+        }
+        flags = [f"{flag}={value}" for flag, values in asked.items() for value in values]
+        raise UsageError(f"No case matches {' '.join(flags)}.")
+    if arguments.shard is not None:
+        index, count = parse_shard(arguments.shard)
+        if count > len(cases):
+            raise UsageError(
+                f"--shard={arguments.shard} makes more shards than the {len(cases)} cases."
+            )
+        cases = dict(list(cases.items())[index - 1 :: count])
+    return Selected(cases, own.files, whole=cases.keys() >= {case.id for case in usual})
+
+
+def _files_in(path: Path) -> list[str]:
+    if not (files := sorted(path.rglob("*.json")) if path.is_dir() else [path]):
+        raise UsageError(f"--scenarios: {path} has no .json file.")
+    return list(map(str, files))
+
+
+def _from_files(files: Iterable[str]) -> Selected:
+    try:
+        loaded = {file: load_case(Path(file)) for file in files}
+    except ScenarioError as error:
+        raise UsageError(str(error)) from error
+    return Selected(
+        cases={case.id: replace(case, is_thorough=False) for case in loaded.values()},
+        files={case.id: file for file, case in loaded.items()},
+    )
+
+
+def _names(case: Case) -> tuple[str, str]:
+    return case.id, case.id.partition("[")[0]
+
+
+def _admits(wanted: Collection[str], offered: Iterable[str]) -> bool:
+    return not wanted or any(name in wanted for name in offered)
+
+
+def _require_known(kind: str, names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise UsageError(f"No {kind} is called {name!r}. {nearest(name, known)}")

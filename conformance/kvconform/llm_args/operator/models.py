@@ -1,0 +1,164 @@
+"""kvref's models, widened to every key and value that some TensorRT-LLM takes.
+
+`releases.yaml` narrows them again for one release. The manifest, and so the `config` profile, is
+built from kvref's models alone: a key that is added here is demanded of no parser.
+"""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, Strict
+
+from kvconform.llm_args.operator import rules
+from kvref import config
+from kvref.config.cache import Fraction, Text
+from kvref.config.section import Section
+
+BLOCK = "kv_cache_config"
+CONNECTOR = "kv_connector_config"
+BLOCKS = (BLOCK, CONNECTOR)
+
+_REMOTE = (BLOCK, "remote_cache_config")
+
+PositiveFinite = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+RemoteTimeout = Annotated[float, Field(gt=0, le=1e6)]
+DataType = Annotated[
+    Literal[
+        "auto",
+        "fp8",
+        "fp8_ds_mla",
+        "nvfp4",
+        "mixed_nvfp4_fp8",
+        "mixed_nvfp4_float16",
+        "mixed_nvfp4_bfloat16",
+        "float16",
+        "bfloat16",
+        "float32",
+        "int64",
+        "int32",
+        "int8",
+        "bool",
+    ],
+    BeforeValidator(lambda name: name.lower() if isinstance(name, str) else name),
+]
+
+
+class _OwnSection(Section):
+    """A section that kvref lacks. kvref's hints search only the direct subclasses of `Section`."""
+
+
+class BlockReuseConfig(config.BlockReuseConfig):
+    rules = rules.BLOCK_REUSE
+
+    drop_extended_turns: bool = False
+    enable_branch_snapshot: bool = False
+
+
+class MambaStateConfig(config.MambaStateConfig):
+    cold_tier_states_per_request: Annotated[PositiveInt, Strict()] | None = None
+
+
+class PoolRebalanceConfig(_OwnSection):
+    location = (BLOCK, "kv_pool_rebalance_config")
+
+    min_sampled_kv_caches: NonNegativeInt = 2000
+    cooldown_secs: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 120.0
+    target_ratio_update_interval: PositiveInt = 100
+    ratio_tolerance: PositiveFinite = 0.25
+    moving_average_decay: Annotated[float, Field(gt=0, lt=1)] = 0.9999
+    check_interval: PositiveInt = 10
+
+
+class RemoteTransportConfig(_OwnSection):
+    location = (*_REMOTE, "transport")
+    rules = rules.REMOTE_TRANSPORT
+
+    kind: Literal["nixl", "fabric"]
+    ucx_devices: Text | None = None
+    transfer_timeout_s: RemoteTimeout = 30.0
+    donor_reserve_size: NonNegativeInt = 24 << 30
+    compact_host_memory: bool = False
+
+
+class RemoteDonorConfig(_OwnSection):
+    location = (*_REMOTE, "donor")
+
+    size: Annotated[int, Field(ge=1 << 30)]
+
+
+class RemoteExpectedDonorsConfig(_OwnSection):
+    location = (*_REMOTE, "level", "expected")
+
+    num_donors: PositiveInt
+    claim_size: PositiveInt
+
+
+class RemoteLevelConfig(_OwnSection):
+    location = (*_REMOTE, "level")
+
+    size: PositiveInt
+    pool_ratio: Annotated[list[PositiveFinite], Field(min_length=1)] | None = None
+    expected: RemoteExpectedDonorsConfig | None = None
+    donor_wait_timeout_s: RemoteTimeout = 900.0
+
+
+class RemoteCacheConfig(_OwnSection):
+    location = _REMOTE
+    rules = rules.REMOTE
+
+    directory: Text
+    transport: RemoteTransportConfig = Field(
+        default_factory=lambda: RemoteTransportConfig(kind="nixl")
+    )
+    donor: RemoteDonorConfig | None = None
+    level: RemoteLevelConfig | None = None
+
+
+class KvCacheConfig(config.KvCacheConfig):
+    rules = rules.CACHE
+
+    block_reuse_config: BlockReuseConfig = Field(default_factory=BlockReuseConfig)
+    mamba_state_config: MambaStateConfig = Field(default_factory=MambaStateConfig)
+    kv_pool_rebalance_config: PoolRebalanceConfig = Field(default_factory=PoolRebalanceConfig)
+    remote_cache_config: RemoteCacheConfig | None = None
+
+    dtype: DataType = "auto"  # type: ignore[assignment]
+    free_gpu_memory_fraction: Fraction | None = 0.9  # type: ignore[assignment]
+
+    block_reuse_policy: Literal["all_reusable", "per_request", "per_conversation"] = "all_reusable"
+    cold_tier_offload_min_priority: int | None = None
+    defer_context_only_release: bool = False
+    defer_generation_only_release: bool = False
+    deferred_release_thread: bool = False
+    disk_io_threads: Annotated[int, Field(ge=0, le=256)] = 0
+    disk_keep_copy_after_restore: bool = False
+    disk_protected_copy_fraction: Fraction = 1.0
+    disk_write_through: bool = False
+    enable_disagg_completion_reservation: bool = False
+    host_cache_bind_to_gpu_numa_node: bool = False
+    mixed_precision_first_n: NonNegativeInt = 256
+    mixed_precision_last_n: NonNegativeInt = 256
+    mixed_precision_reuse: Literal["default", "strict", "recompute"] = "default"
+    onboard_blocks: bool = True
+
+
+class MooncakeStoreConfig(config.MooncakeStoreConfig):
+    # kvref warns that stage_through_host cannot be false, which is true of only some builds.
+    rules = ()
+
+    group_blocks: bool = False
+    soft_pin_ttl_ms: int | None = None
+
+
+class KvCacheConnectorConfig(config.KvCacheConnectorConfig):
+    mooncake_store: MooncakeStoreConfig | None = None
+    control_grace_sec: PositiveFinite = 60.0
+    transfer_timeout_sec: PositiveFinite = 600.0
+
+
+class ServerArgs(config.LlmArgs):
+    rules = rules.TOP_LEVEL
+
+    kv_cache_config: KvCacheConfig = Field(default_factory=KvCacheConfig)
+    kv_connector_config: KvCacheConnectorConfig | None = None
+    context_parallel_size: int = 1
+    pipeline_parallel_size: int = 1

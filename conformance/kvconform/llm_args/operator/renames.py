@@ -1,0 +1,58 @@
+"""The keys that TensorRT-LLM has renamed or removed, and which of those edits suit a release."""
+
+from collections.abc import Collection, Iterator
+
+from packaging.version import Version
+
+from kvconform.llm_args.operator.releases import RELEASES, SPANS, Span, all_cover
+from kvref.config import renames as kvref
+from kvref.config.problem import dotted
+from kvref.config.renames import Rename
+
+_CACHE = "kv_cache_config"
+
+INTERVAL_ALIAS = kvref.RENAMED[_CACHE, "mamba_state_cache_interval"]
+OFFLOAD_ALIAS = Rename(
+    (_CACHE, "secondary_offload_min_priority"),
+    (_CACHE, "cold_tier_offload_min_priority"),
+    still_accepted=True,
+)
+BRANCH_ALIAS = Rename(
+    (_CACHE, "mamba_state_config", "enable_branch_snapshot"),
+    (_CACHE, "block_reuse_config", "enable_branch_snapshot"),
+    still_accepted=True,
+)
+
+RENAMES = (*kvref.RENAMES, OFFLOAD_ALIAS, BRANCH_ALIAS)
+RENAMED = {rename.old: rename for rename in RENAMES}
+
+
+def renames_for(release: Version) -> Iterator[Rename]:
+    """Forwards where the release has the new key, and back where it has only the old one."""
+    for rename in RENAMES:
+        takes_old = _takes(release, rename.old)
+        if rename.new is None:
+            if takes_old is False:
+                yield rename
+            continue
+        takes_new = _takes(release, rename.new)
+        if takes_new:
+            yield rename
+        # Before it became an alias, the old branch key did nothing for sliding windows.
+        elif takes_old and takes_new is False and rename != BRANCH_ALIAS:
+            yield Rename(rename.new, rename.old, still_accepted=False)
+
+
+def renames_beside(kept: Collection[Span]) -> Iterator[Rename]:
+    """With no release named: no removal, and no new key that no release takes with `kept`."""
+    for rename in RENAMES:
+        if rename.new is None:
+            continue
+        spans = [*kept, SPANS[dotted(rename.new)]]
+        if any(all_cover(spans, release) is not False for release in RELEASES):
+            yield rename
+
+
+def _takes(release: Version, path: tuple[str, ...]) -> bool | None:
+    span = SPANS.get(dotted(path))
+    return span.covers(release) if span else False

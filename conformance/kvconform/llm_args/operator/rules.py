@@ -1,0 +1,239 @@
+"""TensorRT-LLM's rules that kvref lacks. Paths are relative to the section.
+
+They were read in NVIDIA/TensorRT-LLM at 9a26fd47c2, in `llmapi/llm_args.py` and, for connectors,
+`_torch/pyexecutor/py_executor.py`. The Mooncake connector's exceptions are in
+`docs/source/features/kv-cache-connector.md` at 064b081150.
+"""
+
+from typing import Any
+
+from kvconform.llm_args.operator.renames import BRANCH_ALIAS, INTERVAL_ALIAS, OFFLOAD_ALIAS
+from kvref.config import rules as kvref
+from kvref.config.conditions import Computed, Given, error, in_use, none_of, one_of, warning
+from kvref.config.presets import PRESETS
+from kvref.config.problem import dotted
+
+_V1 = one_of("use_kv_cache_manager_v2", False)
+_NO_REUSE = one_of("enable_block_reuse", False)
+_BRANCH = "block_reuse_config.enable_branch_snapshot"
+_OLD_BRANCH = "mamba_state_config.enable_branch_snapshot"
+_REMOTE_LEVEL = "remote_cache_config.level"
+_DISK_COPIES = ("disk_keep_copy_after_restore", "disk_write_through")
+_DISK_OPTIONS = (
+    in_use("disk_io_threads"),
+    *map(in_use, _DISK_COPIES),
+    none_of("disk_protected_copy_fraction", 1.0),
+)
+_V2_ONLY = (
+    *_DISK_OPTIONS,
+    in_use(_BRANCH),
+    in_use("remote_cache_config"),
+    in_use("defer_context_only_release"),
+    in_use("defer_generation_only_release"),
+    in_use("deferred_release_thread"),
+)
+_MIXED_DTYPE = Computed(("dtype",), lambda dtype: dtype.startswith("mixed_"))
+
+BLOCK_REUSE = (
+    *kvref.BLOCK_REUSE,
+    error(
+        "drop_extended_turns",
+        "works only under policy per_conversation. Set that policy, or set this to false.",
+        in_use("drop_extended_turns"),
+        none_of("policy", "per_conversation"),
+    ),
+)
+
+REMOTE = (
+    error(
+        "level",
+        "is missing, and so is donor. Give one of them, or both.",
+        one_of("level", None),
+        one_of("donor", None),
+    ),
+)
+
+REMOTE_TRANSPORT = (
+    *(
+        error(name, "is only for kind nixl.", Given(name), one_of("kind", "fabric"))
+        for name in ("ucx_devices", "transfer_timeout_s")
+    ),
+    *(
+        error(name, "is only for kind fabric.", Given(name), one_of("kind", "nixl"))
+        for name in ("donor_reserve_size", "compact_host_memory")
+    ),
+)
+
+CACHE = (
+    *kvref.CACHE,
+    *(error(option.path, kvref.NEEDS_V2, option, _V1) for option in _V2_ONLY),
+    error("dtype", kvref.NEEDS_V2, _MIXED_DTYPE, _V1),
+    error(
+        "dtype",
+        "{value} needs mixed_precision_first_n or mixed_precision_last_n above 0.",
+        _MIXED_DTYPE,
+        one_of("mixed_precision_first_n", 0),
+        one_of("mixed_precision_last_n", 0),
+    ),
+    error(
+        _BRANCH,
+        "needs block reuse. Set it to false, or set enable_block_reuse to true.",
+        in_use(_BRANCH),
+        _NO_REUSE,
+    ),
+    error(
+        _BRANCH,
+        f"is false, but its alias {_OLD_BRANCH} is true. Give both the same value.",
+        Given(_BRANCH),
+        one_of(_BRANCH, False),
+        in_use(_OLD_BRANCH),
+    ),
+    error(
+        "secondary_offload_min_priority",
+        "differs from its new name, cold_tier_offload_min_priority. Give both the same value.",
+        Computed(
+            ("secondary_offload_min_priority", "cold_tier_offload_min_priority"),
+            lambda old, new: None not in (old, new) and old != new,
+        ),
+    ),
+    error(
+        "disk_write_through",
+        "needs disk_io_threads above 0.",
+        in_use("disk_write_through"),
+        one_of("disk_io_threads", 0),
+    ),
+    *(
+        error(
+            option.path,
+            "needs a disk tier. Set disk_cache_size and disk_cache_path.",
+            option,
+            one_of("disk_cache_size", None, 0),
+        )
+        for option in _DISK_OPTIONS
+    ),
+    error(
+        _REMOTE_LEVEL,
+        "takes the disk tier's place, so disk_cache_size must be 0.",
+        in_use(_REMOTE_LEVEL),
+        in_use("disk_cache_size"),
+    ),
+    error(
+        _REMOTE_LEVEL,
+        "cannot be combined with pool rebalancing. Set enable_kv_pool_rebalance to false.",
+        in_use(_REMOTE_LEVEL),
+        in_use("enable_kv_pool_rebalance"),
+    ),
+    error(
+        "deferred_release_thread",
+        "needs defer_context_only_release or defer_generation_only_release.",
+        in_use("deferred_release_thread"),
+        one_of("defer_context_only_release", False),
+        one_of("defer_generation_only_release", False),
+    ),
+    *(
+        warning(name, "has no effect unless enable_block_reuse is true.", in_use(name), _NO_REUSE)
+        for name in _DISK_COPIES
+    ),
+    warning(
+        "disk_protected_copy_fraction",
+        "has no effect unless disk_keep_copy_after_restore or disk_write_through is true.",
+        none_of("disk_protected_copy_fraction", 1.0),
+        *(one_of(name, False) for name in _DISK_COPIES),
+    ),
+)
+
+
+def _is_mooncake(connector: Any) -> bool:
+    if connector.connector_module is None:
+        return bool(connector.connector == "mooncake-store")
+    return bool(connector.connector_module == PRESETS["mooncake-store"].connector_module)
+
+
+def _is_other_connector(connector: Any) -> bool:
+    return connector is not None and not _is_mooncake(connector)
+
+
+def _is_mooncake_that_moves_kv(connector: Any) -> bool:
+    if connector is None or not _is_mooncake(connector):
+        return False
+    return getattr(connector.mooncake_store, "role", "both") != "capacity"
+
+
+_CONNECTOR = in_use("kv_connector_config")
+_OTHER_CONNECTOR = Computed(("kv_connector_config",), _is_other_connector)
+_HOST_TIER = "kv_cache_config.host_cache_size"
+_DISK_TIER = "kv_cache_config.disk_cache_size"
+_V2_KEY = "kv_cache_config.use_kv_cache_manager_v2"
+_UNSUPPORTED = (
+    "is not supported with a KV connector: the server does not start, or in older releases may "
+    "load wrong KV."
+)
+
+TOP_LEVEL = (
+    *kvref.TOP_LEVEL,
+    error(
+        _HOST_TIER,
+        f"a host tier {_UNSUPPORTED} Set it to 0.",
+        in_use(_HOST_TIER),
+        _OTHER_CONNECTOR,
+    ),
+    error(
+        _DISK_TIER,
+        f"a disk tier {_UNSUPPORTED} Set it to 0.",
+        in_use(_DISK_TIER),
+        _OTHER_CONNECTOR,
+        none_of(_V2_KEY, False),  # V1 makes no disk tier.
+    ),
+    *(
+        warning(
+            tier,
+            "has no effect: the Mooncake connector turns it off, unless its role is capacity.",
+            in_use(tier),
+            Computed(("kv_connector_config",), _is_mooncake_that_moves_kv),
+        )
+        for tier in (_HOST_TIER, _DISK_TIER)
+    ),
+    *(
+        error(name, f"{{value}} {_UNSUPPORTED} Set it to 1.", none_of(name, None, 1), _CONNECTOR)
+        for name in ("max_beam_width", "pipeline_parallel_size", "context_parallel_size")
+    ),
+    error(
+        "enable_attention_dp",
+        f"with a KV connector, this needs the V2 manager. Set {_V2_KEY} to true.",
+        in_use("enable_attention_dp"),
+        _CONNECTOR,
+        one_of(_V2_KEY, False),
+    ),
+)
+
+_OLD_BRANCH_KEY = dotted(BRANCH_ALIAS.old)
+
+DEPRECATIONS = (
+    *(
+        warning(dotted(alias.old), alias.advice(), none_of(dotted(alias.old), None))
+        for alias in (INTERVAL_ALIAS, OFFLOAD_ALIAS)
+    ),
+    warning(
+        _OLD_BRANCH_KEY,
+        BRANCH_ALIAS.advice(),
+        in_use(_OLD_BRANCH_KEY),
+        in_use("kv_cache_config.enable_block_reuse"),
+    ),
+    warning(
+        _OLD_BRANCH_KEY,
+        f"this is a deprecated alias of {_BRANCH}, which needs block reuse.",
+        in_use(_OLD_BRANCH_KEY),
+        one_of("kv_cache_config.enable_block_reuse", False),
+    ),
+    warning(
+        "kv_cache_config.sink_token_length",
+        "is deprecated and has no effect.",
+        none_of("kv_cache_config.sink_token_length", None),
+    ),
+    warning(
+        _V2_KEY,
+        "the V1 manager is deprecated, and is to be removed three months after 1.4.",
+        one_of(_V2_KEY, False),
+    ),
+)
+"""Paths start at the top level. `releases.yaml` says from which release each one holds."""

@@ -1,0 +1,1 @@
+"""How fast a manager is, and how much of a workload it hits: `bench`, `simulate` and `sweep`."""
