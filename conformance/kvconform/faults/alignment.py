@@ -70,7 +70,7 @@ class StateInsideABlockIsIndexedAsItsEnd(AlignsChunks):
 
 @fault(
     "replay-empties-the-next-shared-page",
-    "HYB-2",
+    "SNAP-2",
     "fork_computes_shared_blocks_again[shape=mamba-hybrid,ended=on,aborts=on]",
 )
 class ReplayEmptiesTheNextSharedPage(Hooked):

@@ -20,8 +20,8 @@ class Turns:
         """The requests that are not looked up yet, each with those that may have come first."""
         self._told_early: set[Seq] = set()
         """The requests whose hit was reported at their admission."""
-        self._begun_again: set[Seq] = set()
-        """The requests that were waiting when the cache was emptied."""
+        self._may_have_lost_turn: set[Seq] = set()
+        """Those that were waiting when the cache was emptied, or their conversation closed."""
         self._active: dict[Seq, bool] = {}
         """The requests that may be active turns, each with whether it certainly is."""
         self.overlaps: list[Seq] = []
@@ -58,9 +58,13 @@ class Turns:
                 # A request that is restarted may no longer be the active turn.
                 self._active = dict.fromkeys(self._active, False)
                 self.is_certain = False
-                self._begun_again.update(self._undecided)
+                self._may_have_lost_turn.update(self._undecided)
             case events.ConversationClosed(name):
                 self._active = {s: sure for s, sure in self._active.items() if _of(s) != name}
+                # A request that was looked up at its admission has lost its turn with the others.
+                if waiting := [seq for seq in self._undecided if _of(seq) == name]:
+                    self._may_have_lost_turn.update(waiting)
+                    self.is_certain = False
 
     def end_prefill(self, seq: Seq) -> bool:
         """Returns whether the request may have been a turn."""
@@ -89,7 +93,7 @@ class Turns:
             self.overlaps.append(seq)
             self.optional_warnings -= 1  # The one that `_arrive` allowed is now owed.
         else:
-            self._active[seq] = not rivals and seq not in self._begun_again
+            self._active[seq] = not rivals and seq not in self._may_have_lost_turn
             self.is_certain &= not rivals
 
     def _end(self, seq: Seq) -> None:
