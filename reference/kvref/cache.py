@@ -80,6 +80,7 @@ class PrefixCache:
         child.table = BlockTable(self._groups, hit, child.priority)
         block, offset = divmod(hit.length, self._tokens_per_block)
         child.borrowed = block if offset else None
+        self._twins.wait_like(parent, child)
         if any(group.kind.is_recurrent for group in self._groups):
             # Keys are only added to a block, but a state is overwritten.
             parent.borrowed = child.borrowed

@@ -27,6 +27,12 @@ class Twins:
             self.awaited.setdefault(request, set()).add((group.index, page := pages.item(-1)))
             self._waiting[group.index].setdefault(page, OrderedDict())[request] = None
 
+    def wait_like(self, parent: Request, child: Request) -> None:
+        """A fork shares its parent's copies, and may be the first to end."""
+        for index, page in self.awaited.get(parent, ()):
+            self.awaited.setdefault(child, set()).add((index, page))
+            self._waiting[index][page][child] = None
+
     def heirs(self, table: Pages) -> Iterator[Request]:
         """Those that wait for one of these pages, in turn, until one has come to hold it."""
         for group, waiting in zip(self._groups, self._waiting, strict=True):
