@@ -20,6 +20,7 @@ class Transfers:
 
     def outdate(self) -> None:
         self._connector.offers.clear()
+        self._due.clear()
         self._outdated |= {s for s in self._state.live.values() if s.name in self._connector.loads}
 
     def involve(self, seq: Seq) -> bool:
