@@ -22,6 +22,9 @@ from kvconform.ops.steps import Step
 from kvconform.runner import run_case
 from kvconform.sim.loop import Loop
 
+_LAYER_DEFAULTS_SINCE = ", scales=False"
+"""A layer prints all of its fields. These came after the first digests were recorded."""
+
 
 class Recording:
     """The configuration of each manager of a case, and each operation on them."""
@@ -38,7 +41,8 @@ class Recording:
         }
         if "tokens" in given:
             given["tokens"] = list(given["tokens"])
-        self._hash.update(f"{type(value).__name__} {given}".encode())
+        text = f"{type(value).__name__} {given}".replace(_LAYER_DEFAULTS_SINCE, "")
+        self._hash.update(text.encode())
 
     @property
     def digest(self) -> str:
