@@ -62,7 +62,7 @@ ALSO_CAUGHT_BY = {
 }
 """Cases that no fault names, each with a fault that it catches."""
 
-PUBLIC_REPORTS = 153
+PUBLIC_REPORTS = 155
 """How many faults restate one."""
 
 ADVISORIES = {

@@ -101,7 +101,7 @@ _LEFT_OUT = {
     # They are about one size or one order of calls, or too long to be told a dozen times.
     *("one_prefix_with_many_continuations", "hundreds_share_one_prefix", "overlapping_turns"),
     *("turns_that_are_loaded_from_outside", "images_share_the_block_that_decode_completes"),
-    "fork_computes_shared_blocks_again",
+    *("fork_computes_shared_blocks_again", "nested_prompts_end_in_one_step"),
     *("forks_outgrow_the_pool", "prompt_begins_with_the_tokens_of_a_later_block"),
     *("thue_morse_prompts_do_not_collide", "memory_stays_flat_in_a_long_request"),
     *("abandoned_conversations_never_cause_a_refusal", "reuse_can_be_turned_off"),

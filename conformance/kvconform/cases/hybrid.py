@@ -161,6 +161,28 @@ def twins_start_in_one_batch(sim: Sim) -> None:
     sim.serve("carol", stem + sim.tokens(2))
 
 
+@reaches("duplicates", "hit")
+@case(
+    "KV-2",
+    "HYB-1",
+    needs=REUSE,
+    shape=["gemma", "three-kinds"],
+    first=["long", "short"],
+    policy=POLICIES[:2],
+)
+def nested_prompts_end_in_one_step(sim: Sim, first: str) -> None:
+    """The long one's window has left the very blocks in which the short one's lies."""
+    prompt = sim.tokens(1, blocks=7)
+    prompts = {"long": prompt, "short": prompt[: 3 * sim.block + 1]}
+    order = sorted(prompts, key=lambda name: name != first)
+    pair = [sim.admit(name, prompts[name]) for name in order]
+    sim.advance(*pair)
+    for name in order:
+        sim.serve(f"after-{name}", prompts[name] + sim.tokens(1))
+    sim.overwrite_idle_memory()
+    sim.decode(*pair, steps=2)
+
+
 @reaches("abort", "preemption")
 @case("KV-1", "PAGE-3", shape=MIXES, policy=POLICIES[:2], chunk="long", pages=32)
 def abort_and_preempt_with_mixed_layers(sim: Sim) -> None:

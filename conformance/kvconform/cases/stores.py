@@ -173,6 +173,23 @@ def one_rank_loses_its_entry(
         other.decode(other.prefill("bob", prompt))
 
 
+@reaches("batch", "decode into a new block")
+@case("CALL-1", "KV-1", large=[0, 1], chunk=["block", "whole"], store=True, store_blocks=4)
+def batch_has_more_to_save_than_the_store_takes(sim: Sim, large: int) -> None:
+    """The saves of one request do not fit. The others of its batch go on, and may be saved."""
+    lengths = [1 + (8 if number == large else 2) * sim.entry for number in range(3)]
+    batch = [sim.admit(f"r{number}", sim.tokens(length)) for number, length in enumerate(lengths)]
+    sim.advance(*batch)
+    sim.decode(*batch, steps=sim.block + 1)
+    sim.finish(batch.pop(large))
+    sim.decode(*batch, steps=sim.block + 1)
+    sim.finish(*batch)
+    sim.settle()
+    sim.overwrite_idle_memory()
+    for seq in batch:
+        sim.serve(f"{seq}-again", seq.tokens)
+
+
 @reaches("preemption", "hit through a store")
 @case("STORE-1", "KV-1", evicted=ON_OFF, chunk=["block", "whole"], store=True, pages=16)
 def resumed_request_is_saved_to_its_end(sim: Sim, evicted: bool) -> None:

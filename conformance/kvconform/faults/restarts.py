@@ -1,4 +1,4 @@
-"""Stores that work until a process restarts, a load fails or a request is preempted."""
+"""Stores that work until a process restarts, a load fails, or a request does not go to plan."""
 
 import secrets
 from collections.abc import Collection
@@ -8,8 +8,8 @@ from typing import Any
 from kvconform.faults.hooks import Storing, divert
 from kvconform.faults.registry import WITH_TENSORS, Variant, fault
 from kvconform.protocol import Reason, Setup
-from kvref.connectors import RequestData
-from kvref.connectors.folder import Transfer
+from kvref.connectors import RequestData, SchedulerOutput
+from kvref.connectors.folder import Transfer, Transfers
 from kvref.group import Group
 from kvref.request import Request, RequestId
 
@@ -110,3 +110,32 @@ class SaveCursorOutlivesAPreemption(Storing):
             return due
         end = len(self.live[data.request_id].tokens) // self.block - old_blocks
         return [block for block in due if block < end]
+
+
+@fault(
+    "full-store-drops-the-batchs-tables",
+    "CALL-1",
+    "batch_has_more_to_save_than_the_store_takes[large=0,chunk=whole]",
+    "vllm#26329",
+    WITH_TENSORS,
+)
+class FullStoreDropsTheBatchsTables(Storing):
+    """Once a request's saves do not fit, the connector skips the tables of those behind it."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._known_blocks: dict[RequestId, int] = {}
+        if setup.store_blocks:
+            self._plan = divert(self.folder_scheduler.build_connector_meta, self._plan_until_full)
+
+    def _plan_until_full(self, scheduler_output: SchedulerOutput) -> Transfers:
+        for data in scheduler_output.new_requests:
+            self._known_blocks[data.request_id] = 0
+        for data in scheduler_output.new_requests + scheduler_output.cached_requests:
+            first = data.first_new_block[0]
+            if first > self._known_blocks[data.request_id]:
+                raise IndexError("a table has a gap")
+            self._known_blocks[data.request_id] = first + len(data.new_block_ids[0])
+            if len(self.to_save(data, self.groups[0])) > (self.setup.store_blocks or 0):
+                break
+        return self._plan(scheduler_output)

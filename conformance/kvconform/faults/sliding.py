@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from kvconform import protocol
-from kvconform.faults.bases import Hoarding, HoardingUntilRelease, held, window_of
+from kvconform.faults.bases import Hoarding, HoardingUntilRelease, free_again, held, window_of
 from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import fault
 from kvconform.protocol import Reason
 from kvref.group import Group, blocks_for
+from kvref.pages import NO_PAGE, Pages, present
 from kvref.request import Request
 
 
@@ -198,3 +201,31 @@ class SlidesOnlyTheBatch(HoardingUntilRelease):
         for request in wanted:
             self.give_up_hoard(request)
         return super().reserve(wanted)
+
+
+@fault(
+    "deferred-free-takes-the-replacement",
+    "KV-1",
+    "nested_prompts_end_in_one_step[shape=gemma,first=long,policy=per_request]",
+    "sglang#36081",
+)
+class DeferredFreeTakesTheReplacement(Hooked):
+    """A window's frees name blocks and wait for the step's end, when another request of the batch
+    may have put its own pages there."""
+
+    def __init__(self, setup: protocol.Setup) -> None:
+        super().__init__(setup)
+        self._holes: list[tuple[Request, Group, Pages]] = []
+
+    def computed(self, granted: Mapping[str, range]) -> None:
+        self._holes.clear()
+        super().computed(granted)
+        for request, group, blocks in self._holes:
+            row = self.indexed(request, request.committed)[group.index]
+            free_again(group, present(row[blocks[blocks < len(row)]]))
+
+    def commit(self, request: Request, end: int, *, copy_tail: bool) -> None:
+        super().commit(request, end, copy_tail=copy_tail)
+        for group in self.windows if request.reserved == request.prompt_length else ():
+            row = self.indexed(request, end)[group.index]
+            self._holes.append((request, group, np.flatnonzero(row == NO_PAGE)))
