@@ -6,7 +6,7 @@ import os
 import pytest
 
 from kvconform.gate.arguments import Arguments
-from kvconform.gate.ending import no_verdict
+from kvconform.gate.runs import no_verdict
 from kvconform.report import folder
 from kvconform.report.model import CaseReport
 

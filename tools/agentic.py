@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from kvconform.cli.terminal import PlainConsole
 from kvconform.driver.errors import NoVerdict
 from kvconform.perf.workloads.plotfile import check_plot_file
 from kvconform.perf.workloads.views import plot, table
+from kvconform.report.console import PlainConsole
 
 WRITER = "kvconform tools/agentic.py"
 COMMON = "--sessions=32 --capacity=512K --capacity=1M --capacity=2M --max-num-turns=1 "

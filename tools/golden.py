@@ -9,6 +9,8 @@ from pathlib import Path
 import connector_table
 import covering
 import results_page
+from kvconform.catalog import catalog
+from kvconform.faults import FAULTS
 from kvconform.gate import baseline
 from kvconform.llm_args import golden as config
 from kvconform.llm_args import manifest
@@ -32,6 +34,12 @@ def config_page() -> str:
     return f"{prose}{TABLES_MARK}\n{config.field_tables()}"
 
 
+def quick_cases() -> list[str]:
+    named = {fault.case for fault in FAULTS.values()}
+    is_short = {case.id: case.timeout_factor == 1 and not case.is_thorough for case in catalog()}
+    return sorted(name for name in named if is_short[name])
+
+
 def with_table(page: str, table: Callable[[], str]) -> Callable[[], str]:
     def produce() -> str:
         before, _, after = (ROOT / page).read_text(encoding="utf-8").split(TABLE_MARK)
@@ -52,6 +60,7 @@ def report_manifest_changes() -> None:
 GENERATED: dict[str, Callable[[], str]] = {
     MANIFEST: lambda: config.manifest().text(),
     "golden/conditions.json": covering.text,
+    "golden/quick.json": as_json(quick_cases),
     "docs/config.md": config_page,
     "README.md": with_table("README.md", results_page.summary),
     "docs/results.md": results_page.page,

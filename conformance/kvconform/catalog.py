@@ -1,5 +1,6 @@
 """The list of all cases: written, generated, and shipped as scenario files."""
 
+import json
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -26,6 +27,12 @@ def catalog() -> list[Case]:
         raise ScenarioError(f"the golden scenarios are missing from {folder}")
     generated = [*parity_cases(written), *conditioned_cases(stories()), *walk_cases()]
     return [*written, *generated, *serving_cases(), *config_cases(), *golden]
+
+
+@cache
+def quick_cases() -> frozenset[str]:
+    """The ids of `--quick`: the case that each of the suite's faults names, unless it is long."""
+    return frozenset(json.loads(shipped("golden/quick.json").read_bytes()))
 
 
 def _golden_case(path: Path) -> Case:

@@ -1,10 +1,7 @@
 """The suite's cases, or your own stories, as ordinary pytest tests. See docs/pytest.md."""
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
-
-import pytest
 
 from kvconform.cases.registry import Story
 from kvconform.diagnose.reproduction import run_and_reproduce
@@ -14,17 +11,12 @@ from kvconform.gate.arguments import Arguments, UsageError
 from kvconform.gate.selection import select
 from kvconform.loading import load_implementation
 from kvconform.protocol import Capability, Implementation
-from kvconform.results import Finding
 from kvconform.runner import run_case
 from kvconform.sim.case import Case
 from kvconform.sim.sim import Sim
-from kvconform.spec import CLAUSES
+from kvconform.suite.outcomes import Advisory, end_test
 
 __all__ = ["Advisory", "Case", "Sim", "cases", "check", "story"]
-
-
-class Advisory(UserWarning):
-    """A SHOULD was missed."""
 
 
 def cases(
@@ -72,19 +64,7 @@ def check(
     declared = declaration_of(implementation, options or {})
     subject = Subject(implementation, declared, options or {}, device, seed)
     run = partial(run_case, subject=subject)
-    result = run_and_reproduce(case, run, seed, blames=bool(declared.connector))
-    if result.outcome in ("unsupported", "cut_short"):
-        pytest.skip(result.reason)
-    if result.outcome in ("failed", "error"):
-        pytest.fail(result.reason or _text(result.findings[0]), pytrace=False)
-    for finding in result.findings:
-        warnings.warn(Advisory(_text(finding)), stacklevel=2)
+    end_test(run_and_reproduce(case, run, seed, blames=bool(declared.connector)))
 
 
 _load = cache(load_implementation)
-
-
-def _text(finding: Finding) -> str:
-    details = (f"  {label}: {text}" for label, text in finding.details.items())
-    heading = f"{finding.clause}: {CLAUSES[finding.clause].text}"
-    return "\n".join([heading, f"  {finding.message}", *details])

@@ -44,11 +44,12 @@ def bench(
     """Time managers side by side: admission, probe, release and a decode step."""
     with guard():
         from kvconform.cli.measuring import measuring, parse_capacity
-        from kvconform.cli.terminal import PlainConsole, progress_bar
+        from kvconform.cli.terminal import progress_bar
         from kvconform.gate.subjects import load_subject
         from kvconform.perf.bench.memory import bytes_per_block
         from kvconform.perf.bench.results import summarise, tables
         from kvconform.perf.bench.timing import Plan, Stopwatch
+        from kvconform.report.console import PlainConsole
 
         # The bar is drawn between rounds. A thread of its own would disturb the clock.
         with measuring(), progress_bar(auto_refresh=False) as bar:

@@ -18,9 +18,9 @@ def execute(
 ) -> NoReturn:
     """Carry out a run, or merge its shards. Show the report, and exit with its status."""
     with guard():
-        from kvconform.cli.conduct import conduct
+        from kvconform.cli.running import run_and_report
 
-        status = conduct(arguments, option_pairs, report_folder, shards)
+        status = run_and_report(arguments, option_pairs, report_folder, shards)
     raise Exit(status)
 
 

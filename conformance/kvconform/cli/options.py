@@ -41,7 +41,7 @@ Workers = Annotated[
         "-n",
         "--workers",
         metavar="N",
-        help="Run in N processes: by default 1, or 2 for a long run. With 0, in this one.",
+        help="Run in N processes: by default one for each core. With 0, in this one.",
     ),
 ]
 NoCapture = Annotated[bool, Option("-s", help="Show what the adapter prints, as it does so.")]

@@ -49,6 +49,9 @@ UpdateBaseline = Annotated[
     bool,
     Option("--update-baseline", help="Write the baseline from this run, keeping its reasons."),
 ]
+Quick = Annotated[
+    bool, Option("--quick", help="Only a short selection of the cases, for your own loop.")
+]
 Thorough = Annotated[
     bool,
     Option("--thorough", help="Every variant of each case, and not only every pair of values."),
@@ -77,6 +80,7 @@ def run(
     required: Required = None,
     baseline: BaselineFile = None,
     update_baseline: UpdateBaseline = False,
+    quick: Quick = False,
     thorough: Thorough = False,
     fuzz: Fuzz = None,
     shard: Shard = None,
@@ -105,6 +109,7 @@ def run(
         baseline=baseline,
         update_baseline=update_baseline,
         shard=shard,
+        quick=quick,
         thorough=thorough,
         fuzz=fuzz,
         workers=workers,

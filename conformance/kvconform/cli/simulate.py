@@ -208,13 +208,14 @@ def sweep(
     """Replay a trace under each policy, max_num_turns and capacity, and compare the hit rates."""
     with guard():
         from kvconform.cli.measuring import measuring, parse_capacity
-        from kvconform.cli.terminal import PlainConsole, tracked_passes
+        from kvconform.cli.terminal import tracked_passes
         from kvconform.gate.subjects import load_subject
         from kvconform.perf.workloads import views
         from kvconform.perf.workloads.formats.reader import Options
         from kvconform.perf.workloads.plotfile import check_plot_file
         from kvconform.perf.workloads.settings import Settings, parse_layers
         from kvconform.perf.workloads.sweep import TURNS, Grid, capacities_for, run_sweep
+        from kvconform.report.console import PlainConsole
         from kvconform.sim.presets import POLICIES
 
         with measuring():

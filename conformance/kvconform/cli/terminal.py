@@ -1,25 +1,15 @@
-"""The console and the progress bar that the commands share."""
+"""The progress bars that the commands share."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
 from typing import TypeVar
 
-from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from kvconform.report.console import PlainConsole
+
 T = TypeVar("T")
-
-
-class PlainConsole(Console):
-    def __init__(self, *, stderr: bool = False) -> None:
-        super().__init__(stderr=stderr, markup=False, emoji=False, highlight=False)
-
-    def on_broken_pipe(self) -> None:
-        # Rich would exit with 1, which here means a violation.
-        self.quiet = True
-        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
 
 def progress_bar(*, auto_refresh: bool = True, is_hidden: bool = False) -> Progress:

@@ -40,11 +40,12 @@ class Arguments:
     update_baseline: bool = False
     shard: str | None = None
     """`I/N`."""
+    quick: bool = False
     thorough: bool = False
     fuzz: float | None = None
     """How many seconds each worker explores, besides the cases."""
     workers: int | None = None
-    """`None` leaves it to the launcher. With 0 the cases run in the launcher's own process."""
+    """`None` asks for the default. With 0 the cases run in the controller's own process."""
     captures: bool = True
     pdb: bool = False
     covered: Sequence[str] = ()
@@ -65,13 +66,14 @@ class Arguments:
             raise UsageError(f"--seed must be from 0 to 2**63 - 1, not {self.seed}.")
         if self.update_baseline and self.baseline is None:
             raise UsageError("--update-baseline needs --baseline FILE.")
-        if self.update_baseline and (
-            self.clauses or self.cases or self.profiles or self.keyword or self.exit_first
-        ):
+        is_filtered = self.clauses or self.cases or self.profiles or self.keyword or self.quick
+        if self.update_baseline and (is_filtered or self.exit_first):
             raise UsageError(
                 "--update-baseline needs a run of every case. "
-                "Leave out --clause, --case, --profile, -k and -x."
+                "Leave out --clause, --case, --profile, --quick, -k and -x."
             )
+        if self.quick and self.thorough:
+            raise UsageError("--quick and --thorough ask for different cases. Choose one.")
         if self.shard is not None and self.fuzz is not None:
             raise UsageError("--fuzz is no part of a gate, so it takes no --shard. Vary --seed.")
         if self.update_baseline and self.shard:

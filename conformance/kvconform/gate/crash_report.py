@@ -24,7 +24,9 @@ def cause_of(death: Died) -> Cause:
     return Cause(death.stacks.startswith("Timeout ("), _ending(death.status), _frames(death.stacks))
 
 
-def _ending(status: int) -> str:
+def _ending(status: int | None) -> str:
+    if status is None:
+        return "was lost"
     if status >= 0:
         return f"exited with status {status}"
     return f"was killed by signal {-status} ({signal.strsignal(-status)})"

@@ -8,10 +8,10 @@ from typing import Any
 
 from kvconform.gate.arguments import Arguments, UsageError, parse_shard
 from kvconform.gate.baseline import BaselineError
-from kvconform.gate.ending import finish, no_verdict
 from kvconform.gate.messages import Finished, Loaded
 from kvconform.gate.ownership import baseline_for, require_same_run
 from kvconform.gate.progress import Progress
+from kvconform.gate.runs import finish, no_verdict
 from kvconform.gate.selection import Selected, select
 from kvconform.report.files import ReportError, read_report, report_file
 from kvconform.report.model import CaseReport, Report

@@ -1,9 +1,16 @@
-"""What the launcher hears of its workers."""
+"""What the controller of a run hears from the processes that run its cases."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from kvconform.results import CaseResult, Lines
+
+
+@dataclass(frozen=True)
+class Collected:
+    """The selected cases that are left after pytest's own filters."""
+
+    cases: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -20,6 +27,11 @@ class Loaded:
 @dataclass(frozen=True)
 class LoadFailed:
     message: str
+
+
+@dataclass(frozen=True)
+class Started:
+    case: str
 
 
 @dataclass(frozen=True)
@@ -49,13 +61,13 @@ class Ended:
 
 @dataclass(frozen=True)
 class AtBreakpoint:
-    """A worker has no terminal, so the run goes on in the launcher's own process."""
+    """A worker has no terminal, so the run goes on in the controller's own process."""
 
 
 @dataclass(frozen=True)
 class Died:
-    status: int
-    """Negative for a signal."""
+    status: int | None
+    """Negative for a signal. `None` if it is not known, as for a worker on another machine."""
     stacks: str
     """What faulthandler wrote."""
     output: str
@@ -65,4 +77,6 @@ class Died:
     was_exiting: bool = False
 
 
-News = Loaded | LoadFailed | Failing | Finished | Ended | AtBreakpoint | Died
+Message = (
+    Collected | Loaded | LoadFailed | Started | Failing | Finished | Ended | AtBreakpoint | Died
+)

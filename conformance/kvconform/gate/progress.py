@@ -1,6 +1,7 @@
-"""Folds the workers' news into results, and decides when a run stops early."""
+"""Folds the workers' messages into results, and decides when a run stops early."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,13 +11,14 @@ from kvconform.gate.crash_report import Cause, cause_of
 from kvconform.gate.expectations import Gate
 from kvconform.gate.messages import (
     AtBreakpoint,
+    Collected,
     Died,
     Ended,
     Failing,
     Finished,
     Loaded,
     LoadFailed,
-    News,
+    Message,
 )
 from kvconform.gate.ownership import other_subject
 from kvconform.gate.selection import Selected
@@ -66,15 +68,17 @@ class Progress:
     def remaining(self) -> list[str]:
         return [case for case in self.selected.cases if case not in self.results]
 
-    def note(self, news: News) -> None:
-        match news:
+    def note(self, message: Message) -> None:
+        match message:
+            case Collected(cases):
+                self._narrow_to(cases)
             case Loaded():
-                self.loaded = news
-                self.problem = self.problem or other_subject(self.gate.baseline, news.name)
-            case LoadFailed(message):
-                self.problem = message
+                self.loaded = message
+                self.problem = self.problem or other_subject(self.gate.baseline, message.name)
+            case LoadFailed(reason):
+                self.problem = reason
             case Failing(result):
-                self._failing[result.id] = news
+                self._failing[result.id] = message
             case Finished(result, output):
                 # What the search for more symptoms has printed would only mislead.
                 first_run = self._failing.pop(result.id, None)
@@ -88,7 +92,16 @@ class Progress:
             case AtBreakpoint():
                 self.wants_debugger = True
             case Died():
-                self._bury(news)
+                self._bury(message)
+
+    def _narrow_to(self, cases: Sequence[str]) -> None:
+        count = len(self.selected.cases)
+        self.selected = self.selected.only([*cases, *self.results])
+        is_narrowed = len(self.selected.cases) < count
+        if not self.selected.cases:
+            self.problem = "pytest has collected no case. Give it --pyargs kvconform.suite."
+        elif is_narrowed and (self.arguments.update_baseline or self.arguments.shard):
+            self.problem = "pytest has left out cases, which a shard or a new baseline must not."
 
     def _record(self, result: CaseResult, output: str) -> None:
         if earlier := self.results.get(result.id):

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from kvconform.catalog import catalog, load_case
+from kvconform.catalog import catalog, load_case, quick_cases
 from kvconform.fuzz.exploration import exploration_cases
 from kvconform.gate.arguments import Arguments, UsageError, parse_shard
 from kvconform.gate.baseline import Baseline
@@ -23,6 +23,11 @@ class Selected:
     """The file of each case that was given as one."""
     whole: bool = False
     """Whether this is all of the default run."""
+
+    def only(self, ids: Iterable[str]) -> "Selected":
+        wanted = set(ids)
+        cases = {name: case for name, case in self.cases.items() if name in wanted}
+        return Selected(cases, self.files, self.whole and len(cases) == len(self.cases))
 
 
 def select(arguments: Arguments, baseline: Baseline | None = None) -> Selected:
@@ -46,6 +51,7 @@ def select(arguments: Arguments, baseline: Baseline | None = None) -> Selected:
         if _admits(arguments.clauses, case.clauses)
         and _admits(arguments.profiles, [case.profile])
         and _admits(arguments.cases, _names(case))
+        and (not arguments.quick or case.id in quick_cases() or case.is_asked_for)
         and (not arguments.keyword or matches(" ".join([case.id, *case.clauses])))
     }
     if not cases:

@@ -1,4 +1,4 @@
-"""Loads the adapter once, and runs cases on it: in a worker, or with `-n 0` in the launcher."""
+"""Loads the adapter once, and runs cases on it, each within its time limit."""
 
 import gc
 import json
@@ -14,7 +14,6 @@ from kvconform.driver.threads import thread_errors
 from kvconform.fuzz.exploration import SLICE_SECONDS, is_exploration
 from kvconform.gate.arguments import Arguments
 from kvconform.gate.messages import Ended, Failing, Finished, Loaded
-from kvconform.gate.selection import select
 from kvconform.loading import load_implementation
 from kvconform.process import client
 from kvconform.results import OUTSIDE_ANY_CASE, CaseResult, failure_outside_any_case
@@ -27,13 +26,12 @@ Deadline = Callable[[float], AbstractContextManager[object]]
 
 class Harness:
     def __init__(self, arguments: Arguments, deadline: Deadline = nullcontext) -> None:
-        """Raises `LoadError` or `UsageError`."""
+        """Raises `LoadError`."""
         self._arguments, self._deadline = arguments, deadline
         self._until_the_end = ExitStack()
         self._stray_errors = self._until_the_end.enter_context(thread_errors())
         """Those of the backend's threads while no case runs."""
         with deadline(arguments.load_timeout):
-            self._selected = select(replace(arguments, thorough=True, shard=None))
             self._coverage = LineCoverage(arguments.covered) if arguments.covered else None
             implementation = load_implementation(arguments.impl)
             declared = declaration_of(implementation, arguments.options)
@@ -51,10 +49,9 @@ class Harness:
         )
         gc.freeze()  # Collections need not walk the backend's modules and the catalog again.
 
-    def run(self, case_id: str) -> Iterator[Failing | Finished]:
-        result = self._run_and_reproduce(case_id)
-        case = self._selected.cases[case_id]
-        if result.outcome == "failed" and self._arguments.is_gated and not is_exploration(case_id):
+    def run(self, case: Case, *, is_from_file: bool) -> Iterator[Failing | Finished]:
+        result = self._run_and_reproduce(case, is_from_file=is_from_file)
+        if result.outcome == "failed" and self._arguments.is_gated and not is_exploration(case.id):
             yield Failing(replace(result, symptoms=self._steady(result.symptoms)))
             with self._deadline(self._arguments.timeout * case.timeout_factor):
                 symptoms = [*result.symptoms, *symptoms_of(case, self.subject)]
@@ -78,13 +75,13 @@ class Harness:
             symptoms = [symptom.partition(" ")[0] for symptom in symptoms]
         return tuple(dict.fromkeys(symptoms))
 
-    def _run_and_reproduce(self, case_id: str) -> CaseResult:
-        case, blames = self._selected.cases[case_id], bool(self.subject.declaration.connector)
-        if case_id in self._selected.files:
+    def _run_and_reproduce(self, case: Case, *, is_from_file: bool) -> CaseResult:
+        blames = bool(self.subject.declaration.connector)
+        if is_from_file:
             result = self._run(case)
         else:
             result = run_and_reproduce(case, self._run, self._arguments.seed, blames=blames)
-        # Traits are the adapter's own objects, and the launcher must not import it to read them.
+        # Traits are the adapter's own objects, and the controller must not import it to read them.
         return replace(result, traits=json.loads(json.dumps(result.traits, default=str)))
 
     def _run(self, case: Case) -> CaseResult:

@@ -1,4 +1,4 @@
-"""The report with which a run ends, and the update of its baseline."""
+"""How a run begins, and how it ends: with a report, and perhaps an updated baseline."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -6,10 +6,19 @@ from pathlib import Path
 from kvconform.gate.arguments import Arguments
 from kvconform.gate.baseline import BaselineError, write_baseline
 from kvconform.gate.expectations import baseline_of, mismatches
+from kvconform.gate.ownership import baseline_for, require_same_run
 from kvconform.gate.progress import Progress
-from kvconform.gate.selection import Selected
+from kvconform.gate.selection import Selected, select
 from kvconform.gate.verdict import conclude, why_no_verdict
 from kvconform.report.model import BaselineReport, Report
+
+
+def begin(arguments: Arguments) -> Progress:
+    """Raises `UsageError` or `BaselineError`."""
+    arguments.check()
+    baseline = baseline_for(arguments)
+    require_same_run(baseline, arguments)
+    return Progress(arguments, select(arguments, baseline), baseline)
 
 
 def finish(progress: Progress) -> Report:

@@ -1,0 +1,98 @@
+"""The plugin that runs the cases, in a process that may import the adapter."""
+
+from collections.abc import Callable, Generator, Sequence
+from contextlib import nullcontext
+
+import pytest
+
+from kvconform.diagnose.debugging import debug
+from kvconform.gate.arguments import Arguments
+from kvconform.gate.expectations import Gate
+from kvconform.gate.messages import Collected, Finished, LoadFailed, Message, Started
+from kvconform.gate.selection import Selected
+from kvconform.loading import LoadError
+from kvconform.results import Finding
+from kvconform.sim.case import Case
+from kvconform.suite.harness import Deadline, Harness
+from kvconform.suite.outcomes import end_test
+
+
+class Executor:
+    def __init__(
+        self,
+        config: pytest.Config,
+        arguments: Arguments,
+        selected: Selected,
+        gate: Gate,
+        send: Callable[[Message], None],
+        deadline: Deadline = nullcontext,
+    ) -> None:
+        self.cases = list(selected.cases.values())
+        self._config = config
+        self._arguments = arguments
+        self._files = selected.files
+        self._gate = gate
+        self._send = send
+        self._deadline = deadline
+        self._harness: Harness | None = None
+
+    def check(self, case: Case) -> None:
+        __tracebackhide__ = True
+        assert self._harness
+        self._send(Started(case.id))
+        for message in self._harness.run(case, is_from_file=case.id in self._files):
+            self._send(message)
+        assert isinstance(message, Finished)
+        result = self._gate.apply(message.result)
+        if self._arguments.pdb and result.outcome == "failed" and result.findings:
+            self._debug(case, result.findings[0])
+        end_test(result)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None]:
+        # pytest would skip the test of a chapter that has no selected case, and count that.
+        items[:] = [item for item in items if _case_of(item) or not _is_of_the_suite(item)]
+        yield
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._send(Collected([case.id for case in _cases_of(session.items)]))
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        if session.config.option.collectonly or not _cases_of(session.items):
+            return (yield)
+        try:
+            self._harness = Harness(self._arguments, self._deadline)
+        except LoadError as error:
+            self._send(LoadFailed(str(error)))
+            pytest.exit("The adapter has not loaded.")
+        self._send(self._harness.loaded)
+        try:
+            return (yield)
+        finally:
+            self._send(self._harness.finish())
+
+    def _debug(self, case: Case, finding: Finding) -> None:
+        assert self._harness
+        capture = self._config.pluginmanager.get_plugin("capturemanager")
+        if capture:
+            capture.suspend(in_=True)
+        try:
+            debug(case, self._harness.subject, finding)
+        finally:
+            if capture:
+                capture.resume()
+
+
+def _is_of_the_suite(item: pytest.Item) -> bool:
+    is_function = isinstance(item, pytest.Function)
+    return is_function and item.module.__name__.startswith(f"{__package__}.")  # type: ignore[attr-defined]
+
+
+def _case_of(item: pytest.Item) -> Case | None:
+    case = item.callspec.params["case"] if _is_of_the_suite(item) else None  # type: ignore[attr-defined]
+    return case if isinstance(case, Case) else None
+
+
+def _cases_of(items: Sequence[pytest.Item]) -> list[Case]:
+    return list(filter(None, map(_case_of, items)))
