@@ -124,8 +124,16 @@ class HitCheck:
             self._judge(lookup, probe.matched, None, is_unbounded=True)
             return
         self._judge(lookup, probe.matched, None)
-        if violation := lookup.unlisted(probe.matched):
+        violation = lookup.unlisted(probe.matched)
+        if violation and not self._may_have_published_unwritten_pages():
             raise violation
+
+    def _may_have_published_unwritten_pages(self) -> bool:
+        """After a failed load, a request may keep its reserved pages and compute them next."""
+        is_recovering = any(
+            seq.hit is None and seq.is_looked_up_unseen for seq in self._state.live.values()
+        )
+        return is_recovering and self._state.settings.traits.publishes == "reserved"
 
     def _check_against_probe(self, event: events.LookedUp) -> None:
         """A hit equals a probe of the same prompt, if the cache cannot have changed in between."""
