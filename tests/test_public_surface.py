@@ -24,7 +24,7 @@ PUBLIC = {
         CommittedBlockRecord Compressed ConnectorError Copy DuplicateRequestError FullAttention
         InvalidRequestError InvalidSetupError KVCacheError KVCacheManager Layer LlmArgs Media
         Notice Recurrent Removed RequestTooLongError ReuseScope SlidingWindow SlotCopy Stats Step
-        StepArrays
+        PlainManager StepArrays
         Stored UnknownRequestError Usage
     """,
     "kvref.config": """

@@ -16,13 +16,14 @@ if TYPE_CHECKING:
         UnknownRequestError,
     )
     from kvref.events import Removed, Stored
+    from kvref.fast_path import KVCacheManager, StepArrays
     from kvref.keys import Media, ReuseScope
     from kvref.layers import Compressed, FullAttention, Layer, Recurrent, SlidingWindow
-    from kvref.manager import KVCacheManager
+    from kvref.manager import PlainManager
     from kvref.notices import Notice
     from kvref.pages import Copy, Usage
     from kvref.stats import Stats
-    from kvref.step import SlotCopy, Step, StepArrays
+    from kvref.step import SlotCopy, Step
 
 __all__ = [
     "CommittedBlockRecord",
@@ -39,6 +40,7 @@ __all__ = [
     "LlmArgs",
     "Media",
     "Notice",
+    "PlainManager",
     "Recurrent",
     "Removed",
     "RequestTooLongError",
@@ -54,7 +56,7 @@ __all__ = [
 ]
 
 # Between them these import every public name.
-_MODULES = ("config", "errors", "keys", "layers", "manager")
+_MODULES = ("config", "errors", "keys", "layers", "manager", "fast_path")
 
 if not TYPE_CHECKING:
 
@@ -62,7 +64,8 @@ if not TYPE_CHECKING:
         """Names load on first use, so that checking a config file does not wait for NumPy."""
         if name in __all__:
             for module in _MODULES:
-                if name in (names := vars(import_module(f"kvref.{module}"))):
+                names = vars(import_module(f"kvref.{module}"))
+                if name in names:
                     globals()[name] = names[name]
                     return names[name]
         raise AttributeError(f"module 'kvref' has no attribute {name!r}")

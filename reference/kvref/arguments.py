@@ -1,6 +1,8 @@
 """Checks of a caller's arguments, which raise kvref's errors in place of Python's."""
 
+from collections.abc import Mapping
 from numbers import Integral
+from typing import Any
 
 from kvref.errors import InvalidRequestError, KVCacheError
 
@@ -30,3 +32,14 @@ def conversation_id(value: object) -> str:
     if not isinstance(value, str):
         raise InvalidRequestError(f"a conversation id must be a string, not {value!r}")
     return value.strip()
+
+
+def token_counts(wanted: Mapping[Any, int]) -> list[int]:
+    """How many tokens each request wants, in the order of the requests."""
+    instance("the wanted tokens", wanted, Mapping)
+    counts = list(wanted.values())
+    if set(map(type, counts)) - {int}:
+        counts = [integer("a count of tokens", count) for count in counts]
+    if min(counts, default=1) < 1:
+        raise InvalidRequestError(f"token counts must be positive integers: {dict(wanted)}")
+    return counts

@@ -3,26 +3,24 @@
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
-
-import numpy as np
 
 from kvref.cache import PrefixCache
 from kvref.config import KvCacheConfig
 from kvref.connectors.link import ConnectorLink
 from kvref.conversations import Conversations
-from kvref.errors import InvalidRequestError
 from kvref.group import Group
-from kvref.keys import TokenArray
 from kvref.notices import Notice
 from kvref.policy import CommitPolicy
 from kvref.request import Request, RequestId
-from kvref.rows import Ints, LiveRequests
 from kvref.stats import StatsBook
-from kvref.step import Grant, Granted
+from kvref.step import Grant
+
+_FEWEST_CONVERSATIONS = 1024
 
 
 class Lifecycle:
+    """The manager's decisions. Its caller has checked that each call is a valid one."""
+
     def __init__(
         self,
         groups: Sequence[Group],
@@ -35,15 +33,20 @@ class Lifecycle:
         self.cache = PrefixCache(groups, config)
         self.policy = CommitPolicy(config, groups, notify)
         # More conversations than pages cannot all have one, so the rest are not worth tracking.
-        capacity = max(1024, *(group.pool.total for group in groups))
+        capacity = max(_FEWEST_CONVERSATIONS, *(group.pool.total for group in groups))
         turns = config.block_reuse_config.max_num_turns
         self.conversations = Conversations(turns, capacity, notify)
         self.stats = StatsBook(groups)
-        self.live = LiveRequests(groups, self.stats)
+        self.live: dict[RequestId, Request] = {}
         self.leaving: dict[RequestId, Request] = {}
         """Released requests whose pages a transfer still uses."""
 
+    @property
+    def transferring(self) -> set[RequestId]:
+        return self.link.transferring if self.link else set()
+
     def begin(self, request: Request, conversation: str | None) -> None:
+        """Give a new request its hit, and ask the connector what it can add."""
         self._look_up(request)
         if self.link:
             try:
@@ -58,67 +61,44 @@ class Lifecycle:
     def fork(self, parent: Request, child_id: RequestId) -> None:
         # With all that they share committed, neither has to know what the other commits later.
         self._commit(parent, closing=True)
-        own: dict[str, Any] = {"conversation": None, "pending": [], "totals": {}, "_hashes": []}
-        self.live[child_id] = replace(parent, id=child_id, tokens=parent.tokens[:], **own)
-        self.cache.share(parent, self.live[child_id])
+        child = replace(
+            parent,
+            id=child_id,
+            tokens=parent.tokens[:],
+            conversation=None,
+            pending=[],
+            totals={},
+            _hashes=[],
+        )
+        self.cache.share(parent, child)
+        self.live[child_id] = child
 
-    def append(self, rows: Ints, sampled: TokenArray) -> None:
-        """Add a token to each row, or to none if one of them may not have it."""
-        live, tokens = self.live, np.frombuffer(sampled, np.uint32)
-        if len(tokens) != len(rows):
-            raise InvalidRequestError(f"{len(tokens)} tokens were sampled for {len(rows)} rows")
-        if np.count_nonzero(is_slow := live.length[rows] >= live.end[rows]):
-            slow = [live.leave(request) for request in live.requests[rows[is_slow]].tolist()]
-            for request in slow:
-                request.check_can_generate(1)
-            for request, token in zip(slow, tokens[is_slow].tolist(), strict=True):
-                request.tokens.append(token)
-                if (end := self.fast_path_end(request)) > request.reserved:
-                    live.enter(request, end)
-            rows, tokens = rows[~is_slow], tokens[~is_slow]
-        live.append(rows, tokens)
-
-    def fast_path_end(self, request: Request) -> int:
-        """Up to this length its steps leave nothing to commit, to copy or to free."""
-        is_ready = request.resident and request.borrowed is None and not request.pending
-        if self.link or request.history < request.prompt_length or not is_ready:
-            return 0
-        ends = [group.next_stale(request.history) - 1 for group in self._freeing]
-        return min([request.max_length, *ends])
-
-    def reserve(self, rows: Ints, counts: Sequence[int] | Ints) -> Granted:
-        live, refused = self.live, []
-        starts, stops, slow = live.reserve(rows)
-        for index in slow:
-            if span := self.grant(live.leave(live.requests[rows.item(index)]), int(counts[index])):
-                starts[index], stops[index] = span.start, span.stop
-            else:
-                refused.append(index)
-        time = live.time if len(slow) < len(rows) else None
-        if refused:
-            rows, starts, stops = np.delete([rows, starts, stops], refused, axis=1)
-        return Granted(live, rows, starts, stops, time)
+    def append(self, requests: Sequence[Request], tokens: Iterable[int]) -> None:
+        """Add a token to each request, or to none if one of them may not have it."""
+        for request in requests:
+            request.check_can_generate(1)
+        for request, token in zip(requests, tokens, strict=True):
+            request.tokens.append(token)
 
     def grant(self, request: Request, count: int) -> range | None:
         """Reserve the request's next tokens, or none if there is no room or it has to wait."""
-        if request.external and not self._may_run_after_load(request):
+        if request.external and not self._prepare_load(request):
             return None
-        start, points = request.reserved, request.commit_points
-        end = request.prompt_length if start < request.prompt_length else len(request.tokens)
-        stop = min(start + count, end)
-        if (ahead := bisect_right(points, start)) < len(points):
-            stop = min(stop, points[ahead])
+        start = request.reserved
+        stop = min(start + count, _end_of_next_step(request))
+        has_step_pending = request.history + request.external < start
         # A snapshot must be copied before the next step may overwrite it.
-        awaits_snapshot = request.history + request.external < start and start in points
-        if start == stop or awaits_snapshot:
+        if start == stop or (has_step_pending and start in request.commit_points):
             return None
         return self._allocate(request, range(start, stop))
 
     def advance(self, request: Request, history: int) -> None:
         """The request has this much KV now: commit what is due, and let go of what is stale."""
-        request.history, request.external = history, 0
+        request.history = history
+        request.external = 0
         settled = request.settled
         if self.policy.min_snapshot:
+            # Pages that no hit on this snapshot could read are freed before they are committed.
             for group in self._freeing:
                 request.table.drop(group, group.stale(group.kind.earliest_resume(settled)))
         self._commit(request, closing=False)
@@ -137,6 +117,7 @@ class Lifecycle:
         self.stats.revert(request)
 
     def end(self, request: Request) -> None:
+        """Commit the request's last tokens. Its pages are let go once no transfer uses them."""
         self._commit(request, closing=True)
         self.conversations.end_turn(request, None)
         if self.link:
@@ -148,7 +129,7 @@ class Lifecycle:
 
     def clear(self) -> None:
         """Forget all KV. Live requests begin again, once no load writes to their pages."""
-        loading = self.link.transferring if self.link else ()
+        loading = self.transferring
         restarted = [request for request in self.live.values() if request.id not in loading]
         for request in restarted:
             request.table.truncate(0)
@@ -157,31 +138,32 @@ class Lifecycle:
         for request in restarted:
             self._restart(request)
 
-    def begin_step(self, granted: Granted) -> Granted:
-        """Returns what stands: the load of a request may have failed already."""
-        if not self.link:
-            return granted
-        self.link.begin_step({who: range(*span) for who, *span in granted.grants().values()})
-        if failed := self._restart_failed_loads(self.link):
-            return Granted.of({k: v for k, v in granted.items() if k not in failed}, self.live)
-        return granted
+    def begin_step(self, granted: dict[Request, range]) -> dict[RequestId, range]:
+        """Tell the connector of a step. Returns its grants, less those whose load has failed."""
+        failed: set[RequestId] = set()
+        if self.link:
+            self.link.begin_step(granted)
+            failed = self._restart_failed_loads(self.link)
+        return {request.id: span for request, span in granted.items() if request.id not in failed}
 
     def end_step(self, grants: Collection[Grant]) -> set[RequestId]:
         """Returns the requests whose load has failed, and for which the step counts for nothing."""
         failed = self._end_transfers(self.link, grants) if self.link else set()
-        for request, _, stop in grants:
-            if request.id not in failed:
-                self.advance(request, stop)
+        for grant in grants:
+            if grant.request.id not in failed:
+                self.advance(grant.request, grant.stop)
         return failed
 
     def _end_transfers(self, link: ConnectorLink, ran: Iterable[Grant]) -> set[RequestId]:
+        """Act on the loads and saves that have ended. Returns the requests whose load failed."""
         failed = self._restart_failed_loads(link)
-        link.end_step({request.id for request, _, _ in ran} - failed)
+        link.end_step({grant.request.id for grant in ran} - failed)
         loaded = link.poll()
         failed |= self._restart_failed_loads(link)
         for request in loaded:
             if request.id not in failed and request.id in self.live:
-                request.history, request.external = request.reserved, 0
+                request.history = request.reserved
+                request.external = 0
         self._free_leavers()
         return failed
 
@@ -190,8 +172,11 @@ class Lifecycle:
         request.commit_points = self.policy.commit_points(request.prompt_length, branch)
         self.stats.looked_up(request)
 
-    def _may_run_after_load(self, request: Request) -> bool:
-        """Find pages for the tokens that the connector loads, if the request has none yet."""
+    def _prepare_load(self, request: Request) -> bool:
+        """Find pages for the tokens that the connector loads, if the request has none yet.
+
+        Returns whether a step may go on from those tokens.
+        """
         end = request.history + request.external
         if request.reserved < end:
             span = range(request.history, end)
@@ -203,7 +188,8 @@ class Lifecycle:
             if self.link:
                 self.link.pages_are_ready(request)
         # Only one step may build on a load that could still fail.
-        return request.reserved == end and not (self.link and request.id in self.link.loading)
+        is_loading = self.link is not None and request.id in self.link.loading
+        return request.reserved == end and not is_loading
 
     def _would_starve(self, loader: Request) -> bool:
         """A load is not preempted, so several begin only if all their prompts can be finished."""
@@ -211,7 +197,8 @@ class Lifecycle:
         return bool(rivals) and not self.cache.has_room_for_prompts([loader, *rivals])
 
     def _allocate(self, request: Request, span: range, *, loading: bool = False) -> range | None:
-        if (growth := self.cache.allocate(request, span.stop, loading=loading)) is None:
+        growth = self.cache.allocate(request, span.stop, loading=loading)
+        if growth is None:
             return None
         if growth.copied:
             self.stats.copied(request)
@@ -220,15 +207,19 @@ class Lifecycle:
         return span
 
     def _commit(self, request: Request, *, closing: bool) -> None:
-        if (end := self.policy.commit_end(request, closing=closing)) > request.committed:
-            is_end = request.prefill_only and end == request.prompt_length
-            self.cache.commit(request, end, copy_tail=self.policy.min_snapshot and not is_end)
+        """Make reusable what the policy wants. `closing` is for a request that ends or forks."""
+        end = self.policy.commit_end(request, closing=closing)
+        if end > request.committed:
+            writes_on = not (request.prefill_only and end == request.prompt_length)
+            self.cache.commit(request, end, copy_tail=self.policy.min_snapshot and writes_on)
 
     def _restart_failed_loads(self, link: ConnectorLink) -> set[RequestId]:
         """Loaded pages are private until their step has run, so no other request has read them."""
         failed = link.failed_loads()
-        for request in [r for r in self.live.values() if r.id in failed] if failed else ():
-            self._restart(request)
+        if failed:
+            for request in self.live.values():
+                if request.id in failed:
+                    self._restart(request)
         return failed
 
     def _restart(self, request: Request) -> None:
@@ -239,6 +230,18 @@ class Lifecycle:
         self._look_up(request)
 
     def _free_leavers(self) -> None:
-        busy = self.link.transferring if self.link else ()
-        for request_id in [name for name in self.leaving if name not in busy]:
-            self.cache.release(self.leaving.pop(request_id))
+        """Let go of the pages of each released request that no transfer uses any more."""
+        busy = self.transferring
+        for request_id in list(self.leaving):
+            if request_id not in busy:
+                self.cache.release(self.leaving.pop(request_id))
+
+
+def _end_of_next_step(request: Request) -> int:
+    """No step passes a commit point or the end of the prompt."""
+    start = request.reserved
+    end = request.prompt_length if start < request.prompt_length else len(request.tokens)
+    next_point = bisect_right(request.commit_points, start)
+    if next_point < len(request.commit_points):
+        return min(end, request.commit_points[next_point])
+    return end

@@ -1,4 +1,4 @@
-"""The calls that a serving engine makes."""
+"""The calls that a serving engine makes. Each checks its arguments, and `Lifecycle` acts."""
 
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -6,29 +6,35 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import NDArray
 
-from kvref.arguments import conversation_id, instance, integer, integer_below
+from kvref import drafts as speculation
+from kvref.arguments import conversation_id, instance, integer, integer_below, token_counts
 from kvref.config import LlmArgs
 from kvref.connectors.hooks import KvCacheLayout
 from kvref.connectors.link import ConnectorLink, Halves, load_connector
 from kvref.conversations import CommittedBlockRecord
-from kvref.errors import DuplicateRequestError, InvalidRequestError, InvalidSetupError
+from kvref.errors import (
+    DuplicateRequestError,
+    InvalidRequestError,
+    InvalidSetupError,
+    KVCacheError,
+    UnknownRequestError,
+)
 from kvref.events import Removed, Stored
-from kvref.group import Group
+from kvref.group import Group, blocks_for
 from kvref.keys import Media, ReuseScope, Tokens, checked_media, checked_scope, token_array
-from kvref.layers import Compressed, Layer
+from kvref.layers import Layer
 from kvref.lifecycle import Lifecycle
 from kvref.lora import LoraName, LoraNames
 from kvref.notices import Notice, log
 from kvref.pages import CachedPage, Copy, Usage
 from kvref.ranks import Allgather, Ranks
 from kvref.request import Request, RequestId
-from kvref.rows import Ints
 from kvref.settings import checked_layers, checked_model, common_to_ranks, read_settings
 from kvref.sizing import make_groups
 from kvref.stats import Stats
-from kvref.step import Grant, Granted, SlotCopy, Step, StepArrays
+from kvref.step import Grant, SlotCopy, Step
 
 if TYPE_CHECKING:
     import torch
@@ -36,7 +42,7 @@ if TYPE_CHECKING:
     from kvref.storage import Storage
 
 
-class KVCacheManager:
+class PlainManager:
     """A paged KV cache. Admit requests; then `reserve`, run the model, and call `computed`."""
 
     def __init__(
@@ -89,9 +95,10 @@ class KVCacheManager:
 
         layout = KvCacheLayout(model, layers, self.groups, self._storage, ranks.rank)
         link = ConnectorLink(halves, layout, ranks) if halves else None
-        self._requests = Lifecycle(self.groups, config, link, on_notice)
-        self._cache, self._live = self._requests.cache, self._requests.live
-        self.policy = self._requests.policy
+        self._lifecycle = Lifecycle(self.groups, config, link, on_notice)
+        self._cache = self._lifecycle.cache
+        self._live = self._lifecycle.live
+        self.policy = self._lifecycle.policy
 
     @property
     def storage(self) -> "Storage":
@@ -102,7 +109,7 @@ class KVCacheManager:
     @property
     def transferring(self) -> set[RequestId]:
         """The requests, live or released, that a connector is still loading or saving."""
-        return self._requests.link.transferring if self._requests.link else set()
+        return self._lifecycle.transferring
 
     def probe_reuse(
         self, scope: ReuseScope | None, tokens: Tokens, media: Iterable[Media] = ()
@@ -136,7 +143,8 @@ class KVCacheManager:
         """
         self._check_is_new(request_id)
         scope = checked_scope(scope)
-        if not (prompt := token_array(tokens)):
+        prompt = token_array(tokens)
+        if not prompt:
             raise InvalidRequestError(f"request {request_id!r} has an empty prompt")
         if conversation is not None:
             conversation = conversation_id(conversation)
@@ -159,99 +167,36 @@ class KVCacheManager:
         self._cache.check_fits(request)
         if request.media:
             request.symbols = self._cache.symbols.intern(prompt, request.media)
-        self._requests.begin(request, conversation)
+        self._lifecycle.begin(request, conversation)
         return request.history + request.external
-
-    def fork(self, request_id: RequestId, child_id: RequestId) -> None:
-        """Add a request that goes on from the same tokens, for a parallel sample or a beam."""
-        request = self._live[request_id]
-        self._check_is_new(child_id)
-        request.check_can_generate(0)
-        if request.history < len(request.tokens):
-            raise InvalidRequestError(f"request {request_id!r} has tokens left to compute")
-        self._requests.fork(request, child_id)
-
-    def rows(self, request_ids: Iterable[RequestId]) -> Ints:
-        """The number by which the calls on arrays name each request, for as long as it is live."""
-        try:
-            return np.fromiter(map(self._live.rows.__getitem__, request_ids), np.int64)
-        except TypeError:
-            raise InvalidRequestError(f"{request_ids!r} is no list of request ids") from None
 
     def append(self, sampled: Mapping[Any, int]) -> None:
         """Add a generated token to each of these requests."""
         instance("the sampled tokens", sampled, Mapping)
-        self._requests.append(self.rows(sampled), token_array(sampled.values()))
-
-    def step(self, rows: Ints, counts: ArrayLike = 1, *, sampled: Tokens | None = None) -> Step:
-        """`reserve` on arrays, after an `append` of `sampled` if there is a token for each row."""
-        rows, counts = self._live.checked(rows), np.asarray(counts)
-        is_shaped = counts.dtype.kind in "iu" and counts.shape in ((), rows.shape)
-        if not is_shaped or np.count_nonzero(counts < 1):
-            raise InvalidRequestError(f"counts are positive integers, one for each row: {counts}")
-        if sampled is not None:
-            self._requests.append(rows, token_array(sampled))
-        return self._reserve(rows, np.full(len(rows), counts))
-
-    def propose(self, request_id: RequestId, drafts: Tokens) -> None:
-        """Add draft tokens, to be reserved and computed like others, then settled by `accept`."""
-        request, tokens = self._live[request_id], token_array(drafts)
-        if self._requests.link and any(group.kind.is_recurrent for group in self.groups):
-            raise InvalidRequestError("a recurrent model with a connector takes no drafts")
-        request.check_can_generate(len(tokens))
-        request.tokens += tokens
-        request.drafts = len(tokens)
-        request.table.expect_drafts(range(request.reserved, len(request.tokens)))
-
-    def accept(self, request_id: RequestId, count: int) -> None:
-        """Keep this many of the request's drafts, and rewind the rest."""
-        request = self._live[request_id]
-        if integer("a count of drafts", count) not in range(request.drafts + 1):
-            raise InvalidRequestError(f"{request_id!r} has {request.drafts} drafts, not {count!r}")
-        self.accept_path(request_id, range(count))
-
-    def accept_path(self, request_id: RequestId, path: Sequence[int]) -> list[SlotCopy]:
-        """Keep the drafts with these indices, as of a tree, and move them to consecutive slots.
-
-        Returns the moves. A manager with tensors has made them.
-        """
-        request = self._live[request_id]
-        request.check_is_between_steps()
-        instance("a path", path, Iterable)
-        path = [integer("the index of a draft", draft) for draft in path]
-        first = len(request.tokens) - request.drafts
-        moves = [(first + draft, first + i) for i, draft in enumerate(path) if draft != i]
-        computed = request.history - first if moves else request.drafts
-        if list(path) != sorted(set(path).intersection(range(computed))):
-            raise InvalidRequestError(f"{path} are not computed drafts of {request_id!r}, in order")
-        if moves and any(isinstance(group.kind, Compressed) for group in self.groups):
-            raise InvalidRequestError("a compressed entry mixes its tokens, so it cannot be moved")
-        copies = self._move(request, moves) if moves else []
-        request.tokens[first:] = token_array(request.tokens[first + draft] for draft in path)
-        request.drafts, length = 0, min(request.history, len(request.tokens))
-        request.table.keep_state(moves[-1][0] if moves else length - 1, length)
-        self._requests.shrink(request, length)
-        self._requests.advance(request, length)
-        return copies
+        requests = [self._request_for_call(request_id) for request_id in sampled]
+        self._lifecycle.append(requests, token_array(sampled.values()))
 
     def reserve(self, wanted: Mapping[Any, int]) -> Step:
         """Find slots for up to this many more tokens of each request, in the order given.
 
-        A request that does not fit gets nothing and keeps what it has. Those that decode one
-        token at a time may be served ahead of their turn.
+        A request that does not fit gets nothing and keeps what it has.
         """
-        instance("the wanted tokens", wanted, Mapping)
-        rows, counts = self.rows(wanted), list(wanted.values())
-        if set(map(type, counts)) - {int}:
-            counts = [integer("a count of tokens", count) for count in counts]
-        if min(counts, default=1) < 1:
-            raise InvalidRequestError(f"token counts must be positive integers: {dict(wanted)}")
-        return self._reserve(rows, counts)
+        counts = token_counts(wanted)
+        requests = [self._request_for_call(request_id) for request_id in wanted]
+        granted = {}
+        for request, count in zip(requests, counts, strict=True):
+            span = self._lifecycle.grant(request, count)
+            if span:
+                granted[request] = span
+        # A connector may load into a page, so what is to be copied out of it goes first.
+        copies = self._run_copies()
+        return Step(self._lifecycle.begin_step(granted), copies)
 
     @contextmanager
     def layer(self, index: int) -> Iterator["torch.Tensor"]:
         """Run one layer of a step inside this. Gives its pages, and calls a connector's hooks."""
-        link, pages = self._requests.link, self.storage.kv(index)
+        link = self._lifecycle.link
+        pages = self.storage.kv(index)
         if link:
             link.worker.wait_for_layer_load(index, link.stream)
         yield pages
@@ -263,43 +208,87 @@ class KVCacheManager:
 
         Returns the requests whose load has failed. Discard their output: they begin again.
         """
-        granted = self._granted(step)
-        grants = granted.slow_grants(np.not_equal).values()
-        for request, start, stop in grants:
-            if not request.history + request.external == start < stop <= request.reserved:
-                raise self._misplaced(request, f"has no {range(start, stop)} next in line")
+        grants = self._grants(step)
+        self._check_are_next(grants)
         self._check_connector_expects(grants, "oldest")
-        self._live.history[granted.rows] = granted.stops
-        return self._requests.end_step(grants)
+        return self._lifecycle.end_step(grants)
+
+    def release(self, request_id: RequestId) -> None:
+        """End a request, whether it finished, was aborted or is preempted."""
+        self._lifecycle.end(self._request_for_call(request_id))
 
     def revert(self, step: Step) -> None:
         """Give back the last step that was reserved. It must not run, but its copies must."""
-        grants = self._granted(step).grants().values()
+        grants = self._grants(step)
         for request, start, stop in grants:
             if not request.history <= start < stop == request.reserved:
                 raise self._misplaced(request, f"did not reserve {range(start, stop)} last")
         self._check_connector_expects(grants, "newest")
-        for request, start, _ in grants:
-            self._requests.shrink(request, start)
-        if self._requests.link:
-            self._requests.link.cancel_step()
+        for grant in grants:
+            self._lifecycle.shrink(grant.request, grant.start)
+        if self._lifecycle.link:
+            self._lifecycle.link.cancel_step()
+
+    def fork(self, request_id: RequestId, child_id: RequestId) -> None:
+        """Add a request that goes on from the same tokens, for a parallel sample or a beam."""
+        request = self._request_for_call(request_id)
+        self._check_is_new(child_id)
+        request.check_can_generate(0)
+        if request.history < len(request.tokens):
+            raise InvalidRequestError(f"request {request_id!r} has tokens left to compute")
+        self._lifecycle.fork(request, child_id)
+
+    def propose(self, request_id: RequestId, drafts: Tokens) -> None:
+        """Add draft tokens, to be reserved and computed like others, then settled by `accept`."""
+        request = self._request_for_call(request_id)
+        tokens = token_array(drafts)
+        if self._lifecycle.link and any(group.kind.is_recurrent for group in self.groups):
+            raise InvalidRequestError("a recurrent model with a connector takes no drafts")
+        request.check_can_generate(len(tokens))
+        request.tokens += tokens
+        request.drafts = len(tokens)
+        request.table.expect_drafts(range(request.reserved, len(request.tokens)))
+
+    def accept(self, request_id: RequestId, count: int) -> None:
+        """Keep this many of the request's drafts, and rewind the rest."""
+        request = self._request_for_call(request_id)
+        if integer("a count of drafts", count) not in range(request.drafts + 1):
+            raise InvalidRequestError(f"{request_id!r} has {request.drafts} drafts, not {count!r}")
+        self.accept_path(request_id, range(count))
+
+    def accept_path(self, request_id: RequestId, path: Sequence[int]) -> list[SlotCopy]:
+        """Keep the drafts with these indices, as of a tree, and move them to consecutive slots.
+
+        Returns the moves. A manager with tensors has made them.
+        """
+        request = self._request_for_call(request_id)
+        request.check_is_between_steps()
+        instance("a path", path, Iterable)
+        path = [integer("the index of a draft", draft) for draft in path]
+        moves = speculation.moves_for(request, path, self.groups)
+        copies = []
+        for group in self.groups:
+            own = speculation.slot_copies(request, moves, group)
+            self._copy_slots(group, own)
+            copies += own
+        length = speculation.keep(request, path, moves)
+        self._lifecycle.shrink(request, length)
+        self._lifecycle.advance(request, length)
+        return copies
 
     def suspend(self, request_id: RequestId) -> None:
         """Move a request's own pages to a lower tier. Its next grant brings them back."""
-        request = self._live[request_id]
+        request = self._request_for_call(request_id)
         request.check_is_between_steps()
         request.table.offload()
         request.resident = False
 
-    def release(self, request_id: RequestId) -> None:
-        """End a request, whether it finished, was aborted or is preempted."""
-        self._requests.end(self._live[request_id])
-
     def reset(self) -> None:
         """Forget every cached prefix, in all tiers, and every conversation."""
-        if busy := [*self._live, *self._requests.leaving]:
+        busy = [*self._live, *self._lifecycle.leaving]
+        if busy:
             raise InvalidRequestError(f"the cache cannot be reset while {busy[0]!r} holds pages")
-        self._requests.clear()
+        self._lifecycle.clear()
 
     def update_weights(self, model: str | None = None) -> None:
         """The weights have changed, or a LoRA id's have. Every live request begins again from 0.
@@ -307,44 +296,41 @@ class KVCacheManager:
         With a connector, `model` must be a new name for them, and `lora_name` is asked again.
         A load that is under way counts as failed when it ends.
         """
-        for request in self._live.values():
+        requests = [self._request_for_call(request_id) for request_id in self._live]
+        for request in requests:
             if request.drafts or request.reserved > request.history + request.external:
                 raise InvalidRequestError(f"{request.id!r} has a step or drafts under way")
         lora_names = self._lora_names.for_new_weights()
-        scopes = {
-            request: lora_names.shared_scope(request.scope) for request in self._live.values()
-        }
-        if self._requests.link:
-            self._requests.link.rename_model(checked_model(model))
+        scopes = {request: lora_names.shared_scope(request.scope) for request in requests}
+        if self._lifecycle.link:
+            self._lifecycle.link.rename_model(checked_model(model))
         self._lora_names = lora_names
         for request, shared_scope in scopes.items():
             request.move_to(shared_scope)
-        self._requests.clear()
+        self._lifecycle.clear()
 
     def record_committed_blocks(self, request_id: RequestId) -> CommittedBlockRecord | None:
         """A record of what the request has committed, as `per_conversation` makes for each turn."""
-        return self._cache.record(self._live[request_id])
+        return self._cache.record(self._request_for_call(request_id))
 
     def close_conversation(self, conversation: str) -> None:
         """Release all of a conversation's records. One that is not open is left alone."""
-        self._requests.conversations.close(conversation_id(conversation))
+        self._lifecycle.conversations.close(conversation_id(conversation))
 
     def take_stats(self) -> Stats:
         """The counts of the steps that have run since the last call."""
-        for request in self._live.requests[self._live.new_blocks > 0]:
-            self._live.leave(request)
-        return self._requests.stats.take_iteration()
+        return self._lifecycle.stats.take_iteration()
 
     def request_stats(self, request_id: RequestId) -> Stats:
-        return Stats(**self._live[request_id].totals)
+        return Stats(**self._request_for_call(request_id).totals)
 
     def take_events(self) -> list[Stored | Removed]:
         """The events since the last call. There are none unless `event_buffer_max_size` is set."""
         return self._cache.events.take() if self._cache.events else []
 
-    def slots(self, request_id: RequestId, group: int, start: int, stop: int) -> Ints:
+    def slots(self, request_id: RequestId, group: int, start: int, stop: int) -> NDArray[np.int64]:
         """The slot of each position in `[start, stop)`; negative where there is no page."""
-        request = self._live[request_id]
+        request = self._request_for_call(request_id)
         if not 0 <= integer("start", start) <= integer("stop", stop) <= request.reserved:
             raise InvalidRequestError(
                 f"request {request_id!r} has slots for [0, {request.reserved}), "
@@ -352,26 +338,28 @@ class KVCacheManager:
             )
         return request.table.slots(self._group(group), start, stop)
 
-    def arrays(self, step: Step, group: int = 0) -> StepArrays:
-        """On the host, the slots and block tables of a step that is yet to run."""
-        slow = (granted := self._granted(step)).slow_grants(np.greater)
-        for request, start, stop in slow.values():
-            if not request.history <= start < stop <= request.reserved:
-                raise self._misplaced(request, f"has no step pending at {range(start, stop)}")
-        return granted.arrays(self._group(group), slow)
-
     def block_table(self, step: Step, group: int = 0) -> "torch.Tensor":
         """On the device, the int32 `[request, block]` table that paged-attention kernels take.
 
         Rows are in the step's order. A block that is not read is page 0.
         """
-        rows, _, stops, _, tables = self.arrays(step, group)
-        starts = np.arange(0, stops.max(initial=0), self.groups[group].tokens_per_block)
-        return self.storage.upload(tables[rows, : len(starts)] * (starts < stops[:, None]))
+        grants = self._grants(step)
+        self._check_are_pending(grants)
+        chosen = self._group(group)
+        longest = max((grant.stop for grant in grants), default=0)
+        table = np.zeros((len(grants), blocks_for(longest, chosen.tokens_per_block)), np.int32)
+        for row, grant in zip(table, grants, strict=True):
+            pages = grant.request.table.up_to(grant.stop)[chosen.index]
+            row[: len(pages)] = np.maximum(chosen.pool.physical[pages], 0)
+        return self.storage.upload(table)
 
     def slot_mapping(self, step: Step, group: int = 0) -> "torch.Tensor":
         """On the device, the int64 slot of each token of the step, request after request."""
-        return self.storage.upload(self.arrays(step, group).slots)
+        grants = self._grants(step)
+        self._check_are_pending(grants)
+        chosen = self._group(group)
+        runs = [request.table.slots(chosen, start, stop) for request, start, stop in grants]
+        return self.storage.upload(np.concatenate([np.empty(0, np.int64), *runs]))
 
     def usage(self, tier: int = 0) -> list[Usage]:
         """The page counts of each group: on the device, or in a tier below it."""
@@ -396,41 +384,60 @@ class KVCacheManager:
     def _group(self, index: int) -> Group:
         return self.groups[integer_below("a group", index, len(self.groups))]
 
-    def _move(self, request: Request, moves: Sequence[tuple[int, int]]) -> list[SlotCopy]:
-        """From and to these positions. A state is not moved: its page is."""
-        copies, first = [], moves[0][1]
-        for group in (group for group in self.groups if not group.kind.is_recurrent):
-            slots = request.table.slots(group, first, request.history)
-            sources, targets = slots[np.array(moves).T - first].tolist()
-            copies += [SlotCopy(group.index, *pair) for pair in zip(sources, targets, strict=True)]
-            for layer in group.layers if self._storage else ():
-                self.storage.copy_slots(layer, sources, targets)
+    def _request_for_call(self, request_id: RequestId) -> Request:
+        """The live request that a call names. Every call gets its requests from here."""
+        try:
+            return self._live[request_id]
+        except KeyError:
+            raise UnknownRequestError(f"request {request_id!r} is not live") from None
+        except TypeError:
+            raise UnknownRequestError(f"{request_id!r} cannot be hashed, so it is no id") from None
+
+    def _grants(self, step: Step) -> list[Grant]:
+        instance("a step", step, Step)
+        return [
+            Grant(self._request_for_call(request_id), span.start, span.stop)
+            for request_id, span in step.granted.items()
+        ]
+
+    def _run_copies(self) -> list[Copy]:
+        """Make the page copies that have been planned since the last step, and return them."""
+        copies = self._copies.copy()
+        self._copies.clear()
+        if self._storage:
+            self._storage.run(copies)
         return copies
+
+    def _copy_slots(self, group: Group, copies: Sequence[SlotCopy]) -> None:
+        if self._storage and copies:
+            sources = [copy.source for copy in copies]
+            targets = [copy.target for copy in copies]
+            for layer in group.layers:
+                self._storage.copy_slots(layer, sources, targets)
 
     def _check_is_new(self, request_id: RequestId) -> None:
         try:
             hash(request_id)
         except TypeError:
             raise InvalidRequestError(f"a request id must be hashable: {request_id!r}") from None
-        if request_id in self._live.rows or request_id in self._requests.leaving:
+        if request_id in self._live or request_id in self._lifecycle.leaving:
             raise DuplicateRequestError(f"request {request_id!r} is live, or still in a transfer")
 
-    def _reserve(self, rows: Ints, counts: Sequence[int] | Ints) -> Step:
-        granted = self._requests.reserve(rows, counts)
-        copies, self._copies[:] = self._copies[:], []
-        if self._storage:
-            self._storage.run(copies)
-        return Step(self._requests.begin_step(granted), copies)
+    def _check_are_pending(self, grants: Iterable[Grant]) -> None:
+        for request, start, stop in grants:
+            if not request.history <= start < stop <= request.reserved:
+                raise self._misplaced(request, f"has no step pending at {range(start, stop)}")
 
-    def _granted(self, step: Step) -> Granted:
-        instance("a step", step, Step)
-        return Granted.of(step.granted, self._live)
+    def _check_are_next(self, grants: Iterable[Grant]) -> None:
+        for request, start, stop in grants:
+            if not request.history + request.external == start < stop <= request.reserved:
+                raise self._misplaced(request, f"has no {range(start, stop)} next in line")
 
     def _check_connector_expects(
         self, grants: Collection[Grant], which: Literal["oldest", "newest"]
     ) -> None:
         """A connector saves what it planned for the step, whether or not those positions ran."""
-        link = self._requests.link
+        link = self._lifecycle.link
         if link is None:
             return
         if not link.steps:
@@ -443,6 +450,8 @@ class KVCacheManager:
                     f"{request.id!r}. Report each step whole and in order, even an empty one."
                 )
 
-    def _misplaced(self, request: Request, problem: str) -> InvalidRequestError:
-        """If the request has been released, looking it up says so."""
-        return InvalidRequestError(f"request {self._live[request.id].id!r} {problem}")
+    def _misplaced(self, request: Request, problem: str) -> KVCacheError:
+        """The error for a grant that is not where the call says. Its request may have ended."""
+        if request.id not in self._live:
+            return UnknownRequestError(f"request {request.id!r} is not live")
+        return InvalidRequestError(f"request {request.id!r} {problem}")

@@ -28,7 +28,6 @@ class Request:
     max_length: int
     priority: int
     table: BlockTable = field(init=False)
-    row: int = 0
     symbols: dict[int, int] = field(default_factory=dict)
     committed: int = 0
     """How many tokens have been offered to the prefix tree."""

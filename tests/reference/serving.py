@@ -12,7 +12,7 @@ FULL = (kvref.FullAttention(),)
 ARGUMENTS = "tensors", "device", "model", "lora_name", "rank", "allgather", "connector"
 
 
-def make(layers=FULL, *, block=4, pages=16, policy="all_reusable", **settings):
+def make(layers=FULL, *, block=4, pages=16, policy="all_reusable", plain=False, **settings):
     """`settings` are keys of `kv_cache_config`, or else arguments of the manager."""
     own = {key: settings.pop(key) for key in ARGUMENTS if key in settings}
     llm_args = {key: settings.pop(key) for key in ("kv_connector_config",) if key in settings}
@@ -24,7 +24,8 @@ def make(layers=FULL, *, block=4, pages=16, policy="all_reusable", **settings):
         **settings,
     }
     shapes = [kvref.Layer(kind, head_dim=1, planes=1) for kind in layers]
-    return kvref.KVCacheManager(llm_args, shapes, **{"tensors": False, "device": "cpu", **own})
+    manager = kvref.PlainManager if plain else kvref.KVCacheManager
+    return manager(llm_args, shapes, **{"tensors": False, "device": "cpu", **own})
 
 
 def prefill(manager, name, tokens, **details):

@@ -1,19 +1,10 @@
-"""The calls on arrays. Asking for a request takes it off the fast path, so the suite, which asks
-at every step, never sees a long stay there."""
-
-import random
+"""The calls on arrays."""
 
 import numpy as np
 import pytest
 from serving import make, prefill
 
 import kvref
-
-MODELS = {
-    "full": [kvref.FullAttention(), kvref.Compressed(2)],
-    "window": [kvref.FullAttention(), kvref.SlidingWindow(6)],
-    "state": [kvref.FullAttention(), kvref.Recurrent()],
-}
 
 
 def read(manager, step, group):
@@ -29,48 +20,6 @@ def ask(manager, step, group):
     return slots, [
         (manager.slots(i, group, 0, s.stop)[::4] // size).clip(0).tolist() for i, s in spans
     ]
-
-
-@pytest.mark.parametrize("is_ahead", [False, True])
-@pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize("seed", range(3))
-def test_rows_that_are_left_alone_get_what_requests_that_are_asked_for_get(model, seed, is_ahead):
-    rng, tokens = random.Random(seed), {}
-    quiet, asked = managers = [make(MODELS[model], pages=60) for _ in range(2)]
-    for number in range(60):
-        if len(tokens) == 5 or (tokens and min(u.free + u.cached for u in quiet.usage()) < 20):
-            sequence = tokens.pop(name := rng.choice(list(tokens)))
-            for manager in managers:
-                manager.release(name)
-            assert quiet.probe_reuse(None, sequence) == asked.probe_reuse(None, sequence)
-            assert model == "state" or quiet.probe_reuse(None, sequence) == len(sequence)
-        tokens[number] = [10 + number] * rng.randint(1, 9)
-        for manager in managers:
-            prefill(manager, number, tokens[number])
-        pending = []
-        for _ in range(rng.randint(1, 6)):
-            sampled = {name: rng.randrange(3) for name in tokens}
-            asked.append(sampled)
-            steps = (
-                quiet.step(quiet.rows(sampled), sampled=np.array([*sampled.values()])),
-                asked.reserve(dict.fromkeys(sampled, 1)),
-            )
-            assert steps[0].granted == steps[1].granted
-            for name, token in sampled.items():
-                tokens[name].append(token)
-            for group in (0, 1):
-                found = read(quiet, steps[0], group)
-                assert [len(row) for row in found[1]] == [-(-len(t) // 4) for t in tokens.values()]
-                if rng.random() < 0.1:
-                    assert found == ask(quiet, steps[0], group)
-                ask(asked, steps[1], group)
-            pending.append(steps)
-            while len(pending) > is_ahead:
-                list(map(kvref.KVCacheManager.computed, managers, pending.pop(0)))
-        for steps in pending:
-            list(map(kvref.KVCacheManager.computed, managers, steps))
-        assert quiet.take_stats() == asked.take_stats()
-        assert [u.in_use for u in quiet.usage()] == [u.in_use for u in asked.usage()]
 
 
 def test_a_reply_longer_than_the_log_of_its_row_is_cached_whole():

@@ -110,9 +110,6 @@ class RefusedDecodeIsNeverRetried(Hooked):
             self._skipped.add(request)
         return span
 
-    def fast_path_end(self, request: Request) -> int:
-        return 0 if request in self._skipped else super().fast_path_end(request)
-
 
 @fault("batch-is-granted-whole", "PAGE-1", "batch_that_only_partly_fits[block=4,chunk=long]")
 class BatchIsGrantedWhole(Hooked):

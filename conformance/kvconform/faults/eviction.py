@@ -218,10 +218,6 @@ class EvictionCountsSkippedBlocks(Hooked):
         self.touch(self.live[request])
         super().release(request, reason)
 
-    def fast_path_end(self, request: Request) -> int:
-        """Every new page passes through `allocate`."""
-        return min(super().fast_path_end(request), request.table.extent * self.block)
-
     def allocate(self, request: Request, length: int, *, loading: bool = False) -> Growth | None:
         wanted = self.pages_wanted(request, length, loading=loading)
         for group in self._chains:

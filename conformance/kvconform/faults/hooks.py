@@ -17,6 +17,7 @@ from kvref.connectors.folder import FolderScheduler, _name
 from kvref.eviction import EvictionQueue
 from kvref.group import Group
 from kvref.keys import TOKEN_BYTES, ReuseScope, SharedScope
+from kvref.manager import PlainManager
 from kvref.matching import Match, Matcher
 from kvref.node import Key, Node
 from kvref.pages import NO_PAGE, Copy, PagePool, Pages, Tier, present
@@ -36,6 +37,8 @@ def divert(method: Method, replacement: Method) -> Method:
 class Hooked(Manager):
     """The adapter's manager, with kvref's inner decisions as methods that a fault can override."""
 
+    backend_class = PlainManager
+    """Without the fast path, every step passes through these methods."""
     declares: ClassVar[dict[str, Any]] = {}
     """The traits in which it differs from kvref."""
 
@@ -45,7 +48,7 @@ class Hooked(Manager):
         self.groups, self.policy = self.backend.groups, self.backend.policy
         self.states = [group for group in self.groups if group.kind.is_recurrent]
         self.windows = [g for g in self.groups if g.stale(2**30) and not g.kind.is_recurrent]
-        self._lifecycle = lifecycle = self.backend._requests
+        self._lifecycle = lifecycle = self.backend._lifecycle
         self.live, self.stats = lifecycle.live, lifecycle.stats
         self.conversations, self._cache = lifecycle.conversations, lifecycle.cache
         self.link, self.leaving = lifecycle.link, lifecycle.leaving
@@ -54,7 +57,6 @@ class Hooked(Manager):
         self._advance = divert(lifecycle.advance, self.advance)
         self._look_up = divert(self._cache.look_up, self.look_up)
         self._allocate = divert(self._cache.allocate, self.allocate)
-        self._fast_path_end = divert(lifecycle.fast_path_end, self.fast_path_end)
         self._commit = divert(self._cache.commit, self.commit)
         self._take_over = divert(self._cache._take_over, self.take_over)
         self._clear = divert(self._cache.clear, self.clear)
@@ -75,10 +77,6 @@ class Hooked(Manager):
 
     def allocate(self, request: Request, length: int, *, loading: bool = False) -> Growth | None:
         return self._allocate(request, length, loading=loading)
-
-    def fast_path_end(self, request: Request) -> int:
-        """A decode step short of this length may pass through none of these methods."""
-        return self._fast_path_end(request)
 
     def commit(self, request: Request, end: int, *, copy_tail: bool) -> None:
         self._commit(request, end, copy_tail=copy_tail)

@@ -141,9 +141,6 @@ class WindowIsFreedInFixedChunks(Hooked):
     """With reuse off, all window pages before the last multiple of the window size are freed, as
     for chunked attention, though the window still reaches back into them."""
 
-    def fast_path_end(self, request: Request) -> int:
-        return 0
-
     def advance(self, request: Request, history: int) -> None:
         super().advance(request, history)
         if self.windows and not self.reuses:

@@ -218,9 +218,6 @@ class ReservesMaxTokens(Hooked):
             wanted[group.index] = max(0, wanted[group.index] - len(pages))
         return wanted
 
-    def fast_path_end(self, request: Request) -> int:
-        return 0
-
     def give_back(self, request: str) -> None:
         for group, pages in zip(self.attention, self.set_aside.pop(request, ()), strict=False):
             group.pool.unlock(pages)

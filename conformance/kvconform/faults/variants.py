@@ -203,9 +203,6 @@ class SnapshotsReplies(WithoutPolicies):
         has_state = self.states and self.reuses
         return end if is_due and has_state else super().commit_end(request, closing=closing)
 
-    def fast_path_end(self, request: Request) -> int:
-        return 0 if self.states else super().fast_path_end(request)
-
 
 class ClearsStates(Hooked):
     """Lists a zeroing of the state page for each step from position 0."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,6 +35,8 @@ def _fingerprints(bits: Any, plane: int, slots: NDArray[np.int64]) -> NDArray[np
 
 
 class Manager:
+    backend_class: ClassVar[type[kvref.PlainManager]] = kvref.KVCacheManager
+
     def __init__(self, setup: protocol.Setup) -> None:
         self._owns_tensors = owns_tensors(setup.options) and not setup.books_only
         self._notices: list[kvref.Notice] = []
@@ -50,7 +52,7 @@ class Manager:
         rank, allgather = (
             (setup.rank, setup.allgather) if isinstance(setup, RankSetup) else (0, None)
         )
-        self.backend = kvref.KVCacheManager(
+        self.backend = self.backend_class(
             {**setup.llm_args, **store},
             layers,
             device=setup.device or "cpu",

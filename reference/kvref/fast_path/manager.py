@@ -1,0 +1,187 @@
+"""The plain manager, with calls on arrays and a fast path for decode steps."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from kvref.arguments import instance, token_counts
+from kvref.errors import InvalidRequestError
+from kvref.fast_path.granted import Granted, StepArrays
+from kvref.fast_path.rows import Ints, Rows
+from kvref.keys import TokenArray, Tokens, token_array
+from kvref.manager import PlainManager
+from kvref.request import Request, RequestId
+from kvref.stats import Stats
+from kvref.step import Step
+
+if TYPE_CHECKING:
+    import torch
+
+
+class KVCacheManager(PlainManager):
+    """A paged KV cache. Admit requests; then `reserve`, run the model, and call `computed`.
+
+    It answers as a `PlainManager` does, but may serve the requests that decode ahead of their turn.
+    """
+
+    @cached_property
+    def _rows(self) -> Rows:
+        return Rows(self.groups, self._lifecycle.stats)
+
+    def rows(self, request_ids: Iterable[RequestId]) -> Ints:
+        """The number by which the calls on arrays name each request, for as long as it is live."""
+        try:
+            request_ids = list(request_ids)
+            try:
+                return self._numbers(request_ids)
+            except KeyError:
+                self._give_rows_to(request_ids)
+                return self._numbers(request_ids)
+        except TypeError:
+            raise InvalidRequestError(f"{request_ids!r} is no list of request ids") from None
+
+    def append(self, sampled: Mapping[Any, int]) -> None:
+        instance("the sampled tokens", sampled, Mapping)
+        self._append(self.rows(sampled), token_array(sampled.values()))
+
+    def reserve(self, wanted: Mapping[Any, int]) -> Step:
+        if not self._rows.on_fast_path:
+            return super().reserve(wanted)
+        counts = token_counts(wanted)
+        return self._reserve(self.rows(wanted), counts)
+
+    def step(self, rows: Ints, counts: ArrayLike = 1, *, sampled: Tokens | None = None) -> Step:
+        """`reserve` on arrays, after an `append` of `sampled` if there is a token for each row."""
+        rows = self._rows.checked(rows)
+        counts = np.asarray(counts)
+        is_shaped = counts.dtype.kind in "iu" and counts.shape in ((), rows.shape)
+        if not is_shaped or np.count_nonzero(counts < 1):
+            raise InvalidRequestError(f"counts are positive integers, one for each row: {counts}")
+        if sampled is not None:
+            self._append(rows, token_array(sampled))
+        counts = np.full(len(rows), counts)
+        if self._rows.on_fast_path:
+            return self._reserve(rows, counts)
+        request_ids = [request.id for request in self._rows.requests[rows]]
+        return super().reserve(dict(zip(request_ids, counts.tolist(), strict=True)))
+
+    def computed(self, step: Step) -> set[RequestId]:
+        granted = self._from_the_fast_path(step)
+        if granted is None:
+            return super().computed(step)
+        is_out_of_turn = self._rows.history[granted.rows] != granted.starts
+        grants = granted.take_off_fast_path(is_out_of_turn).values()
+        self._check_are_next(grants)
+        self._rows.history[granted.rows] = granted.stops
+        return self._lifecycle.end_step(grants)
+
+    def release(self, request_id: RequestId) -> None:
+        super().release(request_id)
+        self._rows.discard(request_id)
+
+    def take_stats(self) -> Stats:
+        for request in self._rows.with_new_blocks():
+            self._rows.leave(request)
+        return super().take_stats()
+
+    def arrays(self, step: Step, group: int = 0) -> StepArrays:
+        """On the host, the slots and block tables of a step that is yet to run."""
+        granted = self._from_the_fast_path(step)
+        if granted is None:
+            granted = self._as_arrays(step.granted)
+        has_run = self._rows.history[granted.rows] > granted.starts
+        grants = granted.take_off_fast_path(has_run)
+        self._check_are_pending(grants.values())
+        return granted.arrays(self._group(group), grants)
+
+    def block_table(self, step: Step, group: int = 0) -> "torch.Tensor":
+        arrays = self.arrays(step, group)
+        block_starts = np.arange(0, arrays.stops.max(initial=0), self.groups[0].tokens_per_block)
+        is_reserved = block_starts < arrays.stops[:, None]
+        return self.storage.upload(arrays.tables[arrays.rows, : len(block_starts)] * is_reserved)
+
+    def slot_mapping(self, step: Step, group: int = 0) -> "torch.Tensor":
+        return self.storage.upload(self.arrays(step, group).slots)
+
+    def _request_for_call(self, request_id: RequestId) -> Request:
+        """A call of the plain manager takes the requests that it names off the fast path."""
+        request = super()._request_for_call(request_id)
+        self._rows.leave(request)
+        return request
+
+    def _numbers(self, request_ids: list[RequestId]) -> Ints:
+        return np.fromiter(map(self._rows.numbers.__getitem__, request_ids), np.int64)
+
+    def _give_rows_to(self, request_ids: Iterable[RequestId]) -> None:
+        for request_id in request_ids:
+            if request_id not in self._rows.numbers:
+                self._rows.add(self._request_for_call(request_id))
+
+    def _append(self, rows: Ints, sampled: TokenArray) -> None:
+        """Add a token to each row, or to none if one of them may not have it."""
+        tokens = np.frombuffer(sampled, np.uint32)
+        if len(tokens) != len(rows):
+            raise InvalidRequestError(f"{len(tokens)} tokens were sampled for {len(rows)} rows")
+        is_plain = self._rows.length[rows] >= self._rows.end[rows]
+        if np.count_nonzero(is_plain):
+            requests = self._rows.requests[rows[is_plain]]
+            self._append_and_enter(requests.tolist(), tokens[is_plain].tolist())
+            rows = rows[~is_plain]
+            tokens = tokens[~is_plain]
+        self._rows.append(rows, tokens)
+
+    def _append_and_enter(self, requests: Sequence[Request], tokens: list[int]) -> None:
+        for request in requests:
+            self._rows.leave(request)
+        self._lifecycle.append(requests, tokens)
+        for request in requests:
+            end = self._end_of_fast_path(request)
+            if end > request.reserved:
+                self._rows.enter(request, end)
+
+    def _end_of_fast_path(self, request: Request) -> int:
+        """Up to this length, the request's steps leave nothing to commit, to copy or to free."""
+        # A connector is told of every request at every step.
+        if self._lifecycle.link or request.history < request.prompt_length:
+            return 0
+        if not request.resident or request.borrowed is not None or request.pending:
+            return 0
+        end = request.max_length
+        for group in self.groups:
+            if group.frees_blocks:
+                end = min(end, group.next_stale(request.history) - 1)
+        return end
+
+    def _reserve(self, rows: Ints, counts: Sequence[int] | Ints) -> Step:
+        """The rows on the fast path are served first, and then the others, in their order."""
+        starts, stops, others = self._rows.reserve(rows)
+        refused = []
+        for place in others:
+            request = self._rows.requests[rows.item(place)]
+            self._rows.leave(request)
+            span = self._lifecycle.grant(request, int(counts[place]))
+            if span:
+                starts[place] = span.start
+                stops[place] = span.stop
+            else:
+                refused.append(place)
+        if refused:
+            rows, starts, stops = np.delete([rows, starts, stops], refused, axis=1)
+        granted = Granted(self._rows, rows, starts, stops, self._rows.time)
+        return Step(granted, self._run_copies())
+
+    def _from_the_fast_path(self, step: Step) -> Granted | None:
+        """The step's arrays, if this manager's fast path has made it."""
+        instance("a step", step, Step)
+        granted = step.granted
+        if type(granted) is Granted and granted.all_rows is self._rows:
+            return granted
+        return None
+
+    def _as_arrays(self, spans: Mapping[Any, range]) -> Granted:
+        starts = np.array([span.start for span in spans.values()], np.int64)
+        stops = np.array([span.stop for span in spans.values()], np.int64)
+        return Granted(self._rows, self.rows(spans), starts, stops, time=0)
