@@ -87,3 +87,9 @@ def test_thorough_cases_run_only_if_they_are_asked_for_or_in_the_baseline():
     assert selected(cases=[rare]) == [rare]
     baseline = Baseline(version=1, known_failures=[{"case": rare, "clause": "KV-1"}])
     assert rare in select(Arguments("kvref"), baseline).cases
+
+
+def test_quick_is_a_small_part_of_the_default_run():
+    quick, default = select(Arguments("", quick=True)), select(Arguments(""))
+    assert set(quick.cases) < set(default.cases)
+    assert len(quick.cases) < len(default.cases) / 8

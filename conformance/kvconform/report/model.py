@@ -16,7 +16,6 @@ _TRAITS_THAT_EXCUSE_HITS = (
     "recomputed_blocks",
     "retention",
     "drops_preempted",
-    "spare_pages",
     "stops_at_forks",
 )
 _MOST_CHARACTERS = 4200
