@@ -141,9 +141,9 @@ def backends(session: nox.Session) -> None:
     arguments = [argument for argument in arguments if argument != "--brief"]
     for engine in engines:
         python = backend_environment(session, engine.folder.name).python
-        gate(session, python, engine, "baseline.json", [*["--shard=1/8"] * is_brief, *arguments])
+        gate(session, python, engine, "baseline.json", [*[shard_of(8)] * is_brief, *arguments])
         for name, option in engine.options.items():
-            own = [f"--impl-option={option}", *["--shard=1/24"] * is_brief]
+            own = [f"--impl-option={option}", *[shard_of(24)] * is_brief]
             gate(session, python, engine, f"baseline-{name}.json", [*own, *arguments])
         # Each script shows a bug with the engine's calls alone, and fails once the bug is gone.
         folder = engine.folder
@@ -169,6 +169,12 @@ def releases(session: nox.Session) -> None:
             path = environment.install_apart(*packages)
             baseline = "baseline.json" if version == engine.version else f"releases/{version}.json"
             gate(session, environment.python, engine, baseline, arguments, PYTHONPATH=str(path))
+
+
+def shard_of(count: int) -> str:
+    """CI sets another turn for each commit, so that in time every case runs."""
+    turn = int(os.environ.get("KVCONFORM_TURN", 0))
+    return f"--shard={turn % count + 1}/{count}"
 
 
 def chosen_engines(session: nox.Session) -> tuple[list[Engine], list[str]]:
