@@ -28,6 +28,7 @@ class Executor:
         deadline: Deadline = nullcontext,
     ) -> None:
         self.cases = list(selected.cases.values())
+        self._places = {case.id: place for place, case in enumerate(self.cases)}
         self._config = config
         self._arguments = arguments
         self._files = selected.files
@@ -52,6 +53,7 @@ class Executor:
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None]:
         # pytest would skip the test of a chapter that has no selected case, and count that.
         items[:] = [item for item in items if _case_of(item) or not _is_of_the_suite(item)]
+        items.sort(key=self._place_in_catalog)
         yield
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
@@ -71,6 +73,11 @@ class Executor:
             return (yield)
         finally:
             self._send(self._harness.finish())
+
+    def _place_in_catalog(self, item: pytest.Item) -> int:
+        """The catalog begins with the plainest cases, whose failures are the easiest to read."""
+        case = _case_of(item)
+        return self._places[case.id] if case else -1
 
     def _debug(self, case: Case, finding: Finding) -> None:
         assert self._harness
