@@ -1,4 +1,4 @@
-"""Turns of a conversation, whose window pages and state are freed as soon as they are outdated."""
+"""The `per_conversation` policy: a turn's window pages and state are freed once it is outdated."""
 
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
@@ -14,18 +14,24 @@ from kvref.tree import PrefixTree
 
 
 class CommittedBlockRecord:
-    """The window pages and the state with which a request can resume where another committed.
+    """Lists the window pages and the state needed to resume where a request has committed.
 
-    It pins nothing. Listed pages are evicted after other idle pages, and then drop out of it.
+    A record locks nothing. Its pages are evicted after other idle pages of the same priority, and
+    a page that is evicted no longer counts as listed.
     """
 
     def __init__(self, tree: PrefixTree, groups: Sequence[Group], stored: Match) -> None:
         self._tree = tree
         self._released = False
         self._listed = []
+        """Each group with its listed pages, and the generations that those had when listed."""
         for group, row in zip(groups, stored.table, strict=True):
+            # Permanent blocks, such as all those of full attention, serve later turns too. They
+            # are not listed, so releasing the record leaves them cached.
             stale = group.stale(group.kind.earliest_resume(stored.length))
-            if len(pages := present(row[max(stale.stop, group.permanent_blocks) :])):
+            first = max(stale.stop, group.permanent_blocks)
+            pages = present(row[first:])
+            if len(pages):
                 group.pool.retain(pages)
                 self._listed.append((group, pages, group.pool.generations[pages]))
 
@@ -36,29 +42,35 @@ class CommittedBlockRecord:
         self._released = True
         for group, listed, generations in self._listed:
             pool = group.pool
+            # A page of another generation has left the tree since, and may have other contents.
             pages = listed[pool.generations[listed] == generations]
             pool.retained[pages] -= 1
-            if len(unwanted := pages[(pool.retained[pages] == 0) & (pool.locks[pages] == 0)]):
+            is_unwanted = (pool.retained[pages] == 0) & (pool.locks[pages] == 0)
+            unwanted = pages[is_unwanted]
+            if len(unwanted):
                 self._tree.remove(group, unwanted)
 
 
 @dataclass
 class _Conversation:
     active: Request | None = None
+    """The request of the current turn, from its admission until its prefill ends."""
     records: deque[CommittedBlockRecord] = field(default_factory=deque)
+    """The records of the latest turns, oldest first."""
 
 
 class Conversations:
-    """Tracks each conversation's active turn and its last `max_turns` records."""
+    """Tracks each conversation's active turn and the records of its last `max_turns` turns."""
 
     def __init__(self, max_turns: int, capacity: int, notify: Callable[[Notice], None]) -> None:
-        """Beyond `capacity` conversations, the one that has been silent longest is closed."""
+        """Beyond `capacity` conversations, the one whose last turn began earliest is closed."""
         self._max_turns = max_turns
         self._capacity = capacity
         self._notify = notify
         self._open: OrderedDict[str, _Conversation] = OrderedDict()
 
     def begin_turn(self, name: str, request: Request) -> None:
+        """Make the request the conversation's active turn, unless another is still in prefill."""
         conversation = self._open.setdefault(name, _Conversation())
         if conversation.active:
             message = (
@@ -67,21 +79,29 @@ class Conversations:
             )
             self._notify(Notice("overlap", message))
             return
-        conversation.active, request.conversation = request, name
+        conversation.active = request
+        request.conversation = name
         self._open.move_to_end(name)
         if len(self._open) > self._capacity:
-            self.close(next(iter(self._open)))
+            least_recent = next(iter(self._open))
+            self.close(least_recent)
 
     def end_turn(self, request: Request, record: CommittedBlockRecord | None) -> None:
-        """The active request's prefill has ended, or has been cancelled and left no record."""
-        if (name := request.conversation) is None:
+        """End the request's turn, if it is an active one, and keep its record.
+
+        `record` is `None` if the prefill was cancelled, or left nothing to resume from.
+        """
+        name = request.conversation
+        if name is None:
             return
         conversation = self._open[name]
-        conversation.active = request.conversation = None
+        conversation.active = None
+        request.conversation = None
         if record:
             conversation.records.append(record)
         if len(conversation.records) > self._max_turns:
-            conversation.records.popleft().release()
+            oldest = conversation.records.popleft()
+            oldest.release()
         if not conversation.records:
             del self._open[name]
 
@@ -90,7 +110,10 @@ class Conversations:
             self.close(name)
 
     def close(self, name: str) -> None:
-        conversation = self._open.pop(name, _Conversation())
+        """Release a conversation's records, if it is open. Its active request runs on untracked."""
+        conversation = self._open.pop(name, None)
+        if conversation is None:
+            return
         if conversation.active:
             conversation.active.conversation = None
         for record in conversation.records:

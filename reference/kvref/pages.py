@@ -1,9 +1,9 @@
-"""Who holds each page of one group, and where it lies.
+"""The pool of one group's pages: who holds each page, and where it lies.
 
 A page is *locked* while a request holds it, *idle* while only the prefix tree does, and *free*
-otherwise. Its id never changes, and its *physical block* is its place in memory: the device's come
-first, then each lower tier's. Tables and the tree name page ids, so a page changes place by
-swapping physical blocks with another, and neither has to know.
+otherwise. Its id never changes. Its *physical block* is its place in memory: the device's blocks
+are numbered first, then each lower tier's. Block tables and the tree name pages by id. So a page
+can move, by swapping physical blocks with another page, without a change to any table or node.
 """
 
 from array import array
@@ -20,15 +20,18 @@ from kvref.eviction import Pages as Pages
 PhysicalBlocks = NDArray[np.int32]
 
 NO_PAGE = -1
+"""Marks a hole: a block for which a table has no page."""
 
 
 def present(row: Pages) -> Pages:
-    """The pages in a table row, without its holes."""
+    """Return the pages in a table row, without its holes."""
     pages: Pages = row[row != NO_PAGE]
     return pages
 
 
 class Usage(NamedTuple):
+    """The numbers of locked, idle and free pages in one tier of a pool."""
+
     in_use: int
     cached: int
     free: int
@@ -46,136 +49,182 @@ class Copy(NamedTuple):
 
 
 class CachedPage(NamedTuple):
+    """A reusable page, as `KVCacheManager.cached_pages` lists it."""
+
     physical: int
-    """The physical block in which its contents lie."""
+    """The physical block in which the page's contents lie."""
     tokens: int
-    """How many tokens it is cached for. That is fewer than a block's at the end of a prompt."""
+    """How many tokens the page is cached for. A partly filled block has fewer than a whole one."""
 
 
 class Tier:
-    """The pages that now lie in one range of physical blocks, and are not locked."""
+    """One level of memory (device, host or disk), with the unlocked pages that now lie in it."""
 
     def __init__(self, physical: range, pages: int) -> None:
+        """`pages` is the size of the whole pool, since any of its pages may come to this tier."""
         self.physical = physical
-        self.free = array("q", np.arange(physical.start, physical.stop)[::-1].tobytes())
+        # At first each page lies in the physical block of the same number.
+        descending = np.arange(physical.start, physical.stop)[::-1]
+        self.free = array("q", descending.tobytes())
+        """A stack of the free pages. The last is handed out first."""
         self.idle = EvictionQueue(pages)
         self.below: Tier | None = None
 
     @property
     def available(self) -> int:
+        """How many pages the tier could hand out, if it evicted all its idle ones."""
         return len(self.free) + self.idle.length
 
     def room_below(self) -> "Tier | None":
-        """The next tier that is not all locked."""
+        """Return the nearest lower tier that has a free or idle page, if there is one."""
         below = self.below
         while below and not below.available:
             below = below.below
         return below
 
     def usage(self) -> Usage:
-        return Usage(len(self.physical) - self.available, self.idle.length, len(self.free))
+        locked = len(self.physical) - self.available
+        return Usage(in_use=locked, cached=self.idle.length, free=len(self.free))
 
 
 class PagePool:
+    """The pages of one group, in all tiers. Its arrays are indexed by page id."""
+
     def __init__(self, group: int, tier_sizes: Sequence[int], copies: list[Copy]) -> None:
-        """Each move is appended to `copies`, for the storage to carry out in that order."""
-        self.size, self.total = tier_sizes[0], sum(tier_sizes)
+        """The pool moves no data. It appends to `copies`, for the storage to carry out in order."""
+        self.size = tier_sizes[0]
+        """The number of pages on the device."""
+        self.total = sum(tier_sizes)
+        """The number of pages in all tiers."""
         bounds = [0, *accumulate(tier_sizes)]
-        self.tiers = [Tier(range(*physical), self.total) for physical in pairwise(bounds)]
+        self.tiers = [Tier(range(start, stop), self.total) for start, stop in pairwise(bounds)]
         for upper, lower in pairwise(self.tiers):
             upper.below = lower
         self.device = self.tiers[0]
         self.physical = np.append(np.arange(self.total, dtype=np.int32), np.int32(-1))
-        """By page. The last element is what `NO_PAGE` finds."""
+        """The physical block of each page. An extra last element maps `NO_PAGE` to -1."""
         self.locks = np.zeros(self.total, np.int32)
+        """How many requests hold each page."""
         self.cached = np.zeros(self.total, np.bool_)
+        """Whether each page is in the prefix tree."""
         self.priorities = np.zeros(self.total, np.uint8)
-        """The highest priority of a request that has held each page. The lowest goes first."""
+        """The highest priority of a request that has held each page. The lowest is evicted first.
+        """
         self.retained = np.zeros(self.total, np.int32)
-        """How many conversation records list each page. It goes last among equal priorities."""
+        """How many conversation records list each page.
+
+        Among pages of equal priority, those that a record lists are evicted last.
+        """
         self.generations = np.zeros(self.total, np.int32)
-        """Changes whenever a page leaves the tree. With its number, this is a weak reference."""
+        """A number for each page that changes whenever the page leaves the prefix tree.
+
+        Whoever notes it beside a page id can tell later whether the page still has its contents.
+        """
         self._generation = 0
         self.on_evict: Callable[[Pages], None] = self.withdraw
-        """Must `withdraw` the pages that it is given, and may withdraw others with them."""
-        self._group, self._copies = group, copies
+        """Called with idle pages to evict. It must `withdraw` them, and may withdraw others too."""
+        self._group = group
+        self._copies = copies
 
     @property
     def available(self) -> int:
+        """How many device pages are free or idle."""
         return self.device.available
 
     def allocate(self, count: int) -> Pages:
-        """Locked device pages with no content. The caller has checked that they are `available`."""
+        """Return locked, empty device pages. The caller has checked that they are `available`."""
         pages = self._take(self.device, count)
-        self.locks[pages], self.priorities[pages] = 1, 0
+        self.locks[pages] = 1
+        self.priorities[pages] = 0
         return pages
 
     def duplicate(self, pages: Pages) -> Pages:
+        """Allocate device pages, and queue a copy of these pages' contents into them."""
         fresh = self.allocate(len(pages))
         self._copies.append(Copy(self._group, self.physical[pages], self.physical[fresh]))
         return fresh
 
     def lock(self, pages: Pages) -> None:
+        """Add a lock to each of these distinct pages, none of which may be free."""
         locks = self.locks[pages]
         for tier, idle in self._by_tier(pages[locks == 0]):
             tier.idle.remove(idle)
         self.locks[pages] = locks + 1
 
     def unlock(self, pages: Pages, priority: int = 0) -> None:
-        """Let go of pages, given head first. Those that go idle are evicted tail first."""
+        """Take a lock off each of these pages, which are in the order of their tokens.
+
+        Those that become idle queue for eviction in reverse, so that a prefix loses its end first.
+        """
         if priority:
             self.priorities[pages] = np.maximum(self.priorities[pages], priority)
         locks = self.locks[pages] - 1
         self.locks[pages] = locks
-        if len(unheld := pages[locks == 0]):
+        unheld = pages[locks == 0]
+        if len(unheld):
             self._shelve(unheld[::-1])
 
     def withdraw(self, pages: Pages) -> None:
-        """These pages have left the tree. One that is locked is freed when it is unlocked."""
+        """Free pages that have left the prefix tree. A locked one is freed once it is unlocked."""
         self.cached[pages] = False
-        self.generations[pages] = self._generation = (self._generation + 1) % 2**31
+        self._generation = (self._generation + 1) % 2**31
+        self.generations[pages] = self._generation
         self.retained[pages] = 0
         for tier, idle in self._by_tier(pages[self.locks[pages] == 0]):
             tier.idle.remove(idle)
             tier.free.frombytes(idle.tobytes())
 
     def retain(self, pages: Pages) -> None:
-        self.lock(pages)  # So that the idle ones queue again, at their new rank.
+        """Note that one more conversation record lists these pages, which delays their eviction."""
+        # Locking and unlocking makes the idle pages queue again, at their new rank.
+        self.lock(pages)
         self.retained[pages] += 1
         self.unlock(pages)
 
     def merge(self, idle: Pages, duplicates: Pages) -> None:
-        """Trade the only locks on `duplicates` for locks on the idle pages with the same content.
+        """Trade the only locks on `duplicates` for locks on the idle pages with the same contents.
 
-        The idle pages take the duplicates' places, so the holder's slots do not change.
+        The idle pages take the duplicates' physical blocks, so the holder's slots do not change.
         """
-        for tier, here in self._by_tier(idle):
-            tier.idle.remove(here)
-        self.locks[idle], self.locks[duplicates] = 1, 0
+        for tier, in_tier in self._by_tier(idle):
+            tier.idle.remove(in_tier)
+        self.locks[idle] = 1
+        self.locks[duplicates] = 0
         self._swap(idle, duplicates)
         self._shelve(duplicates[::-1])
 
     def off_device(self, pages: Pages) -> Pages:
+        """Return those of the pages that lie in a lower tier."""
         return pages.compress(self.physical[pages] >= self.size)
 
     def move(self, pages: Pages, tier: Tier) -> None:
-        """Bring pages that are in no queue to a tier that has that many `available`."""
-        self._shelve(self._trade_places(pages, tier))
+        """Move pages that are in no eviction queue to a tier that has that many `available`."""
+        vacated = self._trade_places(pages, tier)
+        self._shelve(vacated)
 
     def leave_in(self, tier: Tier, pages: Pages) -> Pages:
-        """Send pages that only the caller holds to a tier. It gets new ones in their place."""
-        heirs = self._trade_places(pages, tier)
-        self.locks[heirs], self.priorities[heirs] = 1, 0
+        """Move pages that only the caller holds to a tier, and unlock them there.
+
+        Returns new locked pages in the old physical blocks, which still have the same contents.
+        """
+        replacements = self._trade_places(pages, tier)
+        self.locks[replacements] = 1
+        self.priorities[replacements] = 0
         self.unlock(pages)
-        return heirs
+        return replacements
 
     def _trade_places(self, pages: Pages, tier: Tier) -> Pages:
+        """Move pages to a tier, by swapping physical blocks with as many free pages there.
+
+        Returns those other pages. They now lie where `pages` did, and are in no free list.
+        """
         vacant = self._take(tier, len(pages))
         self._copies.append(Copy(self._group, self.physical[pages], self.physical[vacant]))
         self._swap(pages, vacant)
         return vacant
 
     def _take(self, tier: Tier, count: int) -> Pages:
+        """Pop this many pages off the tier's free list, evicting first if it has too few."""
         self._make_room(tier, count)
         keep = len(tier.free) - count
         pages = np.frombuffer(tier.free[keep:], np.int64)[::-1]
@@ -183,14 +232,20 @@ class PagePool:
         return pages
 
     def _make_room(self, tier: Tier, count: int) -> None:
-        """Victims move to a lower tier. If none has room, they go."""
-        while (short := count - len(tier.free)) > 0:
-            victims, below = tier.idle.peek(short), tier.room_below()
+        """Evict idle pages from the tier until it has `count` free ones.
+
+        Victims move to the nearest lower tier that has room. If none has, they leave the cache.
+        """
+        while len(tier.free) < count:
+            shortfall = count - len(tier.free)
+            victims = tier.idle.peek(shortfall)
+            below = tier.room_below()
             if below is None:
                 self.on_evict(victims)
             elif not below.free:
-                # What the tier below drops may take these victims with it, so look again after.
-                self._make_room(below, min(short, below.available))
+                # A page that the lower tier evicts takes the rest of its prefix out of the cache.
+                # That may include these victims, so the next round chooses them afresh.
+                self._make_room(below, min(shortfall, below.available))
             else:
                 victims = victims[: len(below.free)]
                 tier.idle.remove(victims)
@@ -198,21 +253,29 @@ class PagePool:
                 self._shelve(victims)
 
     def _shelve(self, pages: Pages) -> None:
-        """Put unlocked pages in line for eviction, or among the free ones."""
-        for tier, here in self._by_tier(pages):
-            if len(idle := here[cached := self.cached[here]]):
-                tier.idle.push(idle, ranks=2 * self.priorities[idle] + (self.retained[idle] > 0))
-            if len(idle) < len(here):
-                tier.free.frombytes(here[~cached].tobytes())
+        """Put unlocked pages in their tier's eviction queue if cached, or else in its free list."""
+        for tier, in_tier in self._by_tier(pages):
+            is_cached = self.cached[in_tier]
+            idle = in_tier[is_cached]
+            if len(idle):
+                # Each priority has two ranks. The higher is for pages that a record lists.
+                is_retained = self.retained[idle] > 0
+                ranks = 2 * self.priorities[idle] + is_retained.view(np.uint8)
+                tier.idle.push(idle, ranks=ranks)
+            if len(idle) < len(in_tier):
+                tier.free.frombytes(in_tier[~is_cached].tobytes())
 
     def _swap(self, ours: Pages, theirs: Pages) -> None:
+        """Exchange the physical blocks of two lists of pages. No contents are copied."""
         self.physical[ours], self.physical[theirs] = self.physical[theirs], self.physical[ours]
 
     def _by_tier(self, pages: Pages) -> list[tuple[Tier, Pages]]:
+        """Return each tier with those of the pages that lie in it, in the order given."""
         if self.device.below is None:
             return [(self.device, pages)]
         physical = self.physical[pages]
-        return [
-            (tier, pages[(tier.physical.start <= physical) & (physical < tier.physical.stop)])
-            for tier in self.tiers
-        ]
+        by_tier = []
+        for tier in self.tiers:
+            is_in_tier = (tier.physical.start <= physical) & (physical < tier.physical.stop)
+            by_tier.append((tier, pages[is_in_tier]))
+        return by_tier

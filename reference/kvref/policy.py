@@ -11,15 +11,24 @@ from kvref.pages import Pages
 from kvref.request import Request
 
 _WINDOWS_PER_SPARED = 32
+"""Of this many consecutive windows of stale blocks, the last is not expendable."""
 
 
 class CommitPolicy:
+    """Applies `block_reuse_config.policy`.
+
+    `all_reusable` commits every block, so that a hit can end anywhere. `per_request` and
+    `per_conversation` commit only at certain points, such as the end of the prompt, and keep only
+    the window pages and the state that are needed to resume there: a *minimum snapshot*.
+    """
+
     def __init__(
         self, config: KvCacheConfig, groups: Sequence[Group], notify: Callable[[Notice], None]
     ) -> None:
         has_state = any(group.kind.is_recurrent for group in groups)
         self._frees_blocks = any(group.frees_blocks for group in groups)
-        self.name = (reuse := config.block_reuse_config).policy
+        self.name = config.block_reuse_config.policy
+        """The policy in effect, which for a recurrent model may not be the configured one."""
         self._reuse = config.enable_block_reuse
         self._tokens_per_block = config.tokens_per_block
         self._snapshots = config.mamba_state_config if has_state else None
@@ -29,42 +38,60 @@ class CommitPolicy:
             notify(Notice("policy", f"policy all_reusable acts as per_request: {why}"))
         self.min_snapshot = self._reuse and self.name != "all_reusable"
         """Whether a commit keeps only what is needed to resume at its end."""
-        self.rewind = 0 if self.min_snapshot else reuse.swa_endpoint_rewind_tokens
+        rewind = config.block_reuse_config.swa_endpoint_rewind_tokens
+        self.rewind = 0 if self.min_snapshot else rewind
+        """How many tokens before a prompt's end the next turn may resume, or 0 if that is unset."""
 
     def commit_points(self, prompt_length: int, branch: int) -> list[int]:
-        """`branch` is where the prompt leaves the tokens that the cache knows."""
+        """Return the positions, ascending, at which a prompt's minimum snapshots are taken.
+
+        `branch` is the position at which the prompt branches off from the cached prefixes.
+        """
         if not self.min_snapshot:
             return []
-        if (snapshots := self._snapshots) is None:
+        snapshots = self._snapshots
+        if snapshots is None:
             return [prompt_length]
-        points = {*snapshots.additional_snapshot_offsets_from_start}
-        points |= {prompt_length - back for back in snapshots.additional_snapshot_offsets_from_end}
-        if interval := snapshots.periodic_snapshot_interval:
+        points = set(snapshots.additional_snapshot_offsets_from_start)
+        for offset in snapshots.additional_snapshot_offsets_from_end:
+            points.add(prompt_length - offset)
+        interval = snapshots.periodic_snapshot_interval
+        if interval:
             points.update(range(interval, prompt_length + 1, interval))
         if snapshots.enable_branch_snapshot:
             points.add(branch)
         return sorted(point for point in points if 0 < point <= prompt_length)
 
     def commit_end(self, request: Request, *, closing: bool) -> int:
-        """How many of the request's tokens should be reusable by now."""
-        history = request.settled
+        """Return how many of the request's tokens to commit now, or 0 if no commit is due.
+
+        `closing` says that the request is being released or forked.
+        """
+        settled = request.settled
         if not self._reuse:
             return 0
         if self.min_snapshot:
-            return history if history in request.commit_points else 0
-        if closing or history == request.prompt_length:
-            return history
-        # A reply waits for the release, unless a window would leave its pages behind before then.
-        if history > request.prompt_length and not self._frees_blocks:
+            return settled if settled in request.commit_points else 0
+        if closing or settled == request.prompt_length:
+            return settled
+        # Generated tokens are committed at release, unless a window would drop their pages sooner.
+        if settled > request.prompt_length and not self._frees_blocks:
             return 0
-        return history - history % self._tokens_per_block
+        return settled - settled % self._tokens_per_block
 
     def expendable(self, request: Request, group: Group) -> Pages:
-        """The stale blocks that no hit is likely to need. A next turn resumes within `rewind` of
-        the prompt's end. A few windows before that are spared too, or else a prefix would be
-        useless as soon as it lost its tail."""
-        position = max(0, min(request.settled, request.prompt_length - self.rewind))
-        window = blocks_for(position + 1 - group.kind.unread(position).stop, self._tokens_per_block)
+        """Return the indices of the request's stale blocks that no hit is likely to need.
+
+        The next turn is expected to resume within `rewind` tokens of the prompt's end, so only
+        blocks that are stale before then qualify. Among those, a whole window is spared at
+        intervals. Otherwise a cached prefix would be useless as soon as it lost its end.
+        """
+        earliest_resume = request.prompt_length - self.rewind
+        position = max(0, min(request.settled, earliest_resume))
+        window_tokens = position + 1 - group.kind.unread(position).stop
+        window_blocks = blocks_for(window_tokens, self._tokens_per_block)
         stale = group.stale(position)
         blocks = np.arange(stale.start, stale.stop)
-        return blocks.compress((blocks // window + 1) % _WINDOWS_PER_SPARED != 0)
+        window_numbers = blocks // window_blocks + 1
+        is_expendable = window_numbers % _WINDOWS_PER_SPARED != 0
+        return blocks.compress(is_expendable)

@@ -12,23 +12,30 @@ RequestId = Hashable
 
 @dataclass(slots=True, eq=False)
 class Request:
-    """Always `committed <= history <= reserved <= len(tokens)`."""
+    """A request's tokens and pages, and how far it has got with them.
+
+    A token is first reserved, then computed, and then committed to the prefix tree. So it always
+    holds that `committed <= history <= reserved <= len(tokens)`.
+    """
 
     id: RequestId
     tokens: TokenArray
-    """The prompt, then what has been generated."""
+    """The prompt, followed by the generated tokens and any drafts."""
     prompt_length: int
     scope: ReuseScope
     shared_scope: SharedScope
-    """What the hashes of its blocks begin with."""
+    """The scope as other processes know it. The chain of block hashes starts from it."""
     media: tuple[Media, ...]
     expected_prompt_length: int
-    """Blocks allocated from this position on count as generation, not as misses."""
+    """In the statistics, blocks allocated from this position on are generation, not misses."""
     prefill_only: bool
+    """Whether the engine has promised that the request ends with its prompt."""
     max_length: int
     priority: int
+    """From 0 to 100. The pages of requests with a lower priority are evicted first."""
     table: BlockTable = field(init=False)
     symbols: dict[int, int] = field(default_factory=dict)
+    """For each position at which media begins, the number that stands for it in the prefix tree."""
     committed: int = 0
     """How many tokens have been offered to the prefix tree."""
     history: int = 0
@@ -38,18 +45,24 @@ class Request:
     external: int = 0
     """How many tokens after `history` the connector has yet to load."""
     drafts: int = 0
-    """How many of the last tokens may yet be rejected."""
+    """How many of the last tokens are drafts, which may yet be rejected."""
     resident: bool = True
-    """False while some of its pages may lie in a lower tier."""
+    """Whether all the request's pages are known to be on the device, and none in a lower tier."""
     borrowed: int | None = None
-    """The block in which a hit or a fork ended, while it is shared and must not be written to."""
+    """The index of a partly filled block that the request shares after a hit or a fork, if any.
+
+    The request must copy that block, or take it over, before it writes to it.
+    """
     commit_points: Sequence[int] = ()
     """The positions, ascending, at which a step must end so that a snapshot can be taken."""
     conversation: str | None = None
-    """The conversation whose active turn this is."""
+    """The id of the conversation whose active turn this request is, if any."""
     pending: list[tuple[int, dict[str, int]]] = field(default_factory=list)
+    """Statistics not yet published, each with the `history` that the request must reach first."""
     totals: dict[str, int] = field(default_factory=dict)
+    """The request's published statistics, by the names of the fields of `Stats`."""
     _hashes: list[int] = field(default_factory=list)
+    """The hashes of the leading whole blocks, as far as `block_hashes` has computed them."""
 
     @property
     def settled(self) -> int:
@@ -61,6 +74,7 @@ class Request:
             raise InvalidRequestError(f"request {self.id!r} has a step or a load under way")
 
     def check_can_generate(self, count: int) -> None:
+        """Raise unless `count` generated or draft tokens may be added to the request now."""
         if self.reserved < self.prompt_length or self.drafts:
             raise InvalidRequestError(f"request {self.id!r} has a prompt or drafts to finish")
         if self.prefill_only:
@@ -68,26 +82,37 @@ class Request:
         self.check_length(len(self.tokens) + count)
 
     def check_length(self, length: int) -> None:
-        if length > (limit := self.max_length):
+        limit = self.max_length
+        if length > limit:
             raise RequestTooLongError(
                 f"request {self.id!r} would have {length} tokens, and max_seq_len is {limit}"
             )
 
     def block_hashes(self, length: int, size: int, first: int = 0) -> list[int]:
-        """A chained hash for each block from `first` on, whole or partial, of `length` tokens."""
-        hashes, tail = self._hashes, list[int]()
-        for start in range(min(len(hashes), length // size) * size, length, size):
+        """Return the chained hashes of the first `length` tokens, from block `first` on.
+
+        Blocks have `size` tokens, and the last may be partly filled. The hashes of whole blocks
+        are remembered, so `length` must not reach into drafts.
+        """
+        hashes = self._hashes
+        whole_blocks = length // size
+        hashed_blocks = min(len(hashes), whole_blocks)
+        tail_hash = []
+        for start in range(hashed_blocks * size, length, size):
             tokens = self.tokens[start : min(start + size, length)]
             parent = hashes[start // size - 1] if start else self.shared_scope
             digest = block_hash(parent, tokens, start, self.media)
-            (hashes if len(tokens) == size else tail).append(digest)
-        return hashes[first : length // size] + tail
+            if len(tokens) == size:
+                hashes.append(digest)
+            else:
+                tail_hash.append(digest)
+        return hashes[first:whole_blocks] + tail_hash
 
     def move_to(self, shared_scope: SharedScope) -> None:
-        """Its adapter may have another name now, so its blocks are hashed again."""
+        """Replace the shared scope, as new weights may rename an adapter, and forget old hashes."""
         self.shared_scope = shared_scope
         self._hashes = []
 
     def key(self, length: int, start: int = 0) -> memoryview:
-        """What the prefix tree compares for the tokens at `[start, length)`."""
+        """Return the prefix tree's key for the tokens at `[start, length)`. It must not be kept."""
         return encode(self.tokens, length, self.symbols, start)

@@ -1,4 +1,4 @@
-"""Counts of blocks and snapshots. They stay pending until their step has really run."""
+"""Counts of reused and allocated blocks, and of hits on snapshots of recurrent state."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -10,20 +10,23 @@ from kvref.request import Request
 
 @dataclass(frozen=True)
 class Stats:
-    """Blocks are counted in each attention group, and summed."""
+    """The counts for one request or one iteration. Blocks are summed over the attention groups.
+
+    The `snapshot_` counts stay 0 unless the model has recurrent layers.
+    """
 
     full_reused_blocks: int = 0
     partial_reused_blocks: int = 0
     missed_blocks: int = 0
-    """Allocated for a prompt's tokens."""
+    """Blocks allocated for a prompt's tokens."""
     gen_alloc_blocks: int = 0
-    """Allocated for generated tokens."""
+    """Blocks allocated for generated tokens."""
     copied_blocks: int = 0
-    """Allocated for a private copy of a partly matched block."""
+    """Blocks allocated for a private copy of a partly matched block."""
     snapshot_hits: int = 0
     snapshot_misses: int = 0
     snapshot_aligned_hits: int = 0
-    """The hits that end on a block boundary."""
+    """The snapshot hits that end on a block boundary."""
     snapshot_reused_tokens: int = 0
     snapshot_unreused_tokens: int = 0
 
@@ -41,7 +44,10 @@ class Stats:
 
 
 class StatsBook:
-    """A request's pending counts each wait for its history to pass a position."""
+    """Collects the counts, and publishes each only once its step has run.
+
+    Until then a count is in its request's `pending` list, so that a reverted step counts nothing.
+    """
 
     def __init__(self, groups: Sequence[Group]) -> None:
         self._tokens_per_block = groups[0].tokens_per_block
@@ -50,40 +56,55 @@ class StatsBook:
         self._iteration: Counter[str] = Counter()
 
     def looked_up(self, request: Request) -> None:
+        """Count the hit that the request has just been given, in place of any pending counts."""
         hit = request.history
-        whole, offset = divmod(hit, self._tokens_per_block)
-        counts = {
-            "full_reused_blocks": sum(whole - len(group.stale(hit)) for group in self._attention),
-            "partial_reused_blocks": len(self._attention) * bool(offset),
-        }
+        whole_blocks, offset = divmod(hit, self._tokens_per_block)
+        full_reused = sum(whole_blocks - len(group.stale(hit)) for group in self._attention)
+        partial_reused = len(self._attention) if offset else 0
+        counts = {"full_reused_blocks": full_reused, "partial_reused_blocks": partial_reused}
         if self._has_state:
-            counts["snapshot_hits" if hit else "snapshot_misses"] = 1
-            counts["snapshot_aligned_hits"] = int(hit > 0 and not offset)
+            if hit:
+                counts["snapshot_hits"] = 1
+            else:
+                counts["snapshot_misses"] = 1
+            is_aligned_hit = hit > 0 and offset == 0
+            counts["snapshot_aligned_hits"] = 1 if is_aligned_hit else 0
             counts["snapshot_reused_tokens"] = hit
             counts["snapshot_unreused_tokens"] = len(request.tokens) - hit
         request.pending = [(hit, counts)]
 
     def copied(self, request: Request) -> None:
-        """The copy stays if its step is reverted, and so does its count."""
+        """Count the copy of a partly matched block. Like the copy, the count survives a revert."""
         request.pending.append((request.history, {"copied_blocks": len(self._attention)}))
 
     def allocated(self, request: Request, start: int, stop: int, pages: Sequence[int]) -> None:
-        """`pages` are the new ones of each group, for the tokens at `[start, stop)`."""
-        if blocks := sum(pages[group.index] for group in self._attention):
+        """Count new pages for the tokens at `[start, stop)`. `pages` has a number by group."""
+        blocks = sum(pages[group.index] for group in self._attention)
+        if blocks:
             name = "missed_blocks" if start < request.expected_prompt_length else "gen_alloc_blocks"
             request.pending.append((stop, {name: blocks}))
 
     def publish(self, request: Request) -> None:
-        """A step of the request has run."""
-        pending, totals = request.pending, request.totals
-        while pending and pending[0][0] <= request.history:
-            for name, count in pending.pop(0)[1].items():
-                totals[name] = totals.get(name, 0) + count
+        """Add the pending counts of steps that have run to the request's and iteration's totals."""
+        while request.pending:
+            position, counts = request.pending[0]
+            if position > request.history:
+                break
+            del request.pending[0]
+            for name, count in counts.items():
+                request.totals[name] = request.totals.get(name, 0) + count
                 self._iteration[name] += count
 
     def revert(self, request: Request) -> None:
-        request.pending = [entry for entry in request.pending if entry[0] <= request.reserved]
+        """Drop the pending counts for positions that the request no longer has reserved."""
+        request.pending = [
+            (position, counts)
+            for position, counts in request.pending
+            if position <= request.reserved
+        ]
 
     def take_iteration(self) -> Stats:
-        counts, self._iteration = self._iteration, Counter()
+        """Return the counts that were published since the last call, and start again from 0."""
+        counts = self._iteration
+        self._iteration = Counter()
         return Stats(**counts)

@@ -1,4 +1,4 @@
-"""The pages that one request holds."""
+"""The block table of one request: the pages that it holds."""
 
 from collections.abc import Iterable, Sequence
 
@@ -11,89 +11,119 @@ from kvref.pages import NO_PAGE, Pages, present
 
 
 class BlockTable:
-    """A page by group and block, or `NO_PAGE`. The table holds one lock on each page in it."""
+    """Holds one lock on each page in it, and releases that lock when the page leaves it.
+
+    A *cell* is the entry for one group and one block. Several methods pass around views of cells,
+    so that writing to a view changes the table.
+    """
 
     def __init__(self, groups: Sequence[Group], hit: Match, priority: int) -> None:
+        """Start with the pages of a hit, and lock those that the request will still read."""
         self._priority = priority
         self._groups = groups
         self._tokens_per_block = groups[0].tokens_per_block
         self.pages = hit.table.copy()
+        """The page for each group and block, or `NO_PAGE`. It may have spare columns at the end."""
         self.extent: int = hit.table.shape[1]
-        """No block from this one on has had a page."""
+        """The number of blocks in use. All cells from this block on are empty."""
         self.drafted = range(0)
-        """The positions that each have a state page of their own, as any may be the last kept."""
+        """The positions of a speculative step that each have a page for their recurrent state."""
         self._draft_pages = self.pages[:, :0]
+        """The state page for each group and each position in `drafted`, or `NO_PAGE`."""
         self._slid = [0] * len(groups)
+        """For each group, the block before which `slide` has dropped the stale pages."""
         for group, row in self.rows():
-            if stale := group.stale(hit.length):
+            stale = group.stale(hit.length)
+            if stale:
                 row[stale.start : stale.stop] = NO_PAGE
             if hit.length:
-                group.pool.lock(present(row) if stale else row)
+                # A hit has no holes other than its stale blocks.
+                needed = present(row) if stale else row
+                group.pool.lock(needed)
 
     def rows(self) -> list[tuple[Group, Pages]]:
+        """Return each group with a view of its row of the table."""
         return [(group, self.pages[group.index]) for group in self._groups]
 
     def up_to(self, length: int) -> Pages:
-        """A view of the blocks of the first `length` tokens."""
+        """Return a view of the blocks of the first `length` tokens, widening the array to fit."""
         blocks = blocks_for(length, self._tokens_per_block)
         self._widen(blocks)
         return self.pages[:, :blocks]
 
     def vacancies(self, length: int, *, loading: bool) -> list[tuple[Group, Pages]]:
-        """Views of the cells that need a page if the request is to have `length` tokens."""
+        """Return views of the cells that need a page if the request is to have `length` tokens."""
         self._widen(blocks_for(length, self._tokens_per_block))
-        for_drafts = [(g, cells[len(present(cells)) :]) for g, cells in self._states(0, length)]
-        return for_drafts + [
-            (group, self.pages[group.index, run.start : run.stop])
-            for group in self._groups
-            for run in group.new_blocks(self.extent, length, loading=loading)
-            if run
-        ]
+        vacant = []
+        for group, cells in self._states(0, length):
+            # Drafted positions get their pages in order, so the empty cells are the last ones.
+            filled = len(present(cells))
+            vacant.append((group, cells[filled:]))
+        for group in self._groups:
+            for run in group.new_blocks(self.extent, length, loading=loading):
+                if run:
+                    vacant.append((group, self.pages[group.index, run.start : run.stop]))
+        return vacant
 
     def grow(self, length: int, vacancies: Iterable[tuple[Group, Pages]]) -> None:
+        """Put new pages in the cells that `vacancies` returned. The caller has checked for room."""
         for group, cells in vacancies:
             cells[:] = group.pool.allocate(len(cells))
         self.extent = max(self.extent, blocks_for(length, self._tokens_per_block))
 
     def append(self, column: Pages) -> None:
-        """Add a block, with a page of each group."""
+        """Add a block at the end, given as one page for each group that is locked already."""
         self._widen(self.extent + 1)
         self.pages[: len(column), self.extent] = column
         self.extent += 1
 
     def expect_drafts(self, positions: range) -> None:
-        """A state cannot be rewound, so the step stores one after each of these positions."""
+        """Prepare to store a recurrent state after each of these positions, if the model has any.
+
+        A state cannot be rewound, and any of the positions may be the last that is accepted.
+        """
         if any(group.kind.is_recurrent for group in self._groups):
             self.drafted = positions
             self._draft_pages = np.full((len(self._groups), len(positions)), NO_PAGE, np.int64)
 
     def keep_state(self, position: int, length: int) -> None:
-        """The state after this drafted position goes on, as that of the first `length` tokens."""
-        for group, kept in self._states(position, position + 1):
-            cell = self.up_to(length)[group.index, -1:]
-            cell[:], kept[:] = kept.copy(), cell.copy()
+        """Make the state after a drafted position that of the request's first `length` tokens.
+
+        The state that it replaces is unlocked, and so are those of the other drafted positions.
+        """
+        for group, draft_cell in self._states(position, position + 1):
+            last_cell = self.up_to(length)[group.index, -1:]
+            # After this swap, the loop below unlocks the old state along with the rejected ones.
+            old_state = last_cell.copy()
+            last_cell[:] = draft_cell
+            draft_cell[:] = old_state
         for group, cells in self._states(0, self.drafted.stop):
             self._vacate(group, cells)
         self.drafted = range(0)
 
     def drop(self, group: Group, blocks: range) -> None:
+        """Unlock the group's pages for these blocks, and leave holes in their place."""
         if blocks:
             self._vacate(group, self.pages[group.index, blocks.start : blocks.stop])
 
     def slide(self, group: Group, position: int) -> None:
-        """Let go of the blocks that have gone stale since the last call."""
+        """Drop the blocks that no token from `position` on reads, and no earlier call dropped."""
         stale = group.stale(position)
-        self.drop(group, range(max(stale.start, self._slid[group.index]), stale.stop))
+        first = max(stale.start, self._slid[group.index])
+        self.drop(group, range(first, stale.stop))
         self._slid[group.index] = stale.stop
 
     def drop_expendable(self, group: Group, blocks: Pages) -> None:
-        """They are evicted first, unless an earlier holder has given them its priority."""
+        """Drop these blocks without giving their pages the request's priority.
+
+        The pages are then evicted first, unless an earlier holder has raised their priority.
+        """
         row = self.pages[group.index]
         group.pool.unlock(present(row[blocks]), priority=0)
         row[blocks] = NO_PAGE
 
     def truncate(self, length: int) -> None:
-        """Let go of every block after those of the first `length` tokens."""
+        """Unlock every page after those of the first `length` tokens, drafted states included."""
         surplus = range(blocks_for(length, self._tokens_per_block), self.extent)
         self.extent = min(self.extent, surplus.start)
         for group in self._groups:
@@ -102,34 +132,46 @@ class BlockTable:
             self._vacate(group, cells)
 
     def offload(self) -> None:
-        """Move the pages that nobody else holds to the first lower tiers that have room."""
+        """Move the device pages that no other request holds to the first lower tiers with room."""
         for group, row in self.rows():
-            pool, pages = group.pool, present(row)
-            pages = pages[(pool.locks[pages] == 1) & (pool.physical[pages] < pool.size)]
+            pool = group.pool
+            held = present(row)
+            is_held_alone = pool.locks[held] == 1
+            is_on_device = pool.physical[held] < pool.size
+            remaining = held[is_held_alone & is_on_device]
             for tier in pool.tiers[1:]:
-                pages, leaving = pages[tier.available :], pages[: tier.available]
+                room = tier.available
+                leaving = remaining[:room]
+                remaining = remaining[room:]
                 if len(leaving):
                     pool.move(leaving, tier)
 
     def onboard(self) -> None:
+        """Bring all the table's pages to the device. The caller has checked that there is room."""
         for group, pages in zip(self._groups, self.off_device(), strict=True):
             if len(pages):
                 group.pool.move(pages, group.pool.device)
 
     def off_device(self) -> list[Pages]:
+        """Return, for each group, the table's pages that lie in a lower tier."""
         return [group.pool.off_device(present(row)) for group, row in self.rows()]
 
     def slots(self, group: Group, start: int, stop: int) -> NDArray[np.int64]:
-        """The slot of each position in `[start, stop)`; negative where there is no page."""
-        first, offset = divmod(start, self._tokens_per_block)
-        slots = group.slots(self.up_to(stop)[group.index, first:])[offset : offset + stop - start]
-        for owner, cells in self._states(start, stop):
-            if owner is group:
+        """Return the slot of each position in `[start, stop)`; negative where there is no page."""
+        first_block, offset = divmod(start, self._tokens_per_block)
+        pages = self.up_to(stop)[group.index, first_block:]
+        slots = group.slots(pages)[offset : offset + stop - start]
+        # Drafted positions come last. A state page has one slot, numbered as its physical block.
+        for state_group, cells in self._states(start, stop):
+            if state_group is group:
                 slots[-len(cells) :] = group.pool.physical[cells]
         return slots
 
     def _states(self, start: int, stop: int) -> list[tuple[Group, Pages]]:
-        """Views of the cells of the drafted positions in `[start, stop)`, if there are any."""
+        """Return each recurrent group with a view of its drafted states in `[start, stop)`.
+
+        The list is empty if nothing is drafted, or if the range ends before the drafts begin.
+        """
         first = self.drafted.start
         if not self.drafted or stop <= max(start, first):
             return []
@@ -137,12 +179,17 @@ class BlockTable:
         return [(group, cells[group.index]) for group in self._groups if group.kind.is_recurrent]
 
     def _vacate(self, group: Group, cells: Pages) -> None:
-        if len(pages := present(cells)):
+        """Unlock the pages in this view of cells, and empty the cells."""
+        pages = present(cells)
+        if len(pages):
             group.pool.unlock(pages, self._priority)
             cells[:] = NO_PAGE
 
     def _widen(self, blocks: int) -> None:
-        if (have := self.pages.shape[1]) < blocks:
+        """Make `pages` at least this many blocks wide. If it grows, older views of it go stale."""
+        width = self.pages.shape[1]
+        if width < blocks:
             wider = np.empty((len(self._groups), 2 * blocks), np.int64)
-            wider[:, :have], wider[:, have:] = self.pages, NO_PAGE
+            wider[:, :width] = self.pages
+            wider[:, width:] = NO_PAGE
             self.pages = wider
