@@ -20,11 +20,11 @@ Tokens: TypeAlias = Iterable[int] | NDArray[np.integer[Any]]
 
 TOKEN_BYTES = 4
 TOKEN_LIMIT = 2**31
-"""Token ids lie below this. The numbers from here up stand for media."""
+"""Token ids lie below this. In a key, the numbers from here up are symbols for media."""
 
 
 class ReuseScope(NamedTuple):
-    """Requests share KV only if their scopes are equal. `None` differs from 0."""
+    """A LoRA id and a cache salt. Requests share KV only if both are equal, and `None` is not 0."""
 
     lora_id: int | None = None
     salt: int | str | None = None
@@ -42,7 +42,7 @@ class SharedScope(NamedTuple):
 
 @dataclass(frozen=True)
 class Media:
-    """Content, named by its digest, that stands behind the placeholders at `[start, stop)`."""
+    """An image or the like, named by its digest, for the placeholder tokens at `[start, stop)`."""
 
     start: int
     stop: int
@@ -58,14 +58,17 @@ class Media:
             )
 
 
-# What reaches a key is rebuilt from plain ints, strings and bytes. Other types may be equal though
-# they mean different things, as True and 1 are, or print alike though they differ, as tensors do.
+# The functions below rebuild a caller's values from plain ints, strings and bytes, before those
+# reach a key or a hash. Values of other types may be equal though they mean different things, as
+# True and 1 are, or may print alike though they differ, as tensors do.
 
 
 def key_part(what: str, value: object) -> int | str | None:
+    """Return a salt or an adapter's name as a plain value. `what` names it in an error."""
     if value is None:
         return None
     if isinstance(value, str):
+        # Unlike `str(value)`, this ignores the `__str__` of a subclass, such as an enum.
         return str.__str__(value)
     if isinstance(value, Integral):
         return integer(what, value)
@@ -88,20 +91,24 @@ def checked_media(media: Iterable[Media]) -> tuple[Media, ...]:
     for item in media:
         if not isinstance(item, Media):
             raise InvalidRequestError(f"media must be a list of Media, and has {item!r}")
-        items.append(Media(int(item.start), int(item.stop), memoryview(item.digest).tobytes()))
+        plain_digest = memoryview(item.digest).tobytes()
+        items.append(Media(int(item.start), int(item.stop), plain_digest))
     return tuple(items)
 
 
 def token_array(tokens: Tokens) -> TokenArray:
-    """A checked copy of a caller's tokens."""
+    """Return a copy of a caller's tokens, or raise unless all are integers in `[0, 2**31)`."""
     ids = array("I")
     try:
         given = np.asarray(tokens) if isinstance(tokens, array) else tokens
         if isinstance(given, np.ndarray) and given.ndim == 1 and given.dtype.kind in "iu":
-            ids.frombytes(np.ascontiguousarray(given, np.uint32).view(np.uint8).data)
+            # This cast wraps around in silence, so the range is checked on `given`, not on `ids`.
+            as_uint32 = np.ascontiguousarray(given, np.uint32)
+            ids.frombytes(as_uint32.view(np.uint8).data)
             if ids and given.min() < 0:
                 raise OverflowError("one is negative")
         else:
+            # `fromlist` itself raises for what is no integer, is negative or exceeds 32 bits.
             ids.fromlist(given if isinstance(given, list) else list(given))
             given = np.frombuffer(ids, np.uint32)
         if ids and given.item(given.argmax()) >= TOKEN_LIMIT:
@@ -112,9 +119,15 @@ def token_array(tokens: Tokens) -> TokenArray:
 
 
 def encode(tokens: TokenArray, stop: int, symbols: Mapping[int, int], start: int = 0) -> memoryview:
-    """What the prefix tree compares: these tokens, with a symbol where media begins."""
-    # No caller may keep the result: `tokens` cannot grow while there is a view of it.
-    key = memoryview(tokens[start:stop]) if symbols else memoryview(tokens)[start:stop]
+    """Return the prefix tree's key for the tokens at `[start, stop)`, as bytes.
+
+    At each position in `symbols`, where media begins, the symbol replaces the token.
+    No caller may keep the result, because `tokens` cannot grow while there is a view of it.
+    """
+    if not symbols:
+        return memoryview(tokens)[start:stop].cast("B")
+    # Slicing the array copies it, so the caller's tokens are not overwritten.
+    key = memoryview(tokens[start:stop])
     for position, symbol in symbols.items():
         if start <= position < stop:
             key[position - start] = symbol
@@ -122,12 +135,14 @@ def encode(tokens: TokenArray, stop: int, symbols: Mapping[int, int], start: int
 
 
 class MediaSymbols:
-    """Numbers each piece of media, so that the tree compares media exactly, as it does tokens.
+    """Gives each piece of media a number, its *symbol*, which the prefix tree compares as a token.
 
-    A number is never given out twice. So forgetting an old one costs hits and never causes one.
+    Beyond `capacity` symbols, the least recently used is forgotten. No number is given out twice,
+    so forgetting one can lose a hit, but can never cause a wrong one.
     """
 
     _NEVER_CACHED = TOKEN_LIMIT
+    """Stands for unknown media in a probe. No key in the tree contains it."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
@@ -135,21 +150,29 @@ class MediaSymbols:
         self._unused = count(self._NEVER_CACHED + 1)
 
     def find(self, tokens: TokenArray, media: Iterable[Media]) -> dict[int, int]:
-        """The symbol at each position where media begins, changing nothing."""
+        """Return the symbol for each position at which media begins, without adding any."""
         names = self._names(tokens, media)
         return {start: self._symbols.get(name, self._NEVER_CACHED) for start, name in names.items()}
 
     def intern(self, tokens: TokenArray, media: Iterable[Media]) -> dict[int, int]:
-        """As `find`, and media not seen before gets a symbol of its own."""
+        """Return the symbol for each position at which media begins, adding those that are new."""
         symbols = {}
         for start, name in self._names(tokens, media).items():
-            symbols[start] = self._symbols[name] = self._symbols.pop(name, 0) or next(self._unused)
+            if name in self._symbols:
+                self._symbols.move_to_end(name)
+            else:
+                self._symbols[name] = next(self._unused)
+            symbols[start] = self._symbols[name]
         while len(self._symbols) > self._capacity:
             self._symbols.popitem(last=False)
         return symbols
 
     @staticmethod
     def _names(tokens: TokenArray, media: Iterable[Media]) -> dict[int, object]:
+        """Return what identifies each piece of media that begins within `tokens`, by its start.
+
+        That includes its first token, since the symbol takes that token's place in the key.
+        """
         names: dict[int, object] = {}
         for item in media:
             if item.start in names:
@@ -162,13 +185,17 @@ class MediaSymbols:
 def block_hash(
     parent: int | SharedScope, tokens: TokenArray, start: int, media: Iterable[Media]
 ) -> int:
-    """Names the block that begins at `start` outside the manager, the same in every process.
+    """Return the hash by which events and connectors name a block. It is the same in any process.
+
+    `tokens` are the block's own, and begin at position `start`. `parent` is the hash of the block
+    before, or the scope for the first block.
 
     The text that is hashed is part of the folder store's format, and must not change.
     """
-    before = str(parent)
     if isinstance(parent, SharedScope):
-        before = f"ReuseScope(lora_id={parent.lora_name!r}, salt={parent.salt!r})"
-    beginning = [item for item in media if start <= item.start < start + len(tokens)]
-    named = f"({before}, {beginning!r}, {tokens.tolist()})".encode()
-    return int.from_bytes(sha256(named).digest(), "little")
+        parent_text = f"ReuseScope(lora_id={parent.lora_name!r}, salt={parent.salt!r})"
+    else:
+        parent_text = str(parent)
+    media_starting_here = [item for item in media if start <= item.start < start + len(tokens)]
+    text = f"({parent_text}, {media_starting_here!r}, {tokens.tolist()})"
+    return int.from_bytes(sha256(text.encode()).digest(), "little")

@@ -11,7 +11,11 @@ from kvref.errors import InvalidSetupError
 
 
 def _keep_as_integers(value: object, *fields: str) -> None:
-    """The `repr` of a layer names its part of the folder store, and NumPy's integers change it."""
+    """Check that these fields of a frozen dataclass are integers, and store them as plain ints.
+
+    The folder connector names a model's directory by the `repr` of its layers. A NumPy integer has
+    another `repr` than an equal int, so it would lead to another directory.
+    """
     for name in fields:
         number = integer(f"{type(value).__name__}.{name}", getattr(value, name), InvalidSetupError)
         object.__setattr__(value, name, number)
@@ -19,24 +23,28 @@ def _keep_as_integers(value: object, *fields: str) -> None:
 
 @dataclass(frozen=True)
 class Kind:
-    """Layers of equal kind form a group, and share a block table."""
+    """The base of the layer kinds. Layers of equal kind form a group, and share a block table."""
 
     is_recurrent: ClassVar[bool] = False
-    """Whether a page sums up its tokens. It then serves their exact end and no shorter prefix,
-    and a step writes only the page of its last token."""
+    """Whether a page holds one state that sums up all tokens so far, and not an entry for each.
+
+    A hit can then end only at exactly the state's position, and a step writes only the page of its
+    last token.
+    """
 
     def unread(self, position: int) -> range:
-        """The earlier positions that no token from `position` on will read."""
+        """Return the earlier positions that no token from `position` on will read."""
         return range(position, position)
 
     def earliest_resume(self, end: int) -> int:
-        """The earliest position from which a minimum snapshot at `end` lets a request go on.
+        """Return the earliest position at which a hit on a prefix committed at `end` must work.
 
         An identical prompt must compute its last token again, so it resumes one before the end.
         """
         return end - 1
 
     def slots_per_page(self, tokens_per_block: int) -> int:
+        """Return how many entries a page stores for one block of tokens."""
         return tokens_per_block
 
 
@@ -78,7 +86,7 @@ class SlidingWindow(Kind):
 
 @dataclass(frozen=True)
 class Recurrent(Kind):
-    """Reads the state after the previous token. A step stores only the state after its last."""
+    """Reads the state after the previous token. A step stores the state after its last token."""
 
     is_recurrent = True
 
@@ -100,7 +108,7 @@ class Layer:
     heads: int = 1
     head_dim: int = 64
     planes: int = 2
-    """2 for keys and values, 1 for keys alone or for a state."""
+    """How many tensors a slot has: 2 for keys and values, 1 for keys alone or for a state."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.kind, Kind):

@@ -1,4 +1,4 @@
-"""Reads `llm_args` for a manager, and says what kvref will not do with it."""
+"""Checks the arguments that a manager is made from, and warns of settings that have no effect."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -19,8 +19,10 @@ _CACHE_FIELDS = """
 """
 _ACTED_ON: tuple[str, ...] = ("kv_connector_config.", "max_seq_len.")
 _ACTED_ON += tuple(f"kv_cache_config.{path}." for path in _CACHE_FIELDS.split())
-# The warnings on these fields are about upstream's kernels, and are not true of kvref.
+"""The paths of the settings that kvref uses. The final dots make a prefix match whole names."""
+# The warnings on these fields are about TensorRT-LLM's kernels, and are not true of kvref.
 _UPSTREAM_LIMITS = {("kv_cache_config", "dtype"), ("kv_cache_config", "tokens_per_block")}
+# The fields of `kv_cache_config` in which tensor-parallel ranks may differ.
 _OWN_TO_A_RANK = {
     "disk_cache_path",
     "disk_cache_size",
@@ -44,36 +46,44 @@ def checked_model(model: object) -> str | None:
         return None
     if not isinstance(model, str):
         raise InvalidSetupError(f"model must be a string that names the weights, not {model!r}")
+    # Unlike `str(model)`, this ignores the `__str__` of a subclass, such as an enum.
     return str.__str__(model)
 
 
 def common_to_ranks(llm_args: LlmArgs, layers: Sequence[Layer]) -> dict[str, object]:
-    """The settings that decide hits. Sizes are left out, as the ranks take the smallest."""
+    """Return the settings that decide hits, and so must be equal on all ranks, by their names.
+
+    Pool sizes are left out, because all ranks take the smallest.
+    """
     config = llm_args.kv_cache_config
-    cache = config.model_dump(exclude=_OWN_TO_A_RANK)
-    return {f"kv_cache_config.{name}": value for name, value in cache.items()} | {
-        "max_seq_len": llm_args.max_seq_len,
-        "the list of lower tiers": list(lower_tiers(config)),
-        "the list of layer kinds": [layer.kind for layer in layers],
-    }
+    common: dict[str, object] = {}
+    for name, value in config.model_dump(exclude=_OWN_TO_A_RANK).items():
+        common[f"kv_cache_config.{name}"] = value
+    common["max_seq_len"] = llm_args.max_seq_len
+    common["the list of lower tiers"] = list(lower_tiers(config))
+    common["the list of layer kinds"] = [layer.kind for layer in layers]
+    return common
 
 
 def read_settings(
     llm_args: LlmArgs | Mapping[str, Any], layers: Sequence[Layer], notify: Callable[[Notice], None]
 ) -> LlmArgs:
+    """Return the settings, parsed if they came as a mapping, and pass each warning to `notify`."""
     messages = []
     if not isinstance(llm_args, LlmArgs):
         try:
-            llm_args, found = parse(llm_args)
+            llm_args, problems = parse(llm_args)
         except ValueError as error:
             raise InvalidSetupError(str(error)) from None
-        messages += [str(problem) for problem in found if problem.path not in _UPSTREAM_LIMITS]
-    if (dtype := llm_args.kv_cache_config.dtype) not in ELEMENT_BYTES:
+        messages += [str(problem) for problem in problems if problem.path not in _UPSTREAM_LIMITS]
+    dtype = llm_args.kv_cache_config.dtype
+    if dtype not in ELEMENT_BYTES:
         raise InvalidSetupError(
             f"kv_cache_config.dtype: {dtype} is a valid setting, but kvref cannot store it. "
             f"Write one of {', '.join(ELEMENT_BYTES)}."
         )
-    if ignored := sorted(path for path in _given(llm_args) if not f"{path}.".startswith(_ACTED_ON)):
+    ignored = sorted(path for path in _given(llm_args) if not f"{path}.".startswith(_ACTED_ON))
+    if ignored:
         messages.append(f"kvref does not act on {', '.join(ignored)}")
     messages += _snapshot_warnings(llm_args, layers)
     for message in messages:
@@ -82,15 +92,19 @@ def read_settings(
 
 
 def _given(section: Section) -> Iterator[str]:
+    """Yield the dotted path of each setting that the user gave, in this section or below it."""
     for name in section.model_fields_set:
-        if isinstance(value := getattr(section, name), Section):
+        value = getattr(section, name)
+        if isinstance(value, Section):
             yield from _given(value)
         else:
             yield ".".join((*section.location, name))
 
 
 def _snapshot_warnings(llm_args: LlmArgs, layers: Sequence[Layer]) -> Iterator[str]:
+    """Warn if a recurrent model has no snapshot points, or if another model has some."""
     config = llm_args.kv_cache_config
+    # Each field of this section asks for snapshots, unless it is empty, 0 or false.
     has_points = any(value for _, value in config.mamba_state_config)
     has_state = any(isinstance(layer.kind, Recurrent) for layer in layers)
     if has_state and config.enable_block_reuse and not has_points:

@@ -1,4 +1,4 @@
-"""From layers and memory limits to groups and their pools."""
+"""Sorts a model's layers into groups, and sizes each group's pool from the memory limits."""
 
 from collections.abc import Sequence
 
@@ -19,38 +19,45 @@ def make_groups(
     ranks: Ranks,
     copies: list[Copy],
 ) -> list[Group]:
-    """A group for each kind of layer, in the order in which the kinds first appear."""
+    """Return a group for each kind of layer, in the order in which the kinds first appear."""
     members: dict[Kind, list[int]] = {}
     for index, layer in enumerate(layers):
         members.setdefault(layer.kind, []).append(index)
-    size = config.tokens_per_block
-    page_bytes = [
-        sum(layers[i].elements_per_slot for i in indices)
-        * kind.slots_per_page(size)
-        * ELEMENT_BYTES[config.dtype]
-        for kind, indices in members.items()
-    ]
+
+    # A page holds one block for the layers of one group. A block has a page in every group.
+    page_bytes = []
+    for kind, indices in members.items():
+        elements_per_slot = sum(layers[index].elements_per_slot for index in indices)
+        slots = kind.slots_per_page(config.tokens_per_block)
+        page_bytes.append(elements_per_slot * slots * ELEMENT_BYTES[config.dtype])
     block_bytes = sum(page_bytes)
-    blocks = [_device_blocks(config, block_bytes, free_gpu_bytes)]
+
+    blocks_by_tier = [_device_blocks(config, block_bytes, free_gpu_bytes)]
     for name, quota in lower_tiers(config).items():
-        blocks.append(_at_least_one(f"{name}_cache_size", quota // block_bytes, block_bytes))
-    pages_by_tier = [_share_out(count, page_bytes, config.pool_ratio) for count in blocks]
+        blocks = _at_least_one(f"{name}_cache_size", quota // block_bytes, block_bytes)
+        blocks_by_tier.append(blocks)
+    pages_by_tier = [_share_out(count, page_bytes, config.pool_ratio) for count in blocks_by_tier]
+
     groups = []
     for index, (kind, indices) in enumerate(members.items()):
         # A rank with more room than another would evict later, and hit where the other misses.
-        sizes = [ranks.least(pages[index]) for pages in pages_by_tier]
-        groups.append(Group(index, kind, tuple(indices), size, PagePool(index, sizes, copies)))
+        tier_sizes = [ranks.least(pages[index]) for pages in pages_by_tier]
+        pool = PagePool(index, tier_sizes, copies)
+        groups.append(Group(index, kind, tuple(indices), config.tokens_per_block, pool))
     return groups
 
 
 def lower_tiers(config: KvCacheConfig) -> dict[str, int]:
-    """The quota in bytes of each tier below the device, in order."""
+    """Return the quota in bytes of each configured tier below the device, fastest first."""
     quotas = {"host": config.host_cache_size, "disk": config.disk_cache_size}
     return {name: quota for name, quota in quotas.items() if quota}
 
 
 def _share_out(blocks: int, page_bytes: list[int], ratios: list[float] | None) -> list[int]:
-    """The pages of each group, from the memory for this many blocks of all layers."""
+    """Divide the memory for this many blocks among the groups, and return their numbers of pages.
+
+    `ratios` are shares of the bytes. Without them, every group gets the same number of pages.
+    """
     if ratios is None:
         return [blocks] * len(page_bytes)
     if len(ratios) != len(page_bytes):
@@ -59,14 +66,16 @@ def _share_out(blocks: int, page_bytes: list[int], ratios: list[float] | None) -
             f"the model's {len(page_bytes)} kinds of layer"
         )
     memory = blocks * sum(page_bytes)
-    return [
-        _at_least_one("pool_ratio", int(round(ratio * memory / size, 6)), size)
-        for ratio, size in zip(ratios, page_bytes, strict=True)
-    ]
+    pages_by_group = []
+    for ratio, bytes_per_page in zip(ratios, page_bytes, strict=True):
+        # Rounding first keeps a floating-point result such as 28.999999999999996 from becoming 28.
+        pages = int(round(ratio * memory / bytes_per_page, 6))
+        pages_by_group.append(_at_least_one("pool_ratio", pages, bytes_per_page))
+    return pages_by_group
 
 
 def _device_blocks(config: KvCacheConfig, block_bytes: int, free_gpu_bytes: int | None) -> int:
-    """The tightest cap wins."""
+    """Return how many blocks the device holds: the fewest that any of the settings allows."""
     caps = {}
     if config.max_tokens is not None:
         caps["max_tokens"] = blocks_for(config.max_tokens, config.tokens_per_block)
@@ -80,11 +89,12 @@ def _device_blocks(config: KvCacheConfig, block_bytes: int, free_gpu_bytes: int 
             "without a GPU there is no free memory to take a share of: "
             "set kv_cache_config.max_tokens or kv_cache_config.max_gpu_total_bytes"
         )
-    name = min(caps, key=caps.__getitem__)
-    return _at_least_one(name, caps[name], block_bytes)
+    tightest = min(caps, key=lambda setting: caps[setting])
+    return _at_least_one(tightest, caps[tightest], block_bytes)
 
 
 def _at_least_one(setting: str, pages: int, block_bytes: int) -> int:
+    """Return `pages`, or raise an error that blames this setting if there are none."""
     if pages < 1:
         raise InvalidSetupError(
             f"kv_cache_config.{setting} leaves no room for one block of {block_bytes} bytes"

@@ -38,7 +38,7 @@ FORMAT_VERSION = 1
 
 
 def folder_config(folder: Path | str, max_bytes: int | None = None) -> dict[str, str]:
-    """The `kv_connector_config` for a store in this folder, by default of any size."""
+    """Return the `kv_connector_config` for a store in this folder, by default of unlimited size."""
     limit = "" if max_bytes is None else f"?max_bytes={max_bytes}"
     return {
         "connector_module": __name__,
@@ -49,6 +49,8 @@ def folder_config(folder: Path | str, max_bytes: int | None = None) -> dict[str,
 
 
 class Transfer(NamedTuple):
+    """One page to load or save: the name of its file, and its group's physical block."""
+
     request_id: RequestId
     name: str
     group: int
@@ -57,6 +59,8 @@ class Transfer(NamedTuple):
 
 @dataclass
 class Transfers:
+    """The scheduler's plan for one step, which the worker gets as its metadata."""
+
     loads: list[Transfer] = field(default_factory=list)
     saves: list[Transfer] = field(default_factory=list)
 
@@ -65,11 +69,13 @@ class _Folder:
     """Opens the part of the folder that belongs to this model, data type, layout and rank."""
 
     def __init__(self, llm_args: LlmArgs, layout: KvCacheLayout) -> None:
-        config, cache = llm_args.kv_connector_config, llm_args.kv_cache_config
-        url = urlparse(config.server_url or "" if config else "")
+        config = llm_args.kv_connector_config
+        server_url = config.server_url if config else None
+        url = urlparse(server_url or "")
         if url.scheme != "file" or url.netloc or not url.path:
             raise InvalidSetupError("the folder connector needs server_url: file:///some/folder")
-        if not (limit := re.fullmatch(r"(?:max_bytes=([1-9][0-9]{0,18}))?", url.query)):
+        query = re.fullmatch(r"(?:max_bytes=(?P<max_bytes>[1-9][0-9]{0,18}))?", url.query)
+        if query is None:
             raise InvalidSetupError(
                 f"the folder's server_url takes ?max_bytes= and a whole number, not ?{url.query}"
             )
@@ -79,15 +85,23 @@ class _Folder:
                 "the weights, so that two models never read each other's KV"
             )
         self.storage = layout.storage
-        block, layers = cache.tokens_per_block, list(layout.layers)
-        identity: tuple[object, ...] = (layout.model, cache.dtype, block, layers)
-        # The usual form is left out, as it is in the names of existing stores.
-        form = (self.storage.kv_layout, layout.rank)
-        identity += form if form != ("NHD", (0, 1)) else ()
-        name = f"v{FORMAT_VERSION}-{sha256(repr(identity).encode()).hexdigest()[:32]}"
+
+        # The directory is named by all that decides a page's bytes, other than its block's hash.
+        cache = llm_args.kv_cache_config
+        layers = list(layout.layers)
+        identity: tuple[object, ...] = (layout.model, cache.dtype, cache.tokens_per_block, layers)
+        # The default layout on a single rank adds nothing, so that existing stores keep their name.
+        layout_and_rank = (self.storage.kv_layout, layout.rank)
+        if layout_and_rank != ("NHD", (0, 1)):
+            identity += layout_and_rank
+        digest = sha256(repr(identity).encode()).hexdigest()
+        name = f"v{FORMAT_VERSION}-{digest[:32]}"
+
         root = Path(unquote(url.path))
+        max_bytes = query["max_bytes"]
+        quota = Quota(root, int(max_bytes)) if max_bytes else None
         try:
-            self.files = FileStore(root / name, Quota(root, int(limit[1])) if limit[1] else None)
+            self.files = FileStore(root / name, quota)
         except OSError as error:
             raise InvalidSetupError(
                 f"the folder connector cannot use {url.path}: {error}"
@@ -98,31 +112,39 @@ class _Folder:
 
 
 def _name(block_hash: int, group: Group) -> str:
+    """Return the name of the file that holds this group's page for a block."""
     return f"{block_hash:064x}.{group.index}"
 
 
 class FolderScheduler(KvCacheConnectorScheduler):
+    """Offers the blocks that have files, and plans to save each block that a step completes."""
+
     def register_kv_cache_layout(self, layout: KvCacheLayout) -> None:
         self._folder = _Folder(self.llm_args, layout)
         self._groups = layout.groups
         self._block = layout.groups[0].tokens_per_block
         self._tables: dict[RequestId, Tables] = {}
+        """Each request's block tables, put together from the changes that each step reports."""
 
     def get_num_new_matched_tokens(
         self, request: RequestInfo, num_computed_tokens: int
     ) -> tuple[int, bool]:
-        """The longest prefix at which every group has all that it needs, as in the manager."""
-        local, blocks = num_computed_tokens // self._block, (len(request.tokens) - 1) // self._block
-        present = np.ones((len(self._groups), blocks), np.bool_)
+        """Offer the longest prefix of whole blocks for which every group has all that it needs."""
+        local_blocks = num_computed_tokens // self._block
+        # The prompt's last token must be left to compute.
+        most_blocks = (len(request.tokens) - 1) // self._block
+        # The blocks of the local hit need no file, so they stay marked as present.
+        present = np.ones((len(self._groups), most_blocks), np.bool_)
         for group in self._groups:
-            for block in range(local, blocks):
+            for block in range(local_blocks, most_blocks):
                 name = _name(request.block_hashes[block], group)
                 found = self._folder.files.has(name, self._folder.page_bytes(group.index))
                 present[group.index, block] = found
                 if not found and block < group.permanent_blocks:
-                    blocks = block
+                    # No hit can pass this block, so no group need look beyond it.
+                    most_blocks = block
                     break
-        for end in range(blocks * self._block, num_computed_tokens, -self._block):
+        for end in range(most_blocks * self._block, num_computed_tokens, -self._block):
             if all(present[group.index, group.needed(end)].all() for group in self._groups):
                 return end - num_computed_tokens, False
         return 0, False
@@ -132,31 +154,42 @@ class FolderScheduler(KvCacheConnectorScheduler):
         for data in scheduler_output.new_requests + scheduler_output.cached_requests:
             tables = self._tables.setdefault(data.request_id, [[] for _ in self._groups])
             for group, table in zip(self._groups, tables, strict=True):
-                table[data.first_new_block[group.index] :] = data.new_block_ids[group.index]
+                first_new = data.first_new_block[group.index]
+                table[first_new:] = data.new_block_ids[group.index]
                 transfers.loads += self._listed(data, group, self._to_load(data, group))
                 transfers.saves += self._listed(data, group, self._to_save(data, group))
         return transfers
 
     def request_finished(self, request: RequestInfo, cache_block_ids: Tables) -> bool:
         self._tables.pop(request.request_id, None)
-        self._folder.files.renew(_name(h, g) for h in request.block_hashes for g in self._groups)
+        names = (
+            _name(block_hash, group)
+            for block_hash in request.block_hashes
+            for group in self._groups
+        )
+        self._folder.files.renew(names)
         return False
 
     def _listed(self, data: RequestData, group: Group, blocks: list[int]) -> list[Transfer]:
-        table, hashes = self._tables[data.request_id][group.index], data.block_hashes
-        return [
-            Transfer(data.request_id, _name(hashes[b], group), group.index, table[b])
-            for b in blocks
-        ]
+        """Return a transfer of the group's page for each of these blocks of the request."""
+        table = self._tables[data.request_id][group.index]
+        transfers = []
+        for block in blocks:
+            name = _name(data.block_hashes[block], group)
+            transfers.append(Transfer(data.request_id, name, group.index, table[block]))
+        return transfers
 
     def _to_load(self, data: RequestData, group: Group) -> list[int]:
+        """Return the blocks that the step reads, and that the local hit does not cover in full."""
         if data.computed_position == data.scheduled.start:
             return []
         needed = group.needed(data.scheduled.start).tolist()
-        return [block for block in needed if block >= data.computed_position // self._block]
+        local_blocks = data.computed_position // self._block
+        return [block for block in needed if block >= local_blocks]
 
     def _to_save(self, data: RequestData, group: Group) -> list[int]:
-        """The blocks whose last position the step writes."""
+        """Return the blocks whose last position the step writes, except those with drafts."""
+        # A recurrent layer stores a state only for the step's last position.
         written = data.scheduled[-1:] if group.kind.is_recurrent else data.scheduled
         stop = min(written.stop // self._block, len(data.block_hashes))
         return list(range(written.start // self._block, stop))
@@ -173,19 +206,25 @@ class FolderWorker(KvCacheConnectorWorker):
 
     def start_load_kv(self, stream: Any) -> None:
         for request_id, name, group, physical in self.metadata.loads:
-            if content := self._folder.files.read(name, self._folder.page_bytes(group)):
+            content = self._folder.files.read(name, self._folder.page_bytes(group))
+            if content:
                 self._folder.storage.write_page(group, physical, content)
             else:
                 self._failed.add(request_id)
 
     def wait_for_save(self, stream: Any) -> None:
-        """Heads are written last, as a full store evicts its oldest entries."""
+        """Write each planned page that has no file yet.
+
+        A prefix's first blocks are written last, because a full store evicts its oldest files.
+        """
         for request_id, name, group, physical in reversed(self.metadata.saves):
-            if request_id in self.computed_requests and not self._folder.files.has(
-                name, self._folder.page_bytes(group)
-            ):
-                self._folder.files.write(name, self._folder.storage.read_page(group, physical))
+            if request_id not in self.computed_requests:
+                continue
+            if not self._folder.files.has(name, self._folder.page_bytes(group)):
+                content = self._folder.storage.read_page(group, physical)
+                self._folder.files.write(name, content)
 
     def get_failed_loads(self) -> set[RequestId]:
-        failed, self._failed = self._failed, set()
+        failed = self._failed
+        self._failed = set()
         return failed

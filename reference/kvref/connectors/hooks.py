@@ -1,6 +1,7 @@
 """What a KV connector implements, with TensorRT-LLM's hook names.
 
-Both halves are built from `llm_args` and given the layout. Then, in this order:
+A connector has two halves: a scheduler, which decides what to load and save, and a worker, which
+moves the data. Both are built from `llm_args` and given the layout. Then come, in this order:
 
 1. `get_num_new_matched_tokens` at admission, and `update_state_after_alloc` once there are pages.
 2. In each `reserve`: `build_connector_meta`, `bind_connector_meta`, `start_load_kv`.
@@ -29,24 +30,31 @@ Tables = list[list[int]]
 
 @dataclass(frozen=True)
 class KvCacheLayout:
+    """Tells a connector what the cache holds, and where its tensors are."""
+
     model: str | None
     """Names the weights. A store that outlives the manager must have it in its keys."""
     layers: Sequence[Layer]
     groups: Sequence[Group]
     storage: "Storage | None"
     rank: tuple[int, int] = (0, 1)
-    """This tensor-parallel rank, and their number. Each has other heads of the same tokens."""
+    """This tensor-parallel rank's index, and the number of ranks. Each rank has its own heads."""
 
 
 @dataclass(frozen=True)
 class RequestInfo:
+    """A request's tokens, and all else that decides whether stored KV is valid for it."""
+
     request_id: RequestId
     tokens: list[int]
     scope: ReuseScope
     media: Sequence[Media]
     block_hashes: list[int]
-    """For each whole block: SHA-256 over the adapter's name, the salt, and the tokens and media up
-    to its end. Key a store on these: `scope.lora_id` means another adapter in another engine."""
+    """For each whole block, a SHA-256 of the adapter's name, the salt, and all tokens and media up
+    to the block's end.
+
+    Key a store on these, and not on `scope.lora_id`, which may mean another adapter elsewhere.
+    """
 
 
 @dataclass(frozen=True)
@@ -59,19 +67,24 @@ class RequestData:
     covers growth, a rewind and a move between tiers alike."""
     new_block_ids: Tables
     computed_position: int
-    """Where the step begins, less the tokens that are to be loaded before it."""
+    """How many tokens have their KV. Those from here to `scheduled.start` must be loaded first."""
     scheduled: range
+    """The positions that the step computes."""
     block_hashes: list[int]
-    """For the whole blocks up to the step's end, draft tokens aside."""
+    """The hashes of the whole blocks up to the step's end, leaving out any draft tokens."""
 
 
 @dataclass(frozen=True)
 class SchedulerOutput:
+    """The requests of one step. A request is new in its first step, and again after a restart."""
+
     new_requests: list[RequestData] = field(default_factory=list)
     cached_requests: list[RequestData] = field(default_factory=list)
 
 
 class _Half:
+    """What the scheduler and the worker have in common."""
+
     def __init__(self, llm_args: LlmArgs) -> None:
         self.llm_args = llm_args
 
@@ -80,11 +93,13 @@ class _Half:
 
 
 class KvCacheConnectorScheduler(_Half, ABC):
+    """The half of a connector that looks up its store, and plans each step's loads and saves."""
+
     @abstractmethod
     def get_num_new_matched_tokens(
         self, request: RequestInfo, num_computed_tokens: int
     ) -> tuple[int, bool]:
-        """How many tokens after the local hit can be loaded, and whether asynchronously.
+        """Return how many tokens after the local hit can be loaded, and whether asynchronously.
 
         At least the prompt's last token must be left to compute. If the ranks' answers differ, all
         are asked again about a shorter part of the prompt, and the last answer counts.
@@ -95,15 +110,18 @@ class KvCacheConnectorScheduler(_Half, ABC):
 
     @abstractmethod
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Any:
-        """What the worker needs for this step. A request that is still loading is not in it."""
+        """Return what the worker needs for this step. No request that is still loading is in it."""
 
     def request_finished(self, request: RequestInfo, cache_block_ids: Tables) -> bool:
-        """True keeps the request's pages until the worker reports it as saved."""
+        """Return True to keep the request's pages until the worker reports it as saved."""
         return False
 
 
 class KvCacheConnectorWorker(_Half, ABC):
-    """`stream` is the model's CUDA stream, or `None` on the CPU."""
+    """The half of a connector that moves KV between the pages and its store.
+
+    In each hook, `stream` is the model's CUDA stream, or `None` on the CPU.
+    """
 
     computed_requests: Collection[RequestId] = ()
     """During `wait_for_save`, the requests that ran the step. One that was released or whose load
@@ -121,17 +139,21 @@ class KvCacheConnectorWorker(_Half, ABC):
 
     @abstractmethod
     def wait_for_save(self, stream: Any) -> None:
-        """After this, the pages of a request that is still running may be freed."""
+        """Finish reading the step's pages. After this, even a running request may free some."""
 
     def get_finished(
         self, finished_gen_req_ids: list[RequestId], started_loading_req_ids: list[RequestId]
     ) -> tuple[Collection[RequestId], Collection[RequestId]]:
-        """The ids that are done saving, and those done loading. Each is passed in only once."""
+        """Return the ids of the requests that are done saving, and of those that are done loading.
+
+        The arguments list the asynchronous saves and loads that have begun since the last call.
+        """
         return (), ()
 
     def get_failed_loads(self) -> Collection[RequestId]:
-        """The requests whose load has failed, and no longer writes. They are computed instead.
+        """Return the ids of the requests whose load has failed, and no longer writes to any page.
 
-        It is asked after `start_load_kv`, and again after `get_finished`.
+        The manager computes their tokens instead. It asks after `start_load_kv`, and again after
+        `get_finished`.
         """
         return ()

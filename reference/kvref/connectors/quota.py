@@ -10,40 +10,56 @@ from pathlib import Path
 _ENTRY = re.compile(r"[0-9a-f]{64}\.\d+")
 _TOTAL_FILE = ".kvref-size"
 _KEPT_SHARE = 0.9
-"""An eviction reads the whole folder, so it makes room for many entries."""
+"""The share of `max_bytes` that an eviction leaves. Each scans the folder, so few are wanted."""
 
 
 class Quota:
-    """The total lies in a file, under whose lock every entry is added. It may be too high, as when
-    somebody has deleted entries, and is counted afresh before any is evicted."""
+    """Limits the total size of the entries under `root`, by evicting the least recently used.
+
+    The processes keep a running total in a file, and hold that file's lock to add an entry. The
+    total may be too high, as when somebody has deleted entries, so an eviction counts afresh.
+    """
 
     def __init__(self, root: Path, max_bytes: int) -> None:
-        self.max_bytes, self._root = max_bytes, root
+        self.max_bytes = max_bytes
+        self._root = root
         self._has_counted = False
+        """Whether this object has scanned the folder. Until then it distrusts the running total."""
 
     @contextmanager
     def room_for(self, size: int) -> Iterator[None]:
+        """Make room for an entry of `size` bytes, and hold the lock while the caller adds it."""
         descriptor = os.open(self._root / _TOTAL_FILE, os.O_RDWR | os.O_CREAT, 0o666)
         with os.fdopen(descriptor, "r+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             noted = file.read(20).strip()
-            total = int(noted) if self._has_counted and noted.isdigit() else self.max_bytes
+            is_trusted = self._has_counted and noted.isdigit()
+            # Without a total to trust, the store is taken to be full, which forces a count.
+            total = int(noted) if is_trusted else self.max_bytes
             if total + size > self.max_bytes:
-                total, self._has_counted = self._evict_for(size), True
+                total = self._evict_for(size)
+                self._has_counted = True
             os.pwrite(file.fileno(), b"%20d" % (total + size), 0)
             yield
 
     def _evict_for(self, size: int) -> int:
-        """Of every model, those that were used longest ago go. Returns the total of the rest."""
+        """Count the entries of all models, and evict the oldest if `size` more bytes do not fit.
+
+        Returns the total size of the entries that remain.
+        """
         entries = []
         for path in self._root.glob("v*-*/??/*"):
             with suppress(FileNotFoundError):
                 if _ENTRY.fullmatch(path.name):
-                    entries.append(((found := path.stat()).st_mtime_ns, found.st_size, path))
+                    status = path.stat()
+                    entries.append((status.st_mtime_ns, status.st_size, path))
         total = sum(length for _, length, _ in entries)
-        goal = self.max_bytes * _KEPT_SHARE if total + size > self.max_bytes else total
+        if total + size <= self.max_bytes:
+            return total
+
+        goal = min(self.max_bytes * _KEPT_SHARE, self.max_bytes - size)
         for _, length, path in sorted(entries):
-            if total <= min(goal, self.max_bytes - size):
+            if total <= goal:
                 break
             path.unlink(missing_ok=True)
             total -= length
