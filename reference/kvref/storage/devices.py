@@ -1,4 +1,4 @@
-"""Choosing a device."""
+"""Chooses the device for the tensors, and measures its free memory."""
 
 import torch
 
@@ -6,7 +6,7 @@ from kvref.errors import InvalidSetupError
 
 
 def pick_device(name: str | None) -> torch.device:
-    """The device of this name; by default CUDA where there is one, and the CPU otherwise."""
+    """Return the device of this name; by default CUDA where there is one, and the CPU otherwise."""
     try:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
     except RuntimeError:
@@ -25,8 +25,10 @@ def pick_device(name: str | None) -> torch.device:
 
 
 def free_gpu_bytes(device: torch.device) -> int | None:
+    """Return how much memory a GPU has free, or `None` for the CPU."""
     if device.type != "cuda":
         return None
     # CUDA counts what torch has cached as taken, such as the pool of an earlier manager.
     torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info(device)[0]
+    free_bytes, _ = torch.cuda.mem_get_info(device)
+    return free_bytes

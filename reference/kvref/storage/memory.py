@@ -1,4 +1,4 @@
-"""The memory of each tier, as rows of bytes."""
+"""Allocates the memory of each tier, as a tensor with a row of `width` bytes for each page."""
 
 import mmap
 import os
@@ -20,24 +20,34 @@ def on_device(rows: int, width: int, device: torch.device) -> torch.Tensor:
 
 
 def on_host(rows: int, width: int, device: torch.device) -> torch.Tensor:
-    """Pinned for a GPU. torch's own pinning would round up to a power of two, and never let go."""
+    """Return host memory, which is pinned if the device is a GPU.
+
+    It is pinned here and not by torch, which would round the size up to a power of two, and would
+    never give the memory back.
+    """
     if device.type == "cpu":
         return on_device(rows, width, device)
     mapping = mmap.mmap(-1, rows * width, access=mmap.ACCESS_COPY)
     memory: NDArray[np.uint8] = np.ndarray((rows, width), np.uint8, mapping)
     address = memory.ctypes.data
     with torch.cuda.device(device):
-        if error := int(torch.cuda.cudart().cudaHostRegister(address, memory.nbytes, 0)):  # type: ignore[no-untyped-call]
+        runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+        error = int(runtime.cudaHostRegister(address, memory.nbytes, 0))
+        if error:
             raise InvalidSetupError(
                 f"kv_cache_config.host_cache_size: {memory.nbytes} bytes cannot be pinned "
                 f"({torch.cuda.CudaError(error)})"
             )
-    weakref.finalize(memory, _unpin, address, device).atexit = False
+    finalizer = weakref.finalize(memory, _unpin, address, device)
+    finalizer.atexit = False  # A process that exits gives up its pinned memory anyway.
     return torch.from_numpy(memory)
 
 
 def on_disk(rows: int, width: int, folder: str | None) -> torch.Tensor:
-    """A file with no name, so that nothing is left behind and no other manager can read it."""
+    """Return memory that is mapped from a file in `folder`.
+
+    The file has no name, so that nothing is left behind and no other manager can read it.
+    """
     if folder is None:
         raise InvalidSetupError("kv_cache_config.disk_cache_size needs disk_cache_path")
     try:
@@ -54,9 +64,11 @@ def on_disk(rows: int, width: int, folder: str | None) -> torch.Tensor:
 
 
 def upload(values: NDArray[np.integer], device: torch.device) -> torch.Tensor:
-    """A device tensor of these numbers. It passes through pinned memory, so nothing blocks."""
+    """Return these numbers as a device tensor. They go through pinned memory, so nothing blocks."""
     tensor = torch.from_numpy(np.ascontiguousarray(values))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    if device.type != "cuda":
+        return tensor
+    return tensor.pin_memory().to(device, non_blocking=True)
 
 
 def _unpin(address: int, device: torch.device) -> None:

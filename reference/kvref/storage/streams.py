@@ -1,4 +1,4 @@
-"""The model's stream and two beside it, behind the few calls that order them.
+"""The model's CUDA stream and two more for copies, with the calls that make one wait for another.
 
 The *copy stream* does what the model's next step depends on: it gathers pages that leave the
 device, and brings pages in. The *offload stream* carries gathered pages down while the model runs.
@@ -10,14 +10,14 @@ from typing import Any
 import torch
 
 Event = Any
-"""Marks the end of an offload. `None` has passed already."""
+"""Marks the end of an offload. `None` means that there is nothing to wait for."""
 
 
 class Streams:
-    """On the CPU all work happens at once, so there is never anything to wait for."""
+    """The interface, and its CPU implementation: all work runs at once, so nothing has to wait."""
 
     def current(self) -> object:
-        """The model's stream, as connectors are given it."""
+        """Return the model's stream, as connectors are given it."""
         return None
 
     def copy(self, work: Callable[[], None]) -> None:
@@ -25,7 +25,7 @@ class Streams:
         work()
 
     def offload(self, work: Callable[[], None]) -> Event:
-        """Queue work on the offload stream."""
+        """Queue work on the offload stream, and return the event that marks its end."""
         self.copy(work)
 
     def copies_wait_for_model(self) -> None:
@@ -45,7 +45,7 @@ class Streams:
 
 
 class CudaStreams(Streams):
-    """The model's stream is whichever is current when the manager is called."""
+    """The streams on a GPU. The model's is whichever is current when the manager is called."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

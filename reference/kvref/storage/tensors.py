@@ -28,7 +28,10 @@ DTYPES = {
 
 
 class Storage:
-    """A tier has one row of bytes per physical block, so one copy moves a page of every layer."""
+    """Owns the K/V memory: a tensor for each group and tier, with a row of bytes for each page.
+
+    A row holds all the group's layers side by side, so one copy moves the page for all of them.
+    """
 
     def __init__(
         self,
@@ -40,28 +43,35 @@ class Storage:
     ) -> None:
         if kv_layout not in ("NHD", "HND"):
             raise InvalidSetupError(f"unknown kv_layout {kv_layout!r}: use 'NHD' or 'HND'")
-        self.device, self.kv_layout = device, kv_layout
+        self.device = device
+        self.kv_layout = kv_layout
         self.streams: Streams = streams_for(device)
         self._groups = groups
         self._memory: list[list[torch.Tensor]] = []
+        """The rows of bytes of each group and tier."""
         self._views: dict[int, list[torch.Tensor]] = {}
-        """By layer and tier."""
-        dtype, names = DTYPES[config.dtype], ["device", *lower_tiers(config)]
+        """For each layer and tier, the view of `_memory` that `kv` returns."""
+        dtype = DTYPES[config.dtype]
+        tier_names = ["device", *lower_tiers(config)]
         for group in groups:
-            widths = [layers[i].elements_per_slot * group.slots_per_page for i in group.layers]
-            width = sum(widths) * dtype.itemsize
-            tiers = [
-                self._allocate(name, len(tier.physical), width, config)
-                for name, tier in zip(names, group.pool.tiers, strict=True)
+            elements_by_layer = [
+                layers[index].elements_per_slot * group.slots_per_page for index in group.layers
             ]
+            row_bytes = sum(elements_by_layer) * dtype.itemsize
+            tiers = []
+            for name, tier in zip(tier_names, group.pool.tiers, strict=True):
+                tiers.append(self._allocate(name, len(tier.physical), row_bytes, config))
             self._memory.append(tiers)
-            parts = [torch.split(rows.view(dtype), widths, dim=1) for rows in tiers]
-            for index, *in_tiers in zip(group.layers, *parts, strict=True):
-                self._views[index] = [self._view(part, layers[index], group) for part in in_tiers]
+
+            for rows in tiers:
+                parts = torch.split(rows.view(dtype), elements_by_layer, dim=1)
+                for index, part in zip(group.layers, parts, strict=True):
+                    views = self._views.setdefault(index, [])
+                    views.append(self._view(part, layers[index], group))
         self._mover = Mover(self._memory)
 
     def kv(self, layer: int, tier: int = 0) -> torch.Tensor:
-        """The layer's pages, as `[page, plane, slot, head, head_dim]` in any layout.
+        """Return the layer's pages, as `[page, plane, slot, head, head_dim]` whatever the layout.
 
         Before reading a tier below the device, call `streams.host_waits_for_copies()`.
         """
@@ -69,24 +79,27 @@ class Storage:
         return views[integer_below("a tier", tier, len(views))]
 
     def rows(self, group: int) -> torch.Tensor:
-        """The group's device pages, as a row of bytes for each."""
+        """Return the group's device pages, as a row of bytes for each."""
         return self._memory[group][0]
 
     def read_page(self, group: int, physical: int) -> bytes:
-        """Blocks until the model's stream has caught up."""
+        """Return the bytes of a device page. This blocks until the model's stream has caught up."""
         return self.rows(group)[physical].cpu().numpy().tobytes()
 
     def write_page(self, group: int, physical: int, content: bytearray) -> None:
         self.rows(group)[physical].copy_(torch.frombuffer(content, dtype=torch.uint8))
 
     def copy_slots(self, layer: int, sources: Sequence[int], targets: Sequence[int]) -> None:
-        """At once, on the model's stream."""
-        kv, slots = self.kv(layer), self.upload(np.array([sources, targets], np.int64))
-        pages, offsets = slots // kv.shape[2], slots % kv.shape[2]
-        kv[pages[1], :, offsets[1]] = kv[pages[0], :, offsets[0]]
+        """Copy slots of one layer on the model's stream, reading all before any is written."""
+        kv = self.kv(layer)
+        slots_per_page = kv.shape[2]
+        slots = self.upload(np.array([sources, targets], np.int64))
+        source_pages, target_pages = slots // slots_per_page
+        source_offsets, target_offsets = slots % slots_per_page
+        kv[target_pages, :, target_offsets] = kv[source_pages, :, source_offsets]
 
     def upload(self, values: NDArray[np.integer]) -> torch.Tensor:
-        """A device tensor of these numbers, without blocking."""
+        """Return these numbers as a device tensor, without blocking."""
         return memory.upload(values, self.device)
 
     def run(self, copies: Sequence[Copy]) -> None:
@@ -95,11 +108,16 @@ class Storage:
             self._mover.run(batches(copies, self._groups), self.streams)
 
     def _view(self, part: torch.Tensor, layer: Layer, group: Group) -> torch.Tensor:
-        sizes = {"N": group.slots_per_page, "H": layer.heads, "D": layer.head_dim}
-        pages = torch.unflatten(part, 1, (layer.planes, *(sizes[axis] for axis in self.kv_layout)))
-        return pages if self.kv_layout == "NHD" else pages.transpose(2, 3)
+        """View one layer's part of a tier's rows as `[page, plane, slot, head, head_dim]`."""
+        if self.kv_layout == "NHD":
+            shape = (layer.planes, group.slots_per_page, layer.heads, layer.head_dim)
+            return torch.unflatten(part, 1, shape)
+        shape = (layer.planes, layer.heads, group.slots_per_page, layer.head_dim)
+        return torch.unflatten(part, 1, shape).transpose(2, 3)
 
     def _allocate(self, tier: str, rows: int, width: int, config: KvCacheConfig) -> torch.Tensor:
         if tier == "disk":
             return memory.on_disk(rows, width, config.disk_cache_path)
-        return (memory.on_host if tier == "host" else memory.on_device)(rows, width, self.device)
+        if tier == "host":
+            return memory.on_host(rows, width, self.device)
+        return memory.on_device(rows, width, self.device)
