@@ -1,4 +1,8 @@
-"""Finds every problem of a document at once. A model stops at the first stage that fails."""
+"""Finds every problem of an `llm_args` document at once.
+
+Validating with a model reports less: it checks keys, fields and rules in turn, and stops after the
+first of those stages that fails.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -17,13 +21,14 @@ from kvref.config.wording import expected, shown
 def problems(
     document: Mapping[Any, Any], *, allow_unknown: bool = False, check_host: bool = True
 ) -> list[Problem]:
-    """The errors and warnings of `llm_args`. A rule is judged if the fields it reads are valid.
+    """Return the errors and warnings of `llm_args`. A rule is skipped if it reads an invalid field.
 
     `allow_unknown` makes warnings of unknown keys, but not of renamed or removed ones.
     `check_host=False` leaves out what depends on this machine: whether a directory exists.
     """
     judge_unknown = _warn_of_unknown if allow_unknown else refuse_unknown
-    return examine(LlmArgs, document, judge_unknown, check_host=check_host)[1]
+    _, found = examine(LlmArgs, document, judge_unknown, check_host=check_host)
+    return found
 
 
 def _warn_of_unknown(section: type[Section], key: str) -> list[Problem]:
@@ -37,14 +42,14 @@ def examine(
     *,
     check_host: bool,
 ) -> tuple[Section, list[Problem]]:
-    """The document as a `model` that has `INVALID` for each refused value, and its problems."""
+    """Return the document as a `model`, with `INVALID` for each refused value, and its problems."""
     walk = _Walk(judge_unknown, check_host)
     settings = walk.section(model, document)
     return settings, walk.found
 
 
 def parse(document: Mapping[Any, Any]) -> tuple[LlmArgs, list[Problem]]:
-    """The settings and their warnings. Raises a `ValueError` that lists every error."""
+    """Return the settings and their warnings, or raise a `ValueError` that lists every error."""
     found = problems(document)
     refuse_errors(found)
     return LlmArgs.model_validate(document, context=QUIET), found
@@ -52,11 +57,14 @@ def parse(document: Mapping[Any, Any]) -> tuple[LlmArgs, list[Problem]]:
 
 @dataclass
 class _Walk:
+    """One pass over a document. It validates each field alone, and collects problems in `found`."""
+
     judge_unknown: UnknownKeyJudge
     check_host: bool
     found: list[Problem] = field(default_factory=list)
 
     def section(self, model: type[Section], data: object) -> Any:
+        """Return `data` as an instance of `model`, or `INVALID` if it is no mapping."""
         if isinstance(data, model):
             return data
         if not isinstance(data, Mapping):
@@ -69,7 +77,8 @@ class _Walk:
             if name in data:
                 values[name] = self._field(model, name, data[name])
             elif info.is_required():
-                message = f"is missing. Give {expected(_adapter(model, name).json_schema())}."
+                schema = _adapter(model, name).json_schema()
+                message = f"is missing. Give {expected(schema)}."
                 self.found.append(Problem("error", (*model.location, name), message))
                 values[name] = INVALID
         section = model.model_construct(**values)
@@ -77,9 +86,13 @@ class _Walk:
         return section
 
     def _field(self, model: type[Section], name: str, value: object) -> Any:
-        if inner := model.section_at(name):
+        """Return the validated value of one field, or `INVALID`."""
+        inner = model.section_at(name)
+        if inner is not None:
             may_be_null = type(None) in get_args(model.model_fields[name].annotation)
-            return None if value is None and may_be_null else self.section(inner, value)
+            if value is None and may_be_null:
+                return None
+            return self.section(inner, value)
         try:
             return _adapter(model, name).validate_python(value)
         except ValidationError as error:
@@ -90,19 +103,31 @@ class _Walk:
 def _refusals(
     model: type[Section], name: str, value: Any, error: ValidationError
 ) -> Iterator[Problem]:
-    """One problem for each bad value, where pydantic has one for each branch of a union."""
+    """Yield one problem for a field's bad value, or one for each bad item if it is a list.
+
+    pydantic's own errors would repeat themselves, with one for each branch of a union.
+    """
     schema = _adapter(model, name).json_schema()
-    places = [(detail["loc"][:1], detail["input"]) for detail in error.errors()]
-    items = {place: item for place, item in places if place and isinstance(place[0], int)}
-    if items:
-        schema = schema.get("anyOf", [schema])[0]["items"]
-    for place, bad in (items or {(): value}).items():
+    # Each bad value, by its path within the field: the index of an item, or nothing.
+    bad_values: dict[tuple[int, ...], object] = {}
+    for detail in error.errors():
+        location = detail["loc"]
+        if location and isinstance(location[0], int):
+            bad_values[(location[0],)] = detail["input"]
+    if bad_values:
+        # If the list is optional, its schema is the first branch of a union with null.
+        list_schema = schema["anyOf"][0] if "anyOf" in schema else schema
+        schema = list_schema["items"]
+    else:
+        bad_values[()] = value
+    for place, bad in bad_values.items():
         message = f"{shown(bad)} is not allowed. Write {expected(schema)}."
         yield Problem("error", (*model.location, name, *place), message)
 
 
 @cache
 def _adapter(model: type[Section], name: str) -> TypeAdapter[Any]:
+    """Return a validator for one field of a model, with that field's constraints."""
     info = model.model_fields[name]
     annotation: Any = info.annotation
     for constraint in info.metadata:

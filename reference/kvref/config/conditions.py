@@ -11,10 +11,11 @@ from kvref.config.problem import Severity
 Schema = dict[str, Any]
 
 INVALID: Any = object()
-"""Stands for a value that was refused. No rule that reads it is judged."""
+"""Stands for a value that was refused. No condition holds of it, so it breaks no further rule."""
 
 
 def _value(section: Any, path: str) -> Any:
+    """Return the value at a dotted path, or `INVALID` if a section on the way is null or bad."""
     for name in path.split("."):
         if section is INVALID or section is None:
             return INVALID
@@ -23,30 +24,36 @@ def _value(section: Any, path: str) -> Any:
 
 
 def _at(path: str, schema: Schema, *, required: bool) -> Schema:
+    """Return a schema that applies `schema` to the value at a dotted path."""
     for name in reversed(path.split(".")):
-        schema = {"properties": {name: schema}, **({"required": [name]} if required else {})}
+        schema = {"properties": {name: schema}}
+        if required:
+            schema["required"] = [name]
     return schema
 
 
 @dataclass(frozen=True)
 class Where:
-    """The value at a dotted path, given or default, passes a test."""
+    """The condition that the value at a dotted path, be it given or the default, passes a test."""
 
     path: str
     test: Callable[[Any], object]
     values: Schema
-    """The same test."""
+    """A JSON Schema that accepts just the values that pass `test`."""
 
     def holds(self, section: BaseModel) -> bool:
         value = _value(section, self.path)
         return value is not INVALID and bool(self.test(value))
 
     def schema(self, defaults: BaseModel) -> Schema:
+        # A schema holds of an absent key. That is right only if the default passes the test.
         return _at(self.path, self.values, required=not self.holds(defaults))
 
 
 @dataclass(frozen=True)
 class Given:
+    """The condition that the user gave the key at a dotted path, even if with its default value."""
+
     path: str
 
     def holds(self, section: BaseModel) -> bool:
@@ -60,7 +67,7 @@ class Given:
 
 @dataclass(frozen=True)
 class Computed:
-    """A test of some values that JSON Schema cannot state."""
+    """The condition that the values at some paths pass a test that JSON Schema cannot state."""
 
     paths: tuple[str, ...]
     test: Callable[..., object]
@@ -85,7 +92,7 @@ def none_of(path: str, *values: object) -> Where:
 
 
 def in_use(path: str) -> Where:
-    """Not null, false, zero or empty."""
+    """Return the condition that the value is not null, false, zero or empty."""
     return none_of(path, None, False, 0, "", [])
 
 
@@ -97,8 +104,9 @@ class Rule:
     at: str
     when: tuple[Condition, ...]
     message: str
-    """`{value}` stands for the value at `at`."""
+    """The text of the problem, in which `{value}` stands for the value at `at`."""
     reads_host: bool = False
+    """Whether the rule depends on the machine that checks it, as on whether a directory exists."""
 
     def explain(self, section: BaseModel) -> str:
         return self.message.format(value=_value(section, self.at))
@@ -107,7 +115,7 @@ class Rule:
         return all(condition.holds(section) for condition in self.when)
 
     def schema(self, defaults: BaseModel) -> Schema | None:
-        """None for a warning, and for a rule that JSON Schema cannot state."""
+        """Return the rule as a JSON Schema, or `None` if it is a warning or cannot be stated so."""
         parts = [condition.schema(defaults) for condition in self.when]
         if self.severity == "warning" or None in parts:
             return None

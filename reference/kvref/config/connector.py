@@ -60,5 +60,10 @@ class KvCacheConnectorConfig(Section):
 
     def _resolve(self) -> None:
         if self.connector:
-            preset = PRESETS[self.connector]._asdict()
-            self.fill(**{name: preset[name] for name in preset if getattr(self, name) is None})
+            preset = PRESETS[self.connector]
+            if self.connector_module is None:
+                self.fill(connector_module=preset.connector_module)
+            if self.connector_scheduler_class is None:
+                self.fill(connector_scheduler_class=preset.connector_scheduler_class)
+            if self.connector_worker_class is None:
+                self.fill(connector_worker_class=preset.connector_worker_class)

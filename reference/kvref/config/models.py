@@ -61,6 +61,7 @@ class LlmArgs(Section):
     )
 
     def _resolve(self) -> None:
+        """Replace null with the default, in the fields where null stands for that."""
         for name in ("max_num_tokens", "max_batch_size", "max_input_len", "max_beam_width"):
             if getattr(self, name) is None:
                 self.fill(**{name: LlmArgs.model_fields[name].default})

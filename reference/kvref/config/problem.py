@@ -7,7 +7,7 @@ Severity = Literal["error", "warning"]
 
 
 def dotted(path: KeyPath) -> str:
-    """`[1].servers[0].kv_cache_config`, for (1, "servers", 0, "kv_cache_config")."""
+    """Return a path as text, such as `[1].servers[0].port` for `(1, "servers", 0, "port")`."""
     steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)
     return "".join(steps).removeprefix(".")
 
@@ -16,11 +16,13 @@ class Problem(NamedTuple):
     severity: Severity
     path: KeyPath
     message: str
-    """Says how to fix it."""
+    """What is wrong, and how to fix it."""
 
     def __str__(self) -> str:
         place = dotted(self.path) or "llm_args"
-        return self.message if self.message.startswith(f"{place} ") else f"{place}: {self.message}"
+        if self.message.startswith(f"{place} "):
+            return self.message
+        return f"{place}: {self.message}"
 
 
 class ConfigWarning(UserWarning):

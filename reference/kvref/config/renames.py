@@ -1,4 +1,4 @@
-"""Keys that upstream has renamed, moved or removed."""
+"""Keys that TensorRT-LLM has renamed, moved or removed."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ from typing import NamedTuple
 class Rename(NamedTuple):
     old: tuple[str, ...]
     new: tuple[str, ...] | None
-    """None for a key that was removed."""
+    """The key's present path, or `None` if it was removed."""
     still_accepted: bool
 
     def advice(self) -> str:

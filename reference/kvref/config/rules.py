@@ -36,6 +36,7 @@ _MOONCAKE = PRESETS["mooncake-store"].connector_module
 
 
 def _idle(paths: Iterable[str], unless: str, *when: Condition) -> list[Rule]:
+    """Return a "no effect" warning for each setting, for when it is in use and `when` holds."""
     return [_no_effect(path, unless, in_use(path), *when) for path in paths]
 
 

@@ -1,4 +1,4 @@
-"""Values and types, in words."""
+"""Puts values and types into words, for error messages."""
 
 import json
 import reprlib
@@ -17,7 +17,7 @@ _BOUNDS = {"exclusiveMinimum": ">", "minimum": ">=", "exclusiveMaximum": "<", "m
 
 
 def shown(value: object) -> str:
-    """Short, however large the value."""
+    """Return a short text for a value, however large the value is."""
     if value is None or isinstance(value, bool):
         return json.dumps(value)
     if isinstance(value, Mapping):
@@ -29,7 +29,7 @@ def shown(value: object) -> str:
 
 
 def expected(schema: Mapping[str, Any]) -> str:
-    """What a field's JSON Schema accepts."""
+    """Return a phrase for what a field's JSON Schema accepts, such as "an integer >= 0"."""
     if "anyOf" in schema:
         return " or ".join(expected(choice) for choice in schema["anyOf"])
     if "const" in schema:
@@ -39,7 +39,8 @@ def expected(schema: Mapping[str, Any]) -> str:
     if "pattern" in schema:
         return f"a string such as {json.dumps(schema['examples'][0])}"
     if schema["type"] == "array":
-        return f"a {'non-empty ' * ('minItems' in schema)}list (each {expected(schema['items'])})"
+        noun = "a non-empty list" if "minItems" in schema else "a list"
+        return f"{noun} (each {expected(schema['items'])})"
     if "minLength" in schema:
         return "a non-empty string"
     bounds = [f"{sign} {schema[key]:g}" for key, sign in _BOUNDS.items() if key in schema]
