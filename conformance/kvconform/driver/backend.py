@@ -12,6 +12,7 @@ from kvconform import protocol
 from kvconform.driver import validation
 from kvconform.driver.config import Subject
 from kvconform.driver.errors import NoVerdict, Unsupported, Violation
+from kvconform.driver.forms import first_problem
 from kvconform.driver.raising import raised
 from kvconform.driver.state import Slots
 from kvconform.driver.validation import brief, malformed
@@ -55,9 +56,7 @@ def validated(call: str, answer: object) -> Any:
     try:
         return validation.ANSWERS[call].validator.validate_python(answer)
     except ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(str(key) for key in first["loc"] if not set("[-") & set(str(key)))
-        raise malformed(call, f"{place or 'the answer'}: {first['msg']}", first["input"]) from None
+        raise malformed(call, *first_problem(error)) from None
 
 
 class Backend:

@@ -2,53 +2,22 @@
 
 import inspect
 import reprlib
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import Annotated, Any, get_type_hints
+from typing import Annotated, Any
 
-import numpy as np
-from pydantic import AfterValidator, BeforeValidator, Field, InstanceOf, StrictBool, TypeAdapter
-from typing_extensions import TypedDict
+from pydantic import AfterValidator, BeforeValidator, InstanceOf, TypeAdapter
 
 from kvconform import protocol
 from kvconform.driver.errors import NoVerdict, Violation
+from kvconform.driver.forms import Forms, methods_of
 from kvconform.driver.rules import Rule, blocks_for
-from kvconform.protocol.manager import INTERFACES
+from kvconform.protocol.manager import ALL_INTERFACES, INTERFACES
 
 _repr = reprlib.Repr()
 _repr.maxother = 200
 brief = _repr.repr
-
-
-def _integer(least: int | None = None) -> Any:
-    """NumPy's integers count too. Python's come first, as they need no call back into Python."""
-    plain: Any = Annotated[int, Field(strict=True, ge=least)]
-    converted = BeforeValidator(lambda n: int(n) if isinstance(n, np.integer) else n)
-    return Annotated[plain | Annotated[plain, converted], Field(union_mode="left_to_right")]
-
-
-_Integer: Any = _integer()
-_Count: Any = _integer(0)
-_Positive: Any = _integer(1)
-
-
-def _form(kind: type, **narrower: object) -> Any:
-    """A protocol value. Its integers are counts, unless `narrower` has another type for one."""
-    usual: dict[object, object] = {int: _Count, int | None: _Count | None, bool: StrictBool}
-    hints = {name: usual.get(hint, hint) for name, hint in get_type_hints(kind).items()}
-    fields = TypeAdapter(TypedDict(kind.__name__, hints | narrower))  # type: ignore[operator]
-    is_flat = set(get_type_hints(kind).values()) == {int}
-
-    def validate(value: object) -> object:
-        valid = fields.validator.validate_python(vars(value))
-        return value if is_flat else kind(**valid)
-
-    return Annotated[InstanceOf[kind], AfterValidator(validate)]  # type: ignore[misc, valid-type]
-
-
-def _list_of(item: Any) -> Any:
-    return Annotated[Sequence[item], AfterValidator(list)]
 
 
 def _is_a_step(span: range) -> range:
@@ -57,42 +26,29 @@ def _is_a_step(span: range) -> range:
     return span
 
 
+def _read_whole(mapping: Any) -> object:
+    """A lazy mapping runs the backend's code, whose exceptions pydantic must not catch."""
+    return {**mapping} if hasattr(mapping, "keys") else mapping
+
+
 _Grants = Mapping[str, Annotated[InstanceOf[range], AfterValidator(_is_a_step)]]
-_Stats = _form(protocol.Stats)
-_KvEvent = _form(protocol.Removed, blocks=Sequence[Hashable]) | _form(
-    protocol.Stored, tokens=Sequence[_Integer], has_page=Sequence[Any] | None
+_FORMS = Forms(
+    {
+        Mapping[str, range]: Annotated[_Grants, BeforeValidator(_read_whole)],
+        protocol.Admission: InstanceOf[protocol.Admission],
+        # An event hands these back from a request. The check of events judges their fields.
+        protocol.Scope: protocol.Scope,
+        Sequence[protocol.Media]: Sequence[protocol.Media],
+    }
 )
-_FORMS = {
-    "layout": _form(
-        protocol.Layout,
-        pools=_list_of(_form(protocol.Pool, slots_per_page=_Positive)),
-        groups=_list_of(_form(protocol.Group, layers=Sequence[_Count], ring=Any)),
-        traits=_form(protocol.Traits, hit_granularity=_Positive, token_limit=_integer(2**19)),
-    ),
-    "admit": _Count | InstanceOf[protocol.Admission],
-    "probe": _Count,
-    "reserve": _form(
-        protocol.Reservation,
-        # A lazy mapping runs the backend's code, whose exceptions pydantic must not catch.
-        granted=Annotated[_Grants, BeforeValidator(lambda m: {**m} if hasattr(m, "keys") else m)],
-        preempted=list[str],
-        suspended=list[str],
-        skipped=list[str],
-        copies=_list_of(_form(protocol.Copy)),
-        notices=_list_of(_form(protocol.Notice, message=str)),
-    ),
-    "usage": _list_of(_form(protocol.Usage, in_use=_Integer, cached=_Integer, free=_Integer)),
-    "cached_pages": _list_of(_form(protocol.CachedPage)),
-    "take_stats": _Stats,
-    "request_stats": _Stats,
-    "take_events": _list_of(_KvEvent),
-    "accept_path": _list_of(_form(protocol.Copy)),
-    "fork": StrictBool,
-    "update_weights": StrictBool,
-    "start_step": list[_Count],
-    "parse": _form(protocol.Parsed),
+_JUDGED_BY_THE_CALLER = ("slots", "read", "read_tier", "store_entries")
+"""These give arrays, which NumPy checks faster, and a store, which must not be copied."""
+
+ANSWERS: dict[str, TypeAdapter[Any]] = {
+    name: TypeAdapter(_FORMS.of(method.__annotations__["return"]))
+    for name, method in methods_of(*ALL_INTERFACES, protocol.Parsing).items()
+    if method.__annotations__["return"] is not None and name not in _JUDGED_BY_THE_CALLER
 }
-ANSWERS: dict[str, TypeAdapter[Any]] = {call: TypeAdapter(form) for call, form in _FORMS.items()}
 """Each gives a copy of the answer, so the backend may go on using its own containers."""
 
 
@@ -114,11 +70,11 @@ def require_methods(manager: object, declared: protocol.Declaration) -> None:
 
 
 def require_interface(manager: object, interface: type, who: str) -> None:
-    for name in (name for name in vars(interface) if not name.startswith("_")):
+    for name, model in methods_of(interface).items():
         if not callable(method := getattr(manager, name, None)):
             kind = type(manager).__name__
             raise NoVerdict(f"the manager ({kind}) has no method `{name}`, which {who} needs")
-        require_arguments(method, getattr(interface, name))
+        require_arguments(method, model)
 
 
 def require_arguments(method: Callable[..., object], model: Callable[..., object]) -> None:

@@ -1,11 +1,10 @@
 """The protocol's calls and values as JSON. Their forms follow from its type annotations."""
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import MISSING, fields, is_dataclass
-from functools import cache, cached_property, partial
+from dataclasses import MISSING, fields
+from functools import cached_property, partial
 from pathlib import Path
-from types import UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, Union, get_type_hints
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,8 +21,10 @@ from pydantic_core import to_json
 from typing_extensions import NotRequired, TypedDict
 
 from kvconform import protocol
+from kvconform.driver.forms import Forms, methods_of
 from kvconform.jsonfiles import DIALECT
-from kvconform.protocol.manager import INTERFACES
+from kvconform.protocol.bounds import Truthy
+from kvconform.protocol.manager import ALL_INTERFACES
 
 VERSION = 1
 MAX_LINE_BYTES = 64 * 2**20
@@ -37,9 +38,8 @@ def _array(dtype: type, least: int, bound: int) -> Any:
     return Annotated[list[item], AfterValidator(partial(np.array, dtype=dtype))]
 
 
-_FORMS: dict[Any, Any] = {
-    int: StrictInt,
-    bool: StrictBool,
+_SPECIAL_FORMS: dict[Any, Any] = {
+    Truthy: StrictBool,
     range: Annotated[tuple[StrictInt, StrictInt], AfterValidator(lambda ends: range(*ends))],
     bytes: Annotated[str, Field(pattern="^([0-9a-f]{2})*$"), AfterValidator(bytes.fromhex)],
     Hashable: StrictInt | str,
@@ -52,29 +52,27 @@ _FORMS: dict[Any, Any] = {
 }
 
 
-@cache
-def _form(hint: Any) -> Any:
-    """A type that pydantic can read from JSON, and that gives a value of this one."""
-    origin, parts = get_origin(hint), get_args(hint)
-    if hint in _FORMS:
-        return _FORMS[hint]
-    if is_dataclass(hint):
-        return _value(hint)
-    if origin in (Union, UnionType):
-        return Union[tuple(map(_form, parts))]  # noqa: UP007
-    if origin in (Sequence, Collection, list, Mapping, dict):
-        container: Any = dict if len(parts) == 2 else list
-        return container[tuple(map(_form, parts))]
-    return hint
+class _JsonForms(Forms):
+    """Each form reads JSON, and gives a value of the annotated type."""
+
+    def integer(self, least: int | None) -> Any:
+        """The driver checks an answer's bounds. To refuse it here would stop the program."""
+        return StrictInt
+
+    def container(self, origin: Any, parts: tuple[Any, ...]) -> Any:
+        json_type: Any = dict if len(parts) == 2 else list
+        return json_type[tuple(map(self.of, parts))]
+
+    def record(self, kind: Any) -> Any:
+        forms = self.of_fields(kind)
+        for field in fields(kind):
+            if field.default is not MISSING or field.default_factory is not MISSING:
+                forms[field.name] = NotRequired[forms[field.name]]
+        form = _object(kind.__name__, forms | (_DERIVED if kind is protocol.Setup else {}))
+        return Annotated[form, AfterValidator(lambda given: kind(**_only(given, forms)))]
 
 
-def _value(kind: Any) -> Any:
-    hints = get_type_hints(kind)
-    optional = {f.name for f in fields(kind) if (f.default, f.default_factory) != (MISSING,) * 2}
-    forms = {name: _form(hint) for name, hint in hints.items()}
-    forms |= {name: NotRequired[forms[name]] for name in optional}
-    form = _object(kind.__name__, forms | (_DERIVED if kind is protocol.Setup else {}))
-    return Annotated[form, AfterValidator(lambda given: kind(**_only(given, hints)))]
+_FORMS = _JsonForms(_SPECIAL_FORMS)
 
 
 def _only(given: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
@@ -89,7 +87,7 @@ class Call:
     """One method of the protocol."""
 
     def __init__(self, interface: type, name: str) -> None:
-        hints = get_type_hints(getattr(interface, name))
+        hints = get_type_hints(getattr(interface, name), include_extras=True)
         self.name, self._returns, self._hints = name, hints.pop("return"), hints
         self.has_result = self._returns is not type(None)
         self.is_on_a_manager = interface not in (protocol.Implementation, protocol.Parsing)
@@ -106,7 +104,8 @@ class Call:
 
     @cached_property
     def form_of_arguments(self) -> Any:
-        return _object(f"{self.name}_args", {name: _form(x) for name, x in self._hints.items()})
+        forms = {name: _FORMS.of(hint) for name, hint in self._hints.items()}
+        return _object(f"{self.name}_args", forms)
 
     @cached_property
     def _arguments(self) -> TypeAdapter[Any]:
@@ -114,22 +113,14 @@ class Call:
 
     @cached_property
     def result(self) -> TypeAdapter[Any]:
-        return TypeAdapter(_form(self._returns))
+        return TypeAdapter(_FORMS.of(self._returns))
 
 
 def _calls(*interfaces: type) -> dict[str, Call]:
-    return {
-        name: Call(interface, name)
-        for interface in interfaces
-        for name in vars(interface)
-        if not name.startswith("_")
-    }
+    return {name: Call(each, name) for each in interfaces for name in methods_of(each)}
 
 
-TO_PROGRAM = _calls(
-    *(protocol.Implementation, protocol.Parsing),
-    *(protocol.Manager, *INTERFACES.values(), protocol.ReadingTiers, protocol.Transferring),
-)
+TO_PROGRAM = _calls(protocol.Implementation, protocol.Parsing, *ALL_INTERFACES)
 TO_SUITE = _calls(protocol.Connector)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import from_json
 
+from kvconform.driver.forms import first_problem
 from kvconform.process.messages import Call, line_of
 from kvconform.protocol import DeviceError, UnsupportedSetupError
 
@@ -55,7 +56,8 @@ class Peer:
         try:
             return call.result.validator.validate_python(message.get("result"))
         except ValidationError as error:
-            raise MalformedError(first_problem("result", error)) from None
+            problem, _ = first_problem(error, "result")
+            raise MalformedError(problem) from None
 
     def answer(self, message: Message) -> None:
         self.send(line_of({"id": message["id"], "result": self.carry_out(message)}))
@@ -71,10 +73,3 @@ class Peer:
             raise MalformedError("a line is not an object with an `id`")
         # Many JSON libraries write every field of a struct, with null for those that are unset.
         return {key: value for key, value in message.items() if value is not None or key == "id"}
-
-
-def first_problem(root: str, error: ValidationError) -> str:
-    """Without the names that pydantic gives to the members of a union."""
-    first = error.errors()[0]
-    keys = (str(key) for key in first["loc"] if not set("[-") & set(str(key)))
-    return f"{'.'.join([root, *keys])}: {first['msg']}"

@@ -17,10 +17,11 @@ from typing import IO, Any, cast
 from pydantic import ValidationError
 
 from kvconform.driver.errors import Violation
+from kvconform.driver.forms import first_problem
 from kvconform.driver.raising import leading_words
 from kvconform.loading import LoadError
 from kvconform.process.messages import MAX_LINE_BYTES, TO_SUITE, Call
-from kvconform.process.peer import MalformedError, Message, Peer, RemoteError, first_problem
+from kvconform.process.peer import MalformedError, Message, Peer, RemoteError
 from kvconform.protocol import Connector
 
 _LINES_SHOWN, _BYTES_SHOWN = 4, 300
@@ -92,7 +93,8 @@ class Program(Peer):
         try:
             arguments = hook.read_arguments(message.get("args"))
         except ValidationError as error:
-            raise MalformedError(first_problem("args", error)) from None
+            problem, _ = first_problem(error, "args")
+            raise MalformedError(problem) from None
         try:
             return getattr(self.connectors[manager], hook.name)(*arguments)
         except Exception as error:

@@ -3,7 +3,9 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Literal, get_args
+from typing import Annotated, Literal, get_args
+
+from kvconform.protocol.bounds import AtLeast, Positive, Truthy
 
 PROTOCOL_VERSION = 1
 
@@ -131,7 +133,7 @@ class Declaration:
     name: str
     version: str
     capabilities: Collection[Capability] = ()
-    block_sizes: Collection[int] | None = None
+    block_sizes: Collection[Positive] | None = None
     """The values of `tokens_per_block` that it takes. `None` means any."""
     protocol: int = PROTOCOL_VERSION
     warnings: Sequence[str] = ()
@@ -141,7 +143,7 @@ class Declaration:
     connector: str | None = None
     """Names the backend's own connector, if that is the subject. Only cases with `Setup.store` are
     then run, and managers are `Transferring`. Needs `STORE`."""
-    has_threads: bool = False
+    has_threads: Truthy = False
     """Whether that connector works in the background, so that timing decides in which step a
     transfer ends. A seed does not fix a walk then, and the default run has none."""
 
@@ -156,7 +158,7 @@ class Traits:
     has finished."""
     reuses_generated: bool = False
     """Whether generated tokens are reusable too, at the latest when their request has finished."""
-    hit_granularity: int = 1
+    hit_granularity: Positive = 1
     """With partial reuse in effect, hits are required in steps of this many tokens."""
     retention: Literal["every_block", "prompt_end", "unspecified"] = "every_block"
     """For a backend without policies: where windows and states stay reusable. `every_block` keeps
@@ -205,8 +207,8 @@ class Traits:
     has_pages: bool = True
     """If not, each request owns its KV, and a hit is a copy. A pool then counts the entries of the
     cache, and may lose any once `usage` shows none free. Needs `Capability.TENSORS`."""
-    token_limit: int = 2**31
-    """A prompt need not be reused if it has an id from this one up. At least 2**19."""
+    token_limit: Annotated[int, AtLeast(2**19)] = 2**31
+    """A prompt need not be reused if it has an id from this one up."""
 
 
 @dataclass(frozen=True)
@@ -215,7 +217,7 @@ class Pool:
 
     pages: int
     """How many pages requests can use."""
-    slots_per_page: int
+    slots_per_page: Positive
     reserved: int = 0
     """How many more page numbers exist that are never handed out, such as a null block."""
     tier: Literal["device", "host", "disk"] = "device"
@@ -228,7 +230,7 @@ class Group:
     layers: Sequence[int]
     """Indices into `Setup.layers`."""
     pool: int = 0
-    ring: bool = False
+    ring: Truthy = False
     """Whether new positions overwrite old ones, so that a step must read before it writes."""
 
 

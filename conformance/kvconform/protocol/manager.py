@@ -23,6 +23,7 @@ from kvconform.protocol.messages import (
     Usage,
 )
 from kvconform.protocol.reports import Removed, Stats, Stored
+from kvconform.protocol.stores import Transferring
 
 
 class DeviceError(Exception):
@@ -287,3 +288,5 @@ INTERFACES: Mapping[Capability, type] = {
     Capability.WEIGHT_UPDATES: Updating,
 }
 """The methods that each capability adds to a manager."""
+ALL_INTERFACES = (Manager, *INTERFACES.values(), ReadingTiers, Transferring)
+"""Every method that the suite may call on a manager."""

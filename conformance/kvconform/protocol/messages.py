@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Literal
 
+from kvconform.protocol.bounds import Signed
+
 Reason = Literal["finished", "aborted", "preempted"]
 
 
@@ -141,8 +143,8 @@ class Reservation:
 class Usage:
     """The pages of one pool. The three add up to `Pool.pages`."""
 
-    in_use: int
+    in_use: Signed
     """Held by a request."""
-    cached: int
+    cached: Signed
     """Idle, and kept for reuse."""
-    free: int
+    free: Signed

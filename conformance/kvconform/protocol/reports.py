@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
+from kvconform.protocol.bounds import Signed, Truthy
 from kvconform.protocol.messages import Media, Scope
 
 
@@ -36,11 +37,11 @@ class Stored:
     """The id of the block before the run, or `None` at the start of a prompt."""
     blocks: Sequence[Hashable]
     """An id for each block of `tokens`."""
-    tokens: Sequence[int]
+    tokens: Sequence[Signed]
     scope: Scope = field(default_factory=Scope)
     media: Sequence[Media] = ()
     """With positions counted from the start of the prompt."""
-    has_page: Sequence[bool] | None = None
+    has_page: Sequence[Truthy] | None = None
     """False for each block that is listed only to join up the run. `None` if there is none."""
 
 

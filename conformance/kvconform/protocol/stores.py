@@ -4,6 +4,8 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any, Protocol
 
+from kvconform.protocol.bounds import Truthy
+
 
 class Entries(Protocol):
     """A store's entries, under names that mean nothing to the suite. A Redis client is one."""
@@ -24,7 +26,7 @@ class Transferring(Protocol):
         Returns the pages of the first group that a failed load has left to this step.
         """
 
-    def is_transferring(self) -> bool:
+    def is_transferring(self) -> Truthy:
         """Whether a lookup, load or save is under way, which further steps will bring to an end."""
 
     def store_entries(self) -> Path | Entries:
