@@ -1,10 +1,16 @@
 """Checks what an implementation declares, before any case runs."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import fields
 from numbers import Integral
+from typing import Annotated, Any
 
+from pydantic import AfterValidator, BeforeValidator, TypeAdapter, ValidationError
+
+from kvconform.driver.forms import Forms, first_problem
 from kvconform.loading import LoadError, blaming, nearest
 from kvconform.protocol import Capability, Declaration, Implementation
+from kvconform.protocol.bounds import Truthy
 from kvconform.protocol.declaration import PROTOCOL_VERSION
 
 
@@ -21,50 +27,57 @@ def declaration_of(implementation: Implementation, options: Mapping[str, str]) -
                 f"The adapter is written for protocol version {declared.protocol!r}, "
                 f"and this kvconform speaks version {PROTOCOL_VERSION}."
             )
-        return Declaration(
-            name=_text("name", declared.name),
-            version=_text("version", declared.version),
-            capabilities=_capabilities(declared.capabilities),
-            block_sizes=_block_sizes(declared.block_sizes),
-            warnings=[str(text) for text in _members("warnings", declared.warnings)],
-            device=declared.device and _text("device", declared.device),
-            has_threads=bool(declared.has_threads),
-            connector=declared.connector and _text("connector", declared.connector),
-        )
+        # A subclass may keep a field on the class, where the form would not look for it.
+        given = {field.name: getattr(declared, field.name) for field in fields(Declaration)}
+        try:
+            valid = _DECLARATION.validate_python(Declaration(**given))
+        except ValidationError as error:
+            problem, found = first_problem(error, "Declaration")
+            raise LoadError(f"{problem}, not {found!r}.") from None
+    if valid.block_sizes == frozenset():
+        raise LoadError("Declaration.block_sizes is empty. Leave it out to take any size.")
+    return valid
 
 
-def _text(field: str, value: object) -> str:
+def _text(value: object) -> str:
     if not isinstance(value, str) or not value:
-        raise LoadError(f"Declaration.{field} must be a string that is not empty, not {value!r}.")
+        raise ValueError("Input should be a string that is not empty")
     return str(value)
 
 
-def _members(field: str, value: object) -> Collection[object]:
+def _members(value: object) -> list[object]:
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Collection):
-        raise LoadError(f"Declaration.{field} must be a list or a set, not {value!r}.")
-    return value
+        raise ValueError("Input should be a list or a set")
+    return list(value)
 
 
-def _capabilities(value: object) -> frozenset[Capability]:
+def _capability(value: object) -> Capability:
     known = [capability.value for capability in Capability]
-    members = _members("capabilities", value)
-    for member in members:
-        if member not in known:
-            raise LoadError(
-                f"Declaration.capabilities has the unknown capability {member!r}. "
-                + nearest(str(member), known)
-            )
-    return frozenset(map(Capability, members))
+    if value not in known:
+        raise LoadError(
+            f"Declaration.capabilities has the unknown capability {value!r}. "
+            + nearest(str(value), known)
+        )
+    return Capability(value)
 
 
-def _block_sizes(value: object) -> frozenset[int] | None:
-    if value is None:
-        return None
-    sizes = set()
-    for size in _members("block_sizes", value):
-        if isinstance(size, bool) or not isinstance(size, Integral) or int(size) < 1:
-            raise LoadError(f"Declaration.block_sizes must hold positive integers, not {size!r}.")
-        sizes.add(int(size))
-    if not sizes:
-        raise LoadError("Declaration.block_sizes is empty. Leave it out to take any size.")
-    return frozenset(sizes)
+class _DeclaredForms(Forms):
+    other_integers = Integral
+
+    def container(self, origin: Any, parts: tuple[Any, ...]) -> Any:
+        item = self.of(parts[0])
+        return Annotated[frozenset[item], BeforeValidator(_members)]  # type: ignore[valid-type]
+
+
+_Printed = Annotated[Any, AfterValidator(str)]
+_FORMS = _DeclaredForms(
+    {
+        int: int,
+        str: Annotated[Any, AfterValidator(_text)],
+        str | None: Annotated[Any, AfterValidator(lambda text: text and _text(text))],
+        Truthy: Annotated[Any, AfterValidator(bool)],
+        Capability: Annotated[Any, AfterValidator(_capability)],
+        Sequence[str]: Annotated[list[_Printed], BeforeValidator(_members)],
+    }
+)
+_DECLARATION: TypeAdapter[Declaration] = TypeAdapter(_FORMS.of(Declaration))
