@@ -29,7 +29,7 @@ def moves_for(request: Request, path: list[int], groups: Sequence[Group]) -> lis
     moves = [
         Move(first + draft, first + place) for place, draft in enumerate(path) if draft != place
     ]
-    # A draft that stays where it is may be accepted before it is computed.
+    # If any draft moves, all accepted ones must have been computed.
     eligible = range(request.history - first if moves else request.drafts)
     if path != sorted(set(path).intersection(eligible)):
         raise InvalidRequestError(f"{path} are not computed drafts of {request.id!r}, in order")
@@ -41,7 +41,7 @@ def moves_for(request: Request, path: list[int], groups: Sequence[Group]) -> lis
 def slot_copies(request: Request, moves: Sequence[Move], group: Group) -> list[SlotCopy]:
     """The copies that make these moves in one group."""
     if not moves or group.kind.is_recurrent:
-        # Each draft's state has a page of its own, which `keep` puts in the table.
+        # A state is not copied: `keep` puts the page of the last accepted draft in the table.
         return []
     first = moves[0].target
     slots = request.table.slots(group, first, request.history)
@@ -50,7 +50,7 @@ def slot_copies(request: Request, moves: Sequence[Move], group: Group) -> list[S
 
 
 def keep(request: Request, path: Sequence[int], moves: Sequence[Move]) -> int:
-    """Drop the request's other drafts, and return how many of its tokens then have their KV."""
+    """Drop the drafts that are not in `path`, and return how many tokens then have their KV."""
     first = len(request.tokens) - request.drafts
     request.tokens[first:] = token_array(request.tokens[first + draft] for draft in path)
     request.drafts = 0

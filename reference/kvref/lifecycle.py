@@ -29,10 +29,11 @@ class Lifecycle:
         notify: Callable[[Notice], None],
     ) -> None:
         self._freeing = [group for group in groups if group.frees_blocks]
+        """The groups whose old blocks are freed while a request runs: windows and states."""
         self.link = link
         self.cache = PrefixCache(groups, config)
         self.policy = CommitPolicy(config, groups, notify)
-        # More conversations than pages cannot all have one, so the rest are not worth tracking.
+        # A conversation retains at least one page, so no more are tracked than there are pages.
         capacity = max(_FEWEST_CONVERSATIONS, *(group.pool.total for group in groups))
         turns = config.block_reuse_config.max_num_turns
         self.conversations = Conversations(turns, capacity, notify)
@@ -59,7 +60,7 @@ class Lifecycle:
             self.conversations.begin_turn(conversation, request)
 
     def fork(self, parent: Request, child_id: RequestId) -> None:
-        # With all that they share committed, neither has to know what the other commits later.
+        # Their common prefix is committed now, so that each can commit alone from here on.
         self._commit(parent, closing=True)
         child = replace(
             parent,
@@ -98,11 +99,14 @@ class Lifecycle:
         request.external = 0
         settled = request.settled
         if self.policy.min_snapshot:
-            # Pages that no hit on this snapshot could read are freed before they are committed.
+            # Only a snapshot at this position is to be cached. Pages that lie too far back for a
+            # request that resumes here are freed before the commit.
             for group in self._freeing:
                 request.table.drop(group, group.stale(group.kind.earliest_resume(settled)))
         self._commit(request, closing=False)
         for group in self._freeing:
+            # Pages that have left the window are unlocked. Those that the next turn is unlikely to
+            # need go first, so that they are also evicted first.
             if self.policy.rewind and settled <= request.prompt_length:
                 request.table.drop_expendable(group, self.policy.expendable(request, group))
             request.table.slide(group, settled)
@@ -122,7 +126,7 @@ class Lifecycle:
         self.conversations.end_turn(request, None)
         if self.link:
             self.link.finish(request)
-        request.reserved = request.history  # No step that still names it can be reported.
+        request.reserved = request.history  # This cancels its part of any pending step.
         self.leaving[request.id] = request
         del self.live[request.id]
         self._free_leavers()
@@ -182,7 +186,8 @@ class Lifecycle:
             span = range(request.history, end)
             if self._would_starve(request) or not self._allocate(request, span, loading=True):
                 return False
-            # What is stale by then is not loaded, so a page that was hit in part stays half full.
+            # The load skips blocks that have left the window by its end. A partly hit page among
+            # them would stay half full, so it must not be kept and committed.
             for group in self._freeing:
                 request.table.drop(group, group.stale(end))
             if self.link:
@@ -192,7 +197,7 @@ class Lifecycle:
         return request.reserved == end and not is_loading
 
     def _would_starve(self, loader: Request) -> bool:
-        """A load is not preempted, so several begin only if all their prompts can be finished."""
+        """Whether this load could deadlock with others, none of which can be preempted."""
         rivals = self.link.rivals(loader) if self.link else []
         return bool(rivals) and not self.cache.has_room_for_prompts([loader, *rivals])
 
@@ -210,11 +215,14 @@ class Lifecycle:
         """Make reusable what the policy wants. `closing` is for a request that ends or forks."""
         end = self.policy.commit_end(request, closing=closing)
         if end > request.committed:
-            writes_on = not (request.prefill_only and end == request.prompt_length)
-            self.cache.commit(request, end, copy_tail=self.policy.min_snapshot and writes_on)
+            will_write_more = not (request.prefill_only and end == request.prompt_length)
+            self.cache.commit(request, end, copy_tail=self.policy.min_snapshot and will_write_more)
 
     def _restart_failed_loads(self, link: ConnectorLink) -> set[RequestId]:
-        """Loaded pages are private until their step has run, so no other request has read them."""
+        """Restart the requests whose load has failed, and return them.
+
+        Loaded pages are private until their step has run, so no other request has read them.
+        """
         failed = link.failed_loads()
         if failed:
             for request in self.live.values():

@@ -63,9 +63,9 @@ class PlainManager:
         """With `tensors=False` the manager only keeps the books, and never imports torch.
 
         `kv_layout` says whether a page has its slots (N) or its heads (H) outermost in memory.
-        `connector` stands in for the scheduler and worker of `kv_connector_config`. For its store,
-        `model` names the weights, and `lora_name` the adapter behind each LoRA id. The KV of an
-        adapter without a name is shared with no other engine.
+        `connector` is a scheduler and a worker, to use in place of `kv_connector_config`. The keys
+        of a connector's store hold `model`, which names the weights, and `lora_name(id)`, which
+        names a LoRA adapter. The KV of an adapter without a name is shared with no other engine.
 
         Tensor-parallel ranks pass their collective as `allgather`, and all make the same calls,
         beginning with this one. `rank`, as `(index, count)`, is checked against it.
@@ -135,11 +135,12 @@ class PlainManager:
         prefill_only: bool = False,
         expected_prompt_length: int | None = None,
     ) -> int:
-        """Take a request, hold its hit, and return how many tokens it need not compute.
+        """Take a request, lock its cached prefix, and return how many tokens it need not compute.
 
         Pages of a lower `priority`, from 0 to 100, are evicted first.
-        `prefill_only` promises that the prompt's final chunk is the end (upstream's `is_end`), so
-        its last page and state are moved into the cache instead of being copied.
+        `prefill_only` promises that the request will generate nothing, so its last page and state
+        are moved into the cache instead of being copied. In the statistics, the blocks from
+        `expected_prompt_length` on count as generated, as for a request that was preempted.
         """
         self._check_is_new(request_id)
         scope = checked_scope(scope)
@@ -188,7 +189,7 @@ class PlainManager:
             span = self._lifecycle.grant(request, count)
             if span:
                 granted[request] = span
-        # A connector may load into a page, so what is to be copied out of it goes first.
+        # The copies run first, as a connector's load may overwrite the source of one.
         copies = self._run_copies()
         return Step(self._lifecycle.begin_step(granted), copies)
 
@@ -218,7 +219,7 @@ class PlainManager:
         self._lifecycle.end(self._request_for_call(request_id))
 
     def revert(self, step: Step) -> None:
-        """Give back the last step that was reserved. It must not run, but its copies must."""
+        """Give back the last step that was reserved. Skip its forward pass, but not its copies."""
         grants = self._grants(step)
         for request, start, stop in grants:
             if not request.history <= start < stop == request.reserved:
@@ -257,7 +258,7 @@ class PlainManager:
         self.accept_path(request_id, range(count))
 
     def accept_path(self, request_id: RequestId, path: Sequence[int]) -> list[SlotCopy]:
-        """Keep the drafts with these indices, as of a tree, and move them to consecutive slots.
+        """Keep these drafts, such as one path through a tree, and move them to consecutive slots.
 
         Returns the moves. A manager with tensors has made them.
         """
@@ -277,7 +278,7 @@ class PlainManager:
         return copies
 
     def suspend(self, request_id: RequestId) -> None:
-        """Move a request's own pages to a lower tier. Its next grant brings them back."""
+        """Move a request's unshared pages to a lower tier. Its next grant brings them back."""
         request = self._request_for_call(request_id)
         request.check_is_between_steps()
         request.table.offload()
@@ -291,7 +292,7 @@ class PlainManager:
         self._lifecycle.clear()
 
     def update_weights(self, model: str | None = None) -> None:
-        """The weights have changed, or a LoRA id's have. Every live request begins again from 0.
+        """The model's or a LoRA adapter's weights have changed. Live requests begin again from 0.
 
         With a connector, `model` must be a new name for them, and `lora_name` is asked again.
         A load that is under way counts as failed when it ends.
@@ -341,7 +342,7 @@ class PlainManager:
     def block_table(self, step: Step, group: int = 0) -> "torch.Tensor":
         """On the device, the int32 `[request, block]` table that paged-attention kernels take.
 
-        Rows are in the step's order. A block that is not read is page 0.
+        Rows are in the step's order. A block that has no page is padded with 0.
         """
         grants = self._grants(step)
         self._check_are_pending(grants)
@@ -436,7 +437,7 @@ class PlainManager:
     def _check_connector_expects(
         self, grants: Collection[Grant], which: Literal["oldest", "newest"]
     ) -> None:
-        """A connector saves what it planned for the step, whether or not those positions ran."""
+        """A step must be reported as it was reserved, as a connector saves what it planned then."""
         link = self._lifecycle.link
         if link is None:
             return

@@ -73,5 +73,10 @@ def drafts_past_the_stop_cost_no_snapshot(sim: Sim) -> None:
             speculate(sim, {seq: 0})
         sim.finish(seq)
         hits.append(sim.serve(f"after-{name}", seq.tokens + sim.tokens(2)).hit or 0)
-    message = "drafts that were not kept have cost the next turn its hit"
-    sim.expect("DRAFT-5", hits[1] >= hits[0], message, expected=hits[0], found=hits[1])
+    sim.expect(
+        "DRAFT-5",
+        hits[1] >= hits[0],
+        "rejected drafts have shortened the next turn's hit",
+        expected=f"a hit of {hits[0]}, as without drafts",
+        found=f"a hit of {hits[1]}",
+    )

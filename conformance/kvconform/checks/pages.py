@@ -41,7 +41,7 @@ class PageCheck:
             raise Violation(
                 "PAGE-6",
                 f"one step takes the pages of {len(victims)} requests, which is more than it needs",
-                expected=f"at most {len(victims) - 1} victims, as any one of them would then fit",
+                expected=f"at most {len(victims) - 1} victims, as one of these could have gone on",
                 found=", ".join(map(str, victims))[:200],
             )
 
@@ -74,7 +74,7 @@ class PageCheck:
                 expected = f"from {least} to {most} pages in use"
             else:
                 continue
-            message = f"the pages of pool {index} are not accounted for"
+            message = f"`usage()` has the wrong page counts for pool {index}"
             found = f"{usage}, {sum(counts)} in all"
             return Violation(clause, message, expected=expected, found=found)
         return None

@@ -162,7 +162,7 @@ class StatsCheck:
                 continue
             violation = Violation(
                 clause or ("STAT-3" if name.startswith("snapshot") else "STAT-1"),
-                f"`{name}` is wrong for " + (f"request {seq}" if seq else "all steps so far"),
+                f"`{name}` is wrong for " + (f"request {seq}" if seq else "the sum of all steps"),
                 gist=f"{name}, {seq}" if seq else name,
                 expected=least if least == most else f"{least} to {most}",
                 found=count,

@@ -321,7 +321,7 @@ class Sim:
             Violation(clause, message, gist=gist, **details).raise_or_note(self.loop.notes)
 
     def expect_equal(self, clause: str, what: str, found: object, expected: object) -> None:
-        message = f"{what} is not as the clause says"
+        message = f"unexpected value for {what}"
         self.expect(clause, found == expected, message, what, expected=expected, found=found)
 
     def required_hit(self, cached: int) -> int:
@@ -346,7 +346,7 @@ class Sim:
                 break
         Violation(
             clause,
-            f"{seq} reuses the wrong number of tokens",
+            f"request `{seq}` reuses the wrong number of tokens",
             gist=f"{seq}, hit {seq.hit or 0}",
             request=f"{seq}, with {seq.prompt_length} tokens in blocks of {self.block}",
             expected=f"a hit of {least}" + (f" to {most}" if most > least else ""),

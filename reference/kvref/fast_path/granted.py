@@ -23,14 +23,14 @@ class StepArrays(NamedTuple):
     slots: Ints
     """The slot of each token, request after request."""
     tables: PhysicalBlocks
-    """By row and block, the physical block, or 0 for a hole. Later steps change it in place."""
+    """By row and block, the physical block, or 0 if there is none. Later steps overwrite it."""
 
 
 class Granted(Mapping[Any, range]):
     """A step's `granted` that holds arrays, and makes its ranges only when they are asked for."""
 
     def __init__(self, all_rows: Rows, rows: Ints, starts: Ints, stops: Ints, time: int) -> None:
-        """The rows that had entered the fast path by `time` got their grants from it."""
+        """`time` is `all_rows.time` when the step was reserved, or 0 if it has no fast grant."""
         self.all_rows = all_rows
         self.rows = rows
         self.starts = starts
@@ -39,9 +39,10 @@ class Granted(Mapping[Any, range]):
         self._requests = all_rows.requests[rows]
 
     def take_off_fast_path(self, is_doubtful: NDArray[np.bool_]) -> dict[int, Grant]:
-        """The grants that the plain manager has to see to, by their place in the step.
+        """Take off the requests that need the plain manager, and return their grants by index.
 
-        Those are the doubtful ones, and those whose row has not been on the fast path ever since.
+        Those are the ones that the caller doubts, and the ones that have not been on the fast path
+        ever since the step was reserved.
         """
         has_left = self.all_rows.entered[self.rows] > self._time
         grants = {}

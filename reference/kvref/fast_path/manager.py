@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 class KVCacheManager(PlainManager):
     """A paged KV cache. Admit requests; then `reserve`, run the model, and call `computed`.
 
-    It answers as a `PlainManager` does, but may serve the requests that decode ahead of their turn.
+    It answers as a `PlainManager` does, but decoding requests may get their pages first.
     """
 
     @cached_property
@@ -48,13 +48,13 @@ class KVCacheManager(PlainManager):
         self._append(self.rows(sampled), token_array(sampled.values()))
 
     def reserve(self, wanted: Mapping[Any, int]) -> Step:
-        if not self._rows.on_fast_path:
+        if not self._rows.count_on_fast_path:
             return super().reserve(wanted)
         counts = token_counts(wanted)
         return self._reserve(self.rows(wanted), counts)
 
     def step(self, rows: Ints, counts: ArrayLike = 1, *, sampled: Tokens | None = None) -> Step:
-        """`reserve` on arrays, after an `append` of `sampled` if there is a token for each row."""
+        """`reserve` on arrays, after an `append` of `sampled`, one token a row, if it is given."""
         rows = self._rows.checked(rows)
         counts = np.asarray(counts)
         is_shaped = counts.dtype.kind in "iu" and counts.shape in ((), rows.shape)
@@ -63,7 +63,7 @@ class KVCacheManager(PlainManager):
         if sampled is not None:
             self._append(rows, token_array(sampled))
         counts = np.full(len(rows), counts)
-        if self._rows.on_fast_path:
+        if self._rows.count_on_fast_path:
             return self._reserve(rows, counts)
         request_ids = [request.id for request in self._rows.requests[rows]]
         return super().reserve(dict(zip(request_ids, counts.tolist(), strict=True)))

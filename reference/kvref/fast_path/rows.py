@@ -34,8 +34,8 @@ class Reserved(NamedTuple):
 class Rows:
     """While a request only decodes, it is *on the fast path*.
 
-    Its row then has its counts, and logs its new tokens and pages, and its `Request` is out of
-    date. `leave` writes the row back to the request.
+    Its row then has its current lengths, and buffers its new tokens and pages. Its `Request` is
+    out of date until `leave` writes the row back to it.
     """
 
     def __init__(self, groups: Sequence[Group], stats: StatsBook) -> None:
@@ -47,10 +47,9 @@ class Rows:
         self._vacant: list[int] = []
         self.numbers: dict[RequestId, int] = {}
         """The row of each request that has one."""
-        self.on_fast_path = 0
-        """How many rows are on the fast path."""
+        self.count_on_fast_path = 0
         self.time = 0
-        """How often a row has entered the fast path."""
+        """A clock, which ticks whenever any row enters the fast path."""
 
         # Each of these arrays has an entry for each row.
         self.requests: NDArray[Any] = np.empty(0, object)
@@ -62,7 +61,7 @@ class Rows:
         self.history = np.empty(0, np.int64)
         self._reserved = np.empty(0, np.int64)
         self.entered = np.empty(0, np.int64)
-        """The `time` at which it entered the fast path. Off it, that lies in the future."""
+        """The `time` at which it entered the fast path. Off the path, it is `_NEVER`."""
         self._new_blocks = np.empty(0, np.int64)
         self._token_log = np.empty((0, self._logged_tokens), np.uint32)
         self._page_log = np.empty((0, self._logged_blocks, len(groups)), np.int64)
@@ -93,6 +92,7 @@ class Rows:
         with suppress(TypeError, ValueError, MemoryError):
             rows = np.array(rows)
             uses = np.bincount(rows, minlength=len(self.requests))
+            # A taken row may be named once, and a vacant one never.
             if rows.dtype.kind == "i" and not np.count_nonzero(uses > self._is_taken):
                 return rows
         raise InvalidRequestError(f"these are not distinct rows of live requests: {rows}")
@@ -107,7 +107,7 @@ class Rows:
         self._reserved[row] = request.reserved
         self.time += 1
         self.entered[row] = self.time
-        self.on_fast_path += 1
+        self.count_on_fast_path += 1
 
     def leave(self, request: Request) -> None:
         """Take a request off the fast path, if it is on it, and bring it up to date."""
@@ -130,7 +130,7 @@ class Rows:
         self._new_blocks[row] = 0
         self._has_table[row] = False
         self.entered[row] = _NEVER
-        self.on_fast_path -= 1
+        self.count_on_fast_path -= 1
 
     def with_new_blocks(self) -> list[Request]:
         """The requests that have taken pages on the fast path, which no statistics show yet."""

@@ -144,6 +144,6 @@ class ListingModel:
         if may_be_eviction and self._state.settings.traits.eviction != "lru":
             ledger.excuse([page], Allowance.NEEDLESS_EVICTION)
         if page in self._ever_listed:
-            ledger.lost[page] = f"left the list after step {step}, though its room was not needed"
+            ledger.lost[page] = f"left the cache after step {step}, though its room was not needed"
         else:
             ledger.lost[page] = f"was committed, and was not on the list after step {step}"

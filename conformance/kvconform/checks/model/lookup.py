@@ -126,7 +126,7 @@ class Lookup:
         model, ledger = self._model, self._model.ledger
         is_stored = hit < self._stored
         clause = "STORE-1" if is_stored else clause_of_short_hit(model, self._query, hit, required)
-        message = "misses tokens that are committed and need not have been evicted"
+        message = "misses tokens that were committed and should still be cached"
         violation = self._violation(clause, message, f"at least {required}", hit)
 
         details, pages = violation.finding.details, self._pages_for(required)
