@@ -88,7 +88,7 @@ def _syntax_error(source: Source, error: MarkedYAMLError) -> FileError:
     if placeholder:
         message = f"Not valid YAML while {placeholder} is unexpanded. Check the rendered file."
     else:
-        message = f"Not valid YAML: {error.problem}"
+        message = f"Not valid YAML: {error.problem or error.context}"
         if error.context and len(marks) == 2:
             message += f", {error.context} that starts on line {source.file_line(marks[1])}"
         message += "."
