@@ -31,7 +31,7 @@ def run(implementation, case, *, lists_pages=True):
 @pytest.mark.parametrize(
     ("fault", "case", "cause"),
     [
-        ("partial-hits-end-with-the-first-eviction", FULL_POOL, "lists these pages"),
+        ("partial-hits-end-with-the-first-eviction", FULL_POOL, "the lookup missed them"),
         ("snapshots-end-with-the-first-eviction", None, "was committed, and was not on the list"),
         ("every-allocation-empties-the-cache", FULL_POOL, "its room was not needed"),
         ("emptied-host-page-queues-last", FULL_TIERS, "its room was not needed"),

@@ -57,7 +57,14 @@ def test_a_fault_has_a_scenario_that_fails_it_alone(name, saved):
     assert runner(fault.base)(saved(scenario)).outcome == "passed"
 
 
-@pytest.mark.parametrize("name", [n for n, f in FAULTS.items() if f.clause.startswith("STORE")])
+ACROSS_PROCESSES = {"store-keys-differ-by-process"}
+"""Steps cannot start a process, so the scenario names its case."""
+
+
+@pytest.mark.parametrize(
+    "name",
+    [n for n, f in FAULTS.items() if f.clause.startswith("STORE") and n not in ACROSS_PROCESSES],
+)
 def test_failure_of_a_store_is_written_as_steps(name):
     scenario = scenario_of(name)
     assert scenario["store"]
