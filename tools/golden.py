@@ -35,7 +35,8 @@ def config_page() -> str:
 
 
 def quick_cases() -> list[str]:
-    named = {fault.case for fault in FAULTS.values()}
+    """The cases that the faults name, less the long ones and those that try every order."""
+    named = {fault.case for fault in FAULTS.values() if not fault.case.startswith("every_order")}
     is_short = {case.id: case.timeout_factor == 1 and not case.is_thorough for case in catalog()}
     return sorted(name for name in named if is_short[name])
 
