@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from kvref import drafts as speculation
+from kvref import speculation
 from kvref.arguments import conversation_id, instance, integer, integer_below, token_counts
 from kvref.config import LlmArgs
 from kvref.connectors.hooks import KvCacheLayout
