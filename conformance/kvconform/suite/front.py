@@ -35,6 +35,7 @@ def run(arguments: Arguments, meter: Meter) -> Report:
     """Bad arguments, a bad adapter and Ctrl-C all give a report too, with the verdict `broken`."""
     try:
         arguments.check()
+        # This comes before `begin`, as `--fuzz` selects cases for each worker.
         arguments = replace(arguments, workers=_workers(arguments))
         progress = begin(arguments)
     except (UsageError, BaselineError) as error:
