@@ -7,6 +7,7 @@ from kvconform.checks.model.ledger import common_length
 from kvconform.checks.model.lookup import PROBE, Lookup
 from kvconform.driver import events
 from kvconform.driver.errors import Violation
+from kvconform.driver.fingerprints import token_keys
 from kvconform.driver.state import Prompt, Seq
 from kvconform.results import Finding
 
@@ -125,15 +126,23 @@ class HitCheck:
             return
         self._judge(lookup, probe.matched, None)
         violation = lookup.unlisted(probe.matched)
-        if violation and not self._may_have_published_unwritten_pages():
+        if violation and probe.matched > self._shared_with_recovering_requests(probe.prompt):
             raise violation
 
-    def _may_have_published_unwritten_pages(self) -> bool:
-        """After a failed load, a request may keep its reserved pages and compute them next."""
-        is_recovering = any(
-            seq.hit is None and seq.is_looked_up_unseen for seq in self._state.live.values()
-        )
-        return is_recovering and self._state.settings.traits.publishes == "reserved"
+    def _shared_with_recovering_requests(self, prompt: Prompt) -> int:
+        """How many of the prompt's tokens may be cached in pages that are not written yet.
+
+        After a failed load, a request may keep its reserved pages and compute them next.
+        """
+        if self._state.settings.traits.publishes != "reserved":
+            return 0
+        keys = token_keys(prompt.tokens, prompt.media)
+        shared = [
+            common_length(seq.keys, keys)
+            for seq in self._state.live.values()
+            if seq.hit is None and seq.is_looked_up_unseen and seq.scope == prompt.scope
+        ]
+        return max(shared, default=0)
 
     def _check_against_probe(self, event: events.LookedUp) -> None:
         """A hit equals a probe of the same prompt, if the cache cannot have changed in between."""

@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TypeVar, cast
 
-from kvconform.driver.errors import NoVerdict, Unsupported
+from kvconform.driver.errors import NoVerdict, Unsupported, Violation
 
 T = TypeVar("T")
 
@@ -27,7 +27,8 @@ def in_another_process(function: Callable[[], T], hash_seed: int) -> T:
         done = subprocess.run(command, capture_output=True, env=os.environ | variables)
         if not result.exists():
             output = done.stderr.decode(errors="replace")[-2000:]
-            raise NoVerdict(f"a second process with the backend has died: {output}")
+            message = "a second process with the backend has ended in the middle of the case"
+            raise Violation("CALL-1", message, gist="second process", output=output)
         answer = pickle.loads(result.read_bytes())
     if isinstance(answer, Unsupported | NoVerdict):
         raise answer
