@@ -55,6 +55,24 @@ CONNECTOR_DEPENDENCIES = """
 LMCACHE = "lmcache==0.5.6"
 NO_USAGE_REPORTS = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
 
+SERVERS_FROM_CONDA = {
+    "llama-server": "llama.cpp=9222=cpu*",
+    "ollama-0.24.0": "ollama=0.24.0=cpu*",
+    "ollama-0.6.3": "ollama=0.6.3=cpu*",
+    "ollama-0.6.4": "ollama=0.6.4=cpu*",
+}
+SERVERS_OF_ENGINES = {
+    "mlx-lm": "",
+    "sglang": "distro python-dateutil python-multipart setproctitle soundfile uvicorn uvloop zstandard",
+    "transformers": "accelerate fastapi openai pillow requests rich uvicorn",
+    "vllm": """
+        anthropic blake3 ijson jsonschema lark mistral_common model-hosting-container-standards
+        numba prometheus-fastapi-instrumentator protobuf python-json-logger python-multipart
+        setproctitle tiktoken uvicorn watchfiles
+    """,
+}
+"""What each engine's server needs beyond what its `engine.toml` lists."""
+
 EXAMPLES = {
     "exllamav3": "tokenizers safetensors pillow marisa_trie llguidance triton==3.9.0",
     "minisglang": "transformers==5.19.0 msgpack pyzmq",
@@ -206,17 +224,45 @@ def connectors(session: nox.Session) -> None:
     environment = backend_environment(session, "sglang", "vllm")
     environment.install(*CONNECTOR_DEPENDENCIES.split())
     environment.install("--no-deps", LMCACHE)
-    redis = ROOT / ".nox" / "redis"
-    if not (shutil.which("redis-server") or redis.exists()):
-        create = ["create", "--yes", f"--prefix={redis}", "--channel=conda-forge", "redis-server"]
-        session.run("micromamba", *create, external=True, silent=True)
-    variables = NO_USAGE_REPORTS | {"PATH": f"{os.environ['PATH']}{os.pathsep}{redis / 'bin'}"}
+    variables = dict(NO_USAGE_REPORTS)
+    if not shutil.which("redis-server"):
+        redis = conda_programs(session, "redis", "redis-server")
+        variables["PATH"] = f"{os.environ['PATH']}{os.pathsep}{redis}"
     with session.chdir(session.invoked_from):
         session.run(
             environment.python, ROOT / "tools/connectors.py", *session.posargs, env=variables
         )
         for script in [] if session.posargs else sorted(ROOT.glob("backends/connectors/[!_]*.py")):
             session.run(environment.python, script, env=variables)
+
+
+@nox.session
+def servers(session: nox.Session) -> None:
+    """Install real servers, serve the canary from each, and test it: `-- [NAME...] [ARGS]`."""
+    known = [*SERVERS_FROM_CONDA, *SERVERS_OF_ENGINES]
+    names = list(takewhile(lambda word: not word.startswith("-"), session.posargs))
+    if unknown := [name for name in names if name not in known]:
+        session.error(f"No server is called {unknown[0]!r}. There is: {', '.join(known)}.")
+    python = project_environment(session).python
+    for name in names or known:
+        if name in SERVERS_FROM_CONDA:
+            programs = conda_programs(session, name, SERVERS_FROM_CONDA[name])
+        else:
+            environment = backend_environment(session, name)
+            environment.install("-e", str(ROOT), *SERVERS_OF_ENGINES[name].split())
+            programs = environment.python.parent
+        arguments = session.posargs[len(names) :]
+        with session.chdir(session.invoked_from):
+            session.run(python, ROOT / "tools/servers.py", name, programs, *arguments)
+
+
+def conda_programs(session: nox.Session, name: str, package: str) -> Path:
+    """Installs the package from conda-forge under `.nox/`, and returns the folder of programs."""
+    prefix = ROOT / ".nox" / name
+    if not (prefix / "bin").exists():
+        create = ["create", "--yes", f"--prefix={prefix}", "--channel=conda-forge", package]
+        session.run("micromamba", *create, external=True, silent=True)
+    return prefix / "bin"
 
 
 @nox.session

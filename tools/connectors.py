@@ -3,10 +3,8 @@
 import argparse
 import json
 import os
-import socket
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -14,39 +12,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import results
+from loopback import HOST, server
 
 FOLDER = Path(__file__).resolve().parents[1] / "backends" / "connectors"
-HOST = "127.0.0.1"
-START_SECONDS = 120
 CHUNK = 4
 
 Options = dict[str, str]
-
-
-@contextmanager
-def server(command: list[str], folder: str) -> Iterator[int]:
-    """On a free port of this machine alone, which `{port}` in the command stands for."""
-    with socket.create_server((HOST, 0)) as probe:
-        port = probe.getsockname()[1]
-    log = Path(folder, f"{port}.log")
-    words = [word.replace("{port}", str(port)) for word in command]
-    with log.open("w") as output:
-        process = subprocess.Popen(words, stdout=output, stderr=output, cwd=folder)
-    try:
-        deadline = time.monotonic() + START_SECONDS
-        while not _answers(port):
-            if process.poll() is not None or time.monotonic() > deadline:
-                sys.exit(f"{' '.join(words)} did not start:\n{log.read_text()[-2000:]}")
-            time.sleep(0.1)
-        yield port
-    finally:
-        process.kill()
-        process.wait()
-
-
-def _answers(port: int) -> bool:
-    with socket.socket() as client:
-        return client.connect_ex((HOST, port)) == 0
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from kvconform.llm_args import manifest
 from kvconform.process import messages
 from kvconform.report import model
 from kvconform.scenario.format import json_schema as scenario_schema
+from kvconform.server.scenario import json_schema as server_scenario_schema
 from kvconform.spec import render
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -75,6 +76,7 @@ GENERATED: dict[str, Callable[[], str]] = {
     "schemas/process.schema.json": as_json(messages.json_schema),
     "schemas/report.schema.json": as_json(model.json_schema),
     "schemas/scenario.schema.json": as_json(scenario_schema),
+    "schemas/server_scenario.schema.json": as_json(server_scenario_schema),
 }
 
 

@@ -36,7 +36,7 @@ def record(baseline: Path, report_folder: Path) -> None:
     }
     name, *inside = baseline.resolve().relative_to(BACKENDS).parts
     # A connector's options hold the ports and folders of its servers.
-    options = {} if report.connector else report.options
+    options = {} if report.connector or name == "servers" else report.options
     run = Run(version=report.implementation.version, options=options, profiles=profiles)
     runs = runs_of(BACKENDS / name) | {"/".join(inside): run}
     lines = ",\n".join(f"{json.dumps(key)}: {json.dumps(runs[key])}" for key in sorted(runs))

@@ -9,7 +9,8 @@ from pathlib import Path
 from packaging.version import Version
 
 from kvconform.gate.baseline import read_baseline
-from kvconform.spec import CLAUSES, PROFILES
+from kvconform.spec import CLAUSES
+from kvconform.spec.clause import MANAGER_PROFILES
 from results import BACKENDS, Run, runs_of
 
 _INTRODUCTION = """\
@@ -48,7 +49,7 @@ def page() -> str:
         [f"`{Path(name).stem}`", *_cells(run)]
         for name, run in runs_of(BACKENDS / "connectors").items()
     ]
-    head = [f"`{profile}`" for profile in PROFILES]
+    head = [f"`{profile}`" for profile in MANAGER_PROFILES]
     parts = [_INTRODUCTION, "## Engines\n", markdown([["", *head], *engines])]
     parts += ["## Connectors\n", "Only the cases with a store run on [these](connectors.md).\n"]
     parts += [markdown([["", *head], *connectors]), *_by_release()]
@@ -169,5 +170,5 @@ def _options(run: Run) -> str:
 
 
 def _cells(run: Run) -> Iterator[str]:
-    for counts in (run["profiles"].get(profile, {}) for profile in PROFILES):
+    for counts in (run["profiles"].get(profile, {}) for profile in MANAGER_PROFILES):
         yield " ".join(form.format(counts[kind]) for kind, form in _FORMS.items() if kind in counts)

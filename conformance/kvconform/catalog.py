@@ -11,9 +11,10 @@ from kvconform.cases.llm_args import config_cases
 from kvconform.cases.parity import parity_cases
 from kvconform.fuzz.serving import serving_cases
 from kvconform.fuzz.walks import walk_cases
+from kvconform.jsonfiles import ScenarioError
 from kvconform.protocol import Capability
 from kvconform.resources import shipped
-from kvconform.scenario.loading import ScenarioError, as_case, read_scenario
+from kvconform.scenario.loading import as_case, read_scenario
 from kvconform.sim.case import Case
 
 

@@ -4,11 +4,17 @@ import json
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
 
 
 class UnreadableError(Exception):
     """Says why, without naming the file."""
+
+
+class ScenarioError(Exception):
+    """The file is not a scenario. The message says why."""
 
 
 def read_json(path: Path, max_bytes: int) -> Any:
@@ -25,6 +31,22 @@ def read_json(path: Path, max_bytes: int) -> Any:
         raise UnreadableError(f"byte {error.start} is not Unicode text. Save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
         raise UnreadableError(f"not valid JSON: {error}") from None
+
+
+def explain(error: ValidationError, document: Any) -> str:
+    """The first problem at each place, without the names that pydantic gives to union members."""
+    problems: dict[str, str] = {}
+    for problem in error.errors():
+        place, value = "", document
+        for key in problem["loc"]:
+            if isinstance(value, list) and isinstance(key, int) and key < len(value):
+                place, value = f"{place}[{key}]", value[key]
+            elif isinstance(value, dict) and key in value:
+                place, value = f"{place}.{key}", value[key]
+        if problem["type"] == "missing":
+            place += f".{problem['loc'][-1]}"
+        problems.setdefault(place.lstrip(".") or "the document", problem["msg"])
+    return "; ".join(f"{place}: {text}" for place, text in list(problems.items())[:5])
 
 
 def why_undecodable(error: UnicodeDecodeError) -> str:

@@ -38,6 +38,16 @@ class LoadError(Exception):
     """The implementation cannot be tested. The message is meant for its author."""
 
 
+def is_address(impl: str) -> bool:
+    """Whether it names a running server, and not something to import."""
+    return impl.lower().startswith(("http://", "https://"))
+
+
+def without_secrets(impl: str) -> str:
+    """An address less its user, password and query. Any other name is kept as it is."""
+    return re.sub(r"(?s)(?<=://).*@|[?#].*", "", impl) if is_address(impl) else impl
+
+
 def load_implementation(name: str) -> "Implementation":
     """Import the implementation that `--impl=NAME` would test, or raise `LoadError`.
 
@@ -45,6 +55,8 @@ def load_implementation(name: str) -> "Implementation":
     `kvconform.implementations`; a module that has `kvconform_implementation`, in its submodule
     `kvconform_adapter` or itself; a built-in adapter. The current folder becomes importable.
     """
+    if is_address(name):
+        raise LoadError("This command needs an adapter. Only `run` and `replay` take an address.")
     if (folder := str(Path.cwd())) not in sys.path:
         sys.path.insert(0, folder)
     with blaming(f"Loading {name!r}"):

@@ -37,7 +37,7 @@ def cases(
         thorough=thorough,
     )
     try:
-        return list(select(arguments).cases.values())
+        return [case for case in select(arguments).cases.values() if isinstance(case, Case)]
     except UsageError as error:
         raise ValueError(str(error)) from None
 

@@ -6,6 +6,7 @@ import typer
 
 from kvconform import __version__
 from kvconform.cli.bench import bench
+from kvconform.cli.canary import canary
 from kvconform.cli.compare import compare
 from kvconform.cli.config import config_app
 from kvconform.cli.init import init
@@ -26,6 +27,7 @@ app.command()(merge)
 app.command()(compare)
 app.command()(serve)
 app.command()(init)
+app.command()(canary)
 app.command()(traits)
 app.command()(bench)
 app.command()(simulate)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-_IMPL_HELP = "What to test: module:attribute, an entry point, a package, or a built-in."
+_IMPL_HELP = "What to test: module:attribute, an entry point, a package, a built-in or a URL."
 Impl = Annotated[str, Option("--impl", metavar="NAME", help=_IMPL_HELP)]
 OptionalImpl = Annotated[
     str | None, Option("--impl", metavar="NAME", help=f"{_IMPL_HELP} By default kvref.")

@@ -11,6 +11,7 @@ from kvconform.gate.arguments import Arguments, UsageError, parse_options
 from kvconform.gate.merging import merge
 from kvconform.gate.publishing import claim_folder, publish
 from kvconform.gate.runs import no_verdict
+from kvconform.loading import without_secrets
 from kvconform.report.console import PlainConsole
 from kvconform.report.terminal import show
 from kvconform.suite.front import run
@@ -38,5 +39,5 @@ def run_and_report(
 @contextmanager
 def _meter(arguments: Arguments) -> Iterator[Callable[[int, int], None]]:
     with progress_bar(is_hidden=not arguments.captures) as progress:
-        task = progress.add_task(arguments.impl, total=None)
+        task = progress.add_task(without_secrets(arguments.impl), total=None)
         yield lambda done, total: progress.update(task, completed=done, total=total)

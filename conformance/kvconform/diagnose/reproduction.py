@@ -7,9 +7,10 @@ from dataclasses import replace
 from kvconform.diagnose.alternatives import Change, alternatives
 from kvconform.diagnose.blame import at_fault
 from kvconform.fuzz.shrinking import shrink
+from kvconform.jsonfiles import ScenarioError
 from kvconform.results import CaseResult
 from kvconform.scenario.format import Scenario, by_reference
-from kvconform.scenario.loading import ScenarioError, as_case, validate
+from kvconform.scenario.loading import as_case, validate
 from kvconform.sim.case import Case
 
 Run = Callable[[Case], CaseResult]

@@ -25,13 +25,17 @@ SLICE_SECONDS = 10
 _LENGTH = 90
 
 
-def exploration_cases(seconds: float, workers: int) -> Iterator[Case]:
-    # Several short slices each, so that they spread evenly over the workers.
+def slices(seconds: float, workers: int) -> list[tuple[str, float]]:
+    """The id and the seconds of each case. There are several for a worker, to spread evenly."""
     rounds = max(4, ceil(seconds / SLICE_SECONDS)) if seconds else 0
+    return [(f"exploration[slice={n}]", seconds / rounds) for n in range(rounds * workers)]
+
+
+def exploration_cases(seconds: float, workers: int) -> Iterator[Case]:
     config = idle_config()
-    for number in range(rounds * workers):
-        script = partial(_explore_case, number=number, seconds=seconds / rounds)
-        case = Case(f"exploration[slice={number}]", ("KV-1",), config, script, is_random=True)
+    for number, (name, share) in enumerate(slices(seconds, workers)):
+        script = partial(_explore_case, number=number, seconds=share)
+        case = Case(name, ("KV-1",), config, script, is_random=True)
         yield replace(case, is_asked_for=True, fit=partial(with_declared_block, case))
 
 

@@ -6,6 +6,8 @@ import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from kvconform.loading import is_address
+
 TIMEOUT = 30.0
 LOAD_TIMEOUT = 300.0
 LONGEST_TIMEOUT = 1_000_000
@@ -59,7 +61,13 @@ class Arguments:
         """Whether its failures meet a baseline: now, or perhaps when its shards are merged."""
         return self.baseline is not None or self.shard is not None
 
+    @property
+    def is_for_a_server(self) -> bool:
+        return is_address(self.impl)
+
     def check(self) -> None:
+        if self.is_for_a_server:
+            self._check_for_a_server()
         if self.workers is not None and self.workers < 0:
             raise UsageError(f"-n must be at least 0, not {self.workers}.")
         if not 0 <= self.seed < 2**63:
@@ -92,6 +100,12 @@ class Arguments:
                 raise UsageError(
                     f"{flag} must be above 0 and at most {LONGEST_TIMEOUT}, not {seconds:g}."
                 )
+
+    def _check_for_a_server(self) -> None:
+        if (self.workers or 0) > 1:
+            raise UsageError("A server's cases run one at a time, so -n is at most 1.")
+        if self.pdb or self.covered or self.device is not None:
+            raise UsageError("--pdb, --cov and --device are for an adapter, and not for a server.")
 
     def rerun(self, case: str, file: str | None) -> str:
         """The shell command that runs one case again, from the same folder."""

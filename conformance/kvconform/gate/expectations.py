@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from kvconform.gate.baseline import Baseline, KnownFailure, index_cases, index_symptoms
+from kvconform.loading import is_address
 from kvconform.report.model import Mismatch, Report
 from kvconform.results import OUTSIDE_ANY_CASE, CaseResult
 
@@ -46,7 +47,8 @@ def baseline_of(report: Report, old: Baseline | None) -> Baseline:
         ],
         suite=report.suite,
         implementation=report.implementation,
-        impl=report.impl,
+        # A server may listen on another port next time.
+        impl=None if is_address(report.impl) else report.impl,
         options={**report.options, **varying},
         seed=report.seed,
         capabilities=report.capabilities,

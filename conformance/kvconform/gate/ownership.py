@@ -6,6 +6,7 @@ from pathlib import Path
 
 from kvconform.gate.arguments import Arguments, UsageError
 from kvconform.gate.baseline import Baseline, read_baseline
+from kvconform.loading import without_secrets
 from kvconform.report.model import Mismatch
 
 
@@ -16,7 +17,8 @@ def require_same_run(baseline: Baseline | None, arguments: Arguments) -> None:
     if not (arguments.is_impl_given or baseline.impl or baseline.implementation):
         raise UsageError(f"{arguments.baseline} does not say whose baseline it is. Give --impl.")
     if baseline.impl not in (None, arguments.impl):
-        raise UsageError(_refusal("impl", f"--impl={baseline.impl}", f"--impl={arguments.impl}"))
+        given = without_secrets(arguments.impl)
+        raise UsageError(_refusal("impl", f"--impl={baseline.impl}", f"--impl={given}"))
     if baseline.options is not None and not _allows(baseline.options, arguments.options):
         raise UsageError(_refusal("options", _shown(baseline.options), _shown(arguments.options)))
     if baseline.seed not in (None, arguments.seed):

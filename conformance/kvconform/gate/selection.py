@@ -1,23 +1,28 @@
 """Which cases the arguments mean."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kvconform.catalog import catalog, load_case, quick_cases
-from kvconform.fuzz.exploration import exploration_cases
+from kvconform.fuzz.exploration import exploration_cases, slices
 from kvconform.gate.arguments import Arguments, UsageError, parse_shard
 from kvconform.gate.baseline import Baseline
 from kvconform.gate.keywords import matcher
+from kvconform.jsonfiles import ScenarioError
 from kvconform.loading import nearest
-from kvconform.scenario.loading import ScenarioError
+from kvconform.server import catalog as server_catalog
+from kvconform.server.case import ServerCase
+from kvconform.server.walks import exploration_case
 from kvconform.sim.case import Case
 from kvconform.spec import CLAUSES, PROFILES
+
+AnyCase = Case | ServerCase
 
 
 @dataclass(frozen=True)
 class Selected:
-    cases: dict[str, Case] = field(default_factory=dict)
+    cases: dict[str, AnyCase] = field(default_factory=dict)
     """By id, in the order to report them."""
     files: dict[str, str] = field(default_factory=dict)
     """The file of each case that was given as one."""
@@ -33,11 +38,11 @@ class Selected:
 def select(arguments: Arguments, baseline: Baseline | None = None) -> Selected:
     """Values of one option add up, and different options narrow each other."""
     if arguments.files:
-        return _from_files(arguments.files)
+        return _from_files(arguments, arguments.files)
 
-    own = _from_files(file for path in arguments.scenarios for file in _files_in(Path(path)))
-    exploration = exploration_cases(arguments.fuzz or 0, arguments.workers or 1)
-    everything = [*catalog(), *own.cases.values(), *exploration]
+    files = [file for path in arguments.scenarios for file in _files_in(Path(path))]
+    own = _from_files(arguments, files)
+    everything = [*_catalog_for(arguments), *own.cases.values(), *_exploration_for(arguments)]
     matches = matcher(arguments.keyword)
     _require_known("clause", arguments.clauses, CLAUSES)
     _require_known("profile", [*arguments.profiles, *arguments.required], PROFILES)
@@ -51,7 +56,7 @@ def select(arguments: Arguments, baseline: Baseline | None = None) -> Selected:
         if _admits(arguments.clauses, case.clauses)
         and _admits(arguments.profiles, [case.profile])
         and _admits(arguments.cases, _names(case))
-        and (not arguments.quick or case.id in quick_cases() or case.is_asked_for)
+        and (not arguments.quick or _is_quick(case) or case.is_asked_for)
         and (not arguments.keyword or matches(" ".join([case.id, *case.clauses])))
     }
     if not cases:
@@ -73,15 +78,31 @@ def select(arguments: Arguments, baseline: Baseline | None = None) -> Selected:
     return Selected(cases, own.files, whole=cases.keys() >= {case.id for case in usual})
 
 
+def _catalog_for(arguments: Arguments) -> Sequence[AnyCase]:
+    return server_catalog.catalog() if arguments.is_for_a_server else catalog()
+
+
+def _exploration_for(arguments: Arguments) -> Iterable[AnyCase]:
+    seconds = arguments.fuzz or 0
+    if arguments.is_for_a_server:
+        return [exploration_case(name, share) for name, share in slices(seconds, workers=1)]
+    return exploration_cases(seconds, arguments.workers or 1)
+
+
+def _is_quick(case: AnyCase) -> bool:
+    return case.is_quick if isinstance(case, ServerCase) else case.id in quick_cases()
+
+
 def _files_in(path: Path) -> list[str]:
     if not (files := sorted(path.rglob("*.json")) if path.is_dir() else [path]):
         raise UsageError(f"--scenarios: {path} has no .json file.")
     return list(map(str, files))
 
 
-def _from_files(files: Iterable[str]) -> Selected:
+def _from_files(arguments: Arguments, files: Iterable[str]) -> Selected:
+    load = server_catalog.load_case if arguments.is_for_a_server else load_case
     try:
-        loaded = {file: load_case(Path(file)) for file in files}
+        loaded: dict[str, AnyCase] = {file: load(Path(file)) for file in files}
     except ScenarioError as error:
         raise UsageError(str(error)) from error
     return Selected(
@@ -90,7 +111,7 @@ def _from_files(files: Iterable[str]) -> Selected:
     )
 
 
-def _names(case: Case) -> tuple[str, str]:
+def _names(case: AnyCase) -> tuple[str, str]:
     return case.id, case.id.partition("[")[0]
 
 

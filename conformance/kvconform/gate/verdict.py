@@ -11,6 +11,7 @@ from kvconform.fuzz.exploration import is_exploration
 from kvconform.gate.expectations import mismatches, remarks
 from kvconform.gate.ownership import why_seed_is_in_doubt
 from kvconform.gate.progress import Progress
+from kvconform.loading import without_secrets
 from kvconform.protocol import Capability
 from kvconform.report.folder import scenario_name
 from kvconform.report.model import (
@@ -27,6 +28,7 @@ from kvconform.report.model import (
 )
 from kvconform.results import OUTSIDE_ANY_CASE, CaseResult, Lines
 from kvconform.scenario.format import by_reference
+from kvconform.sim.case import Case
 from kvconform.spec import CLAUSES
 
 
@@ -59,10 +61,10 @@ def _report(progress: Progress) -> Report:
         complete=progress.complete,
         suite=Identity(name="kvconform", version=__version__),
         implementation=Identity(
-            name=loaded.name if loaded else arguments.impl,
+            name=loaded.name if loaded else without_secrets(arguments.impl),
             version=loaded.version if loaded else "unknown",
         ),
-        impl=arguments.impl,
+        impl=without_secrets(arguments.impl),
         options=arguments.options,
         device=arguments.device or (loaded and loaded.device) or None,
         connector=loaded.connector if loaded else None,
@@ -148,7 +150,8 @@ def why_no_verdict(progress: Progress) -> str | None:
     passed = (r for r in checked if r.outcome in ("passed", "advisory"))
     if not any(result.profile != "config" or not progress.selected.whole for result in passed):
         return "No case has passed, so nothing shows that the implementation works at all."
-    is_about_the_manager = not (progress.loaded and progress.loaded.connector)
+    is_about_a_connector = progress.loaded and progress.loaded.connector
+    is_about_the_manager = not (is_about_a_connector or progress.arguments.is_for_a_server)
     if progress.selected.whole and is_about_the_manager and (unchecked := _unchecked_core(checked)):
         return (
             f"The core profile is not optional, yet no case could run for {', '.join(unchecked)}. "
@@ -172,7 +175,9 @@ def _unexercised_capability(progress: Progress, checked: Iterable[CaseResult]) -
     """A pass would vouch for every declared capability, so each must have met a case."""
     # A walk may pass without ever drawing the moves of a capability.
     needs = {
-        name: case.needs for name, case in progress.selected.cases.items() if not case.is_random
+        name: case.needs
+        for name, case in progress.selected.cases.items()
+        if isinstance(case, Case) and not case.is_random
     }
     exercised = {Capability.TENSORS}  # Every read and write goes through it.
     exercised.update(*(needs.get(result.id, ()) for result in checked))
@@ -208,6 +213,7 @@ def _case_report(result: CaseResult, progress: Progress) -> CaseReport:
         scenario = result.scenario or (
             by_reference(result.id, progress.arguments.seed) if repeatable else None
         )
+    pool_tokens = case.config.setting("max_tokens") if isinstance(case, Case) else None
     return CaseReport(
         id=result.id,
         clauses=list(result.clauses),
@@ -221,6 +227,6 @@ def _case_report(result: CaseResult, progress: Progress) -> CaseReport:
         scenario=scenario_name(result.id) if scenario else "",
         scenario_content=scenario,
         timeline=result.timeline,
-        pool_tokens=case.config.setting("max_tokens") if case and result.findings else None,
+        pool_tokens=pool_tokens if result.findings else None,
         new=bool(case and baseline and result.outcome == "failed" and baseline.predates(case.id)),
     )

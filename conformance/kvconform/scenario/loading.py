@@ -4,11 +4,11 @@ import json
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
-from kvconform.jsonfiles import UnreadableError, read_json
+from kvconform.jsonfiles import ScenarioError, UnreadableError, explain, read_json
 from kvconform.ops.requests import Admit, Release
 from kvconform.ops.serving import Fork
 from kvconform.ops.steps import Reserve, Run
@@ -20,10 +20,6 @@ from kvconform.spec.clause import RETIRED
 
 MAX_BYTES = 16 * 2**20
 _TRAIT_TYPES = get_type_hints(Traits)
-
-
-class ScenarioError(Exception):
-    """The file is not a scenario. The message says why."""
 
 
 def as_case(scenario: Scenario, case_id: str) -> Case:
@@ -43,7 +39,7 @@ def validate(document: object) -> Scenario:
     try:
         return Scenario.model_validate_json(json.dumps(document))
     except ValidationError as error:
-        raise ScenarioError(_explain(error, document)) from None
+        raise ScenarioError(explain(error, document)) from None
 
 
 def read_scenario(path: Path) -> Scenario:
@@ -53,25 +49,11 @@ def read_scenario(path: Path) -> Scenario:
         raise ScenarioError(str(error)) from None
     if isinstance(document, dict) and document.get("version", 1) != 1:
         raise ScenarioError(f"this kvconform reads version 1, not {document['version']!r}")
+    if isinstance(document, dict) and "requests" in document:
+        raise ScenarioError("it has `requests`, which are for a server. Give --impl=URL")
     if isinstance(document, dict) and isinstance(clauses := document.get("clauses"), list):
         document["clauses"] = [clause for clause in clauses if clause not in RETIRED]
     return validate(document)
-
-
-def _explain(error: ValidationError, document: Any) -> str:
-    """The first problem at each place, without the names that pydantic gives to union members."""
-    problems: dict[str, str] = {}
-    for problem in error.errors():
-        place, value = "", document
-        for key in problem["loc"]:
-            if isinstance(value, list) and isinstance(key, int) and key < len(value):
-                place, value = f"{place}[{key}]", value[key]
-            elif isinstance(value, dict) and key in value:
-                place, value = f"{place}.{key}", value[key]
-        if problem["type"] == "missing":
-            place += f".{problem['loc'][-1]}"
-        problems.setdefault(place.lstrip(".") or "the document", problem["msg"])
-    return "; ".join(f"{place}: {text}" for place, text in list(problems.items())[:5])
 
 
 def _check_order(scenario: Scenario) -> None:

@@ -1,6 +1,6 @@
 """The numbered clauses, from which docs/spec.md is generated."""
 
-from kvconform.spec import config, connector, core, hybrid, reports, reuse, serving, tiers
+from kvconform.spec import config, connector, core, hybrid, reports, reuse, server, serving, tiers
 from kvconform.spec.clause import PROFILES, Chapter, Clause
 
 CHAPTERS: tuple[Chapter, ...] = (
@@ -29,6 +29,7 @@ CHAPTERS: tuple[Chapter, ...] = (
     serving.REPLICAS,
     serving.DISAGGREGATION,
     config.CONFIGURATION,
+    server.SERVERS,
 )
 CLAUSES: dict[str, Clause] = {
     clause.id: clause for chapter in CHAPTERS for clause in chapter.clauses

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-PROFILES = (
+MANAGER_PROFILES = (
     "core",
     "reuse",
     "policies",
@@ -19,6 +19,8 @@ PROFILES = (
     "cached_pages",
     "config",
 )
+SERVER_PROFILES = ("server", "server_hits", "server_salts", "server_lora", "server_choices")
+PROFILES = (*MANAGER_PROFILES, *SERVER_PROFILES)
 
 RETIRED = ("TRAIT-1",)
 """The ids of clauses that are gone. Stored files may still name them."""

@@ -6,8 +6,7 @@ from functools import cache
 import pytest
 
 from kvconform.gate.arguments import Arguments
-from kvconform.gate.selection import select
-from kvconform.sim.case import Case
+from kvconform.gate.selection import AnyCase, select
 from kvconform.spec import CLAUSES, PROFILES
 from kvconform.spec.clause import Chapter
 from kvconform.suite.executor import Executor
@@ -24,7 +23,7 @@ def parametrize(metafunc: pytest.Metafunc, executor: Executor | None) -> None:
     metafunc.parametrize("case", [_as_parameter(case) for case in cases])
 
 
-def check(case: Case, request: pytest.FixtureRequest) -> None:
+def check(case: AnyCase, request: pytest.FixtureRequest) -> None:
     """Fails on a MUST, warns of a SHOULD, and skips a case that the backend does not support."""
     __tracebackhide__ = True
     executor: Executor | None = request.config.pluginmanager.get_plugin(EXECUTOR)
@@ -34,7 +33,7 @@ def check(case: Case, request: pytest.FixtureRequest) -> None:
 
 
 @cache
-def _default_run() -> Iterable[Case]:
+def _default_run() -> Iterable[AnyCase]:
     return select(Arguments(impl="")).cases.values()
 
 
@@ -57,6 +56,6 @@ def _register_markers(config: pytest.Config) -> None:
         config.addinivalue_line("markers", f"{_marker_name(profile)}: a case of that profile")
 
 
-def _as_parameter(case: Case) -> object:
+def _as_parameter(case: AnyCase) -> object:
     markers = [_marker(name) for name in (*case.clauses, case.profile)]
     return pytest.param(case, id=case.id, marks=markers)

@@ -1,6 +1,6 @@
 """The plugin that runs the cases, in a process that may import the adapter."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import nullcontext
 
 import pytest
@@ -8,13 +8,15 @@ import pytest
 from kvconform.diagnose.debugging import debug
 from kvconform.gate.arguments import Arguments
 from kvconform.gate.expectations import Gate
-from kvconform.gate.messages import Collected, Finished, LoadFailed, Message, Started
-from kvconform.gate.selection import Selected
+from kvconform.gate.messages import Collected, Failing, Finished, LoadFailed, Message, Started
+from kvconform.gate.selection import AnyCase, Selected
 from kvconform.loading import LoadError
 from kvconform.results import Finding
+from kvconform.server.case import ServerCase
 from kvconform.sim.case import Case
 from kvconform.suite.harness import Deadline, Harness
 from kvconform.suite.outcomes import end_test
+from kvconform.suite.server_harness import ServerHarness
 
 
 class Executor:
@@ -35,13 +37,12 @@ class Executor:
         self._gate = gate
         self._send = send
         self._deadline = deadline
-        self._harness: Harness | None = None
+        self._harness: Harness | ServerHarness | None = None
 
-    def check(self, case: Case) -> None:
+    def check(self, case: AnyCase) -> None:
         __tracebackhide__ = True
-        assert self._harness
         self._send(Started(case.id))
-        for message in self._harness.run(case, is_from_file=case.id in self._files):
+        for message in self._run(case):
             self._send(message)
         assert isinstance(message, Finished)
         result = self._gate.apply(message.result)
@@ -64,7 +65,8 @@ class Executor:
         if session.config.option.collectonly or not _cases_of(session.items):
             return (yield)
         try:
-            self._harness = Harness(self._arguments, self._deadline)
+            kind = ServerHarness if self._arguments.is_for_a_server else Harness
+            self._harness = kind(self._arguments, self._deadline)
         except LoadError as error:
             self._send(LoadFailed(str(error)))
             pytest.exit("The adapter has not loaded.")
@@ -74,13 +76,22 @@ class Executor:
         finally:
             self._send(self._harness.finish())
 
+    def _run(self, case: AnyCase) -> Iterator[Failing | Finished]:
+        is_from_file = case.id in self._files
+        if isinstance(case, ServerCase):
+            assert isinstance(self._harness, ServerHarness)
+            return self._harness.run(case, is_from_file=is_from_file)
+        assert isinstance(self._harness, Harness)
+        return self._harness.run(case, is_from_file=is_from_file)
+
     def _place_in_catalog(self, item: pytest.Item) -> int:
         """The catalog begins with the plainest cases, whose failures are the easiest to read."""
         case = _case_of(item)
         return self._places[case.id] if case else -1
 
-    def _debug(self, case: Case, finding: Finding) -> None:
-        assert self._harness
+    def _debug(self, case: AnyCase, finding: Finding) -> None:
+        assert isinstance(self._harness, Harness)
+        assert isinstance(case, Case)
         capture = self._config.pluginmanager.get_plugin("capturemanager")
         if capture:
             capture.suspend(in_=True)
@@ -96,10 +107,10 @@ def _is_of_the_suite(item: pytest.Item) -> bool:
     return is_function and item.module.__name__.startswith(f"{__package__}.")  # type: ignore[attr-defined]
 
 
-def _case_of(item: pytest.Item) -> Case | None:
+def _case_of(item: pytest.Item) -> AnyCase | None:
     case = item.callspec.params["case"] if _is_of_the_suite(item) else None  # type: ignore[attr-defined]
-    return case if isinstance(case, Case) else None
+    return case if isinstance(case, AnyCase) else None
 
 
-def _cases_of(items: Sequence[pytest.Item]) -> list[Case]:
+def _cases_of(items: Sequence[pytest.Item]) -> list[AnyCase]:
     return list(filter(None, map(_case_of, items)))

@@ -53,6 +53,8 @@ def _workers(arguments: Arguments) -> int:
         return 0
     if arguments.workers is not None:
         return arguments.workers
+    if arguments.is_for_a_server:
+        return 1
     has_affinity = hasattr(psutil.Process, "cpu_affinity")
     cores = len(psutil.Process().cpu_affinity() or ()) if has_affinity else os.cpu_count() or 1
     if arguments.fuzz:

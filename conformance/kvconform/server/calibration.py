@@ -1,0 +1,248 @@
+"""Finds out which canary a server serves and what it offers, before any case runs.
+
+Only lone, cold requests are judged here. If those go wrong the cache may be blameless, so the run
+gets no verdict.
+"""
+
+import random
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from math import gcd
+
+from kvconform.canary import vocabulary
+from kvconform.canary.checksum import Canary
+from kvconform.canary.families import FAMILIES, WINDOW, Family
+from kvconform.canary.tables import ADAPTERS
+from kvconform.canary.vocabulary import MODES_AFTER_TEXT, PAYLOADS, TEXT_MODE, mode_of, word
+from kvconform.loading import LoadError
+from kvconform.server.address import SHORTEST_CONTEXT, USUAL_CONTEXT, api_key, options_of, root_of
+from kvconform.server.client import Answer, Api, Call, Endpoint
+from kvconform.server.listing import Listing, read_listing
+from kvconform.server.load import send_alone
+from kvconform.server.subject import Feature, Fields, HitRule, Server
+
+_COLD_REQUESTS = 24
+_REPLY = 8
+_PROMPT = WINDOW - _REPLY - 1
+"""So short that no window slides and no prefill is chunked. Those are for the cases to judge."""
+_FORKS = (511, 301, 173, 93)
+"""For each usual block size, these lengths rounded down to it have no larger common divisor."""
+_CONTEXTS_IN_A_POOL = 4
+_USAGE_IN_STREAMS = {"stream_options": {"include_usage": True}}
+_APIS: tuple[Api, ...] = ("completions", "chat")
+
+_WRITE_IT = "Write the model with `kvconform canary DIR`, and serve that."
+
+
+def calibrate(address: str, given: Mapping[str, str], patience: float, warm_up: float) -> Server:
+    """`warm_up` is the patience for a server's first replies. Raises `LoadError`."""
+    options = options_of(given)
+    endpoint = Endpoint(root_of(address), api_key())
+    listing = read_listing(endpoint, options.model, patience)
+    context = _context(options.context, listing.context)
+
+    probes = _Probes(endpoint, listing.base, warm_up)
+    first = probes.choose_api()
+    family = probes.identify_family()
+    server = Server(
+        endpoint,
+        family,
+        first.fingerprint or "unknown",
+        frozenset(),
+        {0: listing.base},
+        context,
+        options.pool or _CONTEXTS_IN_A_POOL * context,
+        patience,
+    )
+    probes.require_room_for(server.longest)
+    stream_fields = probes.try_streams()
+    probes.try_choices()
+    adapters = probes.try_adapters(listing, family)
+    hit_rule = probes.try_reuse(server.longest)
+    return replace(
+        server,
+        features=frozenset(probes.features),
+        models={0: listing.base, **adapters},
+        stream_fields=stream_fields,
+        hit_rule=hit_rule if family.has_only_full_attention else None,
+        warnings=tuple(filter(None, [options.note, *probes.warnings])),
+    )
+
+
+def _context(asked: int | None, listed: int | None) -> int:
+    if listed and listed < (asked or SHORTEST_CONTEXT):
+        needed = asked or SHORTEST_CONTEXT
+        raise LoadError(f"The server's context has {listed} tokens, and this run needs {needed}.")
+    return asked or min(listed or USUAL_CONTEXT, USUAL_CONTEXT)
+
+
+class _Probes:
+    def __init__(self, endpoint: Endpoint, base: Fields, patience: float) -> None:
+        self._endpoint, self._base, self._patience = endpoint, base, patience
+        self._api: Api = "completions"
+        self._starts = iter(random.sample(vocabulary.STARTS, len(vocabulary.STARTS)))
+        self.features: set[Feature] = set()
+        self.warnings: list[str] = []
+
+    def choose_api(self) -> Answer:
+        """Returns the first answer. An API counts if it takes the prompt as it is."""
+        problems, answers = {}, {}
+        for api in _APIS:
+            call = replace(self._cold_call(), api=api)
+            answers[api] = self._send(call)
+            problems[api] = self._problem_with(call, answers[api])
+            if answers[api].ending == "stalled":
+                raise LoadError(f"The server at {self._endpoint.root} {problems[api]}")
+        usable = [api for api in _APIS if not problems[api]]
+        if not usable:
+            lines = [f"  Its {api} API {problem}" for api, problem in problems.items()]
+            raise LoadError("\n".join([f"{self._endpoint.root} serves no canary.", *lines]))
+        self._api = usable[0]
+        self.features.update(usable)
+        return answers[self._api]
+
+    def identify_family(self) -> Family:
+        calls = [self._cold_call() for _ in range(_COLD_REQUESTS)]
+        replies = [self._required_reply(call) for call in calls]
+        wrong = {
+            family: sum(
+                len(Canary(family).wrong_tokens(call.prompt, reply))
+                for call, reply in zip(calls, replies, strict=True)
+            )
+            for family in FAMILIES.values()
+        }
+        family = min(wrong, key=wrong.__getitem__)
+        if wrong[family]:
+            raise LoadError(self._why_wrong(family, wrong[family], calls[0]))
+        # A penalty on repetition may turn one choice by chance.
+        second_choices = sum(mode_of(reply[0]) != MODES_AFTER_TEXT[0] for reply in replies)
+        if second_choices > 1:
+            raise LoadError(
+                f"The server samples, though it was sent `temperature: 0`: {second_choices} of "
+                f"{len(replies)} replies begin with the canary's second choice. "
+                "Let requests set the temperature, or make the server greedy."
+            )
+        return family
+
+    def require_room_for(self, longest: int) -> None:
+        call = self._cold_call(longest - _REPLY)
+        answer = self._send(call)
+        if answer.ending != "finished" or answer.prompt_tokens not in (None, len(call.prompt)):
+            raise LoadError(
+                f"Given a lone request of {longest} tokens, the server "
+                f"{self._problem_with(call, answer)}\n"
+                "If its context is shorter, say so with --impl-option context=TOKENS."
+            )
+
+    def try_streams(self) -> Fields:
+        """Returns the fields that a streamed request should have."""
+        for fields in (_USAGE_IN_STREAMS, {}):
+            if self._send(replace(self._cold_call(more=fields), stream=True)).ending == "finished":
+                self.features.add("streams")
+                return fields
+        return {}
+
+    def try_choices(self) -> None:
+        if len(self._send(replace(self._cold_call(), choices=2)).replies) == 2:
+            self.features.add("choices")
+
+    def try_adapters(self, listing: Listing, family: Family) -> dict[int, Fields]:
+        found: dict[int, Fields] = {}
+        for fields in listing.adapters:
+            call = replace(self._cold_call(), fields=fields)
+            answer = self._send(call)
+            if self._problem_with(call, answer):
+                continue
+            for adapter in ADAPTERS:
+                if not Canary(family, adapter).wrong_tokens(call.prompt, answer.replies[0]):
+                    found.setdefault(adapter, fields)
+            if len(found) == len(ADAPTERS):
+                self.features.add("lora")
+                return found
+        if listing.adapters:
+            self.warnings.append(
+                "The server lists LoRA adapters, but they do not answer as the canary's `lora-1` "
+                "and `lora-2` do. No case uses them."
+            )
+        return {}
+
+    def try_reuse(self, longest: int) -> HitRule | None:
+        """Also tries a salt, which shows only where there is a hit for it to prevent."""
+        forks = [fork for fork in _FORKS if fork + 2 * _REPLY <= longest]
+        call = replace(self._cold_call(forks[0] + _REPLY), max_tokens=1)
+        self._send(call)
+        if self._send(call).cached_tokens:
+            self.features.add("cached_tokens")
+            self._try_salt(call)
+
+        self._send(call)
+        hits = []
+        for fork in forks:
+            other = word(TEXT_MODE, (call.prompt[fork] + 1) % PAYLOADS)
+            call = replace(call, prompt=[*call.prompt[:fork], other])
+            hits.append(self._send(call).cached_tokens or 0)
+        if not any(hits):
+            return None
+        self.features.update(["cached_tokens", "reuse"])
+        size = gcd(*hits)
+        missed = (fork // size - hit // size for fork, hit in zip(forks, hits, strict=True))
+        return HitRule(size, max(0, *missed))
+
+    def _try_salt(self, cached: Call) -> None:
+        fields = {**cached.fields, "cache_salt": secrets.token_hex(16)}
+        answer = self._send(replace(cached, fields=fields))
+        if (answer.cached_tokens or 0) > 1:
+            self.warnings.append(
+                "The server accepts `cache_salt` and ignores it, so no case uses salts. "
+                "With --require=server_salts, that fails the run."
+            )
+        elif answer.ending == "finished":
+            self.features.add("cache_salt")
+
+    def _cold_call(self, length: int = _PROMPT, more: Fields | None = None) -> Call:
+        """Its first token is new, so it shares nothing with an earlier one."""
+        words = [word(TEXT_MODE, random.randrange(PAYLOADS)) for _ in range(length - 1)]
+        fields = {**self._base, **(more or {})}
+        return Call([next(self._starts), *words], _REPLY, fields, self._api)
+
+    def _send(self, call: Call) -> Answer:
+        return send_alone(self._endpoint, call, self._patience)
+
+    def _required_reply(self, call: Call) -> list[int]:
+        answer = self._send(call)
+        if answer.ending != "finished" or not answer.length:
+            raise LoadError(f"Given a lone, cold request, it {self._problem_with(call, answer)}")
+        return answer.replies[0]
+
+    def _problem_with(self, call: Call, answer: Answer) -> str:
+        """The rest of a sentence about the server, if this is no answer of a canary's."""
+        if answer.ending == "stalled":
+            return f"gave no answer within {self._patience:g} s (see --load-timeout)."
+        if answer.ending != "finished":
+            return f"failed with {answer.error}"
+        reply: Sequence[int] = answer.replies[0] if answer.replies else ()
+        if not any(token in vocabulary.WORDS for token in reply):
+            text = self._endpoint.quote(answer.texts.get(0, ""))
+            return f"replied {text!r}, so it serves another model. {_WRITE_IT}"
+        if answer.prompt_tokens not in (None, len(call.prompt)):
+            return (
+                f"counted {answer.prompt_tokens} tokens in a prompt of {len(call.prompt)}. "
+                "It serves another model, or adds to prompts, or cuts them."
+            )
+        return ""
+
+    def _why_wrong(self, family: Family, wrong: int, call: Call) -> str:
+        total = _COLD_REQUESTS * _REPLY
+        lines = [
+            "The server's replies to lone, cold requests are wrong, so its cache cannot be judged. "
+            f"The nearest canary is {family.name}, with {wrong} of {total} tokens wrong."
+        ]
+        if len({tuple(self._required_reply(call)) for _ in range(_REPLY)}) > 1:
+            lines.append("The same prompt gets different replies. Perhaps the server samples.")
+        lines.append(
+            "The usual cause is that the KV cache or the weights are quantised to fewer than 8 "
+            "bits. Otherwise it serves another model, such as the canary of another release of "
+            "kvconform, or a kernel is wrong."
+        )
+        return "\n".join(lines)

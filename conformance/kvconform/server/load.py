@@ -1,0 +1,97 @@
+"""Sends a list of calls to a server, each at its turn, and records what comes back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import count
+
+import anyio
+
+from kvconform.server.client import Answer, Call, Client, Endpoint, connect
+
+_SECONDS_BEFORE_AN_EARLY_ABORT = 0.02
+"""Long enough for a request to arrive, and short enough to find it queued or in prefill."""
+_NEVER = 2**63
+
+
+@dataclass
+class Exchange:
+    call: Call
+    beside: int = 0
+    """It is sent once at most this many earlier calls are running."""
+    after_tokens: int = 0
+    """It also waits until the call before it has streamed this many tokens, or has ended."""
+    abort_after: int | None = None
+    """Its connection is closed once it has streamed this many tokens."""
+
+    answer: Answer = field(default_factory=Answer)
+    sent: int = _NEVER
+    ended: int = _NEVER
+    """These two count the events of the load, and so say what came first."""
+
+    def overlaps(self, other: "Exchange") -> bool:
+        return self is not other and self.sent < other.ended and other.sent < self.ended
+
+
+def send_all(endpoint: Endpoint, exchanges: Sequence[Exchange], patience: float) -> None:
+    """Gives up once no token has come, and no call has ended, for `patience` seconds."""
+
+    async def run() -> None:
+        async with connect(endpoint) as client:
+            await _Load(client, patience).run(exchanges)
+
+    anyio.run(run)
+
+
+def send_alone(endpoint: Endpoint, call: Call, patience: float) -> Answer:
+    exchange = Exchange(call)
+    send_all(endpoint, [exchange], patience)
+    return exchange.answer
+
+
+class _Load:
+    def __init__(self, client: Client, patience: float) -> None:
+        self._client, self._patience = client, patience
+        self._clock = count()
+        self._running = 0
+        self._progress = anyio.Event()
+        self._limit = anyio.CancelScope(deadline=anyio.current_time() + patience)
+
+    async def run(self, exchanges: Sequence[Exchange]) -> None:
+        with self._limit:
+            async with anyio.create_task_group() as tasks:
+                for previous, exchange in zip([None, *exchanges], exchanges, strict=False):
+                    while not self._is_due(exchange, previous):
+                        await self._progress.wait()
+                    self._running += 1
+                    exchange.sent = next(self._clock)
+                    tasks.start_soon(self._send, exchange)
+
+    def _is_due(self, exchange: Exchange, previous: Exchange | None) -> bool:
+        if self._running > exchange.beside:
+            return False
+        if previous is None or previous.ended != _NEVER:
+            return True
+        return previous.answer.length >= exchange.after_tokens
+
+    async def _send(self, exchange: Exchange) -> None:
+        abort = anyio.CancelScope()
+        if exchange.abort_after == 0:
+            abort.deadline = anyio.current_time() + _SECONDS_BEFORE_AN_EARLY_ABORT
+
+        def on_tokens() -> None:
+            self._note_progress()
+            if exchange.abort_after is not None and exchange.answer.length >= exchange.abort_after:
+                abort.cancel()
+
+        with abort:
+            await self._client.complete(exchange.call, exchange.answer, on_tokens)
+        if abort.cancelled_caught:
+            exchange.answer.ending = "aborted"
+        exchange.ended = next(self._clock)
+        self._running -= 1
+        self._note_progress()
+
+    def _note_progress(self) -> None:
+        self._limit.deadline = anyio.current_time() + self._patience
+        self._progress.set()
+        self._progress = anyio.Event()

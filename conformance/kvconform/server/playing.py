@@ -1,0 +1,74 @@
+"""Plays a scenario on a server."""
+
+import secrets
+from dataclasses import dataclass
+
+from kvconform.canary.checksum import Canary
+from kvconform.server.client import Call
+from kvconform.server.load import Exchange, send_all, send_alone
+from kvconform.server.prompts import Texts, asking, sweep_length
+from kvconform.server.scenario import Request, length_of
+from kvconform.server.subject import Server
+
+FULL_SIZE = "(full size)"
+"""The name of the request that ends a load. No request of a scenario can have it."""
+
+
+@dataclass(frozen=True)
+class Played:
+    request: Request
+    exchange: Exchange
+
+    @property
+    def scope(self) -> tuple[str | None, int]:
+        return self.request.salt, self.request.adapter
+
+
+def play(server: Server, requests: list[Request]) -> list[Played]:
+    """After any abort or concurrent request, one of full size follows."""
+    if any(request.beside or request.abort_after is not None for request in requests):
+        last = full_size_request(server).model_copy(update={"name": FULL_SIZE})
+        requests = [*requests, last]
+    texts, tag = Texts(), secrets.token_hex(8)
+    played = [Played(request, _exchange(server, request, texts, tag)) for request in requests]
+    send_all(server.endpoint, [each.exchange for each in played], server.patience)
+    return [each for each in played if each.exchange.answer.ending != "unsent"]
+
+
+def full_size_request(server: Server) -> Request:
+    sweep = sweep_length(asking("full", server.longest))
+    return Request(name="full", prompt=asking("full", server.longest - sweep))
+
+
+def is_serving(server: Server) -> bool:
+    request = Request(name="ping", prompt=asking("ping", 8))
+    call = _exchange(server, request, Texts(), "").call
+    return send_alone(server.endpoint, call, server.patience).ending == "finished"
+
+
+def size_of(request: Request) -> int:
+    """Its prompt and its reply, in tokens."""
+    return length_of(request.prompt) + _max_tokens(request)
+
+
+def _max_tokens(request: Request) -> int:
+    return request.max_tokens or sweep_length(request.prompt)
+
+
+def _exchange(server: Server, request: Request, texts: Texts, tag: str) -> Exchange:
+    """`tag` keeps salts and conversations apart from those of earlier playings."""
+    fields = dict(server.models[request.adapter])
+    if request.salt:
+        fields["cache_salt"] = f"{tag}-{request.salt}"
+    if request.stream:
+        fields |= server.stream_fields
+    call = Call(
+        texts.tokens_of(request.prompt, Canary(server.family, request.adapter)),
+        _max_tokens(request),
+        fields,
+        request.api or server.api,
+        request.stream,
+        request.choices,
+        f"{tag}-{request.conversation}" if request.conversation else "",
+    )
+    return Exchange(call, request.beside, request.after_tokens, request.abort_after)

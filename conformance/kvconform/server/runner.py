@@ -1,0 +1,87 @@
+"""Runs cases on a server, one after another."""
+
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+
+from kvconform.results import CaseResult, Finding
+from kvconform.server.case import ServerCase
+from kvconform.server.checks import Violation, violations_in
+from kvconform.server.playing import is_serving, play, size_of
+from kvconform.server.scenario import Request, document_of
+from kvconform.server.shrinking import Failure, recurrence, shrink
+from kvconform.server.subject import Server
+
+_SECONDS_TO_SHRINK = 15
+_SECONDS_TO_REPEAT = 5
+_SHRUNK_FOR_A_CLAUSE = 3
+"""One bug may fail most cases, and a report shows only the shortest of a clause in full."""
+
+
+class Runner:
+    def __init__(self, server: Server, seed: int) -> None:
+        self._server, self._seed = server, seed
+        self._failures: Counter[str] = Counter()
+        self._stopped_in: str | None = None
+        """The case after which the server has served nothing."""
+
+    def run(self, case: ServerCase, *, shrinks: bool = True) -> CaseResult:
+        result = CaseResult(case.id, case.clauses, case.profile, "passed")
+        result = replace(result, traits=self._server.traits)
+        for requests in case.scenarios(self._server, self._seed):
+            if reason := self._why_unsupported(case, requests):
+                return replace(result, outcome="unsupported", reason=reason)
+            if self._stopped_in:
+                reason = f"the server has served nothing since the case {self._stopped_in}"
+                return replace(result, outcome="cut_short", reason=reason)
+            if violations := violations_in(self._server, play(self._server, requests)):
+                return self._failed(result, requests, violations, shrinks=shrinks)
+        return result
+
+    def _why_unsupported(self, case: ServerCase, requests: list[Request]) -> str:
+        needs = case.needs.union(*(request.needs for request in requests))
+        if missing := needs - self._server.features:
+            return f"needs {', '.join(sorted(missing))}"
+        if max(map(size_of, requests)) > self._server.longest:
+            return "needs a longer context"
+        return ""
+
+    def _failed(
+        self, result: CaseResult, requests: list[Request], found: list[Violation], *, shrinks: bool
+    ) -> CaseResult:
+        failure = Failure(requests, found[0])
+        clause = failure.violation.finding.clause
+        self._failures[clause] += 1
+        replay = partial(self._replay, result.id, clause)
+        # Timing decides which request meets a bug, so a baseline records only the clauses.
+        symptoms = list(dict.fromkeys(violation.finding.clause for violation in found))
+
+        if self._has_stopped(result.id):
+            symptoms.append(f"{clause} (the server has stopped)")
+            again = "is not known, as the server has served nothing since"
+        else:
+            if shrinks and self._failures[clause] <= _SHRUNK_FOR_A_CLAUSE:
+                failure = shrink(failure, replay, _SECONDS_TO_SHRINK)
+            again = recurrence(failure, replay, _SECONDS_TO_REPEAT)
+
+        finding = failure.violation.finding
+        return replace(
+            result,
+            outcome="failed",
+            findings=(Finding(clause, finding.message, finding.details | {"came again": again}),),
+            symptoms=tuple(symptoms),
+            scenario=document_of(failure.requests),
+        )
+
+    def _replay(self, case: str, clause: str, requests: list[Request]) -> Violation | None:
+        if self._stopped_in or max(map(size_of, requests)) > self._server.longest:
+            return None
+        found = violations_in(self._server, play(self._server, requests))
+        if found and self._has_stopped(case):
+            return None
+        return next((violation for violation in found if violation.finding.clause == clause), None)
+
+    def _has_stopped(self, case: str) -> bool:
+        if not is_serving(self._server):
+            self._stopped_in = case
+        return self._stopped_in is not None

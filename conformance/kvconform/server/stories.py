@@ -1,0 +1,371 @@
+"""The written cases for a server. Each is a list of requests, and the checks judge every one.
+
+The server's block size is not known, so stories try every length up to the usual sizes, and each
+side of the larger ones.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import product
+from typing import Any, TypeVar
+
+from kvconform.canary.families import WINDOW
+from kvconform.server.case import ServerCase
+from kvconform.server.client import Api
+from kvconform.server.playing import full_size_request
+from kvconform.server.prompts import QUESTION, asking, cut, opening, reply, sweep_length, text
+from kvconform.server.scenario import MOST_IN_FLIGHT, Prompt, Request, length_of
+from kvconform.server.subject import Feature, Server
+
+Requests = Iterator[Request]
+Story = TypeVar("Story", bound=Callable[..., Requests])
+
+STORIES: list[ServerCase] = []
+
+_SHORT = 72
+"""Past the end of a block of 64, and still read by a reply of five tokens."""
+_ALL = MOST_IN_FLIGHT - 1
+
+
+def story(
+    *clauses: str, needs: Iterable[Feature] = (), quick: bool = False, **axes: list[Any]
+) -> Callable[[Story], Story]:
+    """Registers a case for each combination of the axes. `--quick` takes the first of them."""
+
+    def register(script: Story) -> Story:
+        for index, values in enumerate(product(*axes.values())):
+            chosen = dict(zip(axes, values, strict=True))
+            label = ",".join(f"{name}={value}" for name, value in chosen.items())
+            name = script.__name__ + (f"[{label}]" if label else "")
+            scenarios = partial(_tell, partial(script, **chosen))
+            STORIES.append(
+                ServerCase(name, clauses, scenarios, frozenset(needs), quick and not index)
+            )
+        return script
+
+    return register
+
+
+def _tell(script: Callable[[Server], Requests], server: Server, seed: int) -> list[list[Request]]:
+    return [list(script(server))]
+
+
+def _ask(name: str, prompt: Prompt, **more: Any) -> Request:
+    return Request(name=name, prompt=prompt, **more)
+
+
+def _stream(name: str, prompt: Prompt, beside: int = _ALL, **more: Any) -> Request:
+    return Request(name=name, prompt=prompt, stream=True, beside=beside, **more)
+
+
+def _fork(prompt: Prompt, at: int, name: str, tail: int = 1) -> Prompt:
+    """It shares `at` tokens with the prompt, and then has words of its own and a question."""
+    return cut(prompt, at) + text(name, tail) + QUESTION
+
+
+def _answered(prompt: Prompt) -> Prompt:
+    return prompt + reply(sweep_length(prompt))
+
+
+# One request at a time.
+
+
+@story("SERVE-1", quick=True, api=["completions", "chat"], form=["whole", "streamed"])
+def repeated_prompt(server: Server, api: Api, form: str) -> Requests:
+    for name in ("cold", "warm"):
+        yield _ask(name, asking("a", _SHORT), api=api, stream=form == "streamed")
+
+
+@story("SERVE-1", quick=True)
+def prompt_of_full_size(server: Server) -> Requests:
+    """A server splits it into chunks, if it splits any."""
+    cold = full_size_request(server)
+    yield cold
+    yield _ask("warm", cold.prompt)
+    yield _ask("fork", _fork(cold.prompt, server.longest // 3, "b", tail=server.longest // 3))
+
+
+@story("SERVE-1")
+def long_reply_is_read_again(server: Server) -> Requests:
+    prompt = asking("a", 40)
+    yield _ask("first", prompt, max_tokens=150)
+    yield _ask("again", prompt + reply(150) + QUESTION)
+
+
+@story("SERVE-1", quick=True, order=["falling", "rising"])
+def fork_at_every_position(server: Server, order: str) -> Requests:
+    """The first prompt comes again now and then, as a fork may have written into its pages."""
+    prompt = asking("a", _SHORT)
+    yield _ask("first", prompt)
+    for at in sorted(range(1, _SHORT), reverse=order == "falling"):
+        yield _ask(f"fork-{at}", _fork(prompt, at, f"b{at}"))
+        if at % 7 == 0:
+            yield _ask(f"first-again-{at}", prompt)
+
+
+@story("SERVE-1", edge=[128, 256, 512])
+def fork_at_the_edge_of_a_large_block(server: Server, edge: int) -> Requests:
+    prompt = asking("a", edge + 20)
+    yield _ask("first", prompt)
+    for at in (edge + 1, edge, edge - 1):
+        yield _ask(f"fork-{at}", _fork(prompt, at, f"b{at}"))
+    yield _ask("first-again", prompt)
+
+
+@story("SERVE-1", order=["falling", "rising"])
+def prompt_ends_at_every_position(server: Server, order: str) -> Requests:
+    """Falling, each prompt is cached whole, and its last token must be computed all the same."""
+    for length in sorted(range(2, _SHORT), reverse=order == "falling"):
+        yield _ask(f"ends-{length}", opening("a", length))
+
+
+@story("SERVE-1", quick=True, back=[3, WINDOW // 2, WINDOW, 2 * WINDOW])
+def fork_behind_the_end_of_a_reply(server: Server, back: int) -> Requests:
+    """The window or the state at the fork may be gone. Each fork has a first prompt of its own."""
+    for offset in (-1, 0, 1):
+        prompt = asking(f"a{offset}", 110)
+        whole = _answered(prompt)
+        yield _ask(f"first{offset + 1}", prompt)
+        at = length_of(whole) - back + offset
+        yield _ask(f"fork-{at}", _fork(whole, at, f"b{offset}"))
+
+
+@story("SERVE-1", quick=True, change=["edit", "delete", "insert", "swap"])
+def same_words_after_another_beginning(server: Server, change: str) -> Requests:
+    """Blocks further on have the same tokens as cached ones, and other keys and values."""
+    yield _ask("first", text("a", 200) + QUESTION)
+    for at, size in ((0, 1), (15, 16), (31, 32), (40, 16)):
+        before, new = text("a", at), text(f"b{at}", size)
+        changed = {
+            "edit": before + new + text("a", 200 - at - size, skip=at + size),
+            "delete": before + text("a", 200 - at - size, skip=at + size),
+            "insert": before + new + text("a", 200 - at, skip=at),
+            "swap": before
+            + text("a", size, skip=at + size)
+            + text("a", size, skip=at)
+            + text("a", 200 - at - 2 * size, skip=at + 2 * size),
+        }
+        yield _ask(f"changed-at-{at + 1}", changed[change] + QUESTION)
+
+
+@story("SERVE-5", needs=["reuse"], quick=True)
+def shared_prefix_is_reused(server: Server) -> Requests:
+    for length in (33, 64, 65, 130, 200):
+        prompt = asking(f"a{length}", length)
+        yield _ask(f"first-{length}", prompt, max_tokens=1)
+        yield _ask(f"again-{length}", prompt, max_tokens=2)
+        yield _ask(f"longer-{length}", prompt + text("b", 9), max_tokens=1)
+        yield _ask(f"fork-{length}", _fork(prompt, length - 3, "c"), max_tokens=1)
+
+
+@story("SERVE-4", needs=["cached_tokens"])
+def hit_ends_where_prompts_differ(server: Server) -> Requests:
+    for at in (130, 127, 66, 63, 33, 31, 17, 15):
+        edited = opening("a", at) + text(f"b{at}", 1) + text("a", 140 - at, skip=at)
+        yield _ask(f"edited-at-{at}", edited, max_tokens=1)
+
+
+# Conversations.
+
+
+@story("SERVE-1", quick=True, talks=[1, 3])
+def conversation(server: Server, talks: int) -> Requests:
+    """They share a system prompt, and take turns."""
+    histories = {f"talk{n}": opening("system", 35) for n in range(talks)}
+    for turn, words in enumerate((9, 1, 16, 23)):
+        for name, history in histories.items():
+            prompt = history + text(f"{name}-{turn}", words) + QUESTION
+            yield _ask(f"{name}-turn{turn}", prompt, conversation=name)
+            histories[name] = _answered(prompt)
+
+
+@story("SERVE-1", kept=["none", "part", "all_but_one", "all"])
+def turn_keeps_some_of_the_reply(server: Server, kept: str) -> Requests:
+    """A reply's last token has no KV. The replies end on each side of the edges of blocks."""
+    for end in (31, 32, 33, 64, 65):
+        prompt = asking(f"a{end}", end - 12)
+        count = {"none": 0, "part": 5, "all_but_one": 11, "all": 12}[kept]
+        yield _ask(f"first-{end}", prompt, max_tokens=12, conversation=f"c{end}")
+        yield _ask(f"goes-on-{end}", prompt + reply(count), conversation=f"c{end}")
+        yield _ask(f"turn-{end}", _fork(prompt + reply(count), end, "b"), conversation=f"c{end}")
+
+
+@story("SERVE-1")
+def conversation_returns_to_an_earlier_turn(server: Server) -> Requests:
+    prompts = [asking("a", 40)]
+    for turn in range(3):
+        prompts.append(_answered(prompts[-1]) + text(f"b{turn}", 20) + QUESTION)
+    for step, turn in enumerate((0, 1, 2, 3, 1, 3, 0, 2)):
+        yield _ask(f"step{step}-turn{turn}", prompts[turn], conversation="talk")
+
+
+@story("SERVE-1", seen=[1, 20])
+def turns_overlap(server: Server, seen: int) -> Requests:
+    """The next turn comes while the reply that it quotes is still being generated."""
+    prompt = asking("a", 50)
+    yield _stream("first", prompt, max_tokens=80, conversation="talk")
+    following = prompt + reply(30) + text("b", 5) + QUESTION
+    yield _stream("second", following, after_tokens=seen, conversation="talk")
+    yield _ask("third", prompt + reply(80) + QUESTION, conversation="talk")
+
+
+# Salts, adapters and choices.
+
+
+@story("SERVE-6", needs=["cache_salt"], quick=True)
+def salts_share_nothing(server: Server) -> Requests:
+    for step, salt in enumerate((None, "x", "y", "xx", "x", "X", None)):
+        yield _ask(f"step{step}", asking("a", 140), salt=salt, max_tokens=2)
+    yield _ask("salted-first", asking("b", 140), salt="x", max_tokens=2)
+    yield _ask("unsalted-later", asking("b", 140), max_tokens=2)
+
+
+@story("SERVE-6", needs=["lora"], quick=True, order=["in_turn", "at_once"])
+def adapters_share_nothing(server: Server, order: str) -> Requests:
+    beside = _ALL if order == "at_once" else 0
+    for step, adapter in enumerate((0, 1, 2, 1, 0, 2)):
+        yield _ask(f"step{step}", asking("a", 140), adapter=adapter, beside=beside)
+
+
+@story("SERVE-6", needs=["lora"])
+def adapters_share_nothing_after_other_prompts(server: Server) -> Requests:
+    """By then the first prompt may be in a lower tier, which has keys of its own."""
+    prompt = asking("a", 200)
+    yield _ask("first", prompt, adapter=1)
+    yield from _fillers(server)
+    for adapter in (2, 0, 1):
+        yield _ask(f"again-on-{adapter}", prompt, adapter=adapter)
+
+
+@story("SERVE-6", needs=["cache_salt"])
+def salts_share_nothing_after_other_prompts(server: Server) -> Requests:
+    prompt = asking("a", 200)
+    yield _ask("first", prompt, salt="x")
+    yield from _fillers(server)
+    for step, salt in enumerate(("y", None, "x")):
+        yield _ask(f"again{step}", prompt, salt=salt)
+
+
+@story("SERVE-1", needs=["choices"], quick=True, form=["whole", "streamed"])
+def choices_share_their_prompt(server: Server, form: str) -> Requests:
+    """After a word of text the canary has two tokens to choose from, so the choices differ."""
+    for length in (31, 32, 33, 45):
+        prompt = opening(f"a{length}", length)
+        yield _ask(f"choices-{length}", prompt, choices=4, max_tokens=20, stream=form == "streamed")
+        yield _ask(f"again-{length}", prompt + reply(6) + QUESTION)
+
+
+# Several requests at a time.
+
+
+@story("SERVE-1", quick=True, prompts=["same", "forked", "nested"])
+def prompts_arrive_together(server: Server, prompts: str) -> Requests:
+    """One may hit pages that another has been given and has yet to write."""
+    prompt = asking("a", 200)
+    for n, at in enumerate((199, 192, 129, 128, 70, 15)):
+        own = {
+            "same": prompt,
+            "forked": _fork(prompt, at, f"b{n}"),
+            "nested": _fork(prompt, at, "", 0),
+        }
+        yield _stream(f"twin{n}", own[prompts])
+    yield _ask("afterwards", prompt)
+
+
+@story("SERVE-1")
+def long_prompt_arrives_while_others_decode(server: Server) -> Requests:
+    long = asking("long", server.longest // 2)
+    for n in range(2):
+        yield _stream(f"decoding{n}", asking(f"a{n}", 30 + n), max_tokens=90)
+    yield _stream("long", long, after_tokens=2)
+    yield _stream("fork", _fork(long, server.longest // 3, "b"))
+
+
+@story("SERVE-1")
+def shared_prefix_outlives_its_first_owner(server: Server) -> Requests:
+    prompt = asking("a", 130)
+    yield _stream("owner", prompt, max_tokens=12)
+    yield _stream("sharer", _fork(prompt, 128, "b"), max_tokens=100, after_tokens=1)
+    for filler in _fillers(server):
+        yield filler.model_copy(update={"beside": 1})
+
+
+# Too much for the pool.
+
+
+def _fillers(server: Server) -> Requests:
+    """New prompts with more tokens than the pool holds."""
+    length = min(server.longest // 2, 4096)
+    for n in range(server.pool * 5 // 4 // length + 1):
+        yield _ask(f"filler{n}", opening(f"filler{n}", length), max_tokens=1)
+
+
+@story("SERVE-1", quick=True)
+def prompts_return_after_eviction(server: Server) -> Requests:
+    """A server with a lower tier or a connector loads them from there."""
+    prompts = [asking(f"a{n}", n) for n in (65, 130, 200, server.longest * 3 // 5)]
+    for n, prompt in enumerate(prompts):
+        yield _ask(f"first{n}", prompt, max_tokens=3)
+    yield from _fillers(server)
+    for n, prompt in enumerate(prompts):
+        yield _ask(f"fork{n}", _fork(prompt, length_of(prompt) * 2 // 3, "b"))
+        yield _ask(f"again{n}", prompt)
+
+
+@story("SERVE-1")
+def evicted_prompt_returns_to_several_at_once(server: Server) -> Requests:
+    """They wait for the same load, and one of them leaves."""
+    prompt = asking("a", server.longest * 3 // 5)
+    yield _ask("first", prompt, max_tokens=1)
+    yield from _fillers(server)
+    yield _stream("leaves", prompt, beside=0, abort_after=0)
+    yield _stream("again", prompt)
+    yield _stream("fork", _fork(prompt, server.longest // 4, "b"))
+
+
+def _crowd(server: Server, **more: Any) -> Requests:
+    """Their prompts fit in the pool together, and their replies then outgrow it."""
+    count = min(_ALL, max(8, 2 * server.pool // server.longest))
+    length = min(server.pool * 9 // 10 // count, server.longest * 3 // 5)
+    for n in range(count):
+        prompt = opening("shared", 17) + text(f"a{n}", length - 18) + QUESTION
+        yield _stream(f"crowd{n}", prompt, max_tokens=length // 4 + 2 * n % 16, **more)
+
+
+@story("SERVE-2", "SERVE-1")
+def replies_outgrow_the_pool(server: Server) -> Requests:
+    yield from _crowd(server)
+
+
+# Aborts. They come last, as they are the likeliest to stop a server.
+
+
+@story("SERVE-3", "SERVE-1", quick=True, tokens=[0, 1, 17])
+def aborted_prompt_comes_again(server: Server, tokens: int) -> Requests:
+    for length in (64, 150):
+        prompt = asking(f"a{length}", length)
+        yield _stream(f"aborted-{length}", prompt, beside=0, max_tokens=60, abort_after=tokens)
+        yield _ask(f"again-{length}", prompt)
+        yield _ask(f"turn-{length}", prompt + reply(25) + QUESTION)
+
+
+@story("SERVE-3", "SERVE-1", tokens=[0, 2])
+def one_of_two_twins_is_aborted(server: Server, tokens: int) -> Requests:
+    prompt = asking("a", server.longest // 2)
+    yield _stream("aborted", prompt, abort_after=tokens)
+    yield _stream("twin", prompt)
+    yield _ask("again", prompt)
+
+
+@story("SERVE-3")
+def many_requests_are_aborted(server: Server) -> Requests:
+    """Together they have held the whole pool, so a leak of their pages leaves none."""
+    for n, filler in enumerate(_fillers(server)):
+        yield _stream(filler.name, filler.prompt, beside=1, max_tokens=40, abort_after=n % 3)
+
+
+@story("SERVE-3")
+def requests_are_aborted_after_preemption(server: Server) -> Requests:
+    for request in _crowd(server):
+        assert request.max_tokens
+        yield request.model_copy(update={"abort_after": request.max_tokens * 3 // 4})

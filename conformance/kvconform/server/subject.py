@@ -1,0 +1,63 @@
+"""What calibration has found out about a server."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from kvconform.canary.families import Family
+from kvconform.server.client import Api, Endpoint
+
+Feature = Literal[
+    "completions", "chat", "streams", "choices", "cached_tokens", "reuse", "cache_salt", "lora"
+]
+Fields = Mapping[str, Any]
+
+_SPARE_TOKENS = 16
+"""Servers keep the last few tokens of their context for themselves."""
+
+
+@dataclass(frozen=True)
+class HitRule:
+    """How the server rounds a shared prefix down to a hit."""
+
+    granularity: int
+    recomputed_blocks: int
+
+    def hit_for(self, shared: int) -> int:
+        return max(0, shared // self.granularity - self.recomputed_blocks) * self.granularity
+
+
+@dataclass(frozen=True)
+class Server:
+    endpoint: Endpoint
+    family: Family
+    version: str
+    features: frozenset[Feature]
+    models: Mapping[int, Fields]
+    """By adapter, with 0 for the base model: the fields of a request that ask for it."""
+    context: int
+    pool: int
+    patience: float
+    """How many seconds it may go without any progress."""
+    stream_fields: Fields = field(default_factory=dict)
+    hit_rule: HitRule | None = None
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def api(self) -> Api:
+        """The one to use where a request does not care."""
+        return "completions" if "completions" in self.features else "chat"
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that the suite puts in a prompt and its reply."""
+        return self.context - _SPARE_TOKENS
+
+    @property
+    def traits(self) -> dict[str, int]:
+        """A baseline records these, so that a later run cannot quietly require less."""
+        traits = {"context": self.context}
+        if self.hit_rule:
+            traits["hit_granularity"] = self.hit_rule.granularity
+            traits["recomputed_blocks"] = self.hit_rule.recomputed_blocks
+        return traits

@@ -1,0 +1,31 @@
+"""Calibrates a server once, and runs cases on it."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+
+from kvconform.gate.arguments import Arguments
+from kvconform.gate.messages import Ended, Finished, Loaded
+from kvconform.server.calibration import calibrate
+from kvconform.server.case import ServerCase
+from kvconform.server.runner import Runner
+from kvconform.suite.harness import Deadline
+
+
+class ServerHarness:
+    def __init__(self, arguments: Arguments, deadline: Deadline = nullcontext) -> None:
+        """Raises `LoadError`."""
+        self._arguments, self._deadline = arguments, deadline
+        with deadline(arguments.load_timeout):
+            warm_up = arguments.load_timeout / 2
+            server = calibrate(arguments.impl, arguments.options, arguments.timeout, warm_up)
+        self._runner = Runner(server, arguments.seed)
+        name = f"server ({server.family.name} canary)"
+        self.loaded = Loaded(name, server.version, sorted(server.features), None, server.warnings)
+
+    def run(self, case: ServerCase, *, is_from_file: bool) -> Iterator[Finished]:
+        with self._deadline(self._arguments.timeout * case.timeout_factor):
+            result = self._runner.run(case, shrinks=not is_from_file)
+        yield Finished(result)
+
+    def finish(self) -> Ended:
+        return Ended({})
