@@ -40,6 +40,7 @@ class Engine:
     dependencies: str = ""
     bare: str = ""
     arguments: str = ""
+    server: dict[str, str] | None = None
     options: dict[str, str] = field(default_factory=dict)
     releases: dict[str, dict[str, Any]] = field(default_factory=dict)
 
@@ -61,17 +62,6 @@ SERVERS_FROM_CONDA = {
     "ollama-0.6.3": "ollama=0.6.3=cpu*",
     "ollama-0.6.4": "ollama=0.6.4=cpu*",
 }
-SERVERS_OF_ENGINES = {
-    "mlx-lm": "",
-    "sglang": "distro python-dateutil python-multipart setproctitle soundfile uvicorn uvloop zstandard",
-    "transformers": "accelerate fastapi openai pillow requests rich uvicorn",
-    "vllm": """
-        anthropic blake3 ijson jsonschema lark mistral_common model-hosting-container-standards
-        numba prometheus-fastapi-instrumentator protobuf python-json-logger python-multipart
-        setproctitle tiktoken uvicorn watchfiles
-    """,
-}
-"""What each engine's server needs beyond what its `engine.toml` lists."""
 
 EXAMPLES = {
     "exllamav3": "tokenizers safetensors pillow marisa_trie llguidance triton==3.9.0",
@@ -239,7 +229,7 @@ def connectors(session: nox.Session) -> None:
 @nox.session
 def servers(session: nox.Session) -> None:
     """Install real servers, serve the canary from each, and test it: `-- [NAME...] [ARGS]`."""
-    known = [*SERVERS_FROM_CONDA, *SERVERS_OF_ENGINES]
+    known = [*SERVERS_FROM_CONDA, *(name for name in ENGINES if ENGINES[name].server)]
     names = list(takewhile(lambda word: not word.startswith("-"), session.posargs))
     if unknown := [name for name in names if name not in known]:
         session.error(f"No server is called {unknown[0]!r}. There is: {', '.join(known)}.")
@@ -248,9 +238,7 @@ def servers(session: nox.Session) -> None:
         if name in SERVERS_FROM_CONDA:
             programs = conda_programs(session, name, SERVERS_FROM_CONDA[name])
         else:
-            environment = backend_environment(session, name)
-            environment.install("-e", str(ROOT), *SERVERS_OF_ENGINES[name].split())
-            programs = environment.python.parent
+            programs = server_environment(session, name).python.parent
         arguments = session.posargs[len(names) :]
         with session.chdir(session.invoked_from):
             session.run(python, ROOT / "tools/servers.py", name, programs, *arguments)
@@ -327,6 +315,14 @@ def backend_environment(session: nox.Session, *names: str) -> "Environment":
         environment.install(
             "--no-deps", f"{engine.package}=={engine.version}", *engine.bare.split()
         )
+    return environment
+
+
+def server_environment(session: nox.Session, name: str) -> "Environment":
+    environment, server = backend_environment(session, name), ENGINES[name].server or {}
+    environment.install("-e", str(ROOT), *server["dependencies"].split())
+    if "bare" in server:
+        environment.install("--no-deps", *server["bare"].split())
     return environment
 
 

@@ -37,7 +37,7 @@ def server(
         deadline = time.monotonic() + START_SECONDS
         while not _answers(port):
             if process.poll() is not None or time.monotonic() > deadline:
-                sys.exit(f"{' '.join(words)} did not start:\n{log.read_text()[-4000:]}")
+                sys.exit(f"{' '.join(words)} did not start:\n{log.read_text()[-20_000:]}")
             time.sleep(0.1)
         yield port
     finally:

@@ -46,8 +46,10 @@ class Program:
     settings: Mapping[str, Setting]
     variables: Mapping[str, str] = field(default_factory=dict)
     options: Mapping[str, str] = field(default_factory=dict)
+    is_restarted: bool = False
+    """Whether it is started again after a crash, so that the later cases can run."""
     then: str = ""
-    """A command to run once it listens."""
+    """A shell command to run once it listens."""
 
 
 def _ollama(*families: str) -> Program:
@@ -59,7 +61,7 @@ def _ollama(*families: str) -> Program:
             "OLLAMA_NO_CLOUD": "1",
             "OLLAMA_NUM_PARALLEL": "1",
         },
-        then="ollama create canary -f canary/Modelfile",
+        then="echo PARAMETER num_thread 1 >>canary/Modelfile; ollama create canary -f canary/Modelfile",
     )
 
 
@@ -76,13 +78,16 @@ _OFFLOADING = (
 
 PROGRAMS = {
     "llama-server": Program(
-        f"llama-server --offline --no-webui --host {HOST} --port {{port}} -m canary/model.gguf",
+        f"llama-server --offline --no-webui --host {HOST} --port {{port}} -m canary/model.gguf"
+        " --threads 1",
         {
             "llama": Setting("llama", _LLAMA_ADAPTERS),
             "gemma3": Setting("gemma3"),
             "lfm2": Setting("lfm2", options=_SMALL),
             "mamba": Setting("mamba", options=_SMALL),
         },
+        {"GGML_NO_BACKTRACE": "1"},
+        is_restarted=True,
     ),
     "ollama-0.24.0": _ollama("llama", "gemma3"),
     "ollama-0.6.3": _ollama("gemma3"),
@@ -144,11 +149,14 @@ def serving(program: Program, setting: Setting, programs: Path, folder: str) -> 
     # With a home of its own, it neither reads the user's models nor writes among them.
     path = f"{programs}{os.pathsep}{os.environ['PATH']}"
     variables = {**_OFFLINE, **program.variables, "HOME": folder, "PATH": path}
-    with server(shlex.split(f"{program.command} {setting.arguments}"), folder, variables) as port:
+    line = f"{program.command} {setting.arguments}"
+    if program.is_restarted:
+        line = f"while :; do {line}; done"
+    with server(["sh", "-c", line], folder, variables) as port:
         if program.then:
             own = {name: value.format(port=port) for name, value in program.variables.items()}
             environment = os.environ | variables | own
-            command = shlex.split(program.then)
+            command = ["sh", "-c", program.then]
             subprocess.run(command, cwd=folder, env=environment, check=True, capture_output=True)
         yield port
 

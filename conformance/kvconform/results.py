@@ -4,6 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from kvconform.spec import CLAUSES
+
 Outcome = Literal[
     "passed", "failed", "advisory", "known_failure", "cut_short", "unsupported", "error"
 ]
@@ -124,4 +126,5 @@ OUTSIDE_ANY_CASE = "outside_any_case"
 def failure_outside_any_case(finding: Finding, gist: str) -> CaseResult:
     clause = finding.clause
     symptoms = (f"{clause} ({gist})",)
-    return CaseResult(OUTSIDE_ANY_CASE, (clause,), "core", "failed", (finding,), symptoms=symptoms)
+    profile = CLAUSES[clause].profile
+    return CaseResult(OUTSIDE_ANY_CASE, (clause,), profile, "failed", (finding,), symptoms=symptoms)

@@ -105,7 +105,8 @@ def _is_view(path: Path, view: _View) -> bool:
 
 
 def _with_a_step_per_line(scenario: dict[str, Any]) -> str:
-    fields = {key: json.dumps(value) for key, value in scenario.items() if key != "steps"}
-    steps = ",".join(f"\n    {json.dumps(step)}" for step in scenario["steps"])
-    head = "".join(f'  "{key}": {value},\n' for key, value in fields.items())
-    return f'{{\n{head}  "steps": [{steps}\n  ]\n}}\n'
+    """The steps of a scenario for a server are its requests."""
+    name = "requests" if "requests" in scenario else "steps"
+    steps = ",".join(f"\n    {json.dumps(step)}" for step in scenario[name])
+    members = [f'  "{key}": {json.dumps(value)}' for key, value in scenario.items() if key != name]
+    return "{\n" + ",\n".join([*members, f'  "{name}": [{steps}\n  ]']) + "\n}\n"

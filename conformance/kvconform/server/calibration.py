@@ -28,7 +28,7 @@ _PROMPT = WINDOW - _REPLY - 1
 """So short that no window slides and no prefill is chunked. Those are for the cases to judge."""
 _FORKS = (511, 301, 173, 93)
 """For each usual block size, these lengths rounded down to it have no larger common divisor."""
-_CONTEXTS_IN_A_POOL = 4
+_CONTEXTS_IN_A_POOL = 2
 _USAGE_IN_STREAMS = {"stream_options": {"include_usage": True}}
 _APIS: tuple[Api, ...] = ("completions", "chat")
 
@@ -59,13 +59,15 @@ def calibrate(address: str, given: Mapping[str, str], patience: float, warm_up: 
     stream_fields = probes.try_streams()
     probes.try_choices()
     adapters = probes.try_adapters(listing, family)
-    hit_rule = probes.try_reuse(server.longest)
+    probes.try_cached_tokens(server.longest)
+    # Where windows and states stay reusable is the server's own choice.
+    hit_rule = probes.measure_hits(server.longest) if family.has_only_full_attention else None
     return replace(
         server,
         features=frozenset(probes.features),
         models={0: listing.base, **adapters},
         stream_fields=stream_fields,
-        hit_rule=hit_rule if family.has_only_full_attention else None,
+        hit_rule=hit_rule,
         warnings=tuple(filter(None, [options.note, *probes.warnings])),
     )
 
@@ -75,6 +77,18 @@ def _context(asked: int | None, listed: int | None) -> int:
         needed = asked or SHORTEST_CONTEXT
         raise LoadError(f"The server's context has {listed} tokens, and this run needs {needed}.")
     return asked or min(listed or USUAL_CONTEXT, USUAL_CONTEXT)
+
+
+def _forks(longest: int) -> list[int]:
+    return [fork for fork in _FORKS if fork + 3 * _REPLY <= longest]
+
+
+def _extended(call: Call) -> Call:
+    return replace(call, prompt=[*call.prompt, *_words(_REPLY)])
+
+
+def _words(count: int) -> list[int]:
+    return [word(TEXT_MODE, random.randrange(PAYLOADS)) for _ in range(count)]
 
 
 class _Probes:
@@ -167,31 +181,19 @@ class _Probes:
             )
         return {}
 
-    def try_reuse(self, longest: int) -> HitRule | None:
-        """Also tries a salt, which shows only where there is a hit for it to prevent."""
-        forks = [fork for fork in _FORKS if fork + 2 * _REPLY <= longest]
-        call = replace(self._cold_call(forks[0] + _REPLY), max_tokens=1)
-        self._send(call)
-        if self._send(call).cached_tokens:
-            self.features.add("cached_tokens")
-            self._try_salt(call)
+    def try_cached_tokens(self, longest: int) -> None:
+        """With a prompt that extends the one before, as even a recurrent model can reuse that.
 
+        A salt is tried too. It shows only where there is a hit for it to prevent.
+        """
+        call = replace(self._cold_call(_forks(longest)[0]), max_tokens=1)
         self._send(call)
-        hits = []
-        for fork in forks:
-            other = word(TEXT_MODE, (call.prompt[fork] + 1) % PAYLOADS)
-            call = replace(call, prompt=[*call.prompt[:fork], other])
-            hits.append(self._send(call).cached_tokens or 0)
-        if not any(hits):
-            return None
-        self.features.update(["cached_tokens", "reuse"])
-        size = gcd(*hits)
-        missed = (fork // size - hit // size for fork, hit in zip(forks, hits, strict=True))
-        return HitRule(size, max(0, *missed))
-
-    def _try_salt(self, cached: Call) -> None:
-        fields = {**cached.fields, "cache_salt": secrets.token_hex(16)}
-        answer = self._send(replace(cached, fields=fields))
+        call = _extended(call)
+        if not self._send(call).cached_tokens:
+            return
+        self.features.add("cached_tokens")
+        salted = {**call.fields, "cache_salt": secrets.token_hex(16)}
+        answer = self._send(replace(_extended(call), fields=salted))
         if (answer.cached_tokens or 0) > 1:
             self.warnings.append(
                 "The server accepts `cache_salt` and ignores it, so no case uses salts. "
@@ -200,11 +202,26 @@ class _Probes:
         elif answer.ending == "finished":
             self.features.add("cache_salt")
 
+    def measure_hits(self, longest: int) -> HitRule | None:
+        forks = _forks(longest)
+        call = replace(self._cold_call(forks[0] + _REPLY), max_tokens=1)
+        self._send(call)
+        hits = []
+        for fork in forks:
+            other = word(TEXT_MODE, (call.prompt[fork] + 1) % PAYLOADS)
+            call = replace(call, prompt=[*call.prompt[:fork], other])
+            hits.append(self._send(call).cached_tokens or 0)
+        if not any(hits):
+            return None
+        self.features.add("reuse")
+        size = gcd(*hits)
+        missed = (fork // size - hit // size for fork, hit in zip(forks, hits, strict=True))
+        return HitRule(size, max(0, *missed))
+
     def _cold_call(self, length: int = _PROMPT, more: Fields | None = None) -> Call:
         """Its first token is new, so it shares nothing with an earlier one."""
-        words = [word(TEXT_MODE, random.randrange(PAYLOADS)) for _ in range(length - 1)]
         fields = {**self._base, **(more or {})}
-        return Call([next(self._starts), *words], _REPLY, fields, self._api)
+        return Call([next(self._starts), *_words(length - 1)], _REPLY, fields, self._api)
 
     def _send(self, call: Call) -> Answer:
         return send_alone(self._endpoint, call, self._patience)

@@ -4,6 +4,8 @@ import json
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from functools import cache
+from ssl import SSLContext
 from typing import Any, Literal
 
 import httpx2
@@ -126,7 +128,7 @@ class Client:
         try:
             return json.loads(content)
         except (ValueError, RecursionError):
-            raise ServerError(f"the answer is not JSON: {self._shown(content)}") from None
+            raise ServerError("the answer is not JSON", response.status_code) from None
 
     async def complete(self, call: Call, answer: Answer, on_tokens: Callable[[], None]) -> None:
         """Fills in the answer as it comes, so that the caller may cancel this at any time."""
@@ -207,9 +209,19 @@ async def connect(endpoint: Endpoint) -> AsyncIterator[Client]:
     # A server may close an idle connection just as it is used again, which would fail a request.
     limits = httpx2.Limits(max_connections=None, max_keepalive_connections=0)
     async with httpx2.AsyncClient(
-        headers=headers, timeout=None, limits=limits, trust_env=False, follow_redirects=False
+        headers=headers,
+        timeout=None,
+        limits=limits,
+        verify=_certificates(),
+        trust_env=False,
+        follow_redirects=False,
     ) as http:
         yield Client(endpoint, http)
+
+
+@cache
+def _certificates() -> SSLContext:
+    return httpx2.create_ssl_context()
 
 
 async def _read(response: httpx2.Response) -> bytes:

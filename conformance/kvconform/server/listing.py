@@ -75,7 +75,7 @@ def _models(endpoint: Endpoint, patience: float) -> list[_Model]:
             elif error.status in (401, 403):
                 advice = f"Put its key in the variable {KEY_VARIABLE}."
                 raise LoadError(f"{endpoint.root} refuses access ({error}). {advice}") from None
-            elif error.status in (404, 405, 500, 501):
+            elif error.status in (200, 404, 405, 500, 501):
                 return []
             else:
                 raise LoadError(f"Cannot reach a server at {endpoint.root}: {error}") from None

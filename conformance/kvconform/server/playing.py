@@ -1,6 +1,7 @@
 """Plays a scenario on a server."""
 
 import secrets
+import time
 from dataclasses import dataclass
 
 from kvconform.canary.checksum import Canary
@@ -12,6 +13,7 @@ from kvconform.server.subject import Server
 
 FULL_SIZE = "(full size)"
 """The name of the request that ends a load. No request of a scenario can have it."""
+_SECONDS_BETWEEN_TRIES = 0.5
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,15 @@ def full_size_request(server: Server) -> Request:
 
 
 def is_serving(server: Server) -> bool:
+    """A server that has crashed is given the time to be started again."""
+    deadline = time.monotonic() + server.patience
     request = Request(name="ping", prompt=asking("ping", 8))
-    call = _exchange(server, request, Texts(), "").call
-    return send_alone(server.endpoint, call, server.patience).ending == "finished"
+    while (seconds := deadline - time.monotonic()) > 0:
+        call = _exchange(server, request, Texts(), "").call
+        if send_alone(server.endpoint, call, seconds).ending == "finished":
+            return True
+        time.sleep(_SECONDS_BETWEEN_TRIES)
+    return False
 
 
 def size_of(request: Request) -> int:

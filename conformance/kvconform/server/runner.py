@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import replace
 from functools import partial
 
-from kvconform.results import CaseResult, Finding
+from kvconform.results import CaseResult, Finding, failure_outside_any_case
 from kvconform.server.case import ServerCase
 from kvconform.server.checks import Violation, violations_in
 from kvconform.server.playing import is_serving, play, size_of
@@ -25,26 +25,28 @@ class Runner:
         self._stopped_in: str | None = None
         """The case after which the server has served nothing."""
 
+    def check_after_calibration(self) -> list[CaseResult]:
+        """Calibration's first hits may have stopped the server, and no case is to blame then."""
+        if not self._has_stopped("calibration"):
+            return []
+        message = (
+            "The server has served lone, cold requests, and has stopped during the rest of "
+            "calibration: a stream, several choices, and prompts that extend or fork another."
+        )
+        return [failure_outside_any_case(Finding("SERVE-2", message), "the server has stopped")]
+
     def run(self, case: ServerCase, *, shrinks: bool = True) -> CaseResult:
         result = CaseResult(case.id, case.clauses, case.profile, "passed")
         result = replace(result, traits=self._server.traits)
         for requests in case.scenarios(self._server, self._seed):
-            if reason := self._why_unsupported(case, requests):
+            if reason := why_unsupported(self._server, case, requests):
                 return replace(result, outcome="unsupported", reason=reason)
             if self._stopped_in:
-                reason = f"the server has served nothing since the case {self._stopped_in}"
+                reason = f"the server has served nothing since {self._stopped_in}"
                 return replace(result, outcome="cut_short", reason=reason)
             if violations := violations_in(self._server, play(self._server, requests)):
                 return self._failed(result, requests, violations, shrinks=shrinks)
         return result
-
-    def _why_unsupported(self, case: ServerCase, requests: list[Request]) -> str:
-        needs = case.needs.union(*(request.needs for request in requests))
-        if missing := needs - self._server.features:
-            return f"needs {', '.join(sorted(missing))}"
-        if max(map(size_of, requests)) > self._server.longest:
-            return "needs a longer context"
-        return ""
 
     def _failed(
         self, result: CaseResult, requests: list[Request], found: list[Violation], *, shrinks: bool
@@ -85,3 +87,12 @@ class Runner:
         if not is_serving(self._server):
             self._stopped_in = case
         return self._stopped_in is not None
+
+
+def why_unsupported(server: Server, case: ServerCase, requests: list[Request]) -> str:
+    needs = case.needs.union(*(request.needs for request in requests))
+    if missing := needs - server.features:
+        return f"needs {', '.join(sorted(missing))}"
+    if max(map(size_of, requests)) > server.longest:
+        return "needs a longer context"
+    return ""

@@ -25,6 +25,8 @@ STORIES: list[ServerCase] = []
 _SHORT = 72
 """Past the end of a block of 64, and still read by a reply of five tokens."""
 _ALL = MOST_IN_FLIGHT - 1
+_SPARE_TOKENS = 12
+"""What is left of a reply when it is aborted, so that it does not finish in the meantime."""
 
 
 def story(
@@ -186,7 +188,6 @@ def turn_keeps_some_of_the_reply(server: Server, kept: str) -> Requests:
         prompt = asking(f"a{end}", end - 12)
         count = {"none": 0, "part": 5, "all_but_one": 11, "all": 12}[kept]
         yield _ask(f"first-{end}", prompt, max_tokens=12, conversation=f"c{end}")
-        yield _ask(f"goes-on-{end}", prompt + reply(count), conversation=f"c{end}")
         yield _ask(f"turn-{end}", _fork(prompt + reply(count), end, "b"), conversation=f"c{end}")
 
 
@@ -316,20 +317,20 @@ def prompts_return_after_eviction(server: Server) -> Requests:
 def evicted_prompt_returns_to_several_at_once(server: Server) -> Requests:
     """They wait for the same load, and one of them leaves."""
     prompt = asking("a", server.longest * 3 // 5)
-    yield _ask("first", prompt, max_tokens=1)
+    yield _ask("first", prompt, max_tokens=3)
     yield from _fillers(server)
     yield _stream("leaves", prompt, beside=0, abort_after=0)
     yield _stream("again", prompt)
     yield _stream("fork", _fork(prompt, server.longest // 4, "b"))
 
 
-def _crowd(server: Server, **more: Any) -> Requests:
+def _crowd(server: Server) -> Requests:
     """Their prompts fit in the pool together, and their replies then outgrow it."""
     count = min(_ALL, max(8, 2 * server.pool // server.longest))
-    length = min(server.pool * 9 // 10 // count, server.longest * 3 // 5)
+    length = min(server.pool * 3 // 4 // count, server.longest // 2)
     for n in range(count):
-        prompt = opening("shared", 17) + text(f"a{n}", length - 18) + QUESTION
-        yield _stream(f"crowd{n}", prompt, max_tokens=length // 4 + 2 * n % 16, **more)
+        prompt = opening("shared", 17) + text(f"a{n}", max(1, length - 18)) + QUESTION
+        yield _stream(f"crowd{n}", prompt, max_tokens=length * 3 // 5 + _SPARE_TOKENS + n % 8)
 
 
 @story("SERVE-2", "SERVE-1")
@@ -337,7 +338,23 @@ def replies_outgrow_the_pool(server: Server) -> Requests:
     yield from _crowd(server)
 
 
-# Aborts. They come last, as they are the likeliest to stop a server.
+@story("SERVE-2", "SERVE-1", newcomer=["cold", "with_a_hit"])
+def newcomer_meets_a_full_pool(server: Server, newcomer: str) -> Requests:
+    """It has to wait, and must take no page from those that run."""
+    cached = opening("cached", server.longest // 4)
+    yield _ask("cached", cached, max_tokens=2)
+    # Their prompts leave the cached pages alone, or else need every page.
+    held = server.pool - length_of(cached) * (newcomer == "with_a_hit")
+    count = min(_ALL, 2 * server.pool // server.longest)
+    length = min(held // count, server.longest * 2 // 3)
+    for n in range(count):
+        yield _stream(f"holder{n}", asking(f"a{n}", length - 24), max_tokens=max(72, length // 15))
+    beginning = cached if newcomer == "with_a_hit" else ()
+    prompt = beginning + text("b", server.longest // 4) + QUESTION
+    yield _stream("newcomer", prompt, after_tokens=20)
+
+
+# The rest come last, as they are the likeliest to stop a server.
 
 
 @story("SERVE-3", "SERVE-1", quick=True, tokens=[0, 1, 17])
@@ -364,8 +381,17 @@ def many_requests_are_aborted(server: Server) -> Requests:
         yield _stream(filler.name, filler.prompt, beside=1, max_tokens=40, abort_after=n % 3)
 
 
+@story("SERVE-1", "SERVE-2", quick=True, generated=[1, 12], kept=["all_but_one", "all"])
+def prompt_is_exactly_what_was_cached(server: Server, generated: int, kept: str) -> Requests:
+    """Nothing is left to compute, so the server has to take a token back."""
+    for end in (32, 33, 45):
+        prompt = asking(f"a{end}", end - generated)
+        yield _ask(f"first-{end}", prompt, max_tokens=generated)
+        yield _ask(f"goes-on-{end}", prompt + reply(generated - (kept == "all_but_one")))
+
+
 @story("SERVE-3")
 def requests_are_aborted_after_preemption(server: Server) -> Requests:
     for request in _crowd(server):
         assert request.max_tokens
-        yield request.model_copy(update={"abort_after": request.max_tokens * 3 // 4})
+        yield request.model_copy(update={"abort_after": request.max_tokens - _SPARE_TOKENS})

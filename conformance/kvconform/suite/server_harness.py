@@ -19,6 +19,7 @@ class ServerHarness:
             warm_up = arguments.load_timeout / 2
             server = calibrate(arguments.impl, arguments.options, arguments.timeout, warm_up)
         self._runner = Runner(server, arguments.seed)
+        self._outside_any_case = self._runner.check_after_calibration()
         name = f"server ({server.family.name} canary)"
         self.loaded = Loaded(name, server.version, sorted(server.features), None, server.warnings)
 
@@ -28,4 +29,4 @@ class ServerHarness:
         yield Finished(result)
 
     def finish(self) -> Ended:
-        return Ended({})
+        return Ended({}, self._outside_any_case)

@@ -1,0 +1,24 @@
+"""SGLang's server from the ordinary wheel, on a CPU, without the packages that it does not call."""
+
+import os
+import sys
+
+import torch
+from transformers.utils import is_torchvision_available
+
+from kvconform.adapters.stand_ins import stand_in_if_missing
+
+_UNUSED = "datasets easydict openai_harmony sgl_kernel timm torchaudio torchvision"
+
+# SGLang's own processes import this file too.
+is_torchvision_available()  # Transformers has to see first that it is missing.
+for package in _UNUSED.split():
+    stand_in_if_missing(package)
+torch.compiler.set_stance("force_eager")  # Or the first request waits for a C++ compiler.
+
+if __name__ == "__main__":
+    from sglang.launch_server import prepare_server_args, run_server
+
+    # By default torch.distributed would listen on every interface.
+    os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{os.path.abspath('rendezvous')}"
+    run_server(prepare_server_args(sys.argv[1:]))
