@@ -89,3 +89,8 @@ def test_reference_and_model_agree_in_corners_that_only_long_fuzzing_reaches(pat
     case = load_case(path)
     reference = WITH_TENSORS if case.config.store else VARIANTS["unbroken"]
     assert run_case(case, subject_of(reference)).outcome == "passed"
+
+
+@pytest.mark.parametrize("path", sorted(CORNERS.glob("*/*.json")), ids=lambda path: path.stem)
+def test_variant_passes_the_corners_in_the_folder_of_its_name(path):
+    assert run_case(load_case(path), subject_of(VARIANTS[path.parent.name])).outcome == "passed"

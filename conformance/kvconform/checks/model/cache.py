@@ -225,7 +225,9 @@ class CacheModel:
     def _released(self, seq: Seq, reason: Reason) -> None:
         self.refused_before.discard(seq)
         if seq in self.live:
-            self._commit(seq, commits.on_released(self.settings, seq, reason))
+            is_short = self.budget.may_have_evicted
+            made = commits.on_released(self.settings, seq, reason, may_have_evicted=is_short)
+            self._commit(seq, made)
             del self.live[seq]
             if reason == "preempted" and not self.settings.traits.keeps_preempted:
                 pages = self.ledger.pages(self.ledger.chain(seq.scope, seq.keys[: seq.position]))

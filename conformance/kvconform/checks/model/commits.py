@@ -89,13 +89,20 @@ def _without_policy(settings: Settings, seq: Seq) -> Iterator[Commit]:
     yield _by_retention(settings, whole, "REUSE-3", at_state=whole == end)
 
 
-def on_released(settings: Settings, seq: Seq, reason: Reason) -> Iterator[Commit]:
+def on_released(
+    settings: Settings, seq: Seq, reason: Reason, *, may_have_evicted: bool
+) -> Iterator[Commit]:
     if not settings.min_snapshot:
         yield _optional(settings, seq, seq.position, at_state=True)
     if reason != "finished" or seq.position < seq.prompt_length:
         return
     if settings.policy is None:
-        yield _by_retention(settings, seq.prompt_length, "REUSE-3", at_state=False)
+        end = seq.prompt_length
+        if may_have_evicted and settings.traits.publishes != "finished":
+            # The partial last block may have been committed earlier, in a page that no request
+            # holds: a copy, or that of a longer sibling. So it may rightly be gone by now.
+            end -= end % settings.block
+        yield _by_retention(settings, end, "REUSE-3", at_state=False)
     if settings.traits.reuses_generated and seq.position > seq.prompt_length:
         # A fork may have committed a copy of the last block already, which may be gone by now.
         end = (
