@@ -135,6 +135,12 @@ def faults(session: nox.Session) -> None:
 
 
 @nox.session
+def server_faults(session: nox.Session) -> None:
+    """Put the faults behind the example server, and count those that are caught: `-- [ID...]`."""
+    session.run(project_environment(session).python, "tools/server_faults.py", *session.posargs)
+
+
+@nox.session
 def mutation(session: nox.Session) -> None:
     """Mutate the reference, and count the mutants that the suite fails. See `-- --help`."""
     python = project_environment(session, "mutation").python
@@ -303,7 +309,7 @@ def gpu(session: nox.Session) -> None:
 def models(session: nox.Session) -> None:
     """Serve transformers models from kvref and check their logits. Arguments go to pytest."""
     environment = project_environment(session)
-    environment.install("-e", f"{ROOT}[transformers]", "transformers==5.19.0")
+    environment.install("-e", f"{ROOT}[transformers]", "transformers==5.19.0", "peft==0.22.0")
     session.run(environment.python, "-m", "pytest", "tests/models", *session.posargs)
     session.run(environment.python, "examples/chat/chat.py")
 

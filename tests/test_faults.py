@@ -13,6 +13,7 @@ from kvconform.faults import FAULTS, VARIANTS
 from kvconform.protocol import Capability
 from kvconform.runner import run_case
 from kvconform.spec import CLAUSES
+from kvconform.spec.clause import MANAGER_PROFILES
 
 CASES = {case.id: case for case in catalog()}
 
@@ -139,7 +140,8 @@ def test_every_fault_names_a_case_of_the_default_run():
 
 
 def test_every_clause_is_broken_by_a_fault():
-    assert set(CLAUSES) - {fault.clause for fault in FAULTS.values()} == set()
+    of_managers = {clause.id for clause in CLAUSES.values() if clause.profile in MANAGER_PROFILES}
+    assert of_managers - {fault.clause for fault in FAULTS.values()} == set()
 
 
 def test_each_public_report_is_caught_on_a_must():

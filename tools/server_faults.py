@@ -28,13 +28,22 @@ from kvconform.sim.case import Case
 CASES = {case.id: case for case in catalog()}
 PATIENCE = 5
 USED = {
-    Capability(name)
-    for name in """
-        reuse partial_reuse copy_on_partial_reuse enable_block_reuse lora salt policies window
-        recurrent branch_snapshots conversations host_tier probe cached_pages
-    """.split()
+    Capability.BRANCH_SNAPSHOTS,
+    Capability.CACHED_PAGES,
+    Capability.CONVERSATIONS,
+    Capability.COPY_ON_PARTIAL_REUSE,
+    Capability.ENABLE_BLOCK_REUSE,
+    Capability.HOST_TIER,
+    Capability.LORA,
+    Capability.PARTIAL_REUSE,
+    Capability.POLICIES,
+    Capability.PROBE,
+    Capability.RECURRENT,
+    Capability.REUSE,
+    Capability.SALT,
+    Capability.WINDOW,
 }
-"""What the server asks of a manager. With the last two, the suite merely looks at one."""
+"""What the server asks of a manager. With probes and lists, a case merely looks at one."""
 MISSED, UNCALIBRATED = "missed", "no verdict"
 
 

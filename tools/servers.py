@@ -29,6 +29,8 @@ _OFFLINE = {
     # The suite and the server's own frontend need a core too.
     "OMP_NUM_THREADS": "1",
 }
+_SMALL = {"context": "512", "pool": "1024"}
+"""Most of these are slow on a CPU, so they get short requests, and a small pool if they take one."""
 
 
 @dataclass(frozen=True)
@@ -61,12 +63,12 @@ def _ollama(*families: str) -> Program:
             "OLLAMA_NO_CLOUD": "1",
             "OLLAMA_NUM_PARALLEL": "1",
         },
-        then="echo PARAMETER num_thread 1 >>canary/Modelfile; ollama create canary -f canary/Modelfile",
+        _SMALL,
+        then="echo PARAMETER num_thread 1 >>canary/Modelfile"
+        " && ollama create canary -f canary/Modelfile",
     )
 
 
-_SMALL = {"context": "512", "pool": "1024"}
-"""The servers in Python are slow on a CPU, so they get a small pool and short requests."""
 _LLAMA_ADAPTERS = "--lora canary/lora-1/adapter.gguf,canary/lora-2/adapter.gguf"
 _VLLM_ADAPTERS = (
     "--enable-lora --max-loras 2 --lora-modules lora-1=canary/lora-1 lora-2=canary/lora-2"
@@ -82,7 +84,7 @@ PROGRAMS = {
         " --threads 1",
         {
             "llama": Setting("llama", _LLAMA_ADAPTERS),
-            "gemma3": Setting("gemma3"),
+            "gemma3": Setting("gemma3", options=_SMALL),
             "lfm2": Setting("lfm2", options=_SMALL),
             "mamba": Setting("mamba", options=_SMALL),
         },

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 
 import torch
 from transformers.utils import is_torchvision_available
@@ -20,5 +21,5 @@ if __name__ == "__main__":
     from sglang.launch_server import prepare_server_args, run_server
 
     # By default torch.distributed would listen on every interface.
-    os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{os.path.abspath('rendezvous')}"
+    os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = (Path.cwd() / "rendezvous").as_uri()
     run_server(prepare_server_args(sys.argv[1:]))

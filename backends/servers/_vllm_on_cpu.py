@@ -23,7 +23,13 @@ def map_slots(starts: Tensor, positions: Tensor, tables: Tensor, slots: Tensor, 
 
 
 def write(
-    keys: Tensor, values: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor, *_: Any, **__: Any
+    keys: Tensor,
+    values: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slots: Tensor,
+    *_: Any,
+    **__: Any,
 ) -> None:
     """A cache has the axes page, head, offset and channel. A negative slot is padding."""
     size = key_cache.shape[2]
@@ -69,7 +75,7 @@ def sample(logits: Tensor, seeds: Tensor) -> Tensor:
 
 def replace_kernels() -> None:
     torch.compiler.set_stance("force_eager")  # Or the first request waits for a C++ compiler.
-    compiled = torch.ops._C
+    compiled: Any = torch.ops._C
     compiled.init_cpu_memory_env = lambda nodes: None
     compiled.compute_slot_mapping_kernel_impl = map_slots
     compiled.greedy_argmax = lambda logits: logits.argmax(-1)

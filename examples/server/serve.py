@@ -5,7 +5,8 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
+from select import select
 from threading import Event, Thread
 from typing import Any
 
@@ -21,6 +22,7 @@ CONTEXT = 1024
 CACHE = {"tokens_per_block": 16, "max_tokens": CONTEXT, "max_util_for_resume": 1.0}
 """The pool holds one request of full size and no more, so that a leak shows."""
 ADAPTERS = {"canary": None, "lora-1": 1, "lora-2": 2}
+_SECONDS_BETWEEN_LOOKS = 0.002
 SERVED = [name for name, family in FAMILIES.items() if LAYERS.keys() >= set(family.layers)]
 
 
@@ -75,7 +77,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def _answer(self, jobs: list[Job], prompt_tokens: int) -> None:
         texts = [""] * len(jobs)
-        for index, result in _results(jobs):
+        for index, result in self._results(jobs):
             if isinstance(result, Exception):
                 self._send(500, {"error": repr(result)})
                 return
@@ -85,13 +87,28 @@ class Handler(BaseHTTPRequestHandler):
 
     def _stream(self, jobs: list[Job], prompt_tokens: int) -> None:
         self._begin(200, "text/event-stream")
-        for index, result in _results(jobs):
+        for index, result in self._results(jobs):
             if isinstance(result, Exception):
                 self._event(json.dumps({"error": repr(result)}))
                 return
             self._event(json.dumps({"choices": [self._choice(index, result, "delta")]}))
         self._event(json.dumps({"choices": [], "usage": _usage(jobs, prompt_tokens)}))
         self._event("[DONE]")
+
+    def _results(self, jobs: list[Job]) -> Iterator[tuple[int, str | Exception]]:
+        """Each token or error as it comes, with the index of its choice."""
+        unfinished = len(jobs)
+        while unfinished:
+            try:
+                job, result = jobs[0].output.get(timeout=_SECONDS_BETWEEN_LOOKS)
+            except Empty:
+                if select([self.connection], [], [], 0)[0]:  # It sends no more, so it has left.
+                    raise ConnectionAbortedError from None
+                continue
+            if result is None:
+                unfinished -= 1
+            else:
+                yield jobs.index(job), as_text([result]) if isinstance(result, int) else result
 
     def _choice(self, index: int, text: str, key: str) -> dict[str, Any]:
         content = {key: {"content": text}} if "chat" in self.path else {"text": text}
@@ -108,17 +125,6 @@ class Handler(BaseHTTPRequestHandler):
 
     def _event(self, data: str) -> None:
         self.wfile.write(f"data: {data}\n\n".encode())
-
-
-def _results(jobs: list[Job]) -> Iterator[tuple[int, str | Exception]]:
-    """Each token or error as it comes, with the index of its choice."""
-    unfinished = len(jobs)
-    while unfinished:
-        job, result = jobs[0].output.get()
-        if result is None:
-            unfinished -= 1
-        else:
-            yield jobs.index(job), as_text([result]) if isinstance(result, int) else result
 
 
 def _usage(jobs: list[Job], prompt_tokens: int) -> dict[str, Any]:

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, cycle
 
 import anyio
 
 from kvconform.server.client import Answer, Call, Client, Endpoint, connect
 
-_SECONDS_BEFORE_AN_EARLY_ABORT = 0.02
-"""Long enough for a request to arrive, and short enough to find it queued or in prefill."""
+_SECONDS_BEFORE_AN_EARLY_ABORT = (0.016, 0.004, 0.032, 0.008)
+"""Taken in turn. Which of them finds a request queued, or in prefill, depends on the server."""
 _NEVER = 2**63
 
 
@@ -52,6 +52,7 @@ class _Load:
     def __init__(self, client: Client, patience: float) -> None:
         self._client, self._patience = client, patience
         self._clock = count()
+        self._early_aborts = cycle(_SECONDS_BEFORE_AN_EARLY_ABORT)
         self._running = 0
         self._progress = anyio.Event()
         self._limit = anyio.CancelScope(deadline=anyio.current_time() + patience)
@@ -76,7 +77,7 @@ class _Load:
     async def _send(self, exchange: Exchange) -> None:
         abort = anyio.CancelScope()
         if exchange.abort_after == 0:
-            abort.deadline = anyio.current_time() + _SECONDS_BEFORE_AN_EARLY_ABORT
+            abort.deadline = anyio.current_time() + next(self._early_aborts)
 
         def on_tokens() -> None:
             self._note_progress()

@@ -13,6 +13,7 @@ from kvconform.server.subject import Server
 
 FULL_SIZE = "(full size)"
 """The name of the request that ends a load. No request of a scenario can have it."""
+_SHORT_REPLY = 5
 _SECONDS_BETWEEN_TRIES = 0.5
 
 
@@ -29,17 +30,11 @@ class Played:
 def play(server: Server, requests: list[Request]) -> list[Played]:
     """After any abort or concurrent request, one of full size follows."""
     if any(request.beside or request.abort_after is not None for request in requests):
-        last = full_size_request(server).model_copy(update={"name": FULL_SIZE})
-        requests = [*requests, last]
+        requests = [*requests, _request_of_full_size(server)]
     texts, tag = Texts(), secrets.token_hex(8)
     played = [Played(request, _exchange(server, request, texts, tag)) for request in requests]
     send_all(server.endpoint, [each.exchange for each in played], server.patience)
     return [each for each in played if each.exchange.answer.ending != "unsent"]
-
-
-def full_size_request(server: Server) -> Request:
-    sweep = sweep_length(asking("full", server.longest))
-    return Request(name="full", prompt=asking("full", server.longest - sweep))
 
 
 def is_serving(server: Server) -> bool:
@@ -57,6 +52,12 @@ def is_serving(server: Server) -> bool:
 def size_of(request: Request) -> int:
     """Its prompt and its reply, in tokens."""
     return length_of(request.prompt) + _max_tokens(request)
+
+
+def _request_of_full_size(server: Server) -> Request:
+    """It has to find room, and need not read all of it."""
+    prompt = asking("full-size", server.longest - _SHORT_REPLY)
+    return Request.model_construct(name=FULL_SIZE, prompt=prompt, max_tokens=_SHORT_REPLY)
 
 
 def _max_tokens(request: Request) -> int:

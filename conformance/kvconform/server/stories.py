@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 from kvconform.canary.families import WINDOW
 from kvconform.server.case import ServerCase
 from kvconform.server.client import Api
-from kvconform.server.playing import full_size_request
 from kvconform.server.prompts import QUESTION, asking, cut, opening, reply, sweep_length, text
 from kvconform.server.scenario import MOST_IN_FLIGHT, Prompt, Request, length_of
 from kvconform.server.subject import Feature, Server
@@ -81,10 +80,10 @@ def repeated_prompt(server: Server, api: Api, form: str) -> Requests:
 @story("SERVE-1", quick=True)
 def prompt_of_full_size(server: Server) -> Requests:
     """A server splits it into chunks, if it splits any."""
-    cold = full_size_request(server)
-    yield cold
-    yield _ask("warm", cold.prompt)
-    yield _ask("fork", _fork(cold.prompt, server.longest // 3, "b", tail=server.longest // 3))
+    prompt = asking("a", server.longest - sweep_length(asking("a", server.longest)))
+    yield _ask("cold", prompt)
+    yield _ask("warm", prompt)
+    yield _ask("fork", _fork(prompt, server.longest // 3, "b", tail=server.longest // 3))
 
 
 @story("SERVE-1")
@@ -215,7 +214,7 @@ def turns_overlap(server: Server, seen: int) -> Requests:
 
 @story("SERVE-6", needs=["cache_salt"], quick=True)
 def salts_share_nothing(server: Server) -> Requests:
-    for step, salt in enumerate((None, "x", "y", "xx", "x", "X", None)):
+    for step, salt in enumerate((None, "x", "x", "y", "xx", "X", "x" * 64, "x" * 63 + "y", None)):
         yield _ask(f"step{step}", asking("a", 140), salt=salt, max_tokens=2)
     yield _ask("salted-first", asking("b", 140), salt="x", max_tokens=2)
     yield _ask("unsalted-later", asking("b", 140), max_tokens=2)
@@ -224,7 +223,7 @@ def salts_share_nothing(server: Server) -> Requests:
 @story("SERVE-6", needs=["lora"], quick=True, order=["in_turn", "at_once"])
 def adapters_share_nothing(server: Server, order: str) -> Requests:
     beside = _ALL if order == "at_once" else 0
-    for step, adapter in enumerate((0, 1, 2, 1, 0, 2)):
+    for step, adapter in enumerate((0, 1, 1, 2, 1, 0, 2)):
         yield _ask(f"step{step}", asking("a", 140), adapter=adapter, beside=beside)
 
 
@@ -250,7 +249,7 @@ def salts_share_nothing_after_other_prompts(server: Server) -> Requests:
 @story("SERVE-1", needs=["choices"], quick=True, form=["whole", "streamed"])
 def choices_share_their_prompt(server: Server, form: str) -> Requests:
     """After a word of text the canary has two tokens to choose from, so the choices differ."""
-    for length in (31, 32, 33, 45):
+    for length in (32, 33, 47):
         prompt = opening(f"a{length}", length)
         yield _ask(f"choices-{length}", prompt, choices=4, max_tokens=20, stream=form == "streamed")
         yield _ask(f"again-{length}", prompt + reply(6) + QUESTION)
@@ -314,6 +313,18 @@ def prompts_return_after_eviction(server: Server) -> Requests:
 
 
 @story("SERVE-1")
+def oldest_prompt_is_extended_in_a_full_pool(server: Server) -> Requests:
+    """Its hit is the next to be evicted, just as the rest of it needs room."""
+    oldest = opening("a", server.longest // 4 + 5)
+    yield _ask("oldest", oldest, max_tokens=2)
+    count = max(1, 3 * server.pool // server.longest)
+    length = (server.pool - length_of(oldest) - 64) // count
+    for n in range(count):
+        yield _ask(f"filler{n}", opening(f"filler{n}", max(2, length)), max_tokens=1)
+    yield _ask("extended", oldest + text("b", server.longest // 2) + QUESTION)
+
+
+@story("SERVE-1")
 def evicted_prompt_returns_to_several_at_once(server: Server) -> Requests:
     """They wait for the same load, and one of them leaves."""
     prompt = asking("a", server.longest * 3 // 5)
@@ -345,13 +356,13 @@ def newcomer_meets_a_full_pool(server: Server, newcomer: str) -> Requests:
     yield _ask("cached", cached, max_tokens=2)
     # Their prompts leave the cached pages alone, or else need every page.
     held = server.pool - length_of(cached) * (newcomer == "with_a_hit")
-    count = min(_ALL, 2 * server.pool // server.longest)
+    count = min(_ALL, max(2, 2 * server.pool // server.longest))
     length = min(held // count, server.longest * 2 // 3)
     for n in range(count):
-        yield _stream(f"holder{n}", asking(f"a{n}", length - 24), max_tokens=max(72, length // 15))
+        yield _stream(f"holder{n}", asking(f"a{n}", length - 15), max_tokens=max(72, length // 15))
     beginning = cached if newcomer == "with_a_hit" else ()
     prompt = beginning + text("b", server.longest // 4) + QUESTION
-    yield _stream("newcomer", prompt, after_tokens=20)
+    yield _stream("newcomer", prompt, after_tokens=1)
 
 
 # The rest come last, as they are the likeliest to stop a server.
@@ -372,6 +383,16 @@ def one_of_two_twins_is_aborted(server: Server, tokens: int) -> Requests:
     yield _stream("aborted", prompt, abort_after=tokens)
     yield _stream("twin", prompt)
     yield _ask("again", prompt)
+
+
+@story("SERVE-3", "SERVE-1")
+def long_prompt_is_aborted_in_prefill(server: Server) -> Requests:
+    """What it was given and has not computed must be no hit for the next request."""
+    length = server.longest * 3 // 4
+    for n in range(4):
+        yield _stream(f"aborted{n}", asking(f"a{n}", length), beside=0, abort_after=0)
+        if n % 2:
+            yield _ask(f"again{n}", asking(f"a{n}", length))
 
 
 @story("SERVE-3")
