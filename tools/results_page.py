@@ -10,7 +10,7 @@ from packaging.version import Version
 
 from kvconform.gate.baseline import read_baseline
 from kvconform.spec import CLAUSES
-from kvconform.spec.clause import MANAGER_PROFILES
+from kvconform.spec.clause import MANAGER_PROFILES, SERVER_PROFILES
 from results import BACKENDS, Run, runs_of
 
 _INTRODUCTION = """\
@@ -52,8 +52,16 @@ def page() -> str:
     head = [f"`{profile}`" for profile in MANAGER_PROFILES]
     parts = [_INTRODUCTION, "## Engines\n", markdown([["", *head], *engines])]
     parts += ["## Connectors\n", "Only the cases with a store run on [these](connectors.md).\n"]
-    parts += [markdown([["", *head], *connectors]), *_by_release()]
+    parts += [markdown([["", *head], *connectors]), *_servers(), *_by_release()]
     return "\n".join(parts)
+
+
+def _servers() -> list[str]:
+    rows = [["", *(f"`{profile}`" for profile in SERVER_PROFILES)]]
+    for name, run in runs_of(BACKENDS / "servers").items():
+        rows.append([f"`{Path(name).stem}`", *_cells(run, SERVER_PROFILES)])
+    introduction = "[These](../backends/servers/README.md) serve the canary.\n"
+    return ["## Servers\n", introduction, markdown(rows)]
 
 
 def summary() -> str:
@@ -169,6 +177,6 @@ def _options(run: Run) -> str:
     return " ".join(f"`{key}={value}`" for key, value in run["options"].items())
 
 
-def _cells(run: Run) -> Iterator[str]:
-    for counts in (run["profiles"].get(profile, {}) for profile in MANAGER_PROFILES):
+def _cells(run: Run, profiles: Sequence[str] = MANAGER_PROFILES) -> Iterator[str]:
+    for counts in (run["profiles"].get(profile, {}) for profile in profiles):
         yield " ".join(form.format(counts[kind]) for kind, form in _FORMS.items() if kind in counts)

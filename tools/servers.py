@@ -30,7 +30,7 @@ _OFFLINE = {
     "OMP_NUM_THREADS": "1",
 }
 _SMALL = {"context": "512", "pool": "1024"}
-"""Most of these are slow on a CPU, so they get short requests, and a small pool if they take one."""
+"""Most of these are slow on a CPU, so they get short requests and a small pool."""
 
 
 @dataclass(frozen=True)

@@ -30,12 +30,12 @@ class PagedCanary:
     def __init__(self, family: Family, manager: Manager) -> None:
         self._family, self._manager = family, manager
         layout, layers = manager.layout(), range(len(family.layers))
-        self._pools = [
+        self.pools = [
             np.zeros(((p.pages + p.reserved) * p.slots_per_page, len(layers), _STATE, _STATE), int)
             for p in layout.pools
         ]
         self._groups = {n: index for index, group in enumerate(layout.groups) for n in group.layers}
-        self._entries = {n: self._pools[layout.groups[self._groups[n]].pool][:, n] for n in layers}
+        self._entries = {n: self.pools[layout.groups[self._groups[n]].pool][:, n] for n in layers}
         self._distances = [np.array([family.distances(n, mode) for mode in MODES]) for n in layers]
         self._tables = [
             np.array([value_table(n, kv_head_of(n, read)) for read in range(READS)]) for n in layers
@@ -43,8 +43,8 @@ class PagedCanary:
 
     def copy(self, copies: Sequence[Copy]) -> None:
         for copy in copies:
-            source = self._pools[copy.pool][copy.source :][: copy.count]
-            target = self._pools[copy.pool if copy.target_pool is None else copy.target_pool]
+            source = self.pools[copy.pool][copy.source :][: copy.count]
+            target = self.pools[copy.pool if copy.target_pool is None else copy.target_pool]
             target[copy.target :][: copy.count] = 0 if copy.source is None else source
 
     def forward(self, request: str, tokens: Sequence[int], span: range, adapter: int) -> int:

@@ -2,47 +2,20 @@
 
 import hashlib
 import random
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from paged_canary import PagedCanary
 
+from canary_entries import LLAMA, prefilled, prompt_of, wrong_tokens_of_a_sweep
 from kvconform.canary import vocabulary
 from kvconform.canary.checksum import Canary
 from kvconform.canary.families import FAMILIES, sweep_mode
 from kvconform.canary.files import write_canary
 from kvconform.canary.tables import FIRST_NUMBERS, MARKS, READS
-from kvconform.canary.vocabulary import CONTEXT, SWEEP_STRIDES, TEXT_MODE, word
+from kvconform.canary.vocabulary import CONTEXT, SWEEP_STRIDES
 from kvconform.canary.weights import residual
 from kvconform.canary.weights.attention import HEAD_SIZE, ROPE_BASES, attention
 from kvconform.cli.canary import FamilyName
-from kvconform.protocol import Group, Layout, Pool
-
-LLAMA = FAMILIES["llama"]
-
-
-def prompt_of(length, seed=0):
-    draw = random.Random(seed).randrange
-    words = [word(TEXT_MODE, draw(1024)) for _ in range(length - 2)]
-    return [vocabulary.STARTS[0], *words, word(sweep_mode(length), 0)]
-
-
-def prefilled(prompt):
-    """All but the last token, in a cache whose slots are the positions. Also gives its entries."""
-    layout = Layout(1, [Pool(2 * CONTEXT, 1)], [Group(range(len(LLAMA.layers)), pool=0)])
-    manager = SimpleNamespace(layout=lambda: layout, slots=lambda _, __, *span: np.arange(*span))
-    model = PagedCanary(LLAMA, manager)
-    model.forward("", prompt, range(len(prompt) - 1), 0)
-    return model, model._pools[0][:, :, 0, 0]
-
-
-def sweep(model, prompt):
-    tokens, mode = list(prompt), vocabulary.mode_of(prompt[-1])
-    for _ in range(SWEEP_STRIDES[mode]):
-        payload = model.forward("", tokens, range(len(tokens) - 1, len(tokens)), 0)
-        tokens.append(word(mode, payload))
-    return tokens[len(prompt) :]
 
 
 def test_no_two_reads_give_a_value_the_same_mark():
@@ -51,11 +24,11 @@ def test_no_two_reads_give_a_value_the_same_mark():
 
 @pytest.mark.parametrize("layer", range(len(LLAMA.layers)))
 def test_a_reply_finds_and_names_any_one_wrong_entry(layer):
-    prompt = prompt_of(75)
+    prompt = prompt_of(75, random.Random(0))
     for position in range(1, len(prompt) - 1):
-        model, entries = prefilled(prompt)
-        entries[position, layer] ^= 1 + position % 31
-        first, *_ = Canary(LLAMA).wrong_tokens(prompt, sweep(model, prompt))
+        model = prefilled(prompt)
+        model.pools[0][position, layer] ^= 1 + position % 31
+        first, *_ = wrong_tokens_of_a_sweep(model, prompt)
         assert first.suspects == {"full": [position]}
 
 
@@ -73,22 +46,26 @@ def test_a_sweep_reads_every_position_of_the_longest_prompt_that_gets_it(stride)
     ("length", "edited"), [(300, 1), (300, 150), (CONTEXT, 1), (CONTEXT, 5000)]
 )
 def test_one_other_token_changes_every_later_entry_of_the_last_layer(length, edited):
-    prompt = prompt_of(length)
+    prompt = prompt_of(length, random.Random(0))
     other = [*prompt]
     other[edited] ^= 1
     assert FIRST_NUMBERS[other[edited]] != FIRST_NUMBERS[prompt[edited]]
-    ours, theirs = (prefilled(tokens)[1][: length - 1, -1] for tokens in (prompt, other))
+    ours, theirs = (
+        prefilled(tokens).pools[0][: length - 1, -1, 0, 0] for tokens in (prompt, other)
+    )
     assert (ours[:edited] == theirs[:edited]).all()
     assert (ours[edited:] != theirs[edited:]).all()
 
 
 def test_adapters_and_families_all_reply_differently():
     canaries = [Canary(family, adapter) for family in FAMILIES.values() for adapter in (0, 1, 2)]
-    assert len({tuple(canary.reply(prompt_of(20), 4)) for canary in canaries}) == len(canaries)
+    assert len(
+        {tuple(canary.reply(prompt_of(20, random.Random(0)), 4)) for canary in canaries}
+    ) == len(canaries)
 
 
 def test_after_text_either_mode_is_right_and_no_other():
-    prompt = prompt_of(20)[:-1]
+    prompt = prompt_of(20, random.Random(0))[:-1]
     (greedy,) = Canary(LLAMA).reply(prompt, 1)
     judged = [Canary(LLAMA).wrong_tokens(prompt, [greedy + 1024 * n]) for n in (-1, 0, 1, 2)]
     assert [bool(wrong) for wrong in judged] == [True, False, False, True]
