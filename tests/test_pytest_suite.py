@@ -46,7 +46,8 @@ def test_without_a_subject_the_default_run_is_listed(project):
     ran = run_pytest(project, "--collect-only", "-q").expect(0)
     listed = [line for line in ran.output.splitlines() if "::" in line]
     ids = [line.partition("[")[2].removesuffix("]") for line in listed]
-    assert sorted(ids) == sorted(select(Arguments("")).cases)
+    for_a_server = select(Arguments("http://")).cases
+    assert sorted(ids) == sorted([*select(Arguments("")).cases, *for_a_server])
 
 
 def test_without_a_subject_nothing_passes(project):

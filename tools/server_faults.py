@@ -20,8 +20,7 @@ from kvconform.loading import LoadError
 from kvconform.protocol import Capability
 from kvconform.server import catalog as server_catalog
 from kvconform.server.calibration import calibrate
-from kvconform.server.checks import violations_in
-from kvconform.server.playing import play
+from kvconform.server.checks import violations_of
 from kvconform.server.runner import why_unsupported
 from kvconform.sim.case import Case
 
@@ -86,7 +85,7 @@ def first_failure(implementation: Fault | Variant, family: str, settings: str) -
             (requests,) = case.scenarios(server, 0)
             if case.is_thorough or why_unsupported(server, case, requests):
                 continue
-            if violations := violations_in(server, play(server, requests)):
+            if violations := violations_of(server, requests):
                 return f"{violations[0].finding.clause} in {case.id}"
     return MISSED
 

@@ -57,6 +57,8 @@ def load_implementation(name: str) -> "Implementation":
     """
     if is_address(name):
         raise LoadError("This command needs an adapter. Only `run` and `replay` take an address.")
+    if re.fullmatch(r"[\w.-]+:\d+(/.*)?", name):
+        raise LoadError(f"If {name!r} is a server, write --impl=http://{name}.")
     if (folder := str(Path.cwd())) not in sys.path:
         sys.path.insert(0, folder)
     with blaming(f"Loading {name!r}"):

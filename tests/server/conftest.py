@@ -30,6 +30,6 @@ def runner_for():
 
     def runner_for(address, patience=30):
         runner = Runner(calibrate(address, {"pool": "1024"}, patience, 30), seed=0)
-        return lambda name, shrinks=False: runner.run(cases[name], shrinks=shrinks)
+        return lambda name, diagnosis="none": runner.run(cases[name], diagnosis)
 
     return runner_for

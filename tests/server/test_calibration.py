@@ -11,6 +11,7 @@ from paged_canary import PagedCanary
 from kvconform.loading import LoadError
 from kvconform.server.address import KEY_VARIABLE, root_of
 from kvconform.server.calibration import calibrate
+from kvconform.server.client import Endpoint
 from kvconform.server.subject import HitRule
 
 
@@ -139,6 +140,26 @@ def test_traffic_goes_to_no_other_address(start, monkeypatch):
         elsewhere.setblocking(False)
         with pytest.raises(BlockingIOError):
             elsewhere.accept()
+
+
+@pytest.mark.parametrize("echo", ["a/b=c", r"a\/b\u003dc", "a%2Fb%3Dc", r"a\\/b=c"])
+def test_an_escaped_key_is_hidden_too(echo):
+    assert Endpoint("", "a/b=c").quote(f"bad {echo}!") == "bad [key]!"
+
+
+def test_hits_on_cold_prompts_are_warned_of_and_can_be_ignored(start, monkeypatch):
+    def all_cached(jobs, tokens):
+        return {"prompt_tokens_details": {"cached_tokens": tokens - 1}}
+
+    monkeypatch.setattr(serve, "_usage", all_cached)
+    assert "cached_tokens=ignore" in calibrated(start()).warnings[0]
+    assert not calibrated(start(), cached_tokens="ignore").judges_hits
+
+
+def test_a_request_of_full_size_fits_in_the_pool(start):
+    assert calibrated(start(), pool="300").context == 300
+    with pytest.raises(LoadError, match="pool has 300 tokens"):
+        calibrated(start(), pool="300", context="512")
 
 
 def test_the_key_is_sent_and_never_shown(start, monkeypatch):

@@ -1,7 +1,8 @@
 """The cases for a server pass on a sound one, and each can fail."""
 
+import time
 from dataclasses import replace
-from itertools import cycle
+from itertools import count, cycle
 
 import pytest
 import serve
@@ -9,17 +10,11 @@ from engine import Engine
 from paged_canary import PagedCanary
 
 from kvconform.protocol import Request, Scope
-from kvconform.server import shrinking
 from kvconform.server.catalog import catalog
 from kvconform.spec import server as spec
 
 USUAL = [case for case in catalog() if not case.is_thorough]
 ONE_OF_EACH = {case.id.partition("[")[0]: case.id for case in reversed(USUAL)}
-
-
-@pytest.fixture(autouse=True)
-def one_replay(monkeypatch):
-    monkeypatch.setattr(shrinking, "_REPEATS", 1)
 
 
 def test_kvref_passes_every_case(start, runner_for):
@@ -140,14 +135,14 @@ def test_other_stories_notice_one_wrong_entry(start, runner_for, monkeypatch):
 def test_a_failure_is_shrunk_and_names_the_position_and_the_sharer(start, runner_for, monkeypatch):
     run = runner_for(start())
     spoil_an_entry(monkeypatch)
-    result = run("fork_at_every_position[order=falling]", shrinks=True)
+    result = run("fork_at_every_position[order=falling]", "shrink")
     (finding,) = result.findings
     assert [request["name"] for request in result.scenario["requests"]] == ["first", "fork-71"]
     assert finding.details["request"] == "fork-71, a prompt of 73 tokens with 71 cached"
     assert finding.details["token"].startswith("0 of the reply")
     assert "position 1 of a full attention layer" in finding.details["read"]
     assert finding.details["shares"] == "71 tokens with first"
-    assert finding.details["came again"] == "in 1 of 1 replays of its 2 requests"
+    assert finding.details["came again"] == "in 5 of 5 replays of its 2 requests"
 
 
 def test_later_cases_are_cut_short_once_the_server_has_stopped(start, runner_for, monkeypatch):
@@ -160,25 +155,43 @@ def test_later_cases_are_cut_short_once_the_server_has_stopped(start, runner_for
     assert "prompt_of_full_size" in second.reason
 
 
-@pytest.mark.parametrize(
-    ("case", "outcome"),
-    [("prompts_arrive_together[prompts=same]", "passed"), ("long_reply_is_read_again", "failed")],
-)
-def test_a_busy_server_may_turn_away_only_a_request_with_company(
-    start, runner_for, monkeypatch, case, outcome
-):
-    run, post, seen = runner_for(start()), serve.Handler.do_POST, []
+@pytest.mark.parametrize(("turned_away", "outcome"), [(2, "passed"), (10**6, "failed")])
+def test_a_busy_server_is_asked_again(start, runner_for, monkeypatch, turned_away, outcome):
+    run, post, tries = runner_for(start(), patience=2), serve.Handler.do_POST, count(1)
 
     def busy(self):
-        seen.append(self)
-        if len(seen) == 2:
-            self.rfile.read(int(self.headers["Content-Length"]))
-            self._send(429, {"error": "busy"})
-        else:
-            post(self)
+        if next(tries) > turned_away:
+            return post(self)
+        self.rfile.read(int(self.headers["Content-Length"]))
+        return self._send(429, {"error": "busy"})
 
     monkeypatch.setattr(serve.Handler, "do_POST", busy)
-    assert run(case).outcome == outcome
+    assert run("prompts_arrive_together[prompts=same]").outcome == outcome
+
+
+def test_a_hit_may_come_a_moment_late(start, runner_for, monkeypatch):
+    run, last_reply = runner_for(start()), [0.0]
+
+    def lagging(hit):
+        is_early = time.monotonic() - last_reply[0] < 0.2
+        last_reply[0] = time.monotonic()
+        return 0 if is_early else hit
+
+    misreport_hits(monkeypatch, lagging)
+    assert run("prompt_of_full_size").outcome == "passed"
+
+
+@pytest.mark.parametrize("block", [1, 16])
+def test_a_server_may_always_compute_one_shared_token_again(start, runner_for, monkeypatch, block):
+    """One with a draft model does, as the draft's KV depends on the next token too."""
+    misreport_hits(monkeypatch, lambda hit: max(0, hit - 1) // block * block)
+    assert runner_for(start())("shared_prefix_is_reused").outcome == "passed"
+
+
+def test_streams_that_all_break_fail_their_cases(start, runner_for, monkeypatch):
+    monkeypatch.setattr(serve.Handler, "_stream", lambda self, *_: self._send(500, {}))
+    result = runner_for(start())("repeated_prompt[api=chat,form=streamed]")
+    assert result.symptoms == ("SERVE-2",)
 
 
 def test_a_reply_without_end_is_cut_off(start, runner_for, monkeypatch):

@@ -78,6 +78,7 @@ def test_a_password_in_the_address_reaches_no_report(project):
 def test_what_makes_no_sense_for_a_server_is_refused(project):
     project.command("run", "--impl=http://127.0.0.1:1", "-n2").expect(2, "one at a time")
     project.shell("kvconform traits --impl=http://127.0.0.1:1").expect(2, "needs an adapter")
+    project.command("run", "--impl=127.0.0.1:1", "--quick").expect(2, "http://127.0.0.1:1")
 
 
 def test_the_manual_s_scenario_passes(project, start):

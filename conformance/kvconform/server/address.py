@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from typing import Literal
 from urllib.parse import urlsplit
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -26,6 +27,8 @@ class Options(BaseModel):
     """The most tokens in one request, with its reply."""
     pool: int | None = Field(default=None, ge=SHORTEST_CONTEXT, le=2**20)
     """How many tokens the server's cache holds. Loads are sized to overflow it."""
+    cached_tokens: Literal["judge", "ignore"] = "judge"
+    """A decode server may count as cached what a prefill server has sent it."""
     note: str | None = None
     """What the report should say about the server, such as which kernels were replaced."""
 

@@ -6,8 +6,10 @@ gets no verdict.
 
 import random
 import secrets
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from http import HTTPStatus
 from math import gcd
 
 from kvconform.canary import vocabulary
@@ -16,18 +18,26 @@ from kvconform.canary.families import FAMILIES, WINDOW, Family
 from kvconform.canary.tables import ADAPTERS
 from kvconform.canary.vocabulary import MODES_AFTER_TEXT, PAYLOADS, TEXT_MODE, mode_of, word
 from kvconform.loading import LoadError
-from kvconform.server.address import SHORTEST_CONTEXT, USUAL_CONTEXT, api_key, options_of, root_of
+from kvconform.server.address import (
+    SHORTEST_CONTEXT,
+    USUAL_CONTEXT,
+    Options,
+    api_key,
+    options_of,
+    root_of,
+)
 from kvconform.server.client import Answer, Api, Call, Endpoint
 from kvconform.server.listing import Listing, read_listing
-from kvconform.server.load import send_alone
+from kvconform.server.load import SECONDS_TO_COMMIT, send_alone
 from kvconform.server.subject import Feature, Fields, HitRule, Server
 
 _COLD_REQUESTS = 24
 _REPLY = 8
 _PROMPT = WINDOW - _REPLY - 1
 """So short that no window slides and no prefill is chunked. Those are for the cases to judge."""
-_FORKS = (511, 301, 173, 93)
-"""For each usual block size, these lengths rounded down to it have no larger common divisor."""
+_FORKS = (511, 301, 256, 173, 128, 93)
+"""Rounded down to any usual block size, these lengths have no larger common divisor. Two of them
+end a block, which shows a server that always computes a shared token again."""
 _CONTEXTS_IN_A_POOL = 2
 _USAGE_IN_STREAMS = {"stream_options": {"include_usage": True}}
 _APIS: tuple[Api, ...] = ("completions", "chat")
@@ -40,7 +50,7 @@ def calibrate(address: str, given: Mapping[str, str], patience: float, warm_up: 
     options = options_of(given)
     endpoint = Endpoint(root_of(address), api_key())
     listing = read_listing(endpoint, options.model, patience)
-    context = _context(options.context, listing.context)
+    context = _context(options, listing.context)
 
     probes = _Probes(endpoint, listing.base, warm_up)
     first = probes.choose_api()
@@ -56,27 +66,35 @@ def calibrate(address: str, given: Mapping[str, str], patience: float, warm_up: 
         patience,
     )
     probes.require_room_for(server.longest)
+    probes.patience = patience
     stream_fields = probes.try_streams()
     probes.try_choices()
     adapters = probes.try_adapters(listing, family)
-    probes.try_cached_tokens(server.longest)
+    judges_hits, hit_rule = options.cached_tokens == "judge", None
+    if judges_hits:
+        probes.try_cached_tokens(server.longest)
     # Where windows and states stay reusable is the server's own choice.
-    hit_rule = probes.measure_hits(server.longest) if family.has_only_full_attention else None
+    if judges_hits and family.has_only_full_attention:
+        hit_rule = probes.measure_hits(server.longest)
     return replace(
         server,
         features=frozenset(probes.features),
         models={0: listing.base, **adapters},
         stream_fields=stream_fields,
+        judges_hits=judges_hits,
         hit_rule=hit_rule,
         warnings=tuple(filter(None, [options.note, *probes.warnings])),
     )
 
 
-def _context(asked: int | None, listed: int | None) -> int:
-    if listed and listed < (asked or SHORTEST_CONTEXT):
-        needed = asked or SHORTEST_CONTEXT
-        raise LoadError(f"The server's context has {listed} tokens, and this run needs {needed}.")
-    return asked or min(listed or USUAL_CONTEXT, USUAL_CONTEXT)
+def _context(options: Options, listed: int | None) -> int:
+    """A request of full size has to fit in the server's context, and in its pool."""
+    needed = options.context or SHORTEST_CONTEXT
+    limits = {"context": listed, "pool": options.pool}
+    for name, limit in limits.items():
+        if limit and limit < needed:
+            raise LoadError(f"The server's {name} has {limit} tokens, and this run needs {needed}.")
+    return options.context or min(filter(None, [USUAL_CONTEXT, *limits.values()]))
 
 
 def _forks(longest: int) -> list[int]:
@@ -93,7 +111,8 @@ def _words(count: int) -> list[int]:
 
 class _Probes:
     def __init__(self, endpoint: Endpoint, base: Fields, patience: float) -> None:
-        self._endpoint, self._base, self._patience = endpoint, base, patience
+        self._endpoint, self._base, self.patience = endpoint, base, patience
+        self._stall: Answer | None = None
         self._api: Api = "completions"
         self._starts = iter(random.sample(vocabulary.STARTS, len(vocabulary.STARTS)))
         self.features: set[Feature] = set()
@@ -152,9 +171,14 @@ class _Probes:
     def try_streams(self) -> Fields:
         """Returns the fields that a streamed request should have."""
         for fields in (_USAGE_IN_STREAMS, {}):
-            if self._send(replace(self._cold_call(more=fields), stream=True)).ending == "finished":
+            answer = self._send(replace(self._cold_call(more=fields), stream=True))
+            if answer.ending == "finished":
                 self.features.add("streams")
                 return fields
+        if answer.ending == "stalled" or answer.status == HTTPStatus.INTERNAL_SERVER_ERROR:
+            self.features.add("streams")  # That is no refusal, so the cases are to fail on it.
+        else:
+            self.warnings.append(f"No case streams or aborts, as a stream gave {answer.error}")
         return {}
 
     def try_choices(self) -> None:
@@ -187,13 +211,19 @@ class _Probes:
         A salt is tried too. It shows only where there is a hit for it to prevent.
         """
         call = replace(self._cold_call(_forks(longest)[0]), max_tokens=1)
-        self._send(call)
+        if (self._send(call).cached_tokens or 0) > _PROMPT:
+            self.features.add("cached_tokens")
+            self.warnings.append(
+                "The server reports cached tokens for a prompt that it has never seen. If those "
+                "came from a prefill server, run with --impl-option cached_tokens=ignore."
+            )
+            return
         call = _extended(call)
-        if not self._send(call).cached_tokens:
+        if not self._send(call, SECONDS_TO_COMMIT).cached_tokens:
             return
         self.features.add("cached_tokens")
         salted = {**call.fields, "cache_salt": secrets.token_hex(16)}
-        answer = self._send(replace(_extended(call), fields=salted))
+        answer = self._send(replace(_extended(call), fields=salted), SECONDS_TO_COMMIT)
         if (answer.cached_tokens or 0) > 1:
             self.warnings.append(
                 "The server accepts `cache_salt` and ignores it, so no case uses salts. "
@@ -206,6 +236,7 @@ class _Probes:
         forks = _forks(longest)
         call = replace(self._cold_call(forks[0] + _REPLY), max_tokens=1)
         self._send(call)
+        time.sleep(SECONDS_TO_COMMIT)
         hits = []
         for fork in forks:
             other = word(TEXT_MODE, (call.prompt[fork] + 1) % PAYLOADS)
@@ -215,16 +246,19 @@ class _Probes:
             return None
         self.features.add("reuse")
         size = gcd(*hits)
-        missed = (fork // size - hit // size for fork, hit in zip(forks, hits, strict=True))
-        return HitRule(size, max(0, *missed))
+        recomputed = [(fork - hit) // size for fork, hit in zip(forks, hits, strict=True)]
+        return HitRule(granularity=size, recomputed_blocks=max(0, *recomputed))
 
     def _cold_call(self, length: int = _PROMPT, more: Fields | None = None) -> Call:
         """Its first token is new, so it shares nothing with an earlier one."""
         fields = {**self._base, **(more or {})}
         return Call([next(self._starts), *_words(length - 1)], _REPLY, fields, self._api)
 
-    def _send(self, call: Call) -> Answer:
-        return send_alone(self._endpoint, call, self._patience)
+    def _send(self, call: Call, pause: float = 0) -> Answer:
+        """Once a call has stalled no more are sent, as each might take as long."""
+        answer = self._stall or send_alone(self._endpoint, call, self.patience, pause)
+        self._stall = answer if answer.ending == "stalled" else None
+        return answer
 
     def _required_reply(self, call: Call) -> list[int]:
         answer = self._send(call)
@@ -235,7 +269,7 @@ class _Probes:
     def _problem_with(self, call: Call, answer: Answer) -> str:
         """The rest of a sentence about the server, if this is no answer of a canary's."""
         if answer.ending == "stalled":
-            return f"gave no answer within {self._patience:g} s (see --load-timeout)."
+            return f"gave no answer within {self.patience:g} s (see --load-timeout)."
         if answer.ending != "finished":
             return f"failed with {answer.error}"
         reply: Sequence[int] = answer.replies[0] if answer.replies else ()

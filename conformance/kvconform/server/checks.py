@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from kvconform.canary import vocabulary
 from kvconform.canary.checksum import Canary, WrongToken
 from kvconform.results import Finding
-from kvconform.server.playing import FULL_SIZE, Played
+from kvconform.server.playing import FULL_SIZE, Played, play
+from kvconform.server.scenario import Request
 from kvconform.server.subject import Server
 
 _SHARED_BY_CHANCE = 5
@@ -22,7 +23,17 @@ class Violation:
     finding: Finding
 
 
-def violations_in(server: Server, played: Sequence[Played]) -> list[Violation]:
+def violations_of(server: Server, requests: list[Request]) -> list[Violation]:
+    """Plays them. A lost hit counts only if it is lost again when the request is sent later."""
+    found = _violations_in(server, play(server, requests))
+    if not found or found[0].finding.clause != "SERVE-5":
+        return found
+    late = {violation.request for violation in found}
+    again = _violations_in(server, play(server, requests, late))
+    return [each for each in again if each.finding.clause != "SERVE-5" or each.request in late]
+
+
+def _violations_in(server: Server, played: Sequence[Played]) -> list[Violation]:
     found = [
         Violation(each.request.name, finding)
         for index, each in enumerate(played)
@@ -40,9 +51,12 @@ class _Judge:
         self._call, self._answer = self._own.exchange.call, self._own.exchange.answer
 
     def findings(self) -> Iterator[Finding]:
-        # A wrong token may be one that ends the reply.
-        yield from list(self._wrong_tokens()) or self._bad_ending()
-        if self._call.choices == 1:  # Servers count the hits of several choices in several ways.
+        wrong = list(self._wrong_tokens())
+        yield from wrong
+        if not wrong:  # A wrong token may be one that ends the reply.
+            yield from self._bad_ending()
+        # Servers count the hits of several choices in several ways.
+        if self._server.judges_hits and self._call.choices == 1:
             yield from self._long_hit()
             yield from self._short_hit()
 
@@ -67,8 +81,9 @@ class _Judge:
         if answer.ending == "stalled":
             silence = f"nothing came from the server for {self._server.patience:g} s"
             details = {"found": f"{answer.length} tokens, and then {silence} (see --timeout)"}
+            details["last error"] = answer.error
             yield self._finding(clause, "never ends", details)
-        elif answer.ending == "failed" or (answer.ending == "busy" and not self._may_be_busy()):
+        elif answer.ending == "failed":
             yield self._finding(clause, "ends with an error", {"found": answer.error})
         elif answer.ending == "finished" and lengths != [call.max_tokens] * call.choices:
             expected = ", ".join([str(call.max_tokens)] * call.choices)
@@ -97,6 +112,7 @@ class _Judge:
         if not (rule and is_reported and self._follows_a_lone_request()):
             return
         before = self._played[self._index - 1].exchange.call.prompt
+        # A prompt's last token is always computed, and a server need not have kept it.
         shared = _common_length(call.prompt[:-1], before[:-1])
         hit = self._answer.cached_tokens or 0
         if 2 * shared >= len(call.prompt) and hit < rule.hit_for(shared):
@@ -117,12 +133,6 @@ class _Judge:
     def _follows_an_abort(self) -> bool:
         """The server may still be working on the aborted request."""
         return any(x.exchange.answer.ending == "aborted" for x in self._played[: self._index])
-
-    def _may_be_busy(self) -> bool:
-        if self._own.request.name == FULL_SIZE:
-            return False
-        has_company = any(self._own.exchange.overlaps(other.exchange) for other in self._played)
-        return has_company or self._follows_an_abort()
 
     def _sharers(self) -> list[tuple[Played, int]]:
         """How many of the prompt's tokens each other request may have computed, most first."""
@@ -159,7 +169,7 @@ class _Judge:
         return _some(
             [
                 f"{shared} tokens with {other.request.name}{_scope_of(other)}"
-                + " (aborted)" * (other.exchange.answer.ending == "aborted")
+                + (" (aborted)" if other.exchange.answer.ending == "aborted" else "")
                 for other, shared in self._sharers()
                 if shared > 1
             ]
@@ -173,12 +183,12 @@ def _common_length(one: Sequence[int], other: Sequence[int]) -> int:
 
 def _scope_of(played: Played) -> str:
     salt, adapter = played.scope
-    return f" with salt {salt}" * bool(salt) + f" on lora-{adapter}" * bool(adapter)
+    return (f" with salt {salt}" if salt else "") + (f" on lora-{adapter}" if adapter else "")
 
 
 def _some(items: Sequence[str]) -> str:
     more = len(items) - _SHARERS_SHOWN
-    return ", ".join(items[:_SHARERS_SHOWN]) + f" and {more} more" * (more > 0)
+    return ", ".join(items[:_SHARERS_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
 
 def _shown(token: int) -> str:

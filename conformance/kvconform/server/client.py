@@ -1,6 +1,7 @@
 """The OpenAI API, as far as the suite uses it. All traffic to a server goes through here."""
 
 import json
+import re
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -14,10 +15,9 @@ from pydantic import BaseModel, ValidationError
 from kvconform.canary.vocabulary import as_text, as_tokens
 
 Api = Literal["completions", "chat"]
-Ending = Literal["unsent", "stalled", "finished", "aborted", "busy", "failed"]
+Ending = Literal["unsent", "stalled", "finished", "aborted", "failed"]
 
 _PATHS = {"completions": "/v1/completions", "chat": "/v1/chat/completions"}
-_BUSY = (429, 503)
 _MOST_BYTES = 2**22
 _CHARACTERS_SHOWN = 300
 
@@ -30,8 +30,9 @@ class Endpoint:
     def quote(self, text: str) -> str:
         """The start of a text from the server, which may have echoed the key."""
         if self.key:
-            for form in (self.key, json.dumps(self.key)[1:-1]):
-                text = text.replace(form, "[key]")
+            # JSON and URLs may escape any of its characters.
+            forms = (rf"(\\{{0,3}}{re.escape(c)}|(\\{{1,2}}u00|%){ord(c):02x})" for c in self.key)
+            text = re.sub("".join(forms), "[key]", text, flags=re.IGNORECASE)
         return " ".join(text.split())[:_CHARACTERS_SHOWN]
 
 
@@ -72,6 +73,8 @@ class Answer:
     cached_tokens: int | None = None
     fingerprint: str = ""
     error: str = ""
+    status: int | None = None
+    """That of the latest response, if it was an error."""
 
     @property
     def replies(self) -> list[list[int]]:
@@ -132,7 +135,7 @@ class Client:
 
     async def complete(self, call: Call, answer: Answer, on_tokens: Callable[[], None]) -> None:
         """Fills in the answer as it comes, so that the caller may cancel this at any time."""
-        answer.ending = "stalled"
+        answer.ending, answer.status = "stalled", None
         headers = {"X-Session-ID": call.conversation} if call.conversation else {}
         try:
             request = self._request("POST", _PATHS[call.api], json=call.body(), headers=headers)
@@ -142,8 +145,7 @@ class Client:
                 else:
                     self._add(await _read(response), call, answer)
         except ServerError as error:
-            answer.ending = "busy" if error.status in _BUSY else "failed"
-            answer.error = str(error)
+            answer.ending, answer.error, answer.status = "failed", str(error), error.status
         else:
             answer.ending = "finished"
 
@@ -153,7 +155,8 @@ class Client:
         async for event in httpx2.EventSource(response):
             if event.data == "[DONE]":
                 return
-            if event.data and self._add(event.data.encode(), call, answer):
+            is_content = event.data and event.event in ("message", "error")
+            if is_content and self._add(event.data.encode(), call, answer):
                 on_tokens()
 
     def _add(self, content: bytes, call: Call, answer: Answer) -> bool:

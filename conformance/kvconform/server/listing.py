@@ -73,7 +73,7 @@ def _models(endpoint: Endpoint, patience: float) -> list[_Model]:
             if error.status == _LOADING and time.monotonic() < deadline:
                 time.sleep(_SECONDS_BETWEEN_TRIES)
             elif error.status in (401, 403):
-                advice = f"Put its key in the variable {KEY_VARIABLE}."
+                advice = f"Check the variable {KEY_VARIABLE}, from which its key is taken."
                 raise LoadError(f"{endpoint.root} refuses access ({error}). {advice}") from None
             elif error.status in (200, 404, 405, 500, 501):
                 return []

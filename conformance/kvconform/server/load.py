@@ -10,6 +10,12 @@ from kvconform.server.client import Answer, Call, Client, Endpoint, connect
 
 _SECONDS_BEFORE_AN_EARLY_ABORT = (0.016, 0.004, 0.032, 0.008)
 """Taken in turn. Which of them finds a request queued, or in prefill, depends on the server."""
+SECONDS_TO_COMMIT = 0.3
+"""A server may make a request's KV reusable in the background, this long after its reply."""
+
+_BUSY = (429, 503)
+"""A call that gets one of these is sent again, as a client would. That is no progress."""
+_SECONDS_BEFORE_A_RETRY = 0.2
 _NEVER = 2**63
 
 
@@ -22,6 +28,8 @@ class Exchange:
     """It also waits until the call before it has streamed this many tokens, or has ended."""
     abort_after: int | None = None
     """Its connection is closed once it has streamed this many tokens."""
+    pause: float = 0
+    """How many seconds it waits once its turn has come."""
 
     answer: Answer = field(default_factory=Answer)
     sent: int = _NEVER
@@ -42,8 +50,8 @@ def send_all(endpoint: Endpoint, exchanges: Sequence[Exchange], patience: float)
     anyio.run(run)
 
 
-def send_alone(endpoint: Endpoint, call: Call, patience: float) -> Answer:
-    exchange = Exchange(call)
+def send_alone(endpoint: Endpoint, call: Call, patience: float, pause: float = 0) -> Answer:
+    exchange = Exchange(call, pause=pause)
     send_all(endpoint, [exchange], patience)
     return exchange.answer
 
@@ -63,6 +71,8 @@ class _Load:
                 for previous, exchange in zip([None, *exchanges], exchanges, strict=False):
                     while not self._is_due(exchange, previous):
                         await self._progress.wait()
+                    self._limit.deadline += exchange.pause
+                    await anyio.sleep(exchange.pause)
                     self._running += 1
                     exchange.sent = next(self._clock)
                     tasks.start_soon(self._send, exchange)
@@ -86,6 +96,10 @@ class _Load:
 
         with abort:
             await self._client.complete(exchange.call, exchange.answer, on_tokens)
+            while exchange.answer.status in _BUSY:
+                exchange.answer.ending = "stalled"
+                await anyio.sleep(_SECONDS_BEFORE_A_RETRY)
+                await self._client.complete(exchange.call, exchange.answer, on_tokens)
         if abort.cancelled_caught:
             exchange.answer.ending = "aborted"
         exchange.ended = next(self._clock)

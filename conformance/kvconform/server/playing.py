@@ -2,11 +2,12 @@
 
 import secrets
 import time
+from collections.abc import Container
 from dataclasses import dataclass
 
 from kvconform.canary.checksum import Canary
 from kvconform.server.client import Call
-from kvconform.server.load import Exchange, send_all, send_alone
+from kvconform.server.load import SECONDS_TO_COMMIT, Exchange, send_all, send_alone
 from kvconform.server.prompts import Texts, asking, sweep_length
 from kvconform.server.scenario import Request, length_of
 from kvconform.server.subject import Server
@@ -27,12 +28,17 @@ class Played:
         return self.request.salt, self.request.adapter
 
 
-def play(server: Server, requests: list[Request]) -> list[Played]:
-    """After any abort or concurrent request, one of full size follows."""
+def play(server: Server, requests: list[Request], late: Container[str] = ()) -> list[Played]:
+    """After any abort or concurrent request, one of full size follows.
+
+    Before each request that is named in `late`, the server gets the time to commit.
+    """
     if any(request.beside or request.abort_after is not None for request in requests):
         requests = [*requests, _request_of_full_size(server)]
     texts, tag = Texts(), secrets.token_hex(8)
     played = [Played(request, _exchange(server, request, texts, tag)) for request in requests]
+    for each in played:
+        each.exchange.pause = SECONDS_TO_COMMIT if each.request.name in late else 0
     send_all(server.endpoint, [each.exchange for each in played], server.patience)
     return [each for each in played if each.exchange.answer.ending != "unsent"]
 

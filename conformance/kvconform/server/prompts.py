@@ -54,6 +54,7 @@ class Texts:
 
     def __init__(self) -> None:
         self._start = random.choice(vocabulary.STARTS)
+        self._question = random.randrange(PAYLOADS)
         self._words: dict[str, list[int]] = defaultdict(list)
         self._replies: dict[tuple[Canary, tuple[int, ...]], list[int]] = defaultdict(list)
 
@@ -63,7 +64,8 @@ class Texts:
             if piece.kind == "text":
                 tokens += self._text(piece.name, piece.skip + piece.length)[piece.skip :]
             elif piece.kind == "question":
-                tokens += [word(sweep_mode(len(tokens) + piece.length), 0)] * piece.length
+                mode = sweep_mode(len(tokens) + piece.length)
+                tokens += [word(mode, self._question)] * piece.length
             else:
                 tokens += self._reply(tokens, piece.length, canary)
         return tokens

@@ -1,16 +1,21 @@
 """Runs cases on a server, one after another."""
 
+import traceback
 from collections import Counter
 from dataclasses import replace
 from functools import partial
+from typing import Literal
 
 from kvconform.results import CaseResult, Finding, failure_outside_any_case
 from kvconform.server.case import ServerCase
-from kvconform.server.checks import Violation, violations_in
-from kvconform.server.playing import is_serving, play, size_of
+from kvconform.server.checks import Violation, violations_of
+from kvconform.server.playing import is_serving, size_of
 from kvconform.server.scenario import Request, document_of
 from kvconform.server.shrinking import Failure, recurrence, shrink
 from kvconform.server.subject import Server
+
+Diagnosis = Literal["none", "repeat", "shrink"]
+"""What is done with a failure. To shrink one includes seeing how often it comes again."""
 
 _SECONDS_TO_SHRINK = 15
 _SECONDS_TO_REPEAT = 5
@@ -35,42 +40,52 @@ class Runner:
         )
         return [failure_outside_any_case(Finding("SERVE-2", message), "the server has stopped")]
 
-    def run(self, case: ServerCase, *, shrinks: bool = True) -> CaseResult:
+    def run(self, case: ServerCase, diagnosis: Diagnosis) -> CaseResult:
         result = CaseResult(case.id, case.clauses, case.profile, "passed")
         result = replace(result, traits=self._server.traits)
+        try:
+            return self._outcome(case, result, diagnosis)
+        except Exception:
+            reason = f"a fault of the suite:\n{traceback.format_exc()}"
+            return replace(result, outcome="error", reason=reason)
+
+    def _outcome(self, case: ServerCase, result: CaseResult, diagnosis: Diagnosis) -> CaseResult:
         for requests in case.scenarios(self._server, self._seed):
             if reason := why_unsupported(self._server, case, requests):
                 return replace(result, outcome="unsupported", reason=reason)
             if self._stopped_in:
                 reason = f"the server has served nothing since {self._stopped_in}"
                 return replace(result, outcome="cut_short", reason=reason)
-            if violations := violations_in(self._server, play(self._server, requests)):
-                return self._failed(result, requests, violations, shrinks=shrinks)
+            if violations := violations_of(self._server, requests):
+                return self._failed(result, requests, violations, diagnosis)
         return result
 
     def _failed(
-        self, result: CaseResult, requests: list[Request], found: list[Violation], *, shrinks: bool
+        self,
+        result: CaseResult,
+        requests: list[Request],
+        found: list[Violation],
+        diagnosis: Diagnosis,
     ) -> CaseResult:
-        failure = Failure(requests, found[0])
+        failure, details = Failure(requests, found[0]), {}
         clause = failure.violation.finding.clause
-        self._failures[clause] += 1
-        replay = partial(self._replay, result.id, clause)
+        if not self._has_stopped(result.id) and diagnosis != "none":
+            replay = partial(self._replay, result.id, clause)
+            self._failures[clause] += 1
+            if diagnosis == "shrink" and self._failures[clause] <= _SHRUNK_FOR_A_CLAUSE:
+                failure = shrink(failure, replay, _SECONDS_TO_SHRINK)
+            details["came again"] = recurrence(failure, replay, _SECONDS_TO_REPEAT)
+
         # Timing decides which request meets a bug, so a baseline records only the clauses.
         symptoms = list(dict.fromkeys(violation.finding.clause for violation in found))
-
-        if self._has_stopped(result.id):
+        if self._stopped_in:
             symptoms.append(f"{clause} (the server has stopped)")
-            again = "is not known, as the server has served nothing since"
-        else:
-            if shrinks and self._failures[clause] <= _SHRUNK_FOR_A_CLAUSE:
-                failure = shrink(failure, replay, _SECONDS_TO_SHRINK)
-            again = recurrence(failure, replay, _SECONDS_TO_REPEAT)
-
+            details["came again"] = "is not known, as the server has stopped serving"
         finding = failure.violation.finding
         return replace(
             result,
             outcome="failed",
-            findings=(Finding(clause, finding.message, finding.details | {"came again": again}),),
+            findings=(replace(finding, details=finding.details | details),),
             symptoms=tuple(symptoms),
             scenario=document_of(failure.requests),
         )
@@ -78,7 +93,7 @@ class Runner:
     def _replay(self, case: str, clause: str, requests: list[Request]) -> Violation | None:
         if self._stopped_in or max(map(size_of, requests)) > self._server.longest:
             return None
-        found = violations_in(self._server, play(self._server, requests))
+        found = violations_of(self._server, requests)
         if found and self._has_stopped(case):
             return None
         return next((violation for violation in found if violation.finding.clause == clause), None)

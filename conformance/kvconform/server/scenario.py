@@ -50,7 +50,7 @@ def length_of(prompt: Prompt) -> int:
 
 class Request(_Part):
     name: Name
-    prompt: Annotated[Prompt, Field(min_length=1)]
+    prompt: Prompt
     max_tokens: Length | None = None
     """By default, as many as it takes to read all of the prompt."""
     api: Api | None = None
@@ -85,6 +85,8 @@ class Request(_Part):
 
     @model_validator(mode="after")
     def _can_be_sent(self) -> "Request":
+        if not self.prompt or self.prompt[0].kind == "reply":
+            raise ValueError("a prompt begins with a text or a question")
         if self.abort_after and not self.stream:
             raise ValueError('`abort_after` counts streamed tokens, so it needs "stream": true')
         return self

@@ -337,6 +337,7 @@ def evicted_prompt_returns_to_several_at_once(server: Server) -> Requests:
 
 def _crowd(server: Server) -> Requests:
     """Their prompts fit in the pool together, and their replies then outgrow it."""
+    # The prompts take three quarters of the pool, and the replies then add three fifths of that.
     count = min(_ALL, max(8, 2 * server.pool // server.longest))
     length = min(server.pool * 3 // 4 // count, server.longest // 2)
     for n in range(count):
@@ -355,12 +356,13 @@ def newcomer_meets_a_full_pool(server: Server, newcomer: str) -> Requests:
     cached = opening("cached", server.longest // 4)
     yield _ask("cached", cached, max_tokens=2)
     # Their prompts leave the cached pages alone, or else need every page.
-    held = server.pool - length_of(cached) * (newcomer == "with_a_hit")
+    has_a_hit = newcomer == "with_a_hit"
+    held = server.pool - length_of(cached) if has_a_hit else server.pool
     count = min(_ALL, max(2, 2 * server.pool // server.longest))
     length = min(held // count, server.longest * 2 // 3)
     for n in range(count):
         yield _stream(f"holder{n}", asking(f"a{n}", length - 15), max_tokens=max(72, length // 15))
-    beginning = cached if newcomer == "with_a_hit" else ()
+    beginning = cached if has_a_hit else ()
     prompt = beginning + text("b", server.longest // 4) + QUESTION
     yield _stream("newcomer", prompt, after_tokens=1)
 
@@ -408,7 +410,7 @@ def prompt_is_exactly_what_was_cached(server: Server, generated: int, kept: str)
     for end in (32, 33, 45):
         prompt = asking(f"a{end}", end - generated)
         yield _ask(f"first-{end}", prompt, max_tokens=generated)
-        yield _ask(f"goes-on-{end}", prompt + reply(generated - (kept == "all_but_one")))
+        yield _ask(f"goes-on-{end}", prompt + reply(generated if kept == "all" else generated - 1))
 
 
 @story("SERVE-3")

@@ -40,6 +40,7 @@ class Server:
     patience: float
     """How many seconds it may go without any progress."""
     stream_fields: Fields = field(default_factory=dict)
+    judges_hits: bool = True
     hit_rule: HitRule | None = None
     warnings: tuple[str, ...] = ()
 

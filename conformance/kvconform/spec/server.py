@@ -21,8 +21,8 @@ SERVERS = Chapter(
             "MUST",
             "server",
             "A request that its client does not abort ends without an error, and with as many "
-            "tokens as it asked for. While other requests run, it may be turned away with status "
-            "429 or 503.",
+            "tokens as it asked for. If it is turned away with status 429 or 503 it is sent "
+            "again, and must be served in the end.",
             "The canary never ends a reply itself. A reply that stalls or ends early has been "
             "lost on its way through the scheduler.",
         ),
@@ -47,7 +47,7 @@ SERVERS = Chapter(
             "server_hits",
             "With full attention, a lone request whose prompt is at least half shared with that of "
             "the lone request just before it reuses the shared part. The hit is rounded down as "
-            "the server's first hits were.",
+            "the server's first hits were, and the server has 0.3 seconds to commit it.",
             "Nothing can have been evicted in between, so a miss is a lost entry.",
         ),
         Clause(

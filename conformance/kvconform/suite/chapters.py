@@ -34,7 +34,8 @@ def check(case: AnyCase, request: pytest.FixtureRequest) -> None:
 
 @cache
 def _default_run() -> Iterable[AnyCase]:
-    return select(Arguments(impl="")).cases.values()
+    """That for a manager, and that for a server."""
+    return [case for impl in ("", "http://") for case in select(Arguments(impl)).cases.values()]
 
 
 def _marker_name(clause_or_profile: str) -> str:

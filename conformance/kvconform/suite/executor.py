@@ -41,6 +41,8 @@ class Executor:
 
     def check(self, case: AnyCase) -> None:
         __tracebackhide__ = True
+        if self._harness is None:
+            pytest.skip("the subject has not loaded")
         self._send(Started(case.id))
         for message in self._run(case):
             self._send(message)
@@ -68,8 +70,9 @@ class Executor:
             kind = ServerHarness if self._arguments.is_for_a_server else Harness
             self._harness = kind(self._arguments, self._deadline)
         except LoadError as error:
+            # The controller ends the run. xdist may yet write to this worker, so it stays.
             self._send(LoadFailed(str(error)))
-            pytest.exit("The adapter has not loaded.")
+            return (yield)
         self._send(self._harness.loaded)
         try:
             return (yield)

@@ -5,9 +5,10 @@ from contextlib import nullcontext
 
 from kvconform.gate.arguments import Arguments
 from kvconform.gate.messages import Ended, Finished, Loaded
+from kvconform.gate.ownership import baseline_for
 from kvconform.server.calibration import calibrate
 from kvconform.server.case import ServerCase
-from kvconform.server.runner import Runner
+from kvconform.server.runner import Diagnosis, Runner
 from kvconform.suite.harness import Deadline
 
 
@@ -18,14 +19,19 @@ class ServerHarness:
         with deadline(arguments.load_timeout):
             warm_up = arguments.load_timeout / 2
             server = calibrate(arguments.impl, arguments.options, arguments.timeout, warm_up)
+        baseline = baseline_for(arguments)
+        self._known_failures = baseline.entries if baseline else {}
         self._runner = Runner(server, arguments.seed)
         self._outside_any_case = self._runner.check_after_calibration()
         name = f"server ({server.family.name} canary)"
         self.loaded = Loaded(name, server.version, sorted(server.features), None, server.warnings)
 
     def run(self, case: ServerCase, *, is_from_file: bool) -> Iterator[Finished]:
+        diagnosis: Diagnosis = "repeat" if is_from_file else "shrink"
+        if self._arguments.update_baseline or case.id in self._known_failures:
+            diagnosis = "none"  # Replays take time, and may bring a buggy server down.
         with self._deadline(self._arguments.timeout * case.timeout_factor):
-            result = self._runner.run(case, shrinks=not is_from_file)
+            result = self._runner.run(case, diagnosis)
         yield Finished(result)
 
     def finish(self) -> Ended:
