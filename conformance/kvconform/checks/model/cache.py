@@ -153,9 +153,12 @@ class CacheModel:
         return bool(hit % self.settings.block) + self.state.config.has_state
 
     def _pages_ahead(self, seq: Seq) -> int:
-        """How many pages the request may take for tokens that it does not have yet."""
-        for_reply = blocks_for(max(0, seq.longest - len(seq.tokens)), self.settings.block)
-        return self.settings.traits.spare_pages + for_reply
+        """How many pages the request may take for tokens that it has not been granted.
+
+        With `max_tokens`, those are the rest of its prompt and all of its reply.
+        """
+        to_its_end = blocks_for(max(0, seq.longest - seq.reserved), self.settings.block)
+        return self.settings.traits.spare_pages + to_its_end
 
     def _started(self, seq: Seq, local_hit: int) -> None:
         size = self.settings.block
