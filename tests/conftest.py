@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import forked_cli
 import psutil
 import pytest
 
@@ -123,12 +124,20 @@ class Project:
             output, _ = process.communicate(timeout=240)
         finally:
             process.kill()
-        path = self.report_folder / "report.json"
-        report = json.loads(path.read_text()) if path.exists() else None
-        return Ran(process.returncode, output, report)
+        return Ran(process.returncode, output, self._report())
 
     def command(self, *arguments: str, python: tuple[str, ...] = ()) -> Ran:
-        return self.finish(self.start(*arguments, python=python))
+        """With options for Python, it gets an interpreter of its own."""
+        if python:
+            return self.finish(self.start(*arguments, python=python))
+        verb, *rest = arguments
+        words = [verb, f"--report={self.report_folder}", *map(str, rest)]
+        status, output = forked_cli.call(words, self.folder, self.environment, timeout=240)
+        return Ran(status, output, self._report())
+
+    def _report(self) -> dict | None:
+        path = self.report_folder / "report.json"
+        return json.loads(path.read_text()) if path.exists() else None
 
     def shell(self, line: str) -> Ran:
         done = subprocess.run(
