@@ -114,7 +114,8 @@ class _Probes:
         self._endpoint, self._base, self.patience = endpoint, base, patience
         self._stall: Answer | None = None
         self._api: Api = "completions"
-        self._starts = iter(random.sample(vocabulary.STARTS, len(vocabulary.STARTS)))
+        unused_by_cases = vocabulary.STARTS[2:]
+        self._starts = iter(random.sample(unused_by_cases, len(unused_by_cases)))
         self.features: set[Feature] = set()
         self.warnings: list[str] = []
 

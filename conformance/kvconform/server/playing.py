@@ -78,7 +78,7 @@ def _exchange(server: Server, request: Request, texts: Texts, tag: str) -> Excha
     if request.stream:
         fields |= server.stream_fields
     call = Call(
-        texts.tokens_of(request.prompt, Canary(server.family, request.adapter)),
+        texts.tokens_of(request, Canary(server.family, request.adapter)),
         _max_tokens(request),
         fields,
         request.api or server.api,

@@ -7,7 +7,7 @@ from kvconform.canary import vocabulary
 from kvconform.canary.checksum import Canary
 from kvconform.canary.families import sweep_mode
 from kvconform.canary.vocabulary import MODES_AFTER_TEXT, PAYLOADS, SWEEP_STRIDES, TEXT_MODE, word
-from kvconform.server.scenario import Piece, Prompt, length_of
+from kvconform.server.scenario import Piece, Prompt, Request, length_of
 
 QUESTION: Prompt = (Piece(kind="question"),)
 
@@ -53,14 +53,13 @@ class Texts:
     """The tokens of one playing of a scenario. No seed decides them, so that they are new."""
 
     def __init__(self) -> None:
-        self._start = random.choice(vocabulary.STARTS)
         self._question = random.randrange(PAYLOADS)
         self._words: dict[str, list[int]] = defaultdict(list)
         self._replies: dict[tuple[Canary, tuple[int, ...]], list[int]] = defaultdict(list)
 
-    def tokens_of(self, prompt: Prompt, canary: Canary) -> list[int]:
-        tokens = [self._start]
-        for piece in prompt:
+    def tokens_of(self, request: Request, canary: Canary) -> list[int]:
+        tokens = [vocabulary.STARTS[request.start]]
+        for piece in request.prompt:
             if piece.kind == "text":
                 tokens += self._text(piece.name, piece.skip + piece.length)[piece.skip :]
             elif piece.kind == "question":

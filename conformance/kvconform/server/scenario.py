@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from kvconform.canary.vocabulary import CONTEXT
+from kvconform.canary.vocabulary import CONTEXT, STARTS
 from kvconform.jsonfiles import DIALECT, ScenarioError, UnreadableError, explain, read_json
 from kvconform.server.client import Api
 from kvconform.server.subject import Feature
@@ -41,7 +41,7 @@ class Piece(_Part):
 
 
 Prompt = tuple[Piece, ...]
-"""Its pieces follow a first token, which all prompts of a scenario share."""
+"""Its pieces follow a first token, which most prompts share, as those for a real model do."""
 
 
 def length_of(prompt: Prompt) -> int:
@@ -51,6 +51,8 @@ def length_of(prompt: Prompt) -> int:
 class Request(_Part):
     name: Name
     prompt: Prompt
+    start: Annotated[int, Field(ge=0, lt=len(STARTS))] = 0
+    """Which of the canary's first tokens comes before the prompt's pieces."""
     max_tokens: Length | None = None
     """By default, as many as it takes to read all of the prompt."""
     api: Api | None = None
@@ -85,8 +87,8 @@ class Request(_Part):
 
     @model_validator(mode="after")
     def _can_be_sent(self) -> "Request":
-        if not self.prompt or self.prompt[0].kind == "reply":
-            raise ValueError("a prompt begins with a text or a question")
+        if not self.prompt or self.prompt[0].kind != "text":
+            raise ValueError("a prompt begins with a text, which keeps it apart from earlier ones")
         if self.abort_after and not self.stream:
             raise ValueError('`abort_after` counts streamed tokens, so it needs "stream": true')
         return self

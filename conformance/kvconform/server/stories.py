@@ -418,3 +418,12 @@ def requests_are_aborted_after_preemption(server: Server) -> Requests:
     for request in _crowd(server):
         assert request.max_tokens
         yield request.model_copy(update={"abort_after": request.max_tokens - _SPARE_TOKENS})
+
+
+@story("SERVE-1")
+def prompts_differ_in_their_first_token(server: Server) -> Requests:
+    """Not every model has a BOS token. They queue, so that each of a server's slots gets both."""
+    for start, length in ((0, 100), (1, 40)):
+        for n in range(12):
+            prompt = asking(f"a{start}-{n}", length)
+            yield _ask(f"start{start}-{n}", prompt, start=start, max_tokens=3, beside=7)

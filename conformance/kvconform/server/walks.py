@@ -66,7 +66,7 @@ class _Load:
             own = earlier.model_dump(include={"salt", "adapter", "conversation"})
         else:
             longest = self._server.longest if random.chance(0.15) else _USUAL_LENGTH
-            prompt = asking(name, 2 + random.below(longest))
+            prompt = asking(name, 3 + random.below(longest))
             own = {"conversation": name} if random.chance(0.5) else {}
         if "cache_salt" in features and random.chance(0.15):
             own["salt"] = random.pick([None, "x", "y"])
