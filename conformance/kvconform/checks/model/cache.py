@@ -43,6 +43,8 @@ class CacheModel:
                 self._started(seq, hit)
             case events.Scheduled(granted, loads, passes_on):
                 self._allocated(sum(blocks_for(len(span), size) for span in loads))
+                # As with a grant, the copies for the hit before a load may be made only now.
+                self.budget.attempts += sum(self._copies_for(span.start) for span in loads)
                 if self._may_evict_before_a_lookup(granted):
                     self.note_possible_evictions()
                 if len(granted) > 1 and self.settings.traits.publishes == "reserved":
@@ -93,6 +95,8 @@ class CacheModel:
             case events.Admitted(seq) if seq.is_looked_up_unseen:
                 self._looked_up_unseen(seq)
             case events.Released(seq, reason):
+                if seq.hit is None and self.state.config.store:
+                    self._allow_what_may_have_been_loaded(seq)
                 self._released(seq, reason)
             case events.Forked(parent, child):
                 self._forked(parent, child)
@@ -211,6 +215,13 @@ class CacheModel:
         """The suite does not see the lookup, so it may have taken over any matching block."""
         if self.settings.partial and not self.settings.copies:
             self.ledger.excuse(self._similar_pages(seq, len(seq.tokens) - 1, 0), Allowance.TAKEOVER)
+
+    def _allow_what_may_have_been_loaded(self, seq: Seq) -> None:
+        """The request ends before any grant has shown how much its store had given it."""
+        if seq.weights == self.state.weights_of(seq.scope):
+            in_store = self.store.ledger.presence(seq.scope, seq.keys[:-1])[COMMITTED].any(axis=0)
+            end = int(in_store.nonzero()[0].max(initial=-1)) + 1
+            self.entry.allow(seq, range(end), with_tail=True)
 
     def _reverted(self, seq: Seq) -> None:
         """Forbid hits on the pages that only the reverted reservation had made reusable."""
