@@ -246,7 +246,9 @@ class CacheModel:
             if reason == "preempted" and not self.settings.traits.keeps_preempted:
                 pages = self.ledger.pages(self.ledger.chain(seq.scope, seq.keys[: seq.position]))
                 pages += self._similar_pages(seq, seq.position, seq.position // self.settings.block)
-                self.ledger.excuse(set(pages) - self.surely_held(), Allowance.DROPS_PREEMPTED)
+                # A request that need not have committed its page yet may hold a copy of its own.
+                kept = self.surely_held() & self.ledger.must_hit.keys()
+                self.ledger.excuse(set(pages) - kept, Allowance.DROPS_PREEMPTED)
 
     def _may_evict_before_a_lookup(self, granted: Collection[Seq]) -> bool:
         """Whether this reservation may have evicted pages before it looked a request up."""
