@@ -63,7 +63,7 @@ def _ollama(*families: str) -> Program:
             "OLLAMA_NO_CLOUD": "1",
             "OLLAMA_NUM_PARALLEL": "1",
         },
-        _SMALL,
+        _SMALL | {"aborts": "no"},
         then="echo PARAMETER num_thread 1 >>canary/Modelfile"
         " && ollama create canary -f canary/Modelfile",
     )
@@ -181,7 +181,7 @@ def gate(name: str, setting_name: str, programs: Path, seeds: int, arguments: li
             status = subprocess.call([*command, f"--baseline={baseline}"])
         if is_updating and not status:
             results.record(baseline, Path(folder, "report"))
-        if status:
+        if status or is_updating:
             kept = shutil.copy(log_of(folder, port), programs.parent / f"{setting_name}.log")
             print(f"The server's log is {kept}.")
     return status

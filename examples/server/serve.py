@@ -35,6 +35,10 @@ class Handler(BaseHTTPRequestHandler):
     server: Server
     disable_nagle_algorithm = True
 
+    def handle(self) -> None:
+        with suppress(ConnectionError):  # A client may leave at any time.
+            super().handle()
+
     def do_GET(self) -> None:
         if self.path == "/v1/models":
             self._send(200, {"data": [{"id": name, "max_model_len": CONTEXT} for name in ADAPTERS]})
@@ -54,11 +58,12 @@ class Handler(BaseHTTPRequestHandler):
         prompt_tokens = len(jobs[0].tokens)
         for job in jobs:
             self.server.engine.submit(job)
-        with suppress(ConnectionError):
-            respond = self._stream if body.get("stream") else self._answer
+        respond = self._stream if body.get("stream") else self._answer
+        try:
             respond(jobs, prompt_tokens)
-        for job in jobs:
-            job.is_aborted = True
+        finally:
+            for job in jobs:
+                job.is_aborted = True
 
     def log_message(self, *_: object) -> None:
         """The suite sends hundreds of requests."""

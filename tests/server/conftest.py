@@ -28,8 +28,8 @@ def runner_for():
     """Calibrates a server, and gives a function that runs a case on it in this process."""
     cases = {case.id: case for case in catalog()}
 
-    def runner_for(address, patience=30):
-        runner = Runner(calibrate(address, {"pool": "1024"}, patience, 30), seed=0)
+    def runner_for(address, patience=30, **options):
+        runner = Runner(calibrate(address, {"pool": "1024", **options}, patience, 30), seed=0)
         return lambda name, diagnosis="none": runner.run(cases[name], diagnosis)
 
     return runner_for

@@ -98,7 +98,13 @@ def end_preempted_requests(monkeypatch):
     )
 
 
+def wrap_tables_round(monkeypatch):
+    slots = PagedCanary._slots
+    monkeypatch.setattr(PagedCanary, "_slots", lambda *span: slots(*span) % 64)
+
+
 FAULTS = {
+    "prompt_that_shares_nothing": ("SERVE-1", wrap_tables_round),
     "shared_prefix_is_reused": ("SERVE-5", lambda patch: misreport_hits(patch, lambda n: n // 2)),
     "hit_ends_where_prompts_differ": ("SERVE-4", lambda p: misreport_hits(p, lambda n: n + 1)),
     "salts_share_nothing": ("SERVE-6", ignore_salts),
@@ -167,6 +173,12 @@ def test_a_busy_server_is_asked_again(start, runner_for, monkeypatch, turned_awa
 
     monkeypatch.setattr(serve.Handler, "do_POST", busy)
     assert run("prompts_arrive_together[prompts=same]").outcome == outcome
+
+
+def test_without_aborts_their_cases_are_unsupported(start, runner_for):
+    run = runner_for(start(), aborts="no")
+    assert run("many_requests_are_aborted").reason == "needs aborts"
+    assert run("random_load[clients=3,round=0]").outcome == "passed"
 
 
 def test_a_hit_may_come_a_moment_late(start, runner_for, monkeypatch):

@@ -29,6 +29,8 @@ class Options(BaseModel):
     """How many tokens the server's cache holds. Loads are sized to overflow it."""
     cached_tokens: Literal["judge", "ignore"] = "judge"
     """A decode server may count as cached what a prefill server has sent it."""
+    aborts: bool = True
+    """A bug that an abort meets only now and then has no place in a baseline."""
     note: str | None = None
     """What the report should say about the server, such as which kernels were replaced."""
 

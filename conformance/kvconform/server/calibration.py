@@ -68,6 +68,8 @@ def calibrate(address: str, given: Mapping[str, str], patience: float, warm_up: 
     probes.require_room_for(server.longest)
     probes.patience = patience
     stream_fields = probes.try_streams()
+    if options.aborts:
+        probes.features.add("aborts")
     probes.try_choices()
     adapters = probes.try_adapters(listing, family)
     judges_hits, hit_rule = options.cached_tokens == "judge", None
@@ -114,7 +116,7 @@ class _Probes:
         self._endpoint, self._base, self.patience = endpoint, base, patience
         self._stall: Answer | None = None
         self._api: Api = "completions"
-        unused_by_cases = vocabulary.STARTS[2:]
+        unused_by_cases = vocabulary.STARTS[3:]
         self._starts = iter(random.sample(unused_by_cases, len(unused_by_cases)))
         self.features: set[Feature] = set()
         self.warnings: list[str] = []

@@ -79,6 +79,7 @@ class Request(_Part):
             "completions": self.api == "completions",
             "chat": self.api == "chat",
             "streams": self.stream,
+            "aborts": self.abort_after is not None,
             "choices": self.choices > 1,
             "cache_salt": self.salt,
             "lora": self.adapter,

@@ -24,8 +24,6 @@ STORIES: list[ServerCase] = []
 _SHORT = 72
 """Past the end of a block of 64, and still read by a reply of five tokens."""
 _ALL = MOST_IN_FLIGHT - 1
-_SPARE_TOKENS = 12
-"""What is left of a reply when it is aborted, so that it does not finish in the meantime."""
 
 
 def story(
@@ -69,6 +67,12 @@ def _answered(prompt: Prompt) -> Prompt:
 
 
 # One request at a time.
+
+
+@story("SERVE-1")
+def prompt_that_shares_nothing(server: Server) -> Requests:
+    """It outgrows a window and some blocks, which no request of the calibration does."""
+    yield _ask("cold", asking("a", 150), start=2)
 
 
 @story("SERVE-1", quick=True, api=["completions", "chat"], form=["whole", "streamed"])
@@ -342,7 +346,7 @@ def _crowd(server: Server) -> Requests:
     length = min(server.pool * 3 // 4 // count, server.longest // 2)
     for n in range(count):
         prompt = opening("shared", 17) + text(f"a{n}", max(1, length - 18)) + QUESTION
-        yield _stream(f"crowd{n}", prompt, max_tokens=length * 3 // 5 + _SPARE_TOKENS + n % 8)
+        yield _stream(f"crowd{n}", prompt, max_tokens=length * 3 // 5 + n % 8)
 
 
 @story("SERVE-2", "SERVE-1")
@@ -415,9 +419,10 @@ def prompt_is_exactly_what_was_cached(server: Server, generated: int, kept: str)
 
 @story("SERVE-3")
 def requests_are_aborted_after_preemption(server: Server) -> Requests:
+    """Each asks for all the tokens that fit, so that none finishes before its abort arrives."""
     for request in _crowd(server):
-        assert request.max_tokens
-        yield request.model_copy(update={"abort_after": request.max_tokens - _SPARE_TOKENS})
+        most = server.longest - length_of(request.prompt)
+        yield request.model_copy(update={"abort_after": request.max_tokens, "max_tokens": most})
 
 
 @story("SERVE-1")

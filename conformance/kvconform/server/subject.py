@@ -8,7 +8,15 @@ from kvconform.canary.families import Family
 from kvconform.server.client import Api, Endpoint
 
 Feature = Literal[
-    "completions", "chat", "streams", "choices", "cached_tokens", "reuse", "cache_salt", "lora"
+    "completions",
+    "chat",
+    "streams",
+    "aborts",
+    "choices",
+    "cached_tokens",
+    "reuse",
+    "cache_salt",
+    "lora",
 ]
 Fields = Mapping[str, Any]
 

@@ -104,7 +104,7 @@ class _Load:
             form["api"] = "chat"
         if "streams" in features and random.chance(0.5):
             form["stream"] = True
-            if random.chance(0.3):
+            if random.chance(0.3) and "aborts" in features:
                 form["abort_after"] = random.below(max_tokens)
         elif "choices" in features and random.chance(0.1):
             form["choices"] = 2
