@@ -101,7 +101,7 @@ def test_a_server_that_samples(start, monkeypatch):
 def test_a_server_whose_cold_replies_are_noisy(start, monkeypatch):
     forward, noise = PagedCanary.forward, random.Random(0)
     monkeypatch.setattr(PagedCanary, "forward", lambda *a: forward(*a) ^ (noise.random() < 0.1))
-    with pytest.raises(LoadError, match=r"nearest canary is llama(.|\n)*quantised"):
+    with pytest.raises(LoadError, match=r"cold requests are wrong(.|\n)*quantised"):
         calibrated(start())
 
 

@@ -150,7 +150,7 @@ class _Probes:
         }
         family = min(wrong, key=wrong.__getitem__)
         if wrong[family]:
-            raise LoadError(self._why_wrong(family, wrong[family], calls[0]))
+            raise LoadError(self._why_wrong(wrong[family], calls[0]))
         # A penalty on repetition may turn one choice by chance.
         second_choices = sum(mode_of(reply[0]) != MODES_AFTER_TEXT[0] for reply in replies)
         if second_choices > 1:
@@ -286,11 +286,11 @@ class _Probes:
             )
         return ""
 
-    def _why_wrong(self, family: Family, wrong: int, call: Call) -> str:
+    def _why_wrong(self, wrong: int, call: Call) -> str:
         total = _COLD_REQUESTS * _REPLY
         lines = [
             "The server's replies to lone, cold requests are wrong, so its cache cannot be judged. "
-            f"The nearest canary is {family.name}, with {wrong} of {total} tokens wrong."
+            f"For no family are fewer than {wrong} of their {total} tokens wrong."
         ]
         if len({tuple(self._required_reply(call)) for _ in range(_REPLY)}) > 1:
             lines.append("The same prompt gets different replies. Perhaps the server samples.")
