@@ -431,4 +431,4 @@ def prompts_differ_in_their_first_token(server: Server) -> Requests:
     for start, length in ((0, 100), (1, 40)):
         for n in range(12):
             prompt = asking(f"a{start}-{n}", length)
-            yield _ask(f"start{start}-{n}", prompt, start=start, max_tokens=3, beside=7)
+            yield _ask(f"start{start}-{n}", prompt, start=start, max_tokens=5, beside=7)
