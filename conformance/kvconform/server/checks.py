@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from kvconform.canary import vocabulary
 from kvconform.canary.checksum import Canary, WrongToken
+from kvconform.checks.model.ledger import common_length
 from kvconform.results import Finding
 from kvconform.server.playing import FULL_SIZE, Played, play
 from kvconform.server.scenario import Request
@@ -113,7 +114,7 @@ class _Judge:
             return
         before = self._played[self._index - 1].exchange.call.prompt
         # A prompt's last token is always computed, and a server need not have kept it.
-        shared = _common_length(call.prompt[:-1], before[:-1])
+        shared = common_length(call.prompt[:-1], before[:-1])
         hit = self._answer.cached_tokens or 0
         if 2 * shared >= len(call.prompt) and hit < rule.hit_for(shared):
             details = {"expected": f"at least {rule.hit_for(shared)} cached tokens"}
@@ -140,7 +141,7 @@ class _Judge:
         for other in self._played:
             if other is not self._own and other.exchange.sent < self._own.exchange.ended:
                 prompt, call = self._call.prompt, other.exchange.call
-                shared = _common_length(prompt, call.prompt)
+                shared = common_length(prompt, call.prompt)
                 if shared == len(call.prompt):
                     shared += self._shared_with_reply_of(other)
                 sharers.append((other, shared))
@@ -150,7 +151,7 @@ class _Judge:
         call, answer = other.exchange.call, other.exchange.answer
         rest = self._call.prompt[len(call.prompt) :]
         if answer.ending == "finished":
-            return max((_common_length(rest, reply) for reply in answer.replies), default=0)
+            return max((common_length(rest, reply) for reply in answer.replies), default=0)
         # The server may have generated more of that reply than its client has seen.
         return min(len(rest), call.max_tokens)
 
@@ -174,11 +175,6 @@ class _Judge:
                 if shared > 1
             ]
         )
-
-
-def _common_length(one: Sequence[int], other: Sequence[int]) -> int:
-    differing = (index for index, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(differing, min(len(one), len(other)))
 
 
 def _scope_of(played: Played) -> str:
