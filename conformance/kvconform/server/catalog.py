@@ -2,17 +2,19 @@
 
 from dataclasses import replace
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 
 from kvconform.jsonfiles import ScenarioError
 from kvconform.server.case import ServerCase
+from kvconform.server.registry import STORIES
 from kvconform.server.scenario import read_scenario
-from kvconform.server.stories import STORIES
 from kvconform.server.walks import walk_cases
 
 
 @cache
 def catalog() -> list[ServerCase]:
+    import_module("kvconform.server.stories")  # It registers them.
     return [*STORIES, *walk_cases()]
 
 

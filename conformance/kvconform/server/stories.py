@@ -4,49 +4,18 @@ The server's block size is not known, so stories try every length up to the usua
 side of the larger ones.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
-from itertools import product
-from typing import Any, TypeVar
+from typing import Any
 
 from kvconform.canary.families import WINDOW
-from kvconform.server.case import ServerCase
 from kvconform.server.client import Api
 from kvconform.server.prompts import QUESTION, asking, cut, opening, reply, sweep_length, text
+from kvconform.server.registry import Requests, story
 from kvconform.server.scenario import MOST_IN_FLIGHT, Prompt, Request, length_of
-from kvconform.server.subject import Feature, Server
-
-Requests = Iterator[Request]
-Story = TypeVar("Story", bound=Callable[..., Requests])
-
-STORIES: list[ServerCase] = []
+from kvconform.server.subject import Server
 
 _SHORT = 72
 """Past the end of a block of 64, and still read by a reply of five tokens."""
 _ALL = MOST_IN_FLIGHT - 1
-
-
-def story(
-    *clauses: str, needs: Iterable[Feature] = (), quick: bool = False, **axes: list[Any]
-) -> Callable[[Story], Story]:
-    """Registers a case for each combination of the axes. `--quick` takes the first of them."""
-
-    def register(script: Story) -> Story:
-        for index, values in enumerate(product(*axes.values())):
-            chosen = dict(zip(axes, values, strict=True))
-            label = ",".join(f"{name}={value}" for name, value in chosen.items())
-            name = script.__name__ + (f"[{label}]" if label else "")
-            scenarios = partial(_tell, partial(script, **chosen))
-            STORIES.append(
-                ServerCase(name, clauses, scenarios, frozenset(needs), quick and not index)
-            )
-        return script
-
-    return register
-
-
-def _tell(script: Callable[[Server], Requests], server: Server, seed: int) -> list[list[Request]]:
-    return [list(script(server))]
 
 
 def _ask(name: str, prompt: Prompt, **more: Any) -> Request:
