@@ -3,9 +3,9 @@
 import time
 from collections.abc import Iterator
 from functools import partial
-from hashlib import sha256
 from typing import Any
 
+from kvconform.driver.fingerprints import digest
 from kvconform.ops.stable_random import StableRandom
 from kvconform.server.case import ServerCase
 from kvconform.server.playing import size_of
@@ -43,7 +43,7 @@ def _loads_for(name: str, seconds: float, server: Server, seed: int) -> Iterator
 
 
 def _random(name: str, seed: int) -> StableRandom:
-    return StableRandom(int(sha256(f"{name} {seed}".encode()).hexdigest(), 16))
+    return StableRandom(digest(name, seed))
 
 
 class _Load:
