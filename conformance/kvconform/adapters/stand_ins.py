@@ -1,4 +1,4 @@
-"""Answers the imports of a package that is missing, and of which little or nothing is called."""
+"""Stand-ins for the packages and objects that an engine refers to, and that no case needs."""
 
 import sys
 from collections.abc import Mapping, Sequence
@@ -29,3 +29,24 @@ def stand_in_if_missing(package: str, **names: object) -> None:
     """Each of its modules has these names, and a mock for any other."""
     if package not in sys.modules and find_spec(package) is None:
         sys.meta_path.append(_Finder(package, names))
+
+
+def stand_in_for_torchvision() -> None:
+    """For SGLang, which imports it whether or not a model takes images."""
+    from transformers.utils import is_torchvision_available
+
+    # Transformers keeps this answer, so it has to be asked first.
+    if not is_torchvision_available():
+        stand_in_if_missing("torchvision")
+        # This module of SGLang's calls an image processor of transformers as it is imported.
+        sys.modules["sglang.srt.multimodal.exact_gpu_image_preprocess"] = MagicMock()
+
+
+class Inert:
+    """Has every attribute, and takes every call. Unlike a mock, it is fast and keeps no record."""
+
+    def __getattr__(self, name: str) -> "Inert":
+        return self
+
+    def __call__(self, *arguments: object, **keywords: object) -> "Inert":
+        return self

@@ -51,6 +51,14 @@ _WITH_WORKERS = {
     *(Capability.TENSORS, Capability.STORE),
     *(Capability.DTYPE, Capability.LAYOUTS, Capability.RANKS, Capability.LORA_NAMES),
 }
+_OF_THE_SCHEDULER = (
+    "The adapter sets each step's budget of tokens, has `schedule` pass over idle requests, and "
+    "reports a step's token late. NumPy stands in for the kernel that maps positions to slots."
+)
+_OF_THE_MANAGER = (
+    "The adapter makes the scheduler's calls on `KVCacheManager`, and reads its tables there."
+)
+_OF_OLDER_TABLES = "The adapter keeps the runner's block tables, from each `SchedulerOutput`."
 _WORKERS = "The model runner's kernels that zero and copy blocks are replaced for the CPU."
 
 
@@ -62,9 +70,15 @@ def _is_async(options: Mapping[str, str]) -> bool:
     return options.get("scheduling", "async" if "connector" in options else "sync") == "async"
 
 
+def _restated(options: Mapping[str, str]) -> list[str]:
+    if options.get("driver") == "manager":
+        return [_OF_THE_MANAGER]
+    return [_OF_THE_SCHEDULER] + ([] if release.HAS_CPU_TABLES else [_OF_OLDER_TABLES])
+
+
 class Implementation:
     def declare(self, options: Mapping[str, str]) -> Declaration:
-        warnings = untried("vLLM", vllm.__version__, *release.TRIED)
+        warnings = untried("vLLM", vllm.__version__, *release.TRIED) + _restated(options)
         if options.get("retention", "every_block") != "every_block" and not release.HAS_RETENTION:
             raise ValueError(f"vLLM {vllm.__version__} has no `prefix_cache_retention_interval`")
         capabilities = _COMMON | (set() if options.get("driver") == "manager" else _SCHEDULER_ONLY)
@@ -75,7 +89,7 @@ class Implementation:
             check_options("vllm", options, _OPTIONS)
             return plain
         if not release.HOSTS_CONNECTORS:
-            raise ValueError(f"a real connector needs vLLM 0.33.0, and this is {vllm.__version__}")
+            raise ValueError(f"a real connector needs vLLM 0.33.0 or later, not {vllm.__version__}")
 
         from kvconform.adapters.vllm.hosting import takes_hybrids
 

@@ -52,13 +52,8 @@ class Relay(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def build_connector_meta(self, scheduler_output: Any) -> Any:
         updates = []
-        for data in scheduler_output.scheduled_new_reqs:
-            updates += self._updates(data.req_id, data.block_ids, replaces=True)
-        cached = scheduler_output.scheduled_cached_reqs
-        resumed = release.resumed_in(scheduler_output)
-        for name, block_ids in zip(cached.req_ids, cached.new_block_ids, strict=True):
-            if block_ids:
-                updates += self._updates(name, block_ids, replaces=name in resumed)
+        for its_id, block_ids, replaces in release.tables_in(scheduler_output):
+            updates += self._updates(its_id, block_ids, replaces=replaces)
         self._suite.build_connector_meta(updates)
         return KVConnectorMetadata()
 

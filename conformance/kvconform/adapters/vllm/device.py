@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
 
@@ -61,9 +62,15 @@ class Event:
         return 1.0
 
 
+class _ModelStream(Stream):
+    def wait_event(self, event: Event) -> None:
+        event.wait()
+
+
 class _Torch:
     Event = Event
-    cuda = SimpleNamespace(Stream=Stream, current_stream=Stream)
+    cuda = SimpleNamespace(Stream=Stream, current_stream=_ModelStream)
+    accelerator = SimpleNamespace(current_stream=_ModelStream)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(torch, name)
@@ -72,7 +79,8 @@ class _Torch:
 class _Platform:
     """It passes for ROCm, where the host pool needs no barrier between processes."""
 
-    Stream = current_stream = Stream
+    Stream = Stream
+    current_stream = _ModelStream
     current = Stream()
 
     def __getattr__(self, question: str) -> Callable[[], bool]:
@@ -120,8 +128,41 @@ class _CopyBackend:
         events_list.append((event_idx, event := Event()))
         event.record(stream)
 
+    def shutdown(self) -> None:
+        """It has no thread."""
+
 
 def under_offloading() -> str:
+    if find_spec("vllm.v1.kv_offload.cpu.platforms"):
+        _as_device_runtime()
+    else:
+        _in_gpu_worker()
+    return "`swap_blocks_batch`, its CUDA streams and events, the checks for a GPU, and pinning"
+
+
+def _as_device_runtime() -> None:
+    """From 0.35.0 on, each platform brings a runtime that makes its copies."""
+    from vllm.v1.kv_offload.cpu import spec
+    from vllm.v1.kv_offload.cpu.endpoints import local
+    from vllm.v1.kv_offload.cpu.engines import torch as engine
+    from vllm.v1.kv_offload.cpu.platforms import base, factory
+
+    engine.torch = _Torch()
+    engine.PIN_MEMORY = local.PIN_MEMORY = False
+    spec._all_workers_barrier = lambda: None  # All ranks are made in one thread.
+    platform = _Platform()
+    config = engine.TorchEngineConfig(platform, platform.swap_blocks_batch)
+
+    class Runtime(base.DeviceRuntime):  # type: ignore[misc]
+        capabilities = base.RuntimeCapabilities(cpu_offload=True)
+
+        def create_copy_engine(self, *, device_to_cpu: bool, **memory: object) -> Any:
+            return engine.TorchCopyEngine(config, device_to_cpu=device_to_cpu)
+
+    factory.DeviceRuntimeFactory.get_runtime = lambda platform: Runtime()
+
+
+def _in_gpu_worker() -> None:
     from vllm.v1.kv_offload.cpu import gpu_worker, spec
 
     gpu_worker.torch, gpu_worker.PIN_MEMORY = _Torch(), False
@@ -133,7 +174,6 @@ def under_offloading() -> str:
         start(self, replace(kv_caches, tensors=tensors), **rest)
 
     gpu_worker.CPUOffloadingWorker.__init__ = on_device
-    return "`swap_blocks_batch`, its CUDA streams and events, the checks for a GPU, and pinning"
 
 
 def under_simple_offloading() -> str:

@@ -121,9 +121,11 @@ class Driver:
             ),
         )
 
+    def table(self, its_id: str, group: int) -> NDArray[np.int64]:
+        raise NotImplementedError
+
     def slots(self, request: str, group: int, start: int, stop: int) -> NDArray[np.int64]:
-        its_id = self.requests[request].request_id
-        table = np.array(self.manager.get_block_ids(its_id)[group], np.int64)
+        table = self.table(self.requests[request].request_id, group)
         size = self.block_sizes[group]
         positions = np.arange(start, min(stop, len(table) * size))
         return np.asarray(table[positions // size] * self.block + positions % self.block)

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.utils.math_utils import round_up
-from vllm.v1.core import kv_cache_planning
 from vllm.v1.request import RequestStatus
 
 from kvconform import protocol
 from kvconform.adapters.connectors import ConnectorOptions
+from kvconform.adapters.vllm import release
 from kvconform.adapters.vllm.config import transfer_config
 from kvconform.adapters.vllm.scheduler import SchedulerDriver
 from kvconform.adapters.vllm.workers import Tensors, Worker
@@ -41,12 +41,9 @@ class Host(SchedulerDriver):
 
     def attach_connector(self, setup: protocol.Setup) -> None:
         """In the engine's order: the layout, the tensors and the workers, before the scheduler."""
-        config, options, books = self.config, self._options, self.cache_config
+        config, options = self.config, self._options
         config.cache_config.kv_cache_layout = "LBNHC" if setup.other_layout else "LBHNC"
-        config.cache_config.num_gpu_blocks_override = books.num_blocks
-        plan = kv_cache_planning.get_kv_cache_config_from_groups(config, books.kv_cache_groups, 0)
-        books.kv_cache_tensors = plan.kv_cache_tensors
-        books.kv_cache_layout = config.cache_config.kv_cache_layout
+        self.cache_config, books = release.plan_tensors(config, self.cache_config)
         self._ranks = [Tensors(config, books, rank) for rank in range(setup.ranks)]
         self._workers: list[Worker] = []
         if not setup.store:

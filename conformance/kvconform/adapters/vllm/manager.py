@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+import numpy as np
+from numpy.typing import NDArray
 from vllm.v1.request import RequestStatus
 
 from kvconform import protocol
@@ -38,6 +40,9 @@ class ManagerDriver(Driver):
                 release.add_in_flight(request, len(span))
                 granted[name] = span
         return protocol.Reservation(granted, copies=self.copies(release.take_copies(self.manager)))
+
+    def table(self, its_id: str, group: int) -> NDArray[np.int64]:
+        return np.array(self.manager.get_block_ids(its_id)[group], np.int64)
 
     def computed(self, granted: Mapping[str, range]) -> None:
         for name, span in granted.items():

@@ -34,8 +34,9 @@ FAILS_LOADS_BY_REQUEST = _takes(KVConnectorOutput, "failed_recving")
 """Without it, a failed load can be reported only for a model with one group."""
 SPECS_NAME_THEIR_POLICY = hasattr(specs, "KVCacheGroupSpec")
 """Later, a spec has only the shape of a page, and its layer names a manager."""
-HOSTS_CONNECTORS = SPECS_NAME_THEIR_POLICY and bool(find_spec("vllm.v1.core.kv_cache_planning"))
-"""The workers' side is written for the planner and the model runner of 0.33.0."""
+HOSTS_CONNECTORS = bool(find_spec("vllm.v1.core.kv_cache_planning"))
+"""The workers' side is written for the planner and the model runner of 0.33.0 and later."""
+HAS_CPU_TABLES = bool(find_spec("vllm.v1.worker.cpu.block_table"))
 COUNT_HITS = {"log_stats" if _takes(Scheduler, "log_stats") else "collect_stats": True}
 _INDEXES_OUTPUT = _takes(ModelRunnerOutput, "req_id_to_index")
 
@@ -120,9 +121,53 @@ def copies_in(step: Any) -> Sequence[Any]:
     return getattr(step, "kv_cache_block_copies", None) or ()
 
 
-def resumed_in(step: Any) -> set[str]:
-    """Later, a request that resumes is listed among the new ones."""
-    return set(getattr(step.scheduled_cached_reqs, "resumed_req_ids", ()))
+def tables_in(step: Any) -> Iterator[tuple[str, Sequence[list[int]], bool]]:
+    """Each request with new blocks, those by group, and whether they replace its tables."""
+    for data in step.scheduled_new_reqs:
+        yield data.req_id, data.block_ids, True
+    cached = step.scheduled_cached_reqs
+    # Later, a request that resumes is listed among the new ones.
+    resumed = getattr(cached, "resumed_req_ids", ())
+    for its_id, block_ids in zip(cached.req_ids, cached.new_block_ids, strict=True):
+        if block_ids:
+            yield its_id, block_ids, its_id in resumed
+
+
+def plan_tensors(config: Any, books: Any) -> tuple[Any, Any]:
+    """From vLLM's planner, the scheduler's `KVCacheConfig` and a worker's, for the same blocks."""
+    from vllm.v1.core import kv_cache_planning as planning
+
+    config.cache_config.num_gpu_blocks_override = books.num_blocks
+    if SPECS_NAME_THEIR_POLICY:
+        plan = planning.get_kv_cache_config_from_groups(config, books.kv_cache_groups, 0)
+        books.kv_cache_tensors = plan.kv_cache_tensors
+        books.kv_cache_layout = config.cache_config.kv_cache_layout
+        return books, books
+    # The planner refuses a pool that cannot hold the longest request, as cases ask for.
+    config = copy(config)
+    config.model_config = copy(config.model_config)
+    config.model_config.max_model_len = 1
+    layers = dict.fromkeys(name for group in books.kv_cache_groups for name in group.layer_names)
+    for_scheduler, plans = planning.plan_kv_cache(config, [layers], [0], books.kv_cache_groups)
+    return for_scheduler, plans[0]
+
+
+def runners_connector(config: Any, plan: Any, caches: dict[str, Any]) -> Any:
+    """The object through which a model runner calls its connector."""
+    from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
+
+    if _takes(ActiveKVConnector, "output_copy_stream"):
+        return ActiveKVConnector(config, plan, caches, output_copy_stream=None)
+    return ActiveKVConnector(config, caches)
+
+
+def with_held_transfers(runners_connector: Any, output: Any) -> Any:
+    """Later, the ends of transfers join a step's output only when the engine takes that."""
+    if hasattr(runners_connector, "transfer_results_taker"):
+        take = runners_connector.transfer_results_taker()
+        if take:
+            take(output)
+    return output
 
 
 def preempted_since_step(scheduler: Any) -> set[str]:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 from uuid import uuid4
 
+import numpy as np
+from numpy.typing import NDArray
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import DraftTokenIds
@@ -14,7 +16,7 @@ from vllm.v1.request import RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
 from kvconform import protocol
-from kvconform.adapters.vllm import connector, release, reports
+from kvconform.adapters.vllm import connector, release, reports, runner
 from kvconform.adapters.vllm.config import engine_config, transfer_config
 from kvconform.adapters.vllm.driver import Driver, name_of
 
@@ -58,6 +60,12 @@ class SchedulerDriver(Driver):
         if setup.connector:
             self.scheduler.connector.attach(setup.connector, setup.replicas)
         self.steps: deque[Any] = deque()
+        """Those that have yet to run. The runner has been given the first."""
+        self._tables = (
+            runner.RunnerTables(self.block_sizes, self.max_model_len + setup.max_drafts)
+            if release.HAS_CPU_TABLES
+            else runner.CopiedTables()
+        )
         self._outputs: dict[str, _Output] = {}
 
     def attach_connector(self, setup: protocol.Setup) -> None:
@@ -104,20 +112,28 @@ class SchedulerDriver(Driver):
         restarted = release.preempted_since_step(self.scheduler)
         with release.holding_back(self.scheduler, idle):
             self.steps.append(step := self.scheduler.schedule())
-        granted = {}
-        for its_id, count in step.num_scheduled_tokens.items():
-            stop = self.scheduler.requests[its_id].num_computed_tokens
-            granted[name_of(its_id)] = range(stop - count, stop)
+        if len(self.steps) == 1:
+            self._tables.take(step)
+        starts = runner.first_positions(step)
+        granted = {
+            name_of(its_id): range(starts[its_id], starts[its_id] + count)
+            for its_id, count in step.num_scheduled_tokens.items()
+        }
         for name in self.requests:
             self._deliver(name)
         preempted = sorted(map(name_of, set(step.preempted_req_ids or ()) - restarted))
         return protocol.Reservation(granted, preempted, self.listed_copies(step))
+
+    def table(self, its_id: str, group: int) -> NDArray[np.int64]:
+        return self._tables.table(its_id, group)
 
     def listed_copies(self, step: Any) -> list[protocol.Copy]:
         return self.copies(release.copies_in(step))
 
     def computed(self, granted: Mapping[str, range]) -> None:
         step = self.steps.popleft()
+        if self.steps:
+            self._tables.take(self.steps[0])
         self._report(step, [], self.connector_output(step))
         for name, request in self.requests.items():
             if drafts := step.scheduled_spec_decode_tokens.get(request.request_id):
@@ -127,14 +143,24 @@ class SchedulerDriver(Driver):
                 self._deliver(name)
 
     def release(self, request: str, reason: protocol.Reason) -> None:
+        """A request that finishes with the token of its last step is stopped by `max_tokens`.
+
+        Any other is ended from outside, as vLLM's front end does at a stop string or an abort.
+        """
         self._deliver(request)
-        if self._awaits_output(self.requests[request]):
-            self.append({request: 0})  # Its last step has sampled a token that nobody will compute.
+        ending = self.requests[request]
+        has_sampled = self._awaits_output(ending)
+        stops_itself = has_sampled and reason == "finished"
+        if stops_itself:
+            ending.max_tokens = len(self._outputs[request].tokens) + 1 - ending.num_prompt_tokens
+        if has_sampled:
+            self.append({request: 0})  # Nobody will compute this token.
             self._deliver(request)
-        stopped = reason == "finished"
-        status = RequestStatus.FINISHED_STOPPED if stopped else RequestStatus.FINISHED_ABORTED
-        self.scheduler.finish_requests(self.requests.pop(request).request_id, status)
-        del self._outputs[request]
+        if not stops_itself:
+            stopped = reason == "finished"
+            status = RequestStatus.FINISHED_STOPPED if stopped else RequestStatus.FINISHED_ABORTED
+            self.scheduler.finish_requests(ending.request_id, status)
+        del self.requests[request], self._outputs[request]
 
     def update_weights(self, model: str, lora_id: int | None) -> bool:
         """As `pause_generation` does with `clear_cache`, and with the requests kept."""

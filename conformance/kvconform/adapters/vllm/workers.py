@@ -13,10 +13,10 @@ from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.forward_context import set_forward_context
-from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.utils import allocate_kv_cache
 
+from kvconform.adapters.stand_ins import Inert
 from kvconform.adapters.vllm import release
 from kvconform.adapters.vllm.config import with_sections
 from kvconform.adapters.vllm.model import HEAD_SIZE, HEADS, layer_name
@@ -62,15 +62,7 @@ class Tensors:
         return np.asarray(self._words[layer][pages, :, offsets, plane, -1])
 
 
-class _Inert:
-    def __getattr__(self, name: str) -> "_Inert":
-        return self
-
-    def __call__(self, *arguments: object) -> "_Inert":
-        return self
-
-
-class _Opening(_Inert):
+class _Opening(Inert):
     """The parts of a model runner that touch KV before the model runs."""
 
     encoder_cache = aux_output_connector = None
@@ -91,7 +83,7 @@ class Worker:
             role = KVConnectorRole.WORKER
             self.connector = KVConnectorFactory.create_connector(self._config, role, cache_config)
             kv_transfer_state._KV_CONNECTOR_AGENT = self.connector
-            self._runner = ActiveKVConnector(self._config, self._caches)
+            self._runner = release.runners_connector(self._config, cache_config, self._caches)
         self._failed: set[int] = set()
 
     def start_step(self, step: Any) -> set[int]:
@@ -113,7 +105,7 @@ class Worker:
         self._runner.finish_forward()
         output = self._runner.post_forward(step.finished_req_ids)
         output.invalid_block_ids |= self._failed
-        return release.runner_output([], [], output)
+        return release.with_held_transfers(self._runner, release.runner_output([], [], output))
 
     def _layers_run(self, step: Any) -> dict[str, object]:
         """Each with its attention metadata, which is empty: no kernel needs any."""
