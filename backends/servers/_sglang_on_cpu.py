@@ -5,14 +5,13 @@ import sys
 from pathlib import Path
 
 import torch
-from transformers.utils import is_torchvision_available
 
-from kvconform.adapters.stand_ins import stand_in_if_missing
+from kvconform.adapters.stand_ins import stand_in_for_torchvision, stand_in_if_missing
 
-_UNUSED = "datasets easydict openai_harmony sgl_kernel timm torchaudio torchvision"
+_UNUSED = "datasets easydict openai_harmony sgl_kernel timm torchaudio"
 
 # SGLang's own processes import this file too.
-is_torchvision_available()  # Transformers has to see first that it is missing.
+stand_in_for_torchvision()
 for package in _UNUSED.split():
     stand_in_if_missing(package)
 torch.compiler.set_stance("force_eager")  # Or the first request waits for a C++ compiler.

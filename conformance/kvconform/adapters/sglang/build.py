@@ -104,6 +104,7 @@ def _publish(page: int, caching: bool, has_states: bool, **hicache: Any) -> None
         page_size=page,
         disable_radix_cache=not caching,
         disable_overlap_schedule=True,
+        skip_tokenizer_init=True,
         mamba_strategy="extra_buffer" if has_states and caching else "no_buffer",
         mamba_track_interval=page,
         mamba_chunk=page,

@@ -23,7 +23,12 @@ class FullPool:
         return Usage(total - cached - free, cached, free)
 
     def slots(self, request: Any, start: int, stop: int) -> NDArray[np.int64]:
-        return np.asarray(self._row(request, start, stop).numpy(), np.int64)
+        table, kv = self.cache.req_to_token_pool.req_to_token, held(request)
+        return self.own_slots(table[kv.req_pool_idx, start : min(stop, kv.kv_allocated_len)])
+
+    def own_slots(self, locations: Any) -> NDArray[np.int64]:
+        """This pool's slots for these of the full pool, by which SGLang names all."""
+        return np.asarray(locations.numpy(), np.int64)
 
     def first_cached_slots(self) -> list[int]:
         """The first slot of each page that is in the tree."""
@@ -31,10 +36,6 @@ class FullPool:
 
     def _cached_slots(self) -> Any:
         return self.cache.all_values_flatten()
-
-    def _row(self, request: Any, start: int, stop: int) -> Any:
-        table, kv = self.cache.req_to_token_pool.req_to_token, held(request)
-        return table[kv.req_pool_idx, start : min(stop, kv.kv_allocated_len)]
 
     def _sizes(self) -> tuple[int, int, int]:
         """In slots: all, those that can be evicted, and the free."""
@@ -48,8 +49,8 @@ class WindowPool(FullPool):
         slots = self.allocator.translate_loc_from_full_to_swa(super()._cached_slots())
         return slots[slots > 0]
 
-    def _row(self, request: Any, start: int, stop: int) -> Any:
-        return self.allocator.translate_loc_from_full_to_swa(super()._row(request, start, stop))
+    def own_slots(self, locations: Any) -> NDArray[np.int64]:
+        return super().own_slots(self.allocator.translate_loc_from_full_to_swa(locations))
 
     def _sizes(self) -> tuple[int, int, int]:
         allocator = self.allocator.swa_attn_allocator

@@ -52,8 +52,10 @@ CORES = ("rust", "python") if hasattr(envs, _CORE) else ("python",)
 DEFAULT_CORE: str = getattr(envs, _CORE).default if hasattr(envs, _CORE) else "python"
 _HAS_CHECKPOINTS = hasattr(common, "checkpoint_kv_cache")
 CAN_BE_TIMED = _HAS_CHECKPOINTS
-# Once requests have a module of their own, the scheduler's no longer loads without torchvision.
-RUNS_HICACHE = _HAS_CHECKPOINTS and request_types is schedule_batch
+RUNS_HICACHE = _HAS_CHECKPOINTS
+_HAS_RETIRER = find_spec("sglang.srt.managers.scheduler_components.request_retirer")
+DRIVERS = ("scheduler", "batches") if _HAS_RETIRER else ("batches",)
+"""The first is the default. The stand-ins around the scheduler are written for that of 1.0.1."""
 SALT = _keyword(schedule_batch.Req, "cache_salt", "extra_key")
 ROW_WIDTH = _keyword(memory_pool.HybridReqToTokenPool, "row_width", "max_context_len")
 BATCH_OPTIONS = _if_taken(schedule_batch.ScheduleBatch.init_new, enable_overlap=False)

@@ -1,6 +1,7 @@
 """From the suite's request to SGLang's."""
 
 from array import array
+from copy import copy
 from hashlib import sha256
 from typing import Any
 from uuid import uuid4
@@ -12,6 +13,7 @@ from kvconform.adapters.sglang import release
 from kvconform.protocol import Request
 
 SAMPLING = SamplingParams(max_new_tokens=2**30, ignore_eos=True)
+SAMPLING.normalize(tokenizer=None)
 
 
 def token_array(tokens: list[int]) -> "array[int]":
@@ -25,6 +27,11 @@ def token_array(tokens: list[int]) -> "array[int]":
 def _identity(digest: bytes) -> bytes:
     """SGLang takes 32 bytes. Hashing those again would hide that it drops some of them."""
     return digest if len(digest) == sha256().digest_size else sha256(digest).digest()
+
+
+def name_of(request: Any) -> str:
+    """The suite's name for one of SGLang's requests."""
+    return str(request.rid.rpartition("#")[0])
 
 
 def translate(request: Request) -> Any:
@@ -43,7 +50,7 @@ def translate(request: Request) -> Any:
         f"{request.id}#{uuid4().hex[:8]}",
         "",
         tokens,
-        SAMPLING,
+        copy(SAMPLING),
         lora_id=None if lora is None else str(lora),
         **{release.SALT: request.scope.salt},
     )

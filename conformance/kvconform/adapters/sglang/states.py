@@ -45,20 +45,25 @@ def chunk_end(request: Any, wanted_end: int, page: int, *, on_pages: bool) -> in
 
 
 def restored(batch: Any, pool: int) -> list[Copy]:
-    """The copy that gives a request the state of its hit, or zeros."""
-    if batch.mamba_clear_indices is not None:
-        return [Copy(None, int(batch.mamba_clear_indices), 1, pool)]
-    if batch.mamba_cow_src_indices is None:
-        return []
-    return [Copy(int(batch.mamba_cow_src_indices), int(batch.mamba_cow_dst_indices), 1, pool)]
+    """The copies that give each new request the state of its hit, or zeros."""
+    cleared = _listed(batch.mamba_clear_indices)
+    hits = _listed(batch.mamba_cow_src_indices), _listed(batch.mamba_cow_dst_indices)
+    copies = [Copy(None, target, 1, pool) for target in cleared]
+    return copies + [Copy(source, target, 1, pool) for source, target in zip(*hits, strict=True)]
 
 
 def saved(batch: Any, pool: int) -> list[Copy]:
-    """The snapshot that the batch asked its kernels for."""
-    if batch.mamba_track_mask is None or not batch.mamba_track_mask:
+    """The snapshots that the batch asked its kernels for."""
+    if batch.mamba_track_mask is None:
         return []
-    source = batch.req_to_token_pool.get_mamba_indices(batch.req_pool_indices)
-    return [Copy(int(source), int(batch.mamba_track_indices), 1, pool)]
+    sources = batch.req_to_token_pool.get_mamba_indices(batch.req_pool_indices)
+    columns = map(_listed, (batch.mamba_track_mask, sources, batch.mamba_track_indices))
+    rows = zip(*columns, strict=True)
+    return [Copy(source, target, 1, pool) for is_tracked, source, target in rows if is_tracked]
+
+
+def _listed(indices: Any) -> list[int]:
+    return [] if indices is None else list(indices.reshape(-1).tolist())
 
 
 def record_decode_snapshot(batch: Any) -> None:
