@@ -1,4 +1,4 @@
-"""`--impl=mlx-lm`: its server's prompt cache and the caches of its batches, unpatched."""
+"""`--impl=mlx-lm`: its server's use of the prompt cache, and the caches of its batches."""
 
 from collections.abc import Mapping
 
@@ -21,13 +21,17 @@ _CAPABILITIES = {
     Capability.DRAFTS,
     Capability.REPLICAS,
 }
+_RESTATED = (
+    "The adapter stands in for `BatchGenerator` and `stream_generate`. It moves the rows of "
+    "batches, takes rejected drafts back, and says which tokens have been yielded."
+)
 
 
 class Implementation:
     def declare(self, options: Mapping[str, str]) -> Declaration:
         check_options("mlx-lm", options, {})
         version = mlx_lm.__version__
-        warnings = untried("mlx-lm", version, "0.32.2")
+        warnings = [*untried("mlx-lm", version, "0.32.2"), _RESTATED]
         return Declaration("mlx-lm", version, _CAPABILITIES, warnings=warnings)
 
     def create(self, setup: Setup) -> Manager:

@@ -18,9 +18,7 @@ class Stream:
     """One live request."""
 
     number: int
-    model_key: int | None
     tokens: list[int]
-    """As the prompt cache knows them."""
     prompt_length: int
     position: int
     cache: list[Any]

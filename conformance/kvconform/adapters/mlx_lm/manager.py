@@ -1,4 +1,4 @@
-"""Makes the calls on `LRUPromptCache` that the server's `ResponseGenerator` makes."""
+"""Computes the steps of each request that the server's own code has started."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -6,13 +6,13 @@ from itertools import count, pairwise
 
 import numpy as np
 from mlx_lm.models.cache import LRUPromptCache, make_prompt_cache, trim_prompt_cache
-from mlx_lm.server import _make_vision
 from numpy.typing import NDArray
 
 from kvconform import protocol
 from kvconform.adapters import layers_by_kind
 from kvconform.adapters.mlx_lm.batches import PREFILL_STEP_SIZE, Batches, Stream
 from kvconform.adapters.mlx_lm.model import Bits, Model, Step, held
+from kvconform.adapters.mlx_lm.serving import Serving
 
 _LONGEST = _MOST_REQUESTS = 2**28
 """A slot is only a name: a request's number times the first, plus a position."""
@@ -33,6 +33,7 @@ class PromptCacheDriver:
         self._prompt_cache = LRUPromptCache(max_size=setup.blocks * len(self._groups))
         self._batches, self._numbers = Batches(self._model), count()
         self._live: dict[str, Stream] = {}
+        self._servings: dict[Stream, Serving] = {}
         self._by_number: dict[int, Stream] = {}
         self._steps: dict[Stream, Step] = {}
         self._has_run = True
@@ -42,17 +43,18 @@ class PromptCacheDriver:
         return protocol.Layout(self._setup.tokens_per_block, [pool], self._groups, _TRAITS)
 
     def admit(self, request: protocol.Request) -> int:
-        model_key, tokens = request.scope.lora_id, _cache_key(request)
-        cache, rest = self._prompt_cache.fetch_nearest_cache(model_key, tokens)
+        has_drafts = bool(self._setup.max_drafts)
+        serving = Serving(request, self._model, self._prompt_cache, has_drafts=has_drafts)
+        start = serving.start()
         stream = Stream(
             next(self._numbers),
-            model_key,
-            tokens,
-            prompt_length=len(tokens),
-            position=len(tokens) - len(rest),
-            cache=cache or make_prompt_cache(self._model),
-            is_batchable=not (request.media or self._setup.max_drafts),
+            request.tokens,
+            prompt_length=len(request.tokens),
+            position=len(request.tokens) - len(start.tokens),
+            cache=start.cache or make_prompt_cache(self._model),
+            is_batchable=start.is_batched,
         )
+        self._servings[stream] = serving
         self._live[request.id] = self._by_number[stream.number] = stream
         return stream.position
 
@@ -112,7 +114,9 @@ class PromptCacheDriver:
         for stream, step in self._steps.items():
             stream.position = step.span.stop
             if stream.is_batchable and stream.position == stream.prompt_length - 1:
-                self._insert(stream, stream.tokens[:-1])  # The end of a segment.
+                self._servings[stream].end_segment(
+                    self._batches.cache_of(stream), stream.tokens[:-1]
+                )
         self._steps = {}
 
     def release(self, request: str, reason: protocol.Reason) -> None:
@@ -120,10 +124,15 @@ class PromptCacheDriver:
         if stream.drafts:
             self.accept(request, 0)
         self._batches.take_out([stream])
-        # The server drops a cancelled request from its batch, and caches one that it serves alone.
-        is_kept = reason == "finished" or not stream.is_batchable
-        if is_kept and stream.position >= stream.prompt_length:
-            self._insert(stream, self._end(stream))
+        serving = self._servings.pop(stream)
+        has_replied = stream.position >= stream.prompt_length
+        if stream.is_batchable and has_replied and reason == "finished":
+            serving.finish_in_batch(stream.cache, self._yielded(stream))
+        elif stream.is_batchable:
+            serving.cancel()
+        elif has_replied:  # It notices a client that has left only when it next has a token.
+            serving.finish_alone(self._yielded(stream)[stream.prompt_length :])
+        serving.close()
         del self._live[request], self._by_number[stream.number]
 
     def reset(self) -> None:
@@ -135,18 +144,19 @@ class PromptCacheDriver:
 
     def close(self) -> None:
         self._batches.arrange([])
+        for serving in self._servings.values():
+            serving.close()
 
     def _run(self) -> None:
         if not self._has_run:
             self._has_run = True
             self._batches.run(self._steps)
 
-    def _insert(self, stream: Stream, key: list[int]) -> None:
-        self._prompt_cache.insert_cache(stream.model_key, key, self._batches.cache_of(stream))
+    def _yielded(self, stream: Stream) -> list[int]:
+        """The prompt and every token that has been yielded, of which there is one at least.
 
-    def _end(self, stream: Stream) -> list[int]:
-        """The server's key: the prompt and every token that was yielded, of which there is one at
-        least. Only with a draft model is a token yielded before it has been computed."""
+        Only with a draft model is a token yielded before it has been computed.
+        """
         yielded = stream.tokens if self._setup.max_drafts else stream.tokens[: stream.position]
         if len(yielded) > stream.prompt_length:
             return yielded
@@ -159,13 +169,3 @@ class PromptCacheDriver:
         starts = np.flatnonzero(np.diff(numbers, prepend=-1)).tolist()
         for start, stop in pairwise([*starts, len(slots)]):
             yield self._by_number[numbers[start]], slice(start, stop)
-
-
-def _cache_key(request: protocol.Request) -> list[int]:
-    """Each item is keyed alone, as a chat template puts tokens between two images."""
-    key = list(request.tokens)
-    for item in request.media:
-        patches = [0] * len(key[item.start : item.stop])
-        vision = _make_vision(patches, urls=[repr(item.digest)], pixel_values=[], token_id=0)
-        key[item.start : item.stop] = vision.cache_key
-    return key
