@@ -63,3 +63,47 @@ def test_manager_that_forgets_the_salt_is_blamed(project):
 def test_bad_option_gives_no_verdict(project, changes, phrase):
     project.write("shelf.py", SHELF)
     run(project, APART, **changes).expect(2, phrase)
+
+
+VALID_FORMS = {
+    "offers the whole prompt": {
+        "(len(tokens) - 1) // self._block": "len(tokens) // self._block",
+        "start = (max(tracked.found) + 1) * self._block": (
+            "start = min((max(tracked.found) + 1) * self._block, len(tracked.tokens) - 1)"
+        ),
+    },
+    "has only the hooks for layer groups": {
+        "def update_state_after_alloc(": "def update_state_after_alloc_by_layer_group(",
+        "def request_finished(": "def request_finished_by_layer_group(",
+        "data.new_block_ids": "data.new_block_ids_by_layer_group[0]",
+        "def register_kv_caches(": "def register_kv_cache_layout(",
+        "kv_cache_tensor.flatten(1).view(torch.uint8)": (
+            "kv_cache_tensor.group_of_layer(1).regions[0].as_tensor()"
+        ),
+    },
+    "reads the reserved loads and the ranks": {
+        "plan = Plan()": "plan = Plan(list(scheduler_output.prefix_loads))",
+        "llm_args.model,": "llm_args.model, llm_args.pipeline_parallel_size,",
+    },
+}
+
+
+def shelf_with(edits):
+    text = SHELF
+    for old, new in edits.items():
+        assert old in text
+        text = text.replace(old, new)
+    return text
+
+
+@pytest.mark.parametrize("form", VALID_FORMS)
+def test_connector_that_is_valid_upstream_passes(project, form):
+    project.write("shelf.py", shelf_with(VALID_FORMS[form]))
+    run(project, "--clause=STORE-1", "--shard=1/3").expect(0)
+
+
+def test_connector_that_relies_on_block_hashes_fails(project):
+    """Upstream's manager V2 gives it none."""
+    saved = "range(start // self._block, stop // self._block)"
+    project.write("shelf.py", shelf_with({saved: "range(len(data.block_hashes))"}))
+    run(project, "--clause=STORE-1", "--shard=1/3").expect(1, "STORE-1")

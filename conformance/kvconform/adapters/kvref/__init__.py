@@ -42,7 +42,8 @@ def _declare_connector(given: Mapping[str, str]) -> Declaration:
     options, others = ConnectorOptions.take(given)
     check_options("kvref with a connector", others, {})
     trtllm.load_classes(options.module, options.connector)
-    return options.declare(Declaration("kvref", __version__, hosting.CAPABILITIES))
+    engine = Declaration("kvref", __version__, hosting.CAPABILITIES, warnings=[hosting.IMITATION])
+    return options.declare(engine)
 
 
 class Implementation:

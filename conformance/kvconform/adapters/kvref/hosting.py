@@ -25,6 +25,10 @@ CAPABILITIES = {
     *(Capability.TENSORS, Capability.STORE, Capability.CONNECTOR),
 }
 """What upstream allows beside a connector that takes one tensor."""
+IMITATION = (
+    "kvref imitates TensorRT-LLM's calls, from its docs and source. It has one layer group, and "
+    "asks through `get_num_new_matched_tokens`, never `reserve_prefix`."
+)
 
 
 class Host(Manager):
@@ -43,9 +47,13 @@ class Host(Manager):
     def own_connector(self, setup: protocol.Setup) -> Halves:
         """Its settings are environment variables, as upstream gives a connector no others."""
         os.environ.update({k: str(v) for k, v in self._options.settings(setup.store).items()})
-        llm_args = SimpleNamespace(
-            **dict(parse(dict(setup.llm_args))[0]), model=setup.model, tensor_parallel_size=1
-        )
+        own = {
+            # The folder's name keeps cases apart in a server that outlives them.
+            "model": f"{Path(setup.store or '').name}-{setup.model}",
+            "tensor_parallel_size": 1,
+            "pipeline_parallel_size": 1,
+        }
+        llm_args = SimpleNamespace(**dict(parse(dict(setup.llm_args))[0]) | own)
         classes = trtllm.load_classes(self._options.module, self._options.connector)
         scheduler = trtllm.Scheduler(classes[0](llm_args), lambda name: self._tokens[name])
         return scheduler, trtllm.Worker(classes[1](llm_args), scheduler.numbers)

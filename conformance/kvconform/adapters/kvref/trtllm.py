@@ -45,6 +45,7 @@ def load_classes(module: str | None, names: str) -> tuple[Any, Any]:
         KvCacheConnectorScheduler=_Base,
         KvCacheConnectorWorker=_Base,
         valid_page_slots=_valid_page_slots,
+        mpi_rank=lambda: 0,
         logger=logging.getLogger("tensorrt_llm"),
     )
     scheduler, worker = (getattr(importlib.import_module(module), n) for n in names.split(","))
@@ -71,21 +72,31 @@ class Scheduler(connectors.KvCacheConnectorScheduler):
         self._tokens_told[request.request_id] = 0
         told = self._requests[request.request_id] = self._translate(request)
         found, is_async = self._theirs.get_num_new_matched_tokens(told, num_computed_tokens)
-        return found, is_async
+        # Upstream shortens an offer of the whole prompt, as the last token has to be computed.
+        taken = min(found, len(request.tokens) - 1 - num_computed_tokens)
+        return taken, is_async and taken > 0
 
     def update_state_after_alloc(self, request: RequestInfo, block_ids: Tables) -> None:
-        self._theirs.update_state_after_alloc(self._translate(request), block_ids[0])
+        self._tell_of_pages("update_state_after_alloc", request, block_ids)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Any:
         output = SimpleNamespace(
             new_requests=list(map(self._data, scheduler_output.new_requests)),
             cached_requests=list(map(self._data, scheduler_output.cached_requests)),
             attention_dp_rank=None,
+            prefix_loads=[],  # Only `reserve_prefix`, which is not called, leads to these.
         )
         return self._theirs.build_connector_meta(output)
 
     def request_finished(self, request: RequestInfo, cache_block_ids: Tables) -> bool:
-        return bool(self._theirs.request_finished(self._translate(request), cache_block_ids[0]))
+        return bool(self._tell_of_pages("request_finished", request, cache_block_ids))
+
+    def _tell_of_pages(self, hook: str, request: RequestInfo, tables: Tables) -> Any:
+        """A connector has either form of the hook: for each layer group, or for the only one."""
+        by_group = getattr(self._theirs, f"{hook}_by_layer_group", None)
+        if by_group:
+            return by_group(self._translate(request), tables)
+        return getattr(self._theirs, hook)(self._translate(request), tables[0])
 
     def _translate(self, request: RequestInfo) -> Any:
         number, media = self.numbers[request.request_id], request.media
@@ -111,7 +122,7 @@ class Scheduler(connectors.KvCacheConnectorScheduler):
             new_block_ids_by_layer_group=data.new_block_ids,
             computed_position=data.computed_position,
             num_scheduled_tokens=len(data.scheduled),
-            block_hashes=[digest % 2**64 for digest in data.block_hashes],
+            block_hashes=[],  # As under upstream's manager V2.
             priorities=None,
             cache_salt=self._requests[name].cache_salt,
         )
@@ -124,10 +135,12 @@ class Worker(connectors.KvCacheConnectorWorker):
         self._theirs, self._numbers = theirs, numbers
 
     def register_kv_cache_layout(self, layout: KvCacheLayout) -> None:
-        """Upstream's one pool is `[page, layer, key or value, the rest]`."""
-        assert layout.storage
-        pages = layout.storage.rows(0).view(layout.storage.kv(0).dtype)
-        self._theirs.register_kv_caches(pages.unflatten(1, (len(layout.layers), 2, -1)))  # type: ignore[no-untyped-call]
+        from kvconform.adapters.kvref.trtllm_layout import Layout
+
+        if hasattr(self._theirs, "register_kv_cache_layout"):
+            self._theirs.register_kv_cache_layout(Layout(layout))
+        else:
+            self._theirs.register_kv_caches(Layout(layout).as_single_pool_tensor())
         self._after_forward = self._theirs.register_forward_pass_callable()
 
     def bind_connector_meta(self, metadata: Any) -> None:
