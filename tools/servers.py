@@ -83,7 +83,9 @@ PROGRAMS = {
         f"llama-server --offline --no-webui --host {HOST} --port {{port}} -m canary/model.gguf"
         " --threads 1",
         {
-            "llama": Setting("llama", _LLAMA_ADAPTERS),
+            "llama": Setting("llama"),
+            # Its cache in host memory mixes adapters up, in a random load only now and then.
+            "lora": Setting("llama", f"{_LLAMA_ADAPTERS} --cache-ram 0", _SMALL),
             "gemma3": Setting("gemma3", options=_SMALL),
             "lfm2": Setting("lfm2", options=_SMALL),
             "mamba": Setting("mamba", options=_SMALL),

@@ -110,6 +110,7 @@ FAULTS = {
     "salts_share_nothing": ("SERVE-6", ignore_salts),
     "salts_share_nothing_after_other_prompts": ("SERVE-6", ignore_salts),
     "adapters_share_nothing": ("SERVE-6", ignore_adapters),
+    "adapters_share_nothing_once_the_second_is_in_use": ("SERVE-6", ignore_adapters),
     "adapters_share_nothing_after_other_prompts": ("SERVE-6", ignore_adapters),
     "replies_outgrow_the_pool": ("SERVE-2", end_preempted_requests),
     "many_requests_are_aborted": ("SERVE-3", leak_aborted_requests),

@@ -210,6 +210,16 @@ def adapters_share_nothing_after_other_prompts(server: Server) -> Requests:
         yield _ask(f"again-on-{adapter}", prompt, adapter=adapter)
 
 
+@story("SERVE-6", needs=["lora"])
+def adapters_share_nothing_once_the_second_is_in_use(server: Server) -> Requests:
+    """A server may forget its cache only when the adapter changes, and a lower tier not at all."""
+    prompt = asking("a", 100)
+    yield _ask("first", prompt, adapter=1)
+    for number in range(6):
+        yield _ask(f"other{number}", asking(f"b{number}", 20), adapter=2)
+    yield _ask("again", prompt, adapter=2)
+
+
 @story("SERVE-6", needs=["cache_salt"])
 def salts_share_nothing_after_other_prompts(server: Server) -> Requests:
     prompt = asking("a", 200)
