@@ -53,7 +53,9 @@ CONNECTOR_DEPENDENCIES = """
     aiofile aiofiles blake3 cryptography httpx ninja numba nvtx opentelemetry-api opentelemetry-sdk
     opentelemetry-exporter-prometheus redis setproctitle sortedcontainers uvicorn
 """
-LMCACHE = "lmcache==0.5.6"
+LMCACHE = "lmcache==0.5.7.post1"
+VLLM_FOR_LMCACHE = "vllm==0.33.0"
+"""From vLLM 0.35.0 on, neither LMCache's connector nor vLLM's copy of it can be imported."""
 NO_USAGE_REPORTS = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
 
 SERVERS_FROM_CONDA = {
@@ -159,11 +161,8 @@ def backends(session: nox.Session) -> None:
         for name, option in engine.options.items():
             own = [f"--impl-option={option}", *[shard_of(24)] * is_brief]
             gate(session, python, engine, f"baseline-{name}.json", [*own, *arguments])
-        # Each script shows a bug with the engine's calls alone, and fails once the bug is gone.
-        folder = engine.folder
-        for script in sorted(folder.glob("_all.py")) or sorted(folder.glob("[!_]*.py")):
-            session.run(python, script, env=NO_USAGE_REPORTS)
-        for test in ROOT.glob(f"tests/backends/test_{folder.name}.py"):
+        session.run(python, ROOT / "tools/bugs.py", engine.folder, env=NO_USAGE_REPORTS)
+        for test in ROOT.glob(f"tests/backends/test_{engine.package.replace('-', '_')}.py"):
             session.run(python, "-m", "pytest", "-q", test, env=NO_USAGE_REPORTS)
 
 
@@ -224,12 +223,14 @@ def connectors(session: nox.Session) -> None:
     if not shutil.which("redis-server"):
         redis = conda_programs(session, "redis", "redis-server")
         variables["PATH"] = f"{os.environ['PATH']}{os.pathsep}{redis}"
+    python, older = environment.python, environment.install_apart(VLLM_FOR_LMCACHE)
     with session.chdir(session.invoked_from):
-        session.run(
-            environment.python, ROOT / "tools/connectors.py", *session.posargs, env=variables
-        )
-        for script in [] if session.posargs else sorted(ROOT.glob("backends/connectors/[!_]*.py")):
-            session.run(environment.python, script, env=variables)
+        arguments = [*session.posargs, f"--vllm-for-lmcache={older}"]
+        session.run(python, ROOT / "tools/connectors.py", *arguments, env=variables)
+    folder = ROOT / "backends/connectors"
+    for script in [] if session.posargs else sorted(folder.glob("[!_]*.py")):
+        path = {"PYTHONPATH": str(older)} if script.name.startswith("lmcache") else {}
+        session.run(python, ROOT / "tools/bugs.py", folder, script.name, env=variables | path)
 
 
 @nox.session
@@ -241,13 +242,16 @@ def servers(session: nox.Session) -> None:
         session.error(f"No server is called {unknown[0]!r}. There is: {', '.join(known)}.")
     python = project_environment(session).python
     for name in names or known:
+        variables: dict[str, str] = {}
         if name in SERVERS_FROM_CONDA:
             programs = conda_programs(session, name, SERVERS_FROM_CONDA[name])
         else:
-            programs = server_environment(session, name).python.parent
+            programs, variables = server_environment(session, name)
         arguments = session.posargs[len(names) :]
         with session.chdir(session.invoked_from):
-            session.run(python, ROOT / "tools/servers.py", name, programs, *arguments)
+            session.run(
+                python, ROOT / "tools/servers.py", name, programs, *arguments, env=variables
+            )
 
 
 def conda_programs(session: nox.Session, name: str, package: str) -> Path:
@@ -324,12 +328,16 @@ def backend_environment(session: nox.Session, *names: str) -> "Environment":
     return environment
 
 
-def server_environment(session: nox.Session, name: str) -> "Environment":
-    environment, server = backend_environment(session, name), ENGINES[name].server or {}
+def server_environment(session: nox.Session, name: str) -> tuple[Path, dict[str, str]]:
+    """The folder of its programs, and the variables with which they find the server's release."""
+    environment, engine = backend_environment(session, name), ENGINES[name]
+    server = engine.server or {}
     environment.install("-e", str(ROOT), *server["dependencies"].split())
-    if "bare" in server:
-        environment.install("--no-deps", *server["bare"].split())
-    return environment
+    variables = {}
+    if "version" in server:
+        release = environment.install_apart(f"{engine.package}=={server['version']}")
+        variables["PYTHONPATH"] = str(release)
+    return environment.python.parent, variables
 
 
 def project_environment(session: nox.Session, extra: str | None = None) -> "Environment":

@@ -20,16 +20,20 @@ CHUNK = 4
 Options = dict[str, str]
 
 
-@contextmanager
-def lmcache(back_end: dict[str, object], folder: str) -> Iterator[Options]:
-    """Its memory is only a buffer, so every hit comes from the back end, as after a restart."""
+def lmcache_server(folder: str, *more: str) -> AbstractContextManager[int]:
     flags = f"""
         -m lmcache.v1.multiprocess.server --host={HOST} --port={{port}} --chunk-size={CHUNK}
         --supported-transfer-mode=auto --l1-size-gb=0.25 --no-l1-use-lazy --eviction-policy=LRU
-        --l2-store-policy=skip_l1 --separate-object-groups --disable-observability
+        --separate-object-groups --disable-observability
     """
-    command = [sys.executable, *flags.split(), f"--l2-adapter={json.dumps(back_end)}"]
-    with server(command, folder) as port:
+    return server([sys.executable, *flags.split(), *more], folder)
+
+
+@contextmanager
+def lmcache(back_end: dict[str, object], folder: str) -> Iterator[Options]:
+    """Its memory is only a buffer, so every hit comes from the back end, as after a restart."""
+    flags = "--l2-store-policy=skip_l1", f"--l2-adapter={json.dumps(back_end)}"
+    with lmcache_server(folder, *flags) as port:
         # On a GPU the server moves the KV itself. On a CPU that has to be asked for.
         extra = {"host": f"tcp://{HOST}", "port": port, "mp_transfer_mode": "lmcache_driven"}
         yield {"extra": json.dumps({f"lmcache.mp.{key}": value for key, value in extra.items()})}
@@ -49,6 +53,14 @@ def lmcache_on_redis(folder: str) -> Iterator[Options]:
         back_end = {"type": "resp", "host": HOST, "port": port, "num_workers": 2}
         with lmcache(back_end, folder) as options:
             yield options | {"entries": f"redis://{HOST}:{port}"}
+
+
+@contextmanager
+def lmcache_for_trtllm(folder: str) -> Iterator[Options]:
+    """In memory alone. This connector asks once, and so misses what a back end has yet to fetch."""
+    with lmcache_server(folder) as port:
+        variables = {"LMCACHE_SERVER_URL": f"tcp://{HOST}:{port}", "LMCACHE_MQ_TIMEOUT": 10}
+        yield {"extra": json.dumps(variables)}
 
 
 @dataclass(frozen=True)
@@ -73,6 +85,12 @@ _LMCACHE = {
     # On a CPU it moves a view of each Mamba tensor to shared memory, and not the tensor.
     "without": "recurrent",
 }
+_LMCACHE_FOR_TRTLLM = {
+    "connector": "Scheduler,Worker",
+    "module": "_lmcache_for_trtllm",
+    # It sends every page of a request, and the server refuses any but whole chunks.
+    "blocks": str(CHUNK),
+}
 _FILES = {
     "extra": json.dumps(_FILE_TIER),
     "shared": "yes",
@@ -90,12 +108,17 @@ RUNS = {
     # With one worker, no other case's entries are damaged.
     "lmcache-files": Run("vllm", _LMCACHE, lmcache_on_files, ["-n1"]),
     "lmcache-redis": Run("vllm", _LMCACHE, lmcache_on_redis, ["-n1"]),
+    "lmcache-trtllm": Run("kvref", _LMCACHE_FOR_TRTLLM, lmcache_for_trtllm, ["-n1"]),
     "hicache": Run("sglang", {"connector": "HiCache"}),
 }
 
 
-def gate(name: str, arguments: list[str]) -> int:
+def gate(name: str, arguments: list[str], vllm_for_lmcache: str) -> int:
     run, baseline = RUNS[name], FOLDER / f"{name}.json"
+    path = [str(FOLDER), os.environ.get("PYTHONPATH", "")]
+    if run.options is _LMCACHE:
+        path.append(vllm_for_lmcache)
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, path))}
     with (
         TemporaryDirectory() as folder,
         run.servers(folder) if run.servers else nullcontext({}) as addresses,
@@ -104,7 +127,9 @@ def gate(name: str, arguments: list[str]) -> int:
         command = [sys.executable, "-m", "kvconform", "run", f"--impl={run.impl}", *options]
         command += [f"--baseline={baseline}", *run.flags, *arguments]
         is_updating = "--update-baseline" in arguments
-        status = subprocess.call(command + [f"--report={folder}/report"] * is_updating)
+        status = subprocess.call(
+            command + [f"--report={folder}/report"] * is_updating, env=variables
+        )
         if is_updating and not status:
             results.record(baseline, Path(folder, "report"))
     return status
@@ -115,6 +140,7 @@ def main() -> int:
         description=__doc__, epilog="Other arguments, as --flag=VALUE, go to `kvconform run`."
     )
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of: {', '.join(RUNS)}")
+    parser.add_argument("--vllm-for-lmcache", default="", help="a folder with a release it takes")
     arguments, more = parser.parse_known_args()
     if unknown := set(arguments.names) - RUNS.keys():
         parser.error(f"no run is called {min(unknown)!r}")
@@ -122,7 +148,7 @@ def main() -> int:
     os.environ.setdefault("LMCACHE_LOG_LEVEL", "WARNING")
     # SGLang compiles its hash function with the `ninja` that is beside this interpreter.
     os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
-    return max(gate(name, more) for name in arguments.names or RUNS)
+    return max(gate(name, more, arguments.vllm_for_lmcache) for name in arguments.names or RUNS)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,12 @@
 """docs/results.md, and its summary in the README, from the files and pages of backends/."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.version import Version
 
+from bugs import Bug, bugs_in
 from kvconform.gate.baseline import read_baseline
 from kvconform.spec import CLAUSES
 from kvconform.spec.clause import MANAGER_PROFILES, SERVER_PROFILES
@@ -30,11 +29,6 @@ _FORMS = {
     "cut_short": "{}\u00a0…",
     "unsupported": "{}\u00a0○",
 }
-_BUG_ROW = re.compile(
-    r"^\| \[?`(?P<script>\w+\.py)`.* \| (?P<wrong_kv>Yes|No) \| (?P<report>[^|]+) "
-    r"\| (?P<state>Present|Fixed) in [^|]+ \((ran|read)\) \|$",
-    re.MULTILINE,
-)
 
 
 def page() -> str:
@@ -68,18 +62,8 @@ def summary() -> str:
     return f"{_bug_counts()}\n{_newest_releases()}"
 
 
-@dataclass(frozen=True)
-class Bug:
-    """A row of a page's table of bugs, whose columns backends/README.md describes."""
-
-    script: str
-    gives_wrong_kv: bool
-    is_new: bool
-    is_present: bool
-
-
 def _bug_counts() -> str:
-    by_folder = {folder: _bugs(folder) for folder in [*_engines(), BACKENDS / "connectors"]}
+    by_folder = {folder: bugs_in(folder) for folder in [*_engines(), BACKENDS / "connectors"]}
     rows = [["", "Bugs", "Wrong KV", "No earlier report found", "Still present", "All three"]]
     for folder, bugs in by_folder.items():
         rows.append([_link(folder, ""), *_counts(bugs)])
@@ -103,27 +87,6 @@ def _counts(bugs: Sequence[Bug]) -> list[str]:
         sum(bug.gives_wrong_kv and bug.is_new and bug.is_present for bug in bugs),
     ]
     return [str(count) for count in counts]
-
-
-def _bugs(folder: Path) -> list[Bug]:
-    readme = folder / "README.md"
-    bugs = [
-        Bug(
-            script=row["script"],
-            gives_wrong_kv=row["wrong_kv"] == "Yes",
-            is_new=row["report"] == "None found",
-            is_present=row["state"] == "Present",
-        )
-        for row in _BUG_ROW.finditer(readme.read_text(encoding="utf-8"))
-    ]
-    listed = sorted(bug.script for bug in bugs)
-    scripts = sorted(script.name for script in folder.glob("[!_]*.py"))
-    if listed != scripts:
-        raise SystemExit(
-            f"{readme} needs one row for each of {scripts}, and has well-formed rows for {listed}. "
-            "backends/README.md describes the columns."
-        )
-    return bugs
 
 
 def _newest_releases() -> str:

@@ -14,4 +14,4 @@ def test_every_registered_connector_is_run_or_has_a_reason():
 
 def test_every_tried_release_but_the_pinned_one_has_a_baseline_of_its_own():
     baselines = (Path(__file__).parents[2] / "backends/vllm/releases").glob("*.json")
-    assert sorted(["0.33.0", *(baseline.stem for baseline in baselines)]) == sorted(TRIED)
+    assert sorted(["0.36.0", *(baseline.stem for baseline in baselines)]) == sorted(TRIED)
