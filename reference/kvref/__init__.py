@@ -18,7 +18,14 @@ if TYPE_CHECKING:
     from kvref.events import Removed, Stored
     from kvref.fast_path import KVCacheManager, StepArrays
     from kvref.keys import Media, ReuseScope
-    from kvref.layers import Compressed, FullAttention, Layer, Recurrent, SlidingWindow
+    from kvref.layers import (
+        Compressed,
+        FullAttention,
+        Layer,
+        Recurrent,
+        SlidingWindow,
+        UncachedWindow,
+    )
     from kvref.manager import PlainManager
     from kvref.notices import Notice
     from kvref.pages import Copy, Usage
@@ -51,6 +58,7 @@ __all__ = [
     "Step",
     "StepArrays",
     "Stored",
+    "UncachedWindow",
     "UnknownRequestError",
     "Usage",
 ]

@@ -16,7 +16,7 @@ from kvref.duplicates import Twins
 from kvref.errors import RequestTooLongError
 from kvref.events import EventLog
 from kvref.group import Group, blocks_for
-from kvref.keys import Media, MediaSymbols, ReuseScope, TokenArray, encode
+from kvref.keys import Media, MediaSymbols, ReuseScope, TokenArray, encode, root_of
 from kvref.matching import Match, Matcher
 from kvref.pages import NO_PAGE, Pages
 from kvref.request import Request
@@ -38,27 +38,32 @@ class PrefixCache:
 
     def __init__(self, groups: Sequence[Group], config: KvCacheConfig) -> None:
         self._groups = groups
+        self._cached = cached = [group for group in groups if group.kind.is_cached]
+        """The groups that the tree has. They are the first rows of each table."""
         self._tokens_per_block = config.tokens_per_block
         capacity = config.event_buffer_max_size
-        self.events = EventLog(groups, capacity) if capacity else None
+        self.events = EventLog(cached, capacity) if capacity else None
         on_remove = self.events.removed if self.events else None
-        self._tree = PrefixTree(groups, on_remove)
+        self._tree = PrefixTree(cached, on_remove)
         self._twins = Twins(groups)
-        self._matcher = Matcher(groups, config.enable_partial_reuse, config.copy_on_partial_reuse)
+        partial = config.enable_partial_reuse and len(cached) == len(groups)
+        self._matcher = Matcher(cached, partial, config.copy_on_partial_reuse)
         # Each piece of media takes at least one token, so no more pieces than this can be cached.
         most_tokens = max(group.pool.total for group in groups) * config.tokens_per_block
         self.symbols = MediaSymbols(most_tokens)
 
-    def probe(self, scope: ReuseScope, tokens: TokenArray, media: Iterable[Media]) -> int:
+    def probe(
+        self, scope: ReuseScope, tokens: TokenArray, media: Iterable[Media], lookahead: int
+    ) -> int:
         """Return how many leading tokens are reusable now, without locking any page."""
         symbols = self.symbols.find(tokens, media) if media else {}
-        key = encode(tokens, len(tokens), symbols)
-        path = self._tree.path(scope, key)
+        key = encode(tokens, len(tokens), symbols, lookahead)
+        path = self._tree.path(root_of(scope, tokens, symbols, lookahead), key)
         return self._matcher.match(path, key).length
 
     def pages(self, group: Group) -> Iterator[tuple[int, int]]:
         """Yield each cached page of the group, with the number of tokens that it is cached for."""
-        return self._tree.pages(group)
+        return self._tree.pages(group) if group.kind.is_cached else iter(())
 
     def check_fits(self, request: Request) -> None:
         """Raise if the request could not finish its prompt even with every pool to itself."""
@@ -82,7 +87,7 @@ class PrefixCache:
         those in the tree. The hit is shorter than that if a window or a state is missing there.
         """
         key = request.key(len(request.tokens) - 1)
-        path = self._tree.path(request.scope, key)
+        path = self._tree.path(request.root, key)
         hit = self._matcher.match(path, key)
         branch = sum(matched for _, matched in path) * self._tokens_per_block
 
@@ -167,6 +172,8 @@ class PrefixCache:
         With `copy_tail`, the tree gets a copy of a partly filled last block, if there is room for
         one. The request can then go on writing to its own page without spoiling the cached one.
         """
+        if len(self._cached) < len(self._groups):
+            end -= end % self._tokens_per_block  # No hit may end inside a block.
         table = request.table.up_to(end)
         known_blocks, old_tail_tokens = divmod(request.committed, self._tokens_per_block)
         if old_tail_tokens:
@@ -209,7 +216,7 @@ class PrefixCache:
         stored = self._stored(request)
         if request.committed == 0 or stored.length != request.committed:
             return None
-        return CommittedBlockRecord(self._tree, self._groups, stored)
+        return CommittedBlockRecord(self._tree, self._cached, stored)
 
     def clear(self) -> None:
         """Forget every cached prefix. A page that a request holds is freed when it is unlocked."""
@@ -219,8 +226,8 @@ class PrefixCache:
     def _stored(self, request: Request) -> Match:
         """Return the longest hit on the request's committed tokens, with partial reuse allowed."""
         key = request.key(request.committed)
-        path = self._tree.path(request.scope, key)
-        return Matcher(self._groups).match(path, key)
+        path = self._tree.path(request.root, key)
+        return Matcher(self._cached).match(path, key)
 
     def _insert(self, request: Request, length: int, table: Pages, known: int = 0) -> None:
         """Offer the tree the pages in `table`, for the request's first `length` tokens.
@@ -228,6 +235,7 @@ class PrefixCache:
         The first `known` blocks were offered before, and are skipped if a node ends with them.
         A request that holds duplicates of cached pages skips nothing, as they may merge by now.
         """
+        table = table[: len(self._cached)]
         after = None
         if known and request not in self._twins.awaited:
             after = self._tree.node_ending_with(table[:, known - 1])
@@ -237,7 +245,7 @@ class PrefixCache:
             self.events.storing(request, length, table, first) if self.events else nullcontext()
         )
         with announcing:
-            duplicates = self._tree.insert(request.scope, key, table[:, first:], after)
+            duplicates = self._tree.insert(request.root, key, table[:, first:], after)
         self._twins.wait(request, duplicates)
 
     def _merge_idle_duplicates(self, unlocked: Pages) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvref.layers import Kind
-from kvref.pages import PagePool, Pages
+from kvref.pages import PagePool, Pages, PhysicalBlocks
 
 
 def blocks_for(tokens: int, tokens_per_block: int) -> int:
@@ -30,6 +30,9 @@ class Group:
     """The indices of the model's layers that are in the group."""
     tokens_per_block: int
     pool: PagePool
+    page_bytes: int
+    kernel_blocks: int
+    """Into how many blocks a page divides for the layers' kernels, which may take smaller ones."""
 
     @cached_property
     def slots_per_page(self) -> int:
@@ -61,6 +64,13 @@ class Group:
         # This is `np.tile(self.slot_in_page, len(pages))`, without the overhead of that function.
         slots += self.slot_in_page[None].repeat(len(pages), axis=0).ravel()
         return slots
+
+    def for_kernels(self, physical: PhysicalBlocks) -> PhysicalBlocks:
+        """Return a table of physical blocks, along its last axis, as one of the kernels' blocks."""
+        if self.kernel_blocks == 1:
+            return physical
+        parts = physical[..., None] * self.kernel_blocks + np.arange(self.kernel_blocks)
+        return parts.reshape(*physical.shape[:-1], -1).astype(np.int32)
 
     def stale(self, position: int) -> range:
         """Return the blocks that no token from `position` on will read."""

@@ -134,6 +134,17 @@ def encode(tokens: TokenArray, stop: int, symbols: Mapping[int, int], start: int
     return key.cast("B")
 
 
+Root = tuple[ReuseScope, bytes]
+"""What all the prefixes in one tree have in common: a scope, and any tokens before their keys."""
+
+
+def root_of(
+    scope: ReuseScope, tokens: TokenArray, symbols: Mapping[int, int], lookahead: int
+) -> Root:
+    """Beside a draft model each position is keyed by the next token, which leaves out the first."""
+    return scope, bytes(encode(tokens, lookahead, symbols)) if lookahead else b""
+
+
 class MediaSymbols:
     """Gives each piece of media a number, its *symbol*, which the prefix tree compares as a token.
 

@@ -3,7 +3,7 @@
 Matching, freeing and committing all follow from that rule.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from kvref.arguments import integer
@@ -31,6 +31,9 @@ class Kind:
     A hit can then end only at exactly the state's position, and a step writes only the page of its
     last token.
     """
+
+    is_cached: ClassVar[bool] = True
+    """Whether its pages enter the prefix tree, and a hit needs them."""
 
     def unread(self, position: int) -> range:
         """Return the earlier positions that no token from `position` on will read."""
@@ -85,6 +88,16 @@ class SlidingWindow(Kind):
 
 
 @dataclass(frozen=True)
+class UncachedWindow(SlidingWindow):
+    """A window that begins afresh at a request's hit, such as the state of a compressor.
+
+    A model that has one is hit only on block boundaries.
+    """
+
+    is_cached = False
+
+
+@dataclass(frozen=True)
 class Recurrent(Kind):
     """Reads the state after the previous token. A step stores the state after its last token."""
 
@@ -109,6 +122,11 @@ class Layer:
     head_dim: int = 64
     planes: int = 2
     """How many tensors a slot has: 2 for keys and values, 1 for keys alone or for a state."""
+    # The folder store's names come from the `repr`, which these would change for every model.
+    tokens_per_block: int | None = field(default=None, repr=False)
+    """The smaller blocks that its kernel takes, if any. Each page is then a run of such blocks."""
+    is_draft: bool = field(default=False, repr=False)
+    """Whether it is a draft model's, whose KV at a position depends on the next token too."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.kind, Kind):
@@ -116,6 +134,8 @@ class Layer:
         _keep_as_integers(self, "heads", "head_dim", "planes")
         if min(self.heads, self.head_dim, self.planes) < 1:
             raise InvalidSetupError(f"heads, head_dim and planes must be at least 1: {self}")
+        if self.tokens_per_block is not None:
+            _keep_as_integers(self, "tokens_per_block")
 
     @property
     def elements_per_slot(self) -> int:

@@ -142,6 +142,15 @@ class Lifecycle:
         for request in restarted:
             self._restart(request)
 
+    def set_time(self, now: float) -> set[RequestId]:
+        """Give up what is overdue, and return the live requests that begin again."""
+        if self.link is None:
+            return set()
+        self.link.cancel_overdue(now)
+        restarted = self._restart_failed_loads(self.link)
+        self._free_leavers()
+        return restarted & self.live.keys()
+
     def begin_step(self, granted: dict[Request, range]) -> dict[RequestId, range]:
         """Tell the connector of a step. Returns its grants, less those whose load has failed."""
         failed: set[RequestId] = set()
@@ -173,7 +182,8 @@ class Lifecycle:
 
     def _look_up(self, request: Request) -> None:
         branch = self.cache.look_up(request)
-        request.commit_points = self.policy.commit_points(request.prompt_length, branch)
+        end = request.prompt_length - request.lookahead
+        request.commit_points = self.policy.commit_points(end, branch)
         self.stats.looked_up(request)
 
     def _prepare_load(self, request: Request) -> bool:
@@ -213,7 +223,7 @@ class Lifecycle:
 
     def _commit(self, request: Request, *, closing: bool) -> None:
         """Make reusable what the policy wants. `closing` is for a request that ends or forks."""
-        end = self.policy.commit_end(request, closing=closing)
+        end = min(self.policy.commit_end(request, closing=closing), request.keyed)
         if end > request.committed:
             will_write_more = not (request.prefill_only and end == request.prompt_length)
             self.cache.commit(request, end, copy_tail=self.policy.min_snapshot and will_write_more)

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -58,6 +59,7 @@ class PlainManager:
         rank: tuple[int, int] | None = None,
         connector: Halves | None = None,
         allgather: Allgather | None = None,
+        transfer_timeout: float | None = None,
         on_notice: Callable[[Notice], None] = log,
     ) -> None:
         """With `tensors=False` the manager only keeps the books, and never imports torch.
@@ -69,6 +71,8 @@ class PlainManager:
 
         Tensor-parallel ranks pass their collective as `allgather`, and all make the same calls,
         beginning with this one. `rank`, as `(index, count)`, is checked against it.
+
+        With a `transfer_timeout`, in seconds, `set_time` gives up older offers and transfers.
         """
         layers = checked_layers(layers)
         model = checked_model(model)
@@ -78,7 +82,9 @@ class PlainManager:
 
         ranks = Ranks(rank, allgather)
         ranks.require_same(common_to_ranks(self.llm_args, layers))
-        ranks.require_same({"having a connector": halves is not None})
+        ranks.require_same({"having a connector": halves is not None, "timeout": transfer_timeout})
+        if halves and not all(layer.kind.is_cached for layer in layers):
+            raise InvalidSetupError("a model with an UncachedWindow takes no connector")
         self._lora_names = LoraNames(lora_name, ranks.engine_id)
 
         self._copies: list[Copy] = []
@@ -94,7 +100,8 @@ class PlainManager:
             self.groups = make_groups(config, layers, None, ranks, self._copies)
 
         layout = KvCacheLayout(model, layers, self.groups, self._storage, ranks.rank)
-        link = ConnectorLink(halves, layout, ranks) if halves else None
+        link = ConnectorLink(halves, layout, ranks, transfer_timeout) if halves else None
+        self._lookahead = int(any(layer.is_draft for layer in layers))
         self._lifecycle = Lifecycle(self.groups, config, link, on_notice)
         self._cache = self._lifecycle.cache
         self._live = self._lifecycle.live
@@ -115,7 +122,8 @@ class PlainManager:
         self, scope: ReuseScope | None, tokens: Tokens, media: Iterable[Media] = ()
     ) -> int:
         """How many of these tokens are reusable now. Holds nothing and changes nothing."""
-        return self._cache.probe(checked_scope(scope), token_array(tokens), checked_media(media))
+        lookup = checked_scope(scope), token_array(tokens), checked_media(media)
+        return self._cache.probe(*lookup, self._lookahead)
 
     def probe_prefix_match_length(
         self, tokens: Tokens, lora_task_id: int | None = None, cache_salt: str | None = None
@@ -163,6 +171,7 @@ class PlainManager:
             prefill_only=prefill_only,
             max_length=self.llm_args.max_seq_len or sys.maxsize,
             priority=integer_below("a priority", priority, 101),
+            lookahead=self._lookahead,
         )
         request.check_length(len(prompt))
         self._cache.check_fits(request)
@@ -237,6 +246,8 @@ class PlainManager:
         request.check_can_generate(0)
         if request.history < len(request.tokens):
             raise InvalidRequestError(f"request {request_id!r} has tokens left to compute")
+        if self._lookahead:
+            raise InvalidRequestError("forks cannot share a draft model's entry for the next token")
         self._lifecycle.fork(request, child_id)
 
     def propose(self, request_id: RequestId, drafts: Tokens) -> None:
@@ -310,6 +321,15 @@ class PlainManager:
             request.move_to(shared_scope)
         self._lifecycle.clear()
 
+    def set_time(self, seconds: float) -> set[RequestId]:
+        """Tell the time between two steps, on any clock that never goes back and all ranks share.
+
+        Offers and transfers that are older than `transfer_timeout` are cancelled. Returns the live
+        requests that begin again for that, as after a failed load.
+        """
+        instance("a time", seconds, Real)
+        return self._lifecycle.set_time(seconds)
+
     def record_committed_blocks(self, request_id: RequestId) -> CommittedBlockRecord | None:
         """A record of what the request has committed, as `per_conversation` makes for each turn."""
         return self._cache.record(self._request_for_call(request_id))
@@ -352,7 +372,7 @@ class PlainManager:
         for row, grant in zip(table, grants, strict=True):
             pages = grant.request.table.up_to(grant.stop)[chosen.index]
             row[: len(pages)] = np.maximum(chosen.pool.physical[pages], 0)
-        return self.storage.upload(table)
+        return self.storage.upload(chosen.for_kernels(table))
 
     def slot_mapping(self, step: Step, group: int = 0) -> "torch.Tensor":
         """On the device, the int64 slot of each token of the step, request after request."""

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from kvref.errors import InvalidRequestError, RequestTooLongError
-from kvref.keys import Media, ReuseScope, SharedScope, TokenArray, block_hash, encode
+from kvref.keys import Media, ReuseScope, Root, SharedScope, TokenArray, block_hash, encode, root_of
 from kvref.table import BlockTable
 
 RequestId = Hashable
@@ -33,6 +33,8 @@ class Request:
     max_length: int
     priority: int
     """From 0 to 100. The pages of requests with a lower priority are evicted first."""
+    lookahead: int = 0
+    """On how many later tokens a position's KV depends: 1 beside a draft model, or else 0."""
     table: BlockTable = field(init=False)
     symbols: dict[int, int] = field(default_factory=dict)
     """For each position at which media begins, the number that stands for it in the prefix tree."""
@@ -69,6 +71,16 @@ class Request:
         """How many tokens have their KV and can no longer be rewound."""
         return min(self.history, len(self.tokens) - self.drafts)
 
+    @property
+    def keyed(self) -> int:
+        """For how many positions all the tokens are known on which their KV depends."""
+        return len(self.tokens) - self.drafts - self.lookahead
+
+    @property
+    def root(self) -> Root:
+        """Names the prefix tree in which the request's keys lie."""
+        return root_of(self.scope, self.tokens, self.symbols, self.lookahead)
+
     def check_is_between_steps(self) -> None:
         if self.reserved > self.history:
             raise InvalidRequestError(f"request {self.id!r} has a step or a load under way")
@@ -92,17 +104,18 @@ class Request:
         """Return the chained hashes of the first `length` tokens, from block `first` on.
 
         Blocks have `size` tokens, and the last may be partly filled. The hashes of whole blocks
-        are remembered, so `length` must not reach into drafts.
+        are remembered, so `length` must not exceed `keyed`.
         """
         hashes = self._hashes
         whole_blocks = length // size
         hashed_blocks = min(len(hashes), whole_blocks)
         tail_hash = []
         for start in range(hashed_blocks * size, length, size):
-            tokens = self.tokens[start : min(start + size, length)]
+            stop = min(start + size, length)
+            tokens = self.tokens[start : stop + self.lookahead]
             parent = hashes[start // size - 1] if start else self.shared_scope
             digest = block_hash(parent, tokens, start, self.media)
-            if len(tokens) == size:
+            if stop - start == size:
                 hashes.append(digest)
             else:
                 tail_hash.append(digest)
@@ -114,5 +127,8 @@ class Request:
         self._hashes = []
 
     def key(self, length: int, start: int = 0) -> memoryview:
-        """Return the prefix tree's key for the tokens at `[start, length)`. It must not be kept."""
-        return encode(self.tokens, length, self.symbols, start)
+        """Return the prefix tree's key for the positions `[start, length)`. It must not be kept.
+
+        Each position is keyed by the last token on which its KV depends.
+        """
+        return encode(self.tokens, length + self.lookahead, self.symbols, start + self.lookahead)

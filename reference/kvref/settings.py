@@ -38,6 +38,8 @@ def checked_layers(layers: Iterable[Layer]) -> tuple[Layer, ...]:
     given = tuple(layers) if isinstance(layers, Iterable) else ()
     if not given or not all(isinstance(layer, Layer) for layer in given):
         raise InvalidSetupError(f"a manager needs at least one layer, each a Layer: {layers!r}")
+    if not any(layer.kind.is_cached for layer in given):
+        raise InvalidSetupError("a model needs some layer that is not an UncachedWindow")
     return given
 
 
@@ -61,7 +63,7 @@ def common_to_ranks(llm_args: LlmArgs, layers: Sequence[Layer]) -> dict[str, obj
         common[f"kv_cache_config.{name}"] = value
     common["max_seq_len"] = llm_args.max_seq_len
     common["the list of lower tiers"] = list(lower_tiers(config))
-    common["the list of layer kinds"] = [layer.kind for layer in layers]
+    common["the list of layer kinds"] = [(layer.kind, layer.is_draft) for layer in layers]
     return common
 
 

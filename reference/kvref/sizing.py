@@ -19,14 +19,18 @@ def make_groups(
     ranks: Ranks,
     copies: list[Copy],
 ) -> list[Group]:
-    """Return a group for each kind of layer, in the order in which the kinds first appear."""
-    members: dict[Kind, list[int]] = {}
-    for index, layer in enumerate(layers):
-        members.setdefault(layer.kind, []).append(index)
+    """Return a group for each kind of layer and size of its blocks, in the order of the layers.
+
+    Those that are never cached come last, so that the others are the first rows of a block table.
+    """
+    members: dict[tuple[Kind, int], list[int]] = {}
+    for index, layer in sorted(enumerate(layers), key=lambda item: not item[1].kind.is_cached):
+        kernel_blocks = _kernel_blocks(layer, config.tokens_per_block)
+        members.setdefault((layer.kind, kernel_blocks), []).append(index)
 
     # A page holds one block for the layers of one group. A block has a page in every group.
     page_bytes = []
-    for kind, indices in members.items():
+    for (kind, _), indices in members.items():
         elements_per_slot = sum(layers[index].elements_per_slot for index in indices)
         slots = kind.slots_per_page(config.tokens_per_block)
         page_bytes.append(elements_per_slot * slots * ELEMENT_BYTES[config.dtype])
@@ -39,11 +43,13 @@ def make_groups(
     pages_by_tier = [_share_out(count, page_bytes, config.pool_ratio) for count in blocks_by_tier]
 
     groups = []
-    for index, (kind, indices) in enumerate(members.items()):
+    for index, ((kind, kernel_blocks), indices) in enumerate(members.items()):
         # A rank with more room than another would evict later, and hit where the other misses.
         tier_sizes = [ranks.least(pages[index]) for pages in pages_by_tier]
         pool = PagePool(index, tier_sizes, copies)
-        groups.append(Group(index, kind, tuple(indices), config.tokens_per_block, pool))
+        block = config.tokens_per_block
+        group = Group(index, kind, tuple(indices), block, pool, page_bytes[index], kernel_blocks)
+        groups.append(group)
     return groups
 
 
@@ -51,6 +57,15 @@ def lower_tiers(config: KvCacheConfig) -> dict[str, int]:
     """Return the quota in bytes of each configured tier below the device, fastest first."""
     quotas = {"host": config.host_cache_size, "disk": config.disk_cache_size}
     return {name: quota for name, quota in quotas.items() if quota}
+
+
+def _kernel_blocks(layer: Layer, tokens_per_block: int) -> int:
+    """Return how many of the layer's own blocks one of the manager's holds."""
+    own = tokens_per_block if layer.tokens_per_block is None else layer.tokens_per_block
+    if own < 1 or tokens_per_block % own or (layer.kind.is_recurrent and own != tokens_per_block):
+        raise InvalidSetupError(f"{layer} cannot divide blocks of {tokens_per_block} into {own}")
+    layer.kind.slots_per_page(own)  # This raises if the kind cannot have such blocks.
+    return tokens_per_block // own
 
 
 def _share_out(blocks: int, page_bytes: list[int], ratios: list[float] | None) -> list[int]:

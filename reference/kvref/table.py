@@ -24,6 +24,9 @@ class BlockTable:
         self._tokens_per_block = groups[0].tokens_per_block
         self.pages = hit.table.copy()
         """The page for each group and block, or `NO_PAGE`. It may have spare columns at the end."""
+        if len(self.pages) < len(groups):  # A hit has no rows for the groups that are never cached.
+            holes = np.full((len(groups) - len(self.pages), hit.table.shape[1]), NO_PAGE)
+            self.pages = np.concatenate((self.pages, holes))
         self.extent: int = hit.table.shape[1]
         """The number of blocks in use. All cells from this block on are empty."""
         self.drafted = range(0)
@@ -37,8 +40,8 @@ class BlockTable:
             if stale:
                 row[stale.start : stale.stop] = NO_PAGE
             if hit.length:
-                # A hit has no holes other than its stale blocks.
-                needed = present(row) if stale else row
+                # In a cached group, a hit has no holes other than its stale blocks.
+                needed = present(row) if stale or not group.kind.is_cached else row
                 group.pool.lock(needed)
 
     def rows(self) -> list[tuple[Group, Pages]]:

@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from kvref.group import Group
-from kvref.keys import TOKEN_BYTES, ReuseScope
+from kvref.keys import TOKEN_BYTES, Root
 from kvref.node import Key, Node, shared_tokens
 from kvref.pages import NO_PAGE, Pages
 from kvref.placement import OnRemove, Placement
@@ -30,14 +30,14 @@ class PrefixTree:
         self._tokens_per_block = groups[0].tokens_per_block
         self._block_bytes = self._tokens_per_block * TOKEN_BYTES
         """The length in bytes of one block's tokens in a key."""
-        self._roots: dict[ReuseScope, Node] = {}
-        self._scopes: dict[Node, ReuseScope] = {}
+        self._roots: dict[Root, Node] = {}
+        self._scopes: dict[Node, Root] = {}
         """The scope of each root: the inverse of `_roots`."""
         self._placement = Placement(groups, on_remove)
         for group in groups:
             group.pool.on_evict = partial(self.remove, group)
 
-    def path(self, scope: ReuseScope, key: Key) -> Path:
+    def path(self, scope: Root, key: Key) -> Path:
         """Return the nodes that match whole blocks of `key`, or none if the scope has no tree."""
         if scope not in self._roots:
             return []
@@ -62,9 +62,7 @@ class PrefixTree:
                 return node if node.pages[group.index, -1] == page else None
         return None
 
-    def insert(
-        self, scope: ReuseScope, key: Key, table: Pages, after: Node | None
-    ) -> list[Duplicates]:
+    def insert(self, scope: Root, key: Key, table: Pages, after: Node | None) -> list[Duplicates]:
         """Make the locked pages in `table` reusable for `key`, wherever the tree has none yet.
 
         `key` and `table` begin where the node `after` ends, or else at the root.
@@ -158,7 +156,7 @@ class PrefixTree:
         node.parent = None
         node.children = []
 
-    def _plant(self, scope: ReuseScope) -> Node:
+    def _plant(self, scope: Root) -> Node:
         """Make and return the root for a scope that has none."""
         no_pages = np.empty((len(self._groups), 0), np.int64)
         root = Node(0, b"", no_pages, self._block_bytes)

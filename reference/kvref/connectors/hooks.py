@@ -150,6 +150,13 @@ class KvCacheConnectorWorker(_Half, ABC):
         """
         return (), ()
 
+    def cancel(self, request_id: RequestId) -> None:
+        """The manager gives up the request's offer or transfer, as its `transfer_timeout` is over.
+
+        Return only once nothing more is read or written for it, and do not report its end.
+        A worker that transfers nothing in the background has nothing to do.
+        """
+
     def get_failed_loads(self) -> Collection[RequestId]:
         """Return the ids of the requests whose load has failed, and no longer writes to any page.
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvref.config import LlmArgs
+from kvref.connectors.deadlines import Deadlines
 from kvref.connectors.hooks import (
     KvCacheConnectorScheduler,
     KvCacheConnectorWorker,
@@ -70,7 +71,9 @@ def load_connector(llm_args: LlmArgs, given: Halves | None) -> Halves | None:
 class ConnectorLink:
     """Calls a connector's hooks in order, and makes the ranks agree on what the hooks answer."""
 
-    def __init__(self, halves: Halves, layout: KvCacheLayout, ranks: Ranks) -> None:
+    def __init__(
+        self, halves: Halves, layout: KvCacheLayout, ranks: Ranks, timeout: float | None
+    ) -> None:
         self._scheduler, self.worker = halves
         self._ranks = ranks
         self._layout = layout
@@ -80,6 +83,8 @@ class ConnectorLink:
         """Each request's block tables, as the scheduler was last told them."""
         self._allocated: set[Request] = set()
         """The requests for which `update_state_after_alloc` has been called."""
+        self._offered: set[Request] = set()
+        """The requests that have been offered tokens, until they end or begin again."""
         self._asynchronous: set[Request] = set()
         """The requests whose load was offered as asynchronous, whether or not it has begun."""
         self.steps: deque[PendingStep] = deque()
@@ -98,6 +103,7 @@ class ConnectorLink:
         """For each load, how many ranks have reported its end, be it a success or a failure."""
         self._spoiled: set[RequestId] = set()
         """The requests whose load has failed or is outdated, though it may still be writing."""
+        self._deadlines = Deadlines(timeout)
         self._register(layout)
 
     @property
@@ -136,6 +142,9 @@ class ConnectorLink:
         if len(set(offers)) > 1:
             raise ConnectorError(f"only some ranks would load {request.id!r} asynchronously")
         request.external = offers[0].tokens
+        if request.external:
+            self._offered.add(request)
+            self._deadlines.start(request)
         if offers[0].is_asynchronous:
             self._asynchronous.add(request)
 
@@ -154,6 +163,7 @@ class ConnectorLink:
         """Begin the request's load, now that it has pages. A synchronous one waits for its step."""
         if request in self._asynchronous:
             self._announce(request)
+            self._deadlines.start(request)
             self.loading[request.id] = request
             self._new_loads.append(request.id)
 
@@ -196,6 +206,7 @@ class ConnectorLink:
         tables = self._tables(request, request.history)
         saves_asynchronously = self._scheduler.request_finished(info, tables)
         if saves_asynchronously:
+            self._deadlines.start(request)
             self.saving[request.id] = request
             self._new_saves.append(request.id)
         self.forget(request)
@@ -205,6 +216,7 @@ class ConnectorLink:
         self._told.pop(request, None)
         self._allocated.discard(request)
         self._asynchronous.discard(request)
+        self._offered.discard(request)
 
     def poll(self) -> list[Request]:
         """Ask which asynchronous transfers have ended, and return the requests whose load has.
@@ -215,6 +227,23 @@ class ConnectorLink:
         self._new_saves = []
         self._new_loads = []
         return self._agree(saved, loaded)
+
+    def cancel_overdue(self, now: float) -> None:
+        """Give up each offer and each transfer whose time is over. A load then counts as failed."""
+        if self.steps:
+            raise InvalidRequestError("the time is told between steps, and one is reserved")
+        for request in self._deadlines.advance(now, self._is_waiting):
+            self.worker.cancel(request.id)
+            if self.saving.pop(request.id, None) is None or request.id in self.loading:
+                self._spoiled.add(request.id)
+            self.loading.pop(request.id, None)
+            self._new_saves = [other for other in self._new_saves if other != request.id]
+            self._new_loads = [other for other in self._new_loads if other != request.id]
+
+    def _is_waiting(self, request: Request) -> bool:
+        """Whether the request has an offer that it has yet to take up, or a transfer under way."""
+        transfers = self.loading.get(request.id), self.saving.get(request.id)
+        return request in transfers or (request in self._offered and request.external > 0)
 
     def failed_loads(self) -> set[RequestId]:
         """Return the requests whose load is of no use and has stopped writing on every rank.
@@ -312,6 +341,7 @@ class ConnectorLink:
     def _hashes(self, request: Request, length: int) -> list[int]:
         """Return the hashes of the whole blocks among the request's first `length` tokens."""
         size = self._tokens_per_block
+        length = min(length, request.keyed)
         return request.block_hashes(length - length % size, size)
 
     def _info(self, request: Request, length: int | None = None) -> RequestInfo:
@@ -319,7 +349,7 @@ class ConnectorLink:
         if not length:
             length = len(request.tokens) - request.drafts
         tokens = request.tokens[:length].tolist()
-        hashes = self._hashes(request, len(tokens))
+        hashes = self._hashes(request, len(tokens) - request.lookahead)
         return RequestInfo(request.id, tokens, request.scope, request.media, hashes)
 
 

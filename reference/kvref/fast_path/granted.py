@@ -67,7 +67,7 @@ class Granted(Mapping[Any, range]):
             slots += group.slot_in_page[offsets]
             if runs:
                 slots = self._with_runs(slots, runs)
-        return StepArrays(self.rows, self.starts, self.stops, slots, tables)
+        return StepArrays(self.rows, self.starts, self.stops, slots, group.for_kernels(tables))
 
     def _with_runs(self, first_slots: Ints, runs: Mapping[int, Ints]) -> Ints:
         """Each request's one slot, or in its place the run of slots that it has."""

@@ -99,7 +99,9 @@ class KVCacheManager(PlainManager):
 
     def block_table(self, step: Step, group: int = 0) -> "torch.Tensor":
         arrays = self.arrays(step, group)
-        block_starts = np.arange(0, arrays.stops.max(initial=0), self.groups[0].tokens_per_block)
+        chosen = self._group(group)
+        size = chosen.tokens_per_block // chosen.kernel_blocks
+        block_starts = np.arange(0, arrays.stops.max(initial=0), size)
         is_reserved = block_starts < arrays.stops[:, None]
         return self.storage.upload(arrays.tables[arrays.rows, : len(block_starts)] * is_reserved)
 

@@ -57,14 +57,15 @@ class Storage:
             elements_by_layer = [
                 layers[index].elements_per_slot * group.slots_per_page for index in group.layers
             ]
-            row_bytes = sum(elements_by_layer) * dtype.itemsize
             tiers = []
             for name, tier in zip(tier_names, group.pool.tiers, strict=True):
-                tiers.append(self._allocate(name, len(tier.physical), row_bytes, config))
+                tiers.append(self._allocate(name, len(tier.physical), group.page_bytes, config))
             self._memory.append(tiers)
 
             for rows in tiers:
-                parts = torch.split(rows.view(dtype), elements_by_layer, dim=1)
+                blocks = rows.view(dtype).view(len(rows) * group.kernel_blocks, -1)
+                widths = [elements // group.kernel_blocks for elements in elements_by_layer]
+                parts = torch.split(blocks, widths, dim=1)
                 for index, part in zip(group.layers, parts, strict=True):
                     views = self._views.setdefault(index, [])
                     views.append(self._view(part, layers[index], group))
@@ -73,6 +74,7 @@ class Storage:
     def kv(self, layer: int, tier: int = 0) -> torch.Tensor:
         """Return the layer's pages, as `[page, plane, slot, head, head_dim]` whatever the layout.
 
+        For a layer with a `tokens_per_block` of its own, the first axis counts those blocks.
         Before reading a tier below the device, call `streams.host_waits_for_copies()`.
         """
         views = self._views[integer_below("a layer", layer, len(self._views))]
@@ -109,10 +111,11 @@ class Storage:
 
     def _view(self, part: torch.Tensor, layer: Layer, group: Group) -> torch.Tensor:
         """View one layer's part of a tier's rows as `[page, plane, slot, head, head_dim]`."""
+        slots = group.slots_per_page // group.kernel_blocks
         if self.kv_layout == "NHD":
-            shape = (layer.planes, group.slots_per_page, layer.heads, layer.head_dim)
+            shape = (layer.planes, slots, layer.heads, layer.head_dim)
             return torch.unflatten(part, 1, shape)
-        shape = (layer.planes, layer.heads, group.slots_per_page, layer.head_dim)
+        shape = (layer.planes, layer.heads, slots, layer.head_dim)
         return torch.unflatten(part, 1, shape).transpose(2, 3)
 
     def _allocate(self, tier: str, rows: int, width: int, config: KvCacheConfig) -> torch.Tensor:
