@@ -63,7 +63,7 @@ ALSO_CAUGHT_BY = {
 }
 """Cases that no fault names, each with a fault that it catches."""
 
-PUBLIC_REPORTS = 155
+PUBLIC_REPORTS = 164
 """How many faults restate one."""
 
 ADVISORIES = {

@@ -9,6 +9,7 @@ from kvconform.cases import stories
 from kvconform.cases.conditions import conditioned_cases
 from kvconform.cases.llm_args import config_cases
 from kvconform.cases.parity import parity_cases
+from kvconform.fuzz.features import feature_cases
 from kvconform.fuzz.serving import serving_cases
 from kvconform.fuzz.walks import walk_cases
 from kvconform.jsonfiles import ScenarioError
@@ -27,7 +28,7 @@ def catalog() -> list[Case]:
     if not golden:
         raise ScenarioError(f"the golden scenarios are missing from {folder}")
     generated = [*parity_cases(written), *conditioned_cases(stories()), *walk_cases()]
-    return [*written, *generated, *serving_cases(), *config_cases(), *golden]
+    return [*written, *generated, *serving_cases(), *feature_cases(), *config_cases(), *golden]
 
 
 @cache

@@ -36,6 +36,11 @@ _CHAPTERS = (
     "forms",
     "max_tokens",
     "capabilities",
+    "overload",
+    "groups",
+    "draft_models",
+    "budgets",
+    "deadlines",
 )
 
 

@@ -5,6 +5,7 @@ from typing import Any
 from kvconform.checks.connector import ConnectorCheck
 from kvconform.checks.contents import ContentCheck
 from kvconform.checks.conversations import OverlapCheck
+from kvconform.checks.deadlines import DeadlineCheck
 from kvconform.checks.hits import HitCheck
 from kvconform.checks.kv_events import KvEventCheck
 from kvconform.checks.model.cache import CacheModel
@@ -18,7 +19,7 @@ from kvconform.checks.statistics import StatsCheck
 from kvconform.driver.state import State
 from kvconform.results import Notes
 
-CHECKS = ConnectorCheck, PageCheck, HitCheck, KvEventCheck, StatsCheck, OverlapCheck
+CHECKS = ConnectorCheck, PageCheck, HitCheck, KvEventCheck, StatsCheck, OverlapCheck, DeadlineCheck
 
 
 def watch(state: State, contents: ContentCheck, notes: Notes, stores: Stores) -> CacheModel:

@@ -42,7 +42,6 @@ class ContentCheck:
         self._reads: deque[Entry] = deque()
         self._slots_in_reads = 0
         self._most_reads = remembered or inf
-        self._planes: dict[int, list[tuple[int, int]]] = {}
         self._endings: deque[tuple[tuple[int, str], str]] = deque(maxlen=remembered)
         self._bad_read: BadRead | None = None
 
@@ -60,7 +59,6 @@ class ContentCheck:
                 self._writes.append(Entry(step, event))
             case events.Read():
                 self._remember(Entry(step, event))
-                self._planes[event.group] = list(event.found)
                 for plane, found in event.found.items():
                     if found.tobytes() != event.values.tobytes():
                         raise self._explain(event, plane, int((found != event.values).argmax()))
@@ -117,6 +115,8 @@ class ContentCheck:
             clause, message = "KV-2", f"{seq} reads a slot that was overwritten"
         else:
             clause, message = "KV-1", f"{seq} reads wrong KV"
+        if self._state.config.layers[plane[0]].is_draft:
+            message += ", in a layer of the draft model"
         who = "recent request" if self._writes.maxlen else "request"
         return Violation(
             clause,
@@ -140,6 +140,8 @@ class ContentCheck:
         owner = seen.access.seq
         writer = seen.write.writer or owner.name
         what = f"KV of layer {seen.layer} for {owner}'s tokens [0, {seen.position + 1})"
+        if self._state.config.layers[seen.layer].is_draft:
+            what += " and the next"
         if seen.write.is_garbage:
             what = "garbage"
         elsewhere = "" if seen.slot == slot else f" to slot {seen.slot}"
@@ -151,7 +153,7 @@ class ContentCheck:
         for step, write in reversed(self._writes):
             assert isinstance(write, events.Wrote)
             for access in reversed(write.accesses):
-                for layer, plane in self._planes.get(write.group, ()):
+                for layer, plane in write.planes:
                     for index in np.flatnonzero(access.values ^ plane_mask(layer, plane) == bits):
                         position, slot = int(access.positions[index]), int(access.slots[index])
                         yield _Sighting(step, write, access, layer, position, slot)

@@ -153,7 +153,8 @@ class HitCheck:
         may_have_changed = bool(rivals) or seq in self._floors
         # A probe is not told of the last token, so it cannot know that its block is whole.
         is_in_place = self._state.settings.traits.recomputes_in_place and hit == len(seq.tokens) - 1
-        if not (may_have_changed or is_in_place):
+        # Nor can it know that a draft model's last entry would match.
+        if not (may_have_changed or is_in_place or self._state.config.has_draft_model):
             hits = {"expected": f"a hit of {probe.matched}", "found": f"a hit of {hit}"}
             message = f"{seq}'s hit is not what a probe said just before"
             raise Violation("PROBE-1", message, request=seq, **hits)

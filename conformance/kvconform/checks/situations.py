@@ -12,7 +12,7 @@ from kvconform.driver.state import Seq
 from kvconform.protocol import Usage
 
 _Other = events.Abandoned | events.Measured | events.Probed | events.Announced | events.Damaged
-_Heard = events.Change | _Other
+_Heard = events.Change | events.Cancelled | _Other
 _Shown = Iterator[tuple[str, object]]
 """Each situation that an event could show, and whether it does."""
 _PLAIN = {
@@ -24,6 +24,7 @@ _PLAIN = {
     events.Emptied: "reset",
     events.Forked: "fork",
     events.Damaged: "damaged store",
+    events.Cancelled: "cancelled transfer",
 }
 
 

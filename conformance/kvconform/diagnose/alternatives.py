@@ -24,6 +24,7 @@ TRAITS: dict[str, tuple[list[Any], tuple[str, ...]]] = {
     "eviction": (["lru", "leaf_lru", "by_use", "unspecified"], _HITS),
     "sheds_windows": ([True, False], _PAGES),
     "spare_pages": ([0, 1, 2, 4, 16], _PAGES),
+    "makes_room": ([True, False], ("PAGE-7",)),
     "announces_copies": ([False, True], ("EVENT-1",)),
     "recovers_async_loads": ([True, False], ("CONN-9",)),
     "recovers_sync_loads": ([True, False], ("CONN-9",)),

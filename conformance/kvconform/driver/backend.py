@@ -67,7 +67,10 @@ class Backend:
         self.changes = 0
         """How many calls may have changed the manager."""
         layout: protocol.Layout = self.call("layout")
-        self.layout = replace(layout, traits=replace(layout.traits, **subject.traits))
+        traits = replace(layout.traits, **subject.traits)
+        if any(layer.is_draft for layer in setup.layers):  # See DRAFT-6.
+            traits = replace(traits, recomputed_blocks=max(1, traits.recomputed_blocks))
+        self.layout = replace(layout, traits=traits)
         validation.check_layout(self.layout, setup)
         self.slot_counts = [(p.pages + p.reserved) * p.slots_per_page for p in self.layout.pools]
 

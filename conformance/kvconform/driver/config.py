@@ -43,6 +43,8 @@ class Config:
     store_blocks: int | None = None
     replicas: int = 1
     lora_prefix: str = ""
+    transfer_timeout: int | None = None
+    rank_bytes: tuple[int, ...] = ()
 
     def setting(self, path: str, default: Any = None) -> Any:
         """The value at a dotted path below `kv_cache_config`."""
@@ -66,6 +68,15 @@ class Config:
         return any(layer.kind == "recurrent" for layer in self.layers)
 
     @property
+    def has_draft_model(self) -> bool:
+        return any(layer.is_draft for layer in self.layers)
+
+    @property
+    def has_uneven_groups(self) -> bool:
+        """Whether some layer has blocks of its own, or is never cached."""
+        return any(layer.tokens_per_block or not layer.is_cached for layer in self.layers)
+
+    @property
     def has_tiers(self) -> bool:
         return bool(self.setting("host_cache_size") or self.setting("disk_cache_size"))
 
@@ -87,7 +98,10 @@ class Config:
             return self
         cache = {k: v for k, v in self.llm_args["kv_cache_config"].items() if k != "pool_ratio"}
         cache["max_tokens"] += pages * self.block
-        return replace(self, llm_args={**self.llm_args, "kv_cache_config": cache})
+        more = pages * Setup(self.llm_args, self.layers).block_bytes
+        rank_bytes = tuple(budget + more for budget in self.rank_bytes)
+        llm_args = {**self.llm_args, "kv_cache_config": cache}
+        return replace(self, llm_args=llm_args, rank_bytes=rank_bytes)
 
     def for_pools_of(self, pages: int) -> "Config":
         """Cases size their requests by the pools, which a manager may make larger than it must.
@@ -119,6 +133,8 @@ class Config:
             self.store_blocks,
             self.replicas,
             self.lora_prefix,
+            self.transfer_timeout,
+            tuple(self.rank_bytes),
         )
 
     def needs(self) -> set[Capability]:
@@ -148,6 +164,10 @@ class Config:
             Capability.COMPRESSED: "compressed" in kinds,
             Capability.BRANCH_SNAPSHOTS: self.setting("mamba_state_config.enable_branch_snapshot"),
             Capability.EVENTS: self.has_events,
+            Capability.GROUP_BLOCK_SIZES: self.has_uneven_groups,
+            Capability.DRAFT_CACHE: self.has_draft_model,
+            Capability.CLOCK: self.transfer_timeout,
+            Capability.BYTE_BUDGET: self.rank_bytes or any(x.heads > 1 for x in self.layers),
         }
         return {capability for capability, wanted in wants.items() if wanted}
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from math import inf
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,7 +51,11 @@ class _Unheard:
 
 
 class ScriptedConnector:
-    def __init__(self, ranks: int = 1) -> None:
+    def __init__(self, ranks: int = 1, timeout: int | None = None) -> None:
+        self._timeout = timeout
+        self.now = 0
+        """The suite's clock, in seconds."""
+
         # The script, by request id.
         self.offers: dict[str, int] = {}
         """How many of its leading tokens the store has."""
@@ -69,6 +74,13 @@ class ScriptedConnector:
         self.loads: dict[str, range] = {}
         """The asynchronous loads that are under way."""
         self.saves: dict[str, KnownTables] = {}
+        self.cancelled: dict[str, int | None] = {}
+        """Since the driver last looked, each with the age of its transfer if that had begun."""
+
+        self._asked_at: dict[str, int] = {}
+        self._begun_at: dict[str, int] = {}
+        self.expired: set[str] = set()
+        """The requests whose asynchronous load began after its lease had run out."""
 
         self.ended_on: dict[tuple[str, str], int] = {}
         """The rank on which a `load` or a `save` of a request has ended ahead of the others."""
@@ -92,6 +104,18 @@ class ScriptedConnector:
         """Whether a transfer is under way, as far as the manager can know."""
         is_unheard = any(request in {*r.saved, *r.loaded, *r.failed} for r in self._unheard)
         return is_unheard or request in self.loads or request in self.saves
+
+    def has_lease(self, request: str) -> bool:
+        """Whether the store still has what it last offered to the request."""
+        return self._timeout is None or self.now - self._asked_at[request] <= self._timeout
+
+    def overdue(self) -> list[str]:
+        """The requests whose transfer has been under way for longer than the timeout."""
+        limit = inf if self._timeout is None else self._timeout
+        return [name for name in (*self.loads, *self.saves) if self._age(name) > limit]
+
+    def _age(self, request: str) -> int:
+        return self.now - self._begun_at[request]
 
     def end(self, transfer: str, request: str, rank: int | None) -> None:
         """On this rank, or on all on which it is still under way."""
@@ -118,6 +142,7 @@ class ScriptedConnector:
 
     def get_num_new_matched_tokens(self, request: Request, num_computed: int) -> tuple[int, bool]:
         self.questions[request.id] = request, num_computed
+        self._asked_at[request.id] = self.now
         self.unfinished.add(request.id)
         count = len(self.offered(request.id))
         return count, count > 0 and self.next_load.get(request.id) == "asynchronous"
@@ -128,6 +153,10 @@ class ScriptedConnector:
             del self.next_load[request]
             if span := self.offered(request):
                 self.loads[request] = span
+                self._begun_at[request] = self.now
+                self.expired.discard(request)
+                if not self.has_lease(request):
+                    self.expired.add(request)
 
     def build_connector_meta(self, updates: Sequence[TableUpdate]) -> None:
         for update in updates:
@@ -138,6 +167,7 @@ class ScriptedConnector:
         if request in self.saving:
             self.saving.remove(request)
             self.saves[request] = KnownTables(tables)
+            self._begun_at[request] = self.now
         return request in self.saves
 
     def get_finished(self, rank: int = 0) -> Finished:
@@ -145,3 +175,15 @@ class ScriptedConnector:
         if rank == len(self._unheard) - 1:
             self.spoiled = {name: row for name, row in self.spoiled.items() if name in self.loads}
         return Finished(**vars(report))
+
+    def cancel(self, request: str) -> None:
+        is_under_way = request in self.loads or request in self.saves
+        self.cancelled[request] = self._age(request) if is_under_way else None
+        for by_request in self.offers, self.questions, self.loads, self.saves, self.spoiled:
+            by_request.pop(request, None)
+        for transfer in "load", "save":
+            self.ended_on.pop((transfer, request), None)
+        for report in self._unheard:
+            report.saved.discard(request)
+            report.loaded.discard(request)
+            report.failed.pop(request, None)

@@ -8,6 +8,7 @@ from kvconform.driver import events
 from kvconform.driver.backend import Backend
 from kvconform.driver.config import Config, Subject
 from kvconform.driver.connector import ScriptedConnector
+from kvconform.driver.draft_model import DraftModel
 from kvconform.driver.errors import Violation
 from kvconform.driver.forward import Forward
 from kvconform.driver.listing import fingerprints_in
@@ -25,12 +26,16 @@ _NO_COUNTS = Stats()
 
 
 class Driver(State):
-    def __init__(self, subject: Subject, config: Config, folder: Path | None) -> None:
+    def __init__(
+        self, subject: Subject, config: Config, folder: Path | None, draft_model: DraftModel
+    ) -> None:
         """`folder` is for a disk tier or a store."""
-        connector = ScriptedConnector(config.replicas)
-        self.backend = Backend(subject, config.setup(subject, connector, folder))
+        connector = ScriptedConnector(config.replicas, config.transfer_timeout)
+        self.setup = config.setup(subject, connector, folder)
+        self.backend = Backend(subject, self.setup)
         super().__init__(config, subject.declaration, self.backend.layout, connector)
-        self.forward = Forward(self, self.backend)
+        self.draft_model = draft_model
+        self.forward = Forward(self, self.backend, draft_model)
         self.transfers = Transfers(self, self.forward)
         self.store = Store(self, self.backend, folder)
         self.counted: Counter[str] = Counter()
@@ -43,9 +48,11 @@ class Driver(State):
         """From now on, ask after each call what it takes to tell which pages are evicted."""
         self.polls = self.settings.reuse
         # A connector that is the subject moves pages at times that the suite does not know.
-        self.asks_for_list = (
-            Capability.CACHED_PAGES in self.capabilities and not self.tests_connector
-        )
+        is_untimed = self.tests_connector
+        # The oracle follows one size of page, by the target model's fingerprints.
+        has_other_pages = self.config.has_uneven_groups or self.config.has_draft_model
+        lists_pages = Capability.CACHED_PAGES in self.capabilities
+        self.asks_for_list = lists_pages and not (is_untimed or has_other_pages)
 
     def admit(self, request: Request) -> None:
         seq = Seq(request, self.weights_of(request.scope))
@@ -68,6 +75,7 @@ class Driver(State):
         writes = {seq: self._pending_writes(seq) for step in self.pending for seq in step.granted}
         answer = self.backend.reserve({s.name: min(wanted[s.name], s.remaining) for s in seqs})
         self.store.follow()
+        self._follow_cancellations()
         named = {*answer.granted, *answer.preempted, *answer.suspended, *answer.skipped}
         if strays := named - self.live.keys():
             raise malformed("reserve", "live requests", sorted(strays))
@@ -108,6 +116,7 @@ class Driver(State):
         failed = [self.live[name] for name in self.connector.failed if name in self.live]
         self.backend.call("computed", {seq.name: span for seq, span in granted.items()})
         self.ended_in_step.clear()
+        failed += self._take_cancellations()
         self.store.end_step(was_empty=not granted)
         # A manager may look these up again before it commits the rest of the step.
         for seq in (restarted := dict.fromkeys(tainted + failed)):
@@ -140,6 +149,11 @@ class Driver(State):
             self.leaving[seq.name] = seq
         self.emit(events.Released(seq, reason))
         self.count()
+
+    def set_time(self, seconds: int) -> None:
+        self.connector.now = seconds
+        self.backend.call("set_time", seconds)
+        self._follow_cancellations()
 
     def note_suspension(self, seq: Seq) -> None:
         seq.suspended = True
@@ -194,11 +208,26 @@ class Driver(State):
     def pages(self, seq: Seq, group: int = 0) -> list[int]:
         """The page of each block that the request reads."""
         pages: list[int] = []
-        for span in self.rules[group].reads(seq.position):
-            boundaries = range(self.block - span.start % self.block, len(span), self.block)
+        size = self.block // self.pages_per_block[group]
+        for span in self.rules[group].reads(seq.position, seq.hit or 0):
+            boundaries = range(size - span.start % size, len(span), size)
             slots = self.backend.slots(seq.name, group, span)[[0, *boundaries]]
             pages += (slots // self.page_widths[group]).tolist()
         return pages
+
+    def _follow_cancellations(self) -> None:
+        for seq in self._take_cancellations():
+            self._requeue(seq, has_wrong_kv=True)
+
+    def _take_cancellations(self) -> list[Seq]:
+        """Returns the live requests whose load the manager has just given up."""
+        cancelled, self.connector.cancelled = self.connector.cancelled, {}
+        for name, age in cancelled.items():
+            if age is not None:
+                self.emit(events.Cancelled(name, age))
+        seqs = [self.live[name] for name in cancelled if name in self.live]
+        self.transfers.forget(seqs)
+        return seqs
 
     def _read_list(self) -> Listed | None:
         """A page that a step or a load has yet to write may be listed with its old contents."""

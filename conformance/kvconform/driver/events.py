@@ -84,6 +84,8 @@ class Wrote(NamedTuple):
     writer: str
     """Empty where each request writes its own."""
     is_garbage: bool
+    planes: Sequence[tuple[int, int]]
+    """The layers and planes that were written."""
 
 
 class Read(NamedTuple):
@@ -206,6 +208,13 @@ class Transferring(NamedTuple):
 
 class Settled(NamedTuple):
     """It has none, and has had a moment for what it does not tell of."""
+
+
+class Cancelled(NamedTuple):
+    """The manager has given up a transfer that had been under way for this many seconds."""
+
+    request: str
+    age: int
 
 
 class Damaged(NamedTuple):

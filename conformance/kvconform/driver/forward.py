@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvconform.driver.backend import Backend
+from kvconform.driver.draft_model import DraftModel
 from kvconform.driver.events import Beginning, Read, Wrote
 from kvconform.driver.fingerprints import Fingerprints, plane_mask
 from kvconform.driver.memory import BackendMemory, SuiteMemory
@@ -24,10 +25,20 @@ class Plan(NamedTuple):
 
 
 class Forward:
-    def __init__(self, state: State, backend: Backend) -> None:
-        self._state, self._backend = state, backend
+    def __init__(self, state: State, backend: Backend, draft_model: DraftModel) -> None:
+        self._state, self._backend, self._draft_model = state, backend, draft_model
+        layers = state.config.layers
         owned = Capability.TENSORS in state.capabilities or state.config.books_only
-        self.memory = BackendMemory(backend, state.config.layers) if owned else SuiteMemory(backend)
+        self.memory = BackendMemory(backend, layers) if owned else SuiteMemory(backend, layers)
+        self._models = [
+            [
+                (is_draft, own)
+                for is_draft in (False, True)
+                if (own := [plane for plane in planes if layers[plane[0]].is_draft == is_draft])
+            ]
+            for planes in self.memory.planes
+        ]
+        """By group, the planes of the target model and those of any draft model."""
 
     def run(self, running: Iterable[Seq], granted: Grants) -> dict[int, int]:
         """Compute what was granted, and read for all. Returns the pages read in each pool."""
@@ -66,13 +77,13 @@ class Forward:
             return [self.access(seq, group, span) for span in spans]
 
         rule = self._state.rules[group]
-        earlier = rule.reads(step.start)
+        earlier = rule.reads(step.start, seq.hit or 0)
         if not step:
             return Plan([], [], accesses(earlier))
         if rule.is_state and seq.drafts:  # Any of these may turn out to be the last.
             before, after = accesses(earlier), accesses(range(p, p + 1) for p in step)
         elif rule.is_state or self._state.layout.groups[group].ring:
-            before, after = accesses(earlier), accesses(rule.reads(step.stop))
+            before, after = accesses(earlier), accesses(rule.reads(step.stop, seq.hit or 0))
         else:
             first = earlier.pop().start if earlier else step.start
             before, after = [], accesses([*earlier, range(first, step.stop)])
@@ -97,21 +108,28 @@ class Forward:
         self, group: int, accesses: Sequence[Access], writer: str = "", *, garbage: bool = False
     ) -> None:
         """Garbage is what a failed load writes, and any step that builds on one."""
-        if garbage:
-            accesses = [access._replace(values=~access.values) for access in accesses]
-        if accesses:
-            slots, values = _joined(accesses)
-            for plane in self.memory.planes[group]:
+        for is_draft, planes in self._models[group] if accesses else ():
+            written = self._of_draft_model(accesses) if is_draft else accesses
+            if garbage:
+                written = [access._replace(values=~access.values) for access in written]
+            slots, values = _joined(written)
+            for plane in planes:
                 self.memory.write(plane, slots, values ^ plane_mask(*plane))
-            self._state.emit(Wrote(group, accesses, writer, garbage))
+            self._state.emit(Wrote(group, written, writer, garbage, planes))
 
     def read(self, group: int, accesses: Sequence[Access], *, is_save: bool = False) -> Slots:
-        if not accesses:
-            return np.empty(0, np.int64)
-        slots, values = _joined(accesses)
-        found = {p: self.memory.read(p, slots) ^ plane_mask(*p) for p in self.memory.planes[group]}
-        self._state.emit(Read(group, accesses, slots, values, found, is_save))
+        slots = np.empty(0, np.int64)
+        for is_draft, planes in self._models[group] if accesses else ():
+            wanted = self._of_draft_model(accesses) if is_draft else accesses
+            slots, values = _joined(wanted)
+            found = {plane: self.memory.read(plane, slots) ^ plane_mask(*plane) for plane in planes}
+            if is_draft:
+                found = {plane: self._draft_model.meaning_of(bits) for plane, bits in found.items()}
+            self._state.emit(Read(group, wanted, slots, values, found, is_save))
         return slots
+
+    def _of_draft_model(self, accesses: Sequence[Access]) -> list[Access]:
+        return [access._replace(values=self._draft_model.expected(access)) for access in accesses]
 
     def _read_first_states(self, group: int, granted: Grants) -> None:
         for seq, span in granted.items():

@@ -15,13 +15,19 @@ Plane = tuple[int, int]
 
 
 class SuiteMemory:
-    """A listed copy moves all of a group's layers, so the first stands for all."""
+    """A listed copy moves all of a group's layers, so the first of each model stands for all."""
 
-    def __init__(self, backend: Backend) -> None:
-        groups = backend.layout.groups
-        self._pools = [np.zeros(count, np.uint64) for count in backend.slot_counts]
-        self._by_layer = {group.layers[0]: self._pools[group.pool] for group in groups}
-        self.planes = [[(group.layers[0], 0)] for group in groups]
+    def __init__(self, backend: Backend, layers: Sequence[Layer]) -> None:
+        models = 2 if any(layer.is_draft for layer in layers) else 1
+        self._pools = [np.zeros((models, count), np.uint64) for count in backend.slot_counts]
+        """Each has a row for the target model, and one for any draft model."""
+        self._by_layer: dict[int, Fingerprints] = {}
+        self.planes: list[list[Plane]] = []
+        for group in backend.layout.groups:
+            firsts = {layers[index].is_draft: index for index in reversed(group.layers)}
+            for is_draft, index in firsts.items():
+                self._by_layer[index] = self._pools[group.pool][int(is_draft)]
+            self.planes.append([(index, 0) for index in sorted(firsts.values())])
 
     def read(self, plane: Plane, slots: Slots) -> Fingerprints:
         return self._by_layer[plane[0]][slots]
@@ -30,14 +36,16 @@ class SuiteMemory:
         self._by_layer[plane[0]][slots] = values
 
     def read_pool(self, group: int, pool: int, slots: Slots) -> Fingerprints:
-        return self._pools[pool][slots]
+        return np.asarray(self._pools[pool][0, slots])
 
     def apply(self, copies: Sequence[Copy]) -> None:
         for copy in copies:
             target = self._pools[copy.pool if copy.target_pool is None else copy.target_pool]
-            target[copy.target : copy.target + copy.count] = (
-                0 if copy.source is None else self._pools[copy.pool][copy.source :][: copy.count]
-            )
+            cells = target[:, copy.target : copy.target + copy.count]
+            if copy.source is None:
+                cells[:] = 0
+            else:
+                cells[:] = self._pools[copy.pool][:, copy.source : copy.source + copy.count]
 
 
 class BackendMemory:

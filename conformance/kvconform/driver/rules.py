@@ -4,11 +4,16 @@ import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from kvconform.protocol import Layer
+from kvconform.protocol import Group, Layer
 
 
 def blocks_for(tokens: int, block: int) -> int:
     return -(-tokens // block)
+
+
+def pages_per_block(group: Group, block: int) -> int:
+    """How many of the group's pages one block of the manager's takes."""
+    return block // (group.tokens_per_block or block)
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,8 @@ class Rule:
     """Only the last position of each run of this many has a slot."""
     is_state: bool = False
     """A step writes one value: the state after its last token."""
+    is_cached: bool = True
+    """If not, a token reads nothing from before its request's hit."""
 
     @classmethod
     def of(cls, layer: Layer) -> "Rule":
@@ -28,7 +35,7 @@ class Rule:
             case "full":
                 return cls()
             case "window":
-                return cls(recent=layer.window - 1, sinks=layer.sinks)
+                return cls(recent=layer.window - 1, sinks=layer.sinks, is_cached=layer.is_cached)
             case "recurrent":
                 return cls(recent=1, is_state=True)
             case "compressed":
@@ -43,9 +50,9 @@ class Rule:
     def keeps_all(self) -> bool:
         return self.recent == sys.maxsize
 
-    def reads(self, position: int) -> list[range]:
-        """The earlier positions that computing `position` needs."""
-        first = max(0, position - self.recent)
+    def reads(self, position: int, hit: int = 0) -> list[range]:
+        """The earlier positions that computing `position` needs, for a request with this hit."""
+        first = max(0 if self.is_cached else hit, position - self.recent)
         spans = [range(min(self.sinks, first)), range(first, position)]
         return [span for span in spans if span]
 

@@ -13,7 +13,7 @@ from kvconform.driver.config import Config, Settings
 from kvconform.driver.connector import ScriptedConnector
 from kvconform.driver.errors import Violation
 from kvconform.driver.fingerprints import Fingerprints, fingerprints, token_keys
-from kvconform.driver.rules import Rule
+from kvconform.driver.rules import Rule, pages_per_block
 from kvconform.protocol import (
     Capability,
     Copy,
@@ -188,12 +188,17 @@ class State:
         self.settings = Settings.of(config, capabilities, layout.traits)
         self.rules = [Rule.of_group(config.layers[i] for i in g.layers) for g in layout.groups]
         self.page_widths = [layout.pools[group.pool].slots_per_page for group in layout.groups]
-        groups_in = Counter(group.pool for group in layout.groups)
-        self.room = min(layout.pools[pool].pages // count for pool, count in groups_in.items())
-        """How many pages each group can have at once."""
+        self.pages_per_block = [pages_per_block(group, self.block) for group in layout.groups]
+        by_pool: Counter[int] = Counter()
+        for group, pages in zip(layout.groups, self.pages_per_block, strict=True):
+            by_pool[group.pool] += pages
+        self.room = min(layout.pools[pool].pages // pages for pool, pages in by_pool.items())
+        """How many blocks each group can have at once."""
         self.pool_blocks = self.room - layout.traits.spare_pages
         """The length, in blocks, of the longest request that surely fits."""
-        self.keeps_stats = Capability.STATS in capabilities and not config.books_only
+        # The spec does not say how blocks of several sizes add up.
+        is_counted = not (config.books_only or config.has_uneven_groups)
+        self.keeps_stats = Capability.STATS in capabilities and is_counted
         self.polls = False
         """Whether `usage` is read after each call."""
         self.asks_for_list = False

@@ -1,5 +1,7 @@
 """The connector's worker. It moves fingerprints by the tables that the connector was told."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from kvconform.driver.connector import KnownTables
@@ -17,11 +19,19 @@ class Transfers:
         self._landed: set[Seq] = set()
         self._outdated: set[Seq] = set()
         """Those whose load brings the KV of earlier weights."""
+        self._expired: set[Seq] = set()
+        """Those whose synchronous load was granted after its lease had run out."""
 
     def outdate(self) -> None:
         self._connector.offers.clear()
         self._due.clear()
         self._outdated |= {s for s in self._state.live.values() if s.name in self._connector.loads}
+
+    def forget(self, seqs: Sequence[Seq]) -> None:
+        """Their loads have been cancelled."""
+        for seq in seqs:
+            self._due.pop(seq, None)
+            self._landed.discard(seq)
 
     def involve(self, seq: Seq) -> bool:
         """Whether it has a transfer under way, or waits for its first grant after a load."""
@@ -40,6 +50,8 @@ class Transfers:
     def first_grant(self, seq: Seq) -> None:
         if (offered := self._connector.offered(seq.name)) and seq not in self._landed:
             self._due[seq] = offered
+            if not self._connector.has_lease(seq.name):
+                self._expired.add(seq)
         self._connector.questions.pop(seq.name, None)
         self._landed.discard(seq)
 
@@ -66,12 +78,13 @@ class Transfers:
 
     def load_if_due(self, seq: Seq) -> None:
         if loaded := self._due.pop(seq, None):
-            self._write(seq, loaded)
+            self._write(seq, loaded, garbage=seq in self._expired)
 
     def land(self, seq: Seq, *, again: bool) -> None:
         """An asynchronous load writes its data. The manager does not know yet."""
         if (again or seq not in self._landed) and seq.name not in self._connector.spoiled:
-            self._write(seq, self._connector.loads[seq.name], garbage=seq in self._outdated)
+            is_garbage = seq in self._outdated or seq.name in self._connector.expired
+            self._write(seq, self._connector.loads[seq.name], garbage=is_garbage)
         self._landed.add(seq)
 
     def fail(self, seq: Seq, loaded: range, rank: int | None = None) -> list[Access]:

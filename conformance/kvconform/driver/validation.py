@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, InstanceOf, TypeAdapter
 from kvconform import protocol
 from kvconform.driver.errors import NoVerdict, Violation
 from kvconform.driver.forms import Forms, methods_of
-from kvconform.driver.rules import Rule, blocks_for
+from kvconform.driver.rules import Rule, blocks_for, pages_per_block
 from kvconform.protocol.manager import ALL_INTERFACES, INTERFACES
 
 _repr = reprlib.Repr()
@@ -117,11 +117,15 @@ def check_layout(layout: protocol.Layout, setup: protocol.Setup) -> None:
         if not group.ring:  # Sinks that lie in the same blocks need the same pages.
             rules = {replace(rule, sinks=blocks_for(rule.sinks, size)) for rule in rules}
         require(len(rules) == 1, "a group mixes layers of different kinds", "one kind", group)
+        own = {setup.layers[index].tokens_per_block or size for index in group.layers}
+        if own != {group.tokens_per_block or size}:
+            message = "a group does not use the block size of its layers"
+            raise Violation("GROUP-1", message, expected=sorted(own), found=group)
     settings = setup.llm_args["kv_cache_config"]
-    # Under `pool_ratio` a group may have less than its even share.
-    blocks = 1 if settings.get("pool_ratio") else setup.blocks
+    # Under `pool_ratio` or a budget in bytes, a group may have less than its even share.
+    blocks = 1 if settings.get("pool_ratio") or setup.rank_bytes else setup.blocks
     for index, pool in enumerate(layout.pools):
-        pages = blocks * sum(group.pool == index for group in layout.groups)
+        pages = blocks * sum(pages_per_block(g, size) for g in layout.groups if g.pool == index)
         require(pool.pages >= pages, f"pool {index} is too small", f"{pages} pages", pool.pages)
     for tier in ("host", "disk"):
         pages = (settings.get(f"{tier}_cache_size") or 0) // setup.block_bytes * len(layout.groups)

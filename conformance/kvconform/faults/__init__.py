@@ -49,6 +49,10 @@ _THEMES = (
     "releases",
     "max_tokens",
     "scales",
+    "groups",
+    "draft_models",
+    "budgets",
+    "deadlines",
     "config",
     "unpaged",
 )

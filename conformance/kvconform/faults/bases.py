@@ -125,7 +125,7 @@ class Deduplicating(Hooked):
 
     def commit(self, request: Request, end: int, *, copy_tail: bool) -> None:
         super().commit(request, end, copy_tail=copy_tail)
-        for group, theirs in zip(self.groups, self.indexed(request, end), strict=True):
+        for group, theirs in zip(self.cached, self.indexed(request, end), strict=True):
             pool, ours = group.pool, request.table.pages[group.index, : len(theirs)]
             duplicates = (ours != theirs) & (ours != NO_PAGE) & (theirs != NO_PAGE)
             duplicates &= pool.physical[theirs] < pool.size

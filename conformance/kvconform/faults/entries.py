@@ -206,6 +206,36 @@ class FullStoreEvictsNothing(Storing):
             self.use_files(_NeverEvicts(setup.store, setup.store_blocks))
 
 
+class _EvictsInTheBackground(FileStore):
+    def __init__(self, folder: Path, most_entries: int) -> None:
+        super().__init__(folder)
+        self._root = folder
+        self._most_entries = most_entries
+
+    def write(self, name: str, content: bytes) -> None:
+        oldest_first = sorted(self._root.glob("??/*"), key=lambda path: path.stat().st_mtime_ns)
+        if len(oldest_first) < self._most_entries:
+            super().write(name, content)
+        else:
+            oldest_first[0].unlink()
+
+
+@fault(
+    "full-store-refuses-while-it-evicts",
+    "STORE-7",
+    "full_store_takes_the_newest_prompt[store_blocks=16]",
+    "Mooncake#3331",
+    WITH_TENSORS,
+)
+class FullStoreRefusesWhileItEvicts(Storing):
+    """A write to a full store starts an eviction and fails. Nobody tries it again."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        if setup.store and setup.store_blocks:
+            self.use_files(_EvictsInTheBackground(setup.store, setup.store_blocks))
+
+
 @fault(
     "offloader-reads-the-wrong-axis",
     "KV-1",

@@ -46,6 +46,7 @@ class Hooked(Manager):
         super().__init__(setup)
         self.block = setup.tokens_per_block
         self.groups, self.policy = self.backend.groups, self.backend.policy
+        self.cached = [group for group in self.groups if group.kind.is_cached]
         self.states = [group for group in self.groups if group.kind.is_recurrent]
         self.windows = [g for g in self.groups if g.stale(2**30) and not g.kind.is_recurrent]
         self._lifecycle = lifecycle = self.backend._lifecycle
@@ -118,17 +119,17 @@ class Hooked(Manager):
 
     def indexed_path(self, request: Request, length: int) -> list[tuple[Node, int]]:
         """The nodes that the first `length` tokens lead through, and the blocks matched in each."""
-        return self._cache._tree.path(request.scope, request.key(length))
+        return self._cache._tree.path(request.root, request.key(length))
 
     def indexed(self, request: Request, length: int) -> Pages:
-        """By group, what the index has for the whole blocks of the first `length` tokens."""
+        """By cached group, what the index has for the whole blocks of the first `length` tokens."""
         runs = [node.pages[:, :matched] for node, matched in self.indexed_path(request, length)]
-        return np.concatenate([np.empty((len(self.groups), 0), np.int64), *runs], axis=1)
+        return np.concatenate([np.empty((len(self.cached), 0), np.int64), *runs], axis=1)
 
     def known_length(self, request: Request, length: int) -> int:
         """How many of its first `length` tokens the index knows, even without their pages."""
         key = request.key(length)
-        ends = Matcher(self.groups)._candidates(self.indexed_path(request, length), key)
+        ends = Matcher(self.cached)._candidates(self.indexed_path(request, length), key)
         return next((match.length for match in ends), 0)
 
     def committed_pages(self, request: Request) -> Pages:

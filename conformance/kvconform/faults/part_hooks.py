@@ -89,3 +89,19 @@ class Superseding(Hooked):
         divert(self._serves_prefixes, self.supersedes)
         self._drop_tails(node, block, pages)
         divert(self._serves_prefixes, self._serves_prefixes)
+
+
+class Timing(Hooked):
+    """Can override when a request's deadline begins, and whether it still counts."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        if self.link:
+            self._start = divert(self.link._deadlines.start, self.start_deadline)
+            self._is_waiting = divert(self.link._is_waiting, self.can_be_overdue)
+
+    def start_deadline(self, request: Request) -> None:
+        self._start(request)
+
+    def can_be_overdue(self, request: Request) -> bool:
+        return self._is_waiting(request)

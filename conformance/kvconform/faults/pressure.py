@@ -1,11 +1,13 @@
 """Managers that are right until memory has been short."""
 
+from collections.abc import Mapping, Sequence
+
 import numpy as np
 
 from kvconform import protocol
 from kvconform.faults.bases import Evicting
 from kvconform.faults.hooks import Hooked
-from kvconform.faults.queueing import Preempts
+from kvconform.faults.queueing import LooksUpWhenScheduled, Preempts
 from kvconform.faults.registry import fault
 from kvconform.faults.variants import DECLARES_LITTLE, PREEMPTS, DeclaresLittle
 from kvconform.protocol import Reason, Setup
@@ -269,8 +271,29 @@ class ResumedTailLeavesAStaleChild(Evicting):
 class OneMissingPageEndsTheBatch(Preempts):
     """When one request finds no page to decode, every request of the step is preempted."""
 
-    def victims(self, decoding: list[Request]) -> list[Request]:
-        return decoding
+    def victims(self, urgent: list[Request]) -> list[Request]:
+        return urgent
+
+
+_TOO_MUCH_WORK = (
+    "scheduler_finishes_more_work_than_fits[shape=llama,chunk=block,shared=on,prompt_blocks=1]"
+)
+
+
+@fault("nobody-gives-way", "PAGE-7", _TOO_MUCH_WORK, "DeepSpeed-MII#274", PREEMPTS)
+class NobodyGivesWay(Preempts):
+    """When every running request needs a page and none is free, all wait for one."""
+
+    def has_room_for(self, urgent: Sequence[Request], wanted: Mapping[str, int]) -> bool:
+        return True
+
+
+@fault("victim-takes-its-pages-back", "PAGE-7", _TOO_MUCH_WORK, base=PREEMPTS)
+class VictimTakesItsPagesBack(Preempts):
+    """A preempted request locks its hit again before the running ones have their pages."""
+
+    def arrive(self, request: protocol.Request) -> None:
+        LooksUpWhenScheduled.arrive(self, request)
 
 
 @fault(

@@ -23,7 +23,7 @@ class LooksUpWhenScheduled(Hooked):
     def reserve(self, wanted: Mapping[str, int]) -> protocol.Reservation:
         arriving = [name for name in wanted if name in self._queued]
         for name in arriving:
-            super().admit(self._queued[name])
+            self.arrive(self._queued[name])
         reservation = super().reserve({name: n for name, n in wanted.items() if name in self.live})
         for name in arriving:
             if name in reservation.granted:
@@ -31,6 +31,9 @@ class LooksUpWhenScheduled(Hooked):
             elif name in self.live:
                 super().release(name, "preempted")
         return reservation
+
+    def arrive(self, request: protocol.Request) -> None:
+        super().admit(request)
 
     def grant(self, request: Request, count: int) -> range | None:
         if request.id in self._queued and not request.history:
@@ -43,9 +46,9 @@ class LooksUpWhenScheduled(Hooked):
 
 
 class Preempts(LooksUpWhenScheduled):
-    """When a request finds no room to decode, the youngest gives its pages back and is queued."""
+    """When a reply or the batch's first request finds no room, the youngest is queued again."""
 
-    declares: ClassVar = {"retention": "unspecified"}
+    declares: ClassVar = {"retention": "unspecified", "makes_room": True}
 
     def __init__(self, setup: protocol.Setup) -> None:
         super().__init__(setup)
@@ -56,16 +59,23 @@ class Preempts(LooksUpWhenScheduled):
         return super().admit(request)
 
     def reserve(self, wanted: Mapping[str, int]) -> protocol.Reservation:
-        decoding = [r for r in map(self.live.get, wanted) if r and r.history >= r.prompt_length]
+        running = [self.live[name] for name in wanted if name in self.live]
+        urgent = [r for r in running if r is running[0] or r.history >= r.prompt_length]
         victims: list[str] = []
-        while len(self.live) > 1 and not self._fit([r for r in decoding if r.id in self.live]):
-            victims += map(self.preempt, self.victims(decoding))
+        while len(self.live) > 1 and not self.has_room_for(urgent, wanted):
+            victims += map(self.preempt, self.victims(urgent))
         staying = {name: count for name, count in wanted.items() if name not in victims}
         return replace(super().reserve(staying), preempted=victims)
 
-    def victims(self, decoding: list[Request]) -> list[Request]:
+    def arrive(self, request: protocol.Request) -> None:
+        """It holds no hit until its turn, as those before it may need these pages."""
+        super().arrive(request)
+        if arrived := self.live.get(request.id):
+            self.start_from(arrived, 0, arrived.table.up_to(0))
+
+    def victims(self, urgent: list[Request]) -> list[Request]:
         """Whom to preempt next, if these requests do not all fit."""
-        return list(self.live.values())[-1:]
+        return [self.live[name] for name in self._admitted if name in self.live][-1:]
 
     def preempt(self, victim: Request) -> str:
         name = str(victim.id)
@@ -76,8 +86,11 @@ class Preempts(LooksUpWhenScheduled):
         self._queued[name] = replace(request, tokens=victim.tokens.tolist(), max_tokens=left)
         return name
 
-    def _fit(self, decoding: Sequence[Request]) -> bool:
-        pages = [self.pages_wanted(r, len(r.tokens), loading=False) for r in decoding]
+    def has_room_for(self, urgent: Sequence[Request], wanted: Mapping[str, int]) -> bool:
+        ends = {r: r.history + wanted[str(r.id)] for r in urgent if r.id in self.live}
+        pages = [
+            self.pages_wanted(r, min(n, len(r.tokens)), loading=False) for r, n in ends.items()
+        ]
         return all(sum(n[g.index] for n in pages) <= g.pool.available for g in self.groups)
 
 

@@ -4,10 +4,36 @@ from collections.abc import Sequence
 
 from kvconform.faults.hooks import Hooked, divert
 from kvconform.faults.registry import WITH_TENSORS, fault
-from kvconform.protocol import Setup
+from kvconform.protocol import Layer, Setup
 from kvref.pages import Copy
 
-_SCALES = slice(2, None)
+SCALES = slice(2, None)
+
+
+class LeavingBehind(Hooked):
+    """Some planes of a page stay as they were when it comes up from a lower tier."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._storage = self.backend.storage
+        self._run = divert(self._storage.run, self._run_in_part)
+
+    def planes_left_behind(self, layer: Layer) -> slice:
+        raise NotImplementedError
+
+    def _run_in_part(self, copies: Sequence[Copy]) -> None:
+        for copy in copies:
+            group = self.groups[copy.group]
+            comes_up = (copy.sources >= group.pool.size) & (copy.targets < group.pool.size)
+            targets = copy.targets[comes_up].tolist()
+            parts = [
+                self._storage.kv(layer)[:, self.planes_left_behind(self.setup.layers[layer])]
+                for layer in group.layers
+            ]
+            before = [part[targets] for part in parts]
+            self._run([copy])
+            for part, old in zip(parts, before, strict=True):
+                part[targets] = old
 
 
 @fault(
@@ -17,24 +43,11 @@ _SCALES = slice(2, None)
     "sglang#29913",
     WITH_TENSORS,
 )
-class TiersLeaveTheScalesBehind(Hooked):
+class TiersLeaveTheScalesBehind(LeavingBehind):
     """A page that comes up from a lower tier has its keys and values, and not their scales."""
 
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        self._storage = self.backend.storage
-        self._run = divert(self._storage.run, self._run_without_scales)
-
-    def _run_without_scales(self, copies: Sequence[Copy]) -> None:
-        for copy in copies:
-            group = self.groups[copy.group]
-            comes_up = (copy.sources >= group.pool.size) & (copy.targets < group.pool.size)
-            targets = copy.targets[comes_up].tolist()
-            layers = [self._storage.kv(layer) for layer in group.layers]
-            before = [pages[targets, _SCALES] for pages in layers]
-            self._run([copy])
-            for pages, scales in zip(layers, before, strict=True):
-                pages[targets, _SCALES] = scales
+    def planes_left_behind(self, layer: Layer) -> slice:
+        return SCALES
 
 
 @fault(
@@ -55,6 +68,6 @@ class AcceptedPathLeavesTheScalesBehind(Hooked):
         self, layer: int, sources: Sequence[int], targets: Sequence[int]
     ) -> None:
         pages = self._storage.kv(layer)
-        before = pages[:, _SCALES].clone()
+        before = pages[:, SCALES].clone()
         self._copy_slots(layer, sources, targets)
-        pages[:, _SCALES] = before
+        pages[:, SCALES] = before

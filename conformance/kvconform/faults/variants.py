@@ -40,7 +40,7 @@ class PublishesOnReserve(Publishing):
         self._published[request] = range(0)
         if span and self.commits_each_chunk and not (self.setup.connector or self.setup.store):
             committed = request.committed
-            whole = min(span.stop, request.prompt_length) // self.block * self.block
+            whole = min(span.stop, request.prompt_length, request.keyed) // self.block * self.block
             # A new block replaces an idle copy or a tail of it, which a revert could not restore.
             is_new = self.known_length(request, whole) == committed and not committed % self.block
             if whole > committed == span.start // self.block * self.block and is_new:

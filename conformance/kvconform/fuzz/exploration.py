@@ -12,6 +12,7 @@ from kvconform.driver.config import Subject
 from kvconform.driver.errors import Unsupported
 from kvconform.driver.fingerprints import digest
 from kvconform.fuzz.configs import any_config, with_drafts
+from kvconform.fuzz.features import FEATURES, config_with
 from kvconform.fuzz.walks import idle_config, most_of, walk, with_declared_block
 from kvconform.ops.stable_random import StableRandom
 from kvconform.ops.walk import MOVES
@@ -60,6 +61,10 @@ def any_walk(subject: Subject, random: StableRandom, spare_pages: int) -> None:
     """On a new manager, in any configuration that the subject has declared."""
     config = any_config(random, subject.declaration).with_more_pages(spare_pages)
     config = with_drafts(config, subject.declaration) if random.chance(0.2) else config
+    features = [feature for feature in FEATURES if feature in subject.declaration.capabilities]
+    if features and random.chance(0.25):
+        featured = config_with(random.pick(features), random, subject.declaration)
+        config = featured.with_more_pages(spare_pages) if featured else config
     moves = most_of(MOVES, random)
     with suppress(Unsupported), simulating(Loop(subject), config) as sim:
         walk(sim, random, moves, _LENGTH)

@@ -88,6 +88,7 @@ class Accept(RequestOp):
     def apply(self, driver: Driver) -> None:
         driver.backend.call("accept", self.request, self.count)
         driver.live[self.request].keep_drafts(range(self.count))
+        driver.draft_model.note_new_tokens(driver.live[self.request])
         driver.emit(events.Accepted(driver.live[self.request]))
 
     @move(8, suits=lambda driver: driver.config.max_drafts)
@@ -119,6 +120,7 @@ class AcceptPath(RequestOp):
         driver.backend.check_copies("accept_path", copies)
         driver.forward.copy(copies)
         seq.keep_drafts(path)
+        driver.draft_model.note_new_tokens(seq)
         driver.emit(events.Accepted(seq))
 
     @move(8, Capability.TREE_DRAFTS, suits=lambda driver: driver.config.max_drafts)

@@ -27,6 +27,8 @@ class Fork(RequestOp):
             return f"{self.child!r} is live, or still in a transfer"
         if seq.remaining or seq.drafts or seq.suspended or seq.request.prefill_only:
             return f"{seq} has tokens to compute, is suspended, or may have no more"
+        if driver.config.has_draft_model:
+            return "a draft model's last entry has a token that only one of two forks goes on with"
         return super().precondition(driver)
 
     def apply(self, driver: Driver) -> None:

@@ -39,6 +39,7 @@ class Append(Op):
         driver.backend.call("append", dict(self.sampled))
         for name, token in self.sampled.items():
             driver.live[name].extend([token])
+            driver.draft_model.note_new_tokens(driver.live[name])
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from kvconform.protocol.declaration import (
 )
 from kvconform.protocol.manager import (
     Announcing,
+    Clocked,
     ClosingConversations,
     Counting,
     DeviceError,
@@ -56,6 +57,7 @@ __all__ = [
     "Announcing",
     "CachedPage",
     "Capability",
+    "Clocked",
     "ClosingConversations",
     "Connector",
     "Copy",

@@ -50,3 +50,10 @@ class Connector(Protocol):
 
     def get_finished(self, rank: int = 0) -> Finished:
         """In every `computed`, even of an empty step: for each of `Setup.replicas`, in order."""
+
+    def cancel(self, request: str) -> None:
+        """Under `Setup.transfer_timeout`: the manager gives up the request's offer or transfer.
+
+        Nothing more is read or written for it, and its end is not reported. A live request begins
+        again, as after a failed load.
+        """

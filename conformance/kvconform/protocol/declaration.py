@@ -122,6 +122,14 @@ class Capability(str, Enum):
     """Layers with `Layer.scales`. Needs `TENSORS`."""
     CACHED_PAGES = "cached_pages"
     """Managers are `Listing`, so hits can be judged after an eviction too. Needs `REUSE`."""
+    GROUP_BLOCK_SIZES = "group_block_sizes"
+    """Layers with a `tokens_per_block` of their own, and layers that are never cached."""
+    CLOCK = "clock"
+    """Managers are `Clocked`, and `Setup.transfer_timeout` takes effect. Needs `CONNECTOR`."""
+    BYTE_BUDGET = "byte_budget"
+    """`Setup.rank_bytes` and `Layer.heads` take effect, and pools tell their `page_bytes`."""
+    DRAFT_CACHE = "draft_cache"
+    """Layers of a draft model, with `Layer.is_draft`."""
     CONFIG = "config"
     """The implementation is `Parsing`."""
 
@@ -209,6 +217,8 @@ class Traits:
     cache, and may lose any once `usage` shows none free. Needs `Capability.TENSORS`."""
     token_limit: Annotated[int, AtLeast(2**19)] = 2**31
     """A prompt need not be reused if it has an id from this one up."""
+    makes_room: bool = False
+    """Whether it preempts or swaps out by itself, so that requests which each fit alone all end."""
 
 
 @dataclass(frozen=True)
@@ -221,6 +231,8 @@ class Pool:
     reserved: int = 0
     """How many more page numbers exist that are never handed out, such as a null block."""
     tier: Literal["device", "host", "disk"] = "device"
+    page_bytes: int = 0
+    """The memory that one page takes on a rank, padding included. Read under `Setup.rank_bytes`."""
 
 
 @dataclass(frozen=True)
@@ -232,6 +244,8 @@ class Group:
     pool: int = 0
     ring: Truthy = False
     """Whether new positions overwrite old ones, so that a step must read before it writes."""
+    tokens_per_block: int = 0
+    """The size of its blocks, if its layers have one of their own."""
 
 
 @dataclass(frozen=True)

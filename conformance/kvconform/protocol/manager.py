@@ -71,6 +71,10 @@ class Setup:
     or fail on one. Pass their reports to the code with which the backend's ranks agree."""
     lora_prefix: str = ""
     """How the names of its LoRA adapters begin. Managers on one store may differ in it."""
+    transfer_timeout: int | None = None
+    """In seconds, how long the connector's offer holds, and how long a transfer may take."""
+    rank_bytes: Sequence[int] = ()
+    """If given, the bytes that each rank has for its pools. They count in place of `blocks`."""
 
     def lora_name(self, lora_id: int) -> str:
         """What identifies the adapter that has this id here, in every process.
@@ -97,10 +101,13 @@ class Setup:
     def block_bytes(self) -> int:
         """What one block of all layers takes at eight bytes a slot, which is the unit of the
         suite's `host_cache_size` and `disk_cache_size`."""
-        size = self.tokens_per_block
-        state = 2 * size if self.padded_states else 1
-        slots = (state if x.kind == "recurrent" else size // x.ratio for x in self.layers)
-        return sum(8 * layer.planes * n for layer, n in zip(self.layers, slots, strict=True))
+        return sum(self.layer_bytes(layer, self.tokens_per_block) for layer in self.layers)
+
+    def layer_bytes(self, layer: Layer, tokens: int) -> int:
+        """What one layer takes for a block of this many tokens."""
+        state = 2 * tokens if self.padded_states else 1
+        slots = state if layer.kind == "recurrent" else tokens // layer.ratio
+        return 8 * layer.heads * layer.planes * slots
 
 
 class Manager(Protocol):
@@ -272,6 +279,13 @@ class Updating(Protocol):
         """
 
 
+class Clocked(Protocol):
+    """`Capability.CLOCK`."""
+
+    def set_time(self, seconds: int) -> None:
+        """This much time has passed since the manager was made. No step is pending."""
+
+
 INTERFACES: Mapping[Capability, type] = {
     Capability.PROBE: Probing,
     Capability.CACHED_PAGES: Listing,
@@ -286,6 +300,7 @@ INTERFACES: Mapping[Capability, type] = {
     Capability.TREE_DRAFTS: SpeculatingOnTrees,
     Capability.FORK: Forking,
     Capability.WEIGHT_UPDATES: Updating,
+    Capability.CLOCK: Clocked,
 }
 """The methods that each capability adds to a manager."""
 ALL_INTERFACES = (Manager, *INTERFACES.values(), ReadingTiers, Transferring)

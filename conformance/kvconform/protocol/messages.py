@@ -25,6 +25,14 @@ class Layer:
     """Whether it has no plane of values. A recurrent layer has one plane, its state."""
     scales: bool = False
     """Whether it is quantised. Planes 2 and 3 then hold the scales of its keys and its values."""
+    tokens_per_block: int = 0
+    """The size of its own blocks, which divides `Setup.tokens_per_block`. 0 if it is that size."""
+    is_cached: bool = True
+    """False for a window whose KV is never reused. A request reads none of it before its hit."""
+    is_draft: bool = False
+    """Whether it is a draft model's. Its KV at a position depends on the next token too."""
+    heads: int = 1
+    """A slot takes eight bytes for each head, in each plane. The suite uses only the first head."""
 
     @property
     def planes(self) -> int:

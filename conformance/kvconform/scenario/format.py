@@ -25,6 +25,8 @@ _CONFIG_FIELDS = (
     "ranks",
     "store_blocks",
     "replicas",
+    "transfer_timeout",
+    "rank_bytes",
 )
 
 
@@ -43,6 +45,12 @@ def _check_layer(layer: Layer) -> Layer:
         raise ValueError("only a window layer has a `window`, of 1 or more")
     if (layer.sinks and not layer.window) or (layer.ratio > 1 and layer.kind != "compressed"):
         raise ValueError("`sinks` is for window layers, and `ratio` for compressed ones")
+    if not 1 <= layer.heads <= 64 or layer.tokens_per_block < 0:
+        raise ValueError("`heads` is from 1 to 64, and `tokens_per_block` is not negative")
+    if not layer.is_cached and (layer.kind != "window" or layer.sinks):
+        raise ValueError("only a window layer without sinks can be never cached")
+    if (layer.is_draft or layer.tokens_per_block) and layer.kind not in ("full", "window"):
+        raise ValueError("`is_draft` and `tokens_per_block` are for full and window layers")
     if layer.scales and (layer.keys_only or layer.kind == "recurrent"):
         raise ValueError("`scales` is for layers with keys and values")
     return layer
@@ -142,6 +150,10 @@ class Scenario(Part):
     replicas: Literal[1, 2] = Field(
         default=1, description="How many ranks the suite's connector reports for."
     )
+    transfer_timeout: Positive | None = Field(default=None, description="In seconds.")
+    rank_bytes: tuple[Annotated[int, Field(ge=1, le=2**30)], ...] = Field(
+        default=(), max_length=4, description="The bytes that each rank has for its pools."
+    )
     managers: dict[Name, OtherManager] = {}
     lenient: bool = Field(
         default=False,
@@ -165,6 +177,13 @@ class Scenario(Part):
         for layer in self.layers:
             if block % layer.ratio:
                 raise ValueError(f"a ratio of {layer.ratio} does not divide a block of {block}")
+            if block % (layer.tokens_per_block or block):
+                raise ValueError(f"blocks of {layer.tokens_per_block} do not divide one of {block}")
+        config = self.config()
+        if config.has_uneven_groups and (config.connector or config.store or config.has_events):
+            raise ValueError("layers with blocks of their own take no connector, store or events")
+        if all(not layer.is_cached for layer in self.layers):
+            raise ValueError("some layer has to be cached")
         return self
 
 

@@ -26,6 +26,10 @@ _BY_PROFILE = {
         "max_tokens": "max_tokens",
         "scales": "scales",
         "cached_pages": "cached_pages",
+        "group_block_sizes": "group_block_sizes",
+        "clock": "clock",
+        "byte_budget": "byte_budget",
+        "draft_cache": "draft_cache",
     }.items()
 }
 """A case that needs a capability is in its profile at least, so `core` needs none.

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from kvconform.checks.model.store import Stores
 from kvconform.driver.config import Config, Subject
+from kvconform.driver.draft_model import DraftModel
 from kvconform.driver.driver import Driver
 from kvconform.driver.errors import UnmetPrecondition, Violation
 from kvconform.ops.base import Measures, Op
@@ -17,6 +18,7 @@ class Loop:
         self.subject, self.notes = subject, notes or Notes()
         self.folder: Path | None = None
         self.stores = Stores()
+        self._draft_model = DraftModel()
         self.configs: dict[str, Config] = {}
         self.drivers: dict[str, Driver] = {}
         self.log: list[Op] = []
@@ -24,7 +26,7 @@ class Loop:
     def start(self, config: Config, name: str = "") -> Driver:
         self.configs[name] = config
         self.notes.managers += 1
-        driver = self.drivers[name] = Driver(self.subject, config, self.folder)
+        driver = self.drivers[name] = Driver(self.subject, config, self.folder, self._draft_model)
         driver.goes_on_after = lambda violation: violation.is_passed_over(self.notes)
         return driver
 

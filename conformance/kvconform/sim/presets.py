@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from math import gcd
 from typing import Any
 
 from kvconform.driver.config import Config
@@ -47,6 +48,36 @@ SHAPES: dict[str, Callable[[int], tuple[Layer, ...]]] = {
 }
 """Mixes of layers. Each is a function of the block size."""
 
+
+def _in_blocks_of(layer: Layer, block: int, parts: int) -> Layer:
+    """With the manager's blocks divided by `parts`, or by the most of it that divides them."""
+    return replace(layer, tokens_per_block=block // gcd(block, parts))
+
+
+UNEVEN_SHAPES: dict[str, Callable[[int], tuple[Layer, ...]]] = {
+    "small-window-blocks": lambda block: (FULL, _in_blocks_of(_window(2 * block), block, 2)),
+    "small-full-blocks": lambda block: (_window(2 * block + 1), _in_blocks_of(FULL, block, 2)),
+    "three-block-sizes": lambda block: (
+        _in_blocks_of(_window(block + 2), block, 4),
+        _in_blocks_of(FULL, block, 2),
+        FULL,
+    ),
+    "uncached-window": lambda block: (replace(_window(block), is_cached=False), FULL),
+}
+"""Those that need `group_block_sizes`."""
+DRAFT_SHAPES: dict[str, Callable[[int], tuple[Layer, ...]]] = {
+    "eagle": lambda block: (FULL, replace(FULL, is_draft=True)),
+    "eagle-on-windows": lambda block: (_window(2 * block), FULL, replace(FULL, is_draft=True)),
+}
+"""Those that need `draft_cache`."""
+SIZED_SHAPES: dict[str, Callable[[int], tuple[Layer, ...]]] = {
+    "unequal-heads": lambda block: (FULL, replace(FULL, heads=4), replace(FULL, heads=2)),
+    "wide-windows": lambda block: (FULL, replace(_window(2 * block), heads=3), _window(2 * block)),
+    "large-state": lambda block: (replace(STATE, heads=2 * block), FULL),
+}
+"""Those that need `byte_budget`."""
+ALL_SHAPES = SHAPES | UNEVEN_SHAPES | DRAFT_SHAPES | SIZED_SHAPES
+
 _SETTINGS = {
     "block": "tokens_per_block",
     "reuse": "enable_block_reuse",
@@ -61,7 +92,16 @@ _SETTINGS = {
     "memory_fraction": "free_gpu_memory_fraction",
 }
 
-_FIELDS = "connector", "store", "max_drafts", "other_layout", "ranks", "store_blocks", "replicas"
+_FIELDS = (
+    "connector",
+    "store",
+    "max_drafts",
+    "other_layout",
+    "ranks",
+    "store_blocks",
+    "replicas",
+    "transfer_timeout",
+)
 
 FORMS: dict[str, tuple[Capability, dict[str, Any]]] = {
     "layout": (Capability.LAYOUTS, {"other_layout": True}),
@@ -71,6 +111,9 @@ FORMS: dict[str, tuple[Capability, dict[str, Any]]] = {
     "scales": (Capability.SCALES, {"scales": True}),
 }
 """The ways in which KV can lie in a backend's tensors, with the parameters that choose each."""
+
+BUDGETS = {"one-rank": (1,), "first-has-more": (2, 1), "last-has-more": (1, 1, 3)}
+"""How many times the memory for a case's pool each rank has."""
 
 SNAPSHOTS: dict[str, Callable[[int], dict[str, Any]]] = {
     "usual": lambda block: {
@@ -116,7 +159,7 @@ def take_config(arguments: dict[str, Any], layers: tuple[Layer, ...] = ()) -> Co
             section = cache.setdefault(sections[0], {}) if sections else cache
             section[key] = value
     shape, snapshots = arguments.pop("shape", "llama"), arguments.pop("snapshots", "usual")
-    layers = layers or SHAPES[shape](cache["tokens_per_block"])
+    layers = layers or ALL_SHAPES[shape](cache["tokens_per_block"])
     if arguments.pop("scales", False):
         layers = tuple(replace(layer, scales=True) for layer in layers)
     if any(layer.kind == "recurrent" for layer in layers):
@@ -129,4 +172,11 @@ def take_config(arguments: dict[str, Any], layers: tuple[Layer, ...] = ()) -> Co
     for tier in ("host", "disk"):
         if blocks := arguments.pop(tier, 0):
             cache[f"{tier}_cache_size"] = blocks * Setup(llm_args, layers).block_bytes
-    return Config(llm_args, layers, **{k: arguments.pop(k) for k in _FIELDS if k in arguments})
+    fields = {name: arguments.pop(name) for name in _FIELDS if name in arguments}
+    if budget := arguments.pop("budget", None):
+        block_bytes = Setup(llm_args, layers).block_bytes
+        # Half a block more, so that no size of page divides it.
+        whole = pages * block_bytes + block_bytes // 2
+        fields["rank_bytes"] = tuple(whole * share for share in BUDGETS[budget])
+        cache["max_tokens"] *= 4  # So that it is the bytes that limit the pools.
+    return Config(llm_args, layers, **fields)

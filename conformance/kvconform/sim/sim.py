@@ -15,6 +15,7 @@ import numpy as np
 
 from kvconform.checks import watch
 from kvconform.checks.contents import ContentCheck
+from kvconform.checks.sizes import violations_of_budget
 from kvconform.driver.config import Config
 from kvconform.driver.errors import NoRoom, NoVerdict, Violation
 from kvconform.driver.fingerprints import digest
@@ -83,6 +84,9 @@ class Sim:
         self.driver = driver = loop.start(config, name)
         self.block, self.pool_blocks, self.live = driver.block, driver.pool_blocks, driver.live
         self.spare_pages = driver.layout.traits.spare_pages
+        if config.rank_bytes:
+            for violation in violations_of_budget(driver.layout, driver.setup):
+                violation.raise_or_note(loop.notes)
         self.contents = ContentCheck(driver)
         self.model = watch(driver, self.contents, loop.notes, loop.stores)
         driver.follow_evictions()
@@ -236,7 +240,8 @@ class Sim:
         """The length, in blocks, of a request that takes about all that nobody holds."""
         layout, rules = self.driver.layout, self.driver.rules
         states = Counter(g.pool for g, r in zip(layout.groups, rules, strict=True) if r.is_state)
-        paged = Counter(group.pool for group in layout.groups) - states
+        widths = zip(layout.groups, self.driver.pages_per_block, strict=True)
+        paged = Counter(group.pool for group, pages in widths for _ in range(pages)) - states
         idle = [usage.free + usage.cached for usage in self.driver.usage()]
         blocks = min(((idle[p] - 2 * states[p]) // n for p, n in paged.items()), default=min(idle))
         return blocks - self._spare_pages_held
@@ -249,7 +254,7 @@ class Sim:
         with simulating(Loop(self.subject), replace(self.config, store=False)) as other:
             other._spare_pages_held = self.spare_pages
             other.filler(1)
-            return max(0, other.in_use() // len(other.driver.rules) - 1)
+            return max(0, other.in_use() // sum(other.driver.pages_per_block) - 1)
 
     def overwrite_idle_memory(self, but: int = 0) -> None:
         """A freed page still holds the right fingerprint. This shows who still reads one."""

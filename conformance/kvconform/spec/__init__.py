@@ -1,6 +1,18 @@
 """The numbered clauses, from which docs/spec.md is generated."""
 
-from kvconform.spec import config, connector, core, hybrid, reports, reuse, server, serving, tiers
+from kvconform.spec import (
+    clock,
+    config,
+    connector,
+    core,
+    hybrid,
+    models,
+    reports,
+    reuse,
+    server,
+    serving,
+    tiers,
+)
 from kvconform.spec.clause import PROFILES, Chapter, Clause
 
 CHAPTERS: tuple[Chapter, ...] = (
@@ -28,6 +40,10 @@ CHAPTERS: tuple[Chapter, ...] = (
     serving.WEIGHTS,
     serving.REPLICAS,
     serving.DISAGGREGATION,
+    models.GROUPS,
+    models.DRAFT_MODELS,
+    models.BUDGETS,
+    clock.TIME,
     config.CONFIGURATION,
     server.SERVERS,
 )

@@ -17,6 +17,10 @@ MANAGER_PROFILES = (
     "max_tokens",
     "scales",
     "cached_pages",
+    "group_block_sizes",
+    "clock",
+    "byte_budget",
+    "draft_cache",
     "config",
 )
 SERVER_PROFILES = ("server", "server_hits", "server_salts", "server_lora", "server_choices")

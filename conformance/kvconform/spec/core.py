@@ -119,5 +119,13 @@ PAGES = Chapter(
             "Each victim is computed again, so a manager that drops a whole batch for want of one "
             "page makes no progress under load.",
         ),
+        Clause(
+            "PAGE-7",
+            "MUST",
+            "core",
+            "Under the trait `makes_room`, requests that each fit alone all finish, however many "
+            "run at once.",
+            "When every running request needs a page and none is free, nobody else will end one.",
+        ),
     ),
 )

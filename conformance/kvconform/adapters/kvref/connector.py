@@ -69,6 +69,9 @@ class Worker(KvCacheConnectorWorker):
         self._failed = own.failed
         return own.saved, own.loaded
 
+    def cancel(self, request_id: Any) -> None:
+        self._suite.cancel(request_id)
+
     def get_failed_loads(self) -> Collection[str]:
         failed, self._failed = self._failed, ()
         return failed

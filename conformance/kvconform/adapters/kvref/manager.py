@@ -52,8 +52,11 @@ class Manager:
         rank, allgather = (
             (setup.rank, setup.allgather) if isinstance(setup, RankSetup) else (0, None)
         )
+        settings = dict(setup.llm_args["kv_cache_config"])
+        if setup.rank_bytes:
+            settings["max_gpu_total_bytes"] = setup.rank_bytes[rank]
         self.backend = self.backend_class(
-            {**setup.llm_args, **store},
+            {**setup.llm_args, **store, "kv_cache_config": settings},
             layers,
             device=setup.device or "cpu",
             tensors=self._owns_tensors,
@@ -63,6 +66,7 @@ class Manager:
             rank=(rank, setup.ranks if allgather else setup.replicas),
             connector=halves,
             allgather=allgather or self._gather_from_replicas,
+            transfer_timeout=setup.transfer_timeout,
             on_notice=self._notices.append,
         )
         self._tiers: list[Any] = ["device", *lower_tiers(self.backend.llm_args.kv_cache_config)]
@@ -83,7 +87,12 @@ class Manager:
         """The pools are listed tier by tier, so a group's device pool has the group's index."""
         groups = self.backend.groups
         pools = [
-            protocol.Pool(len(group.pool.tiers[level].physical), group.slots_per_page, tier=name)
+            protocol.Pool(
+                len(group.pool.tiers[level].physical) * group.kernel_blocks,
+                group.slots_per_page // group.kernel_blocks,
+                tier=name,
+                page_bytes=group.page_bytes // group.kernel_blocks,
+            )
             for level, name in enumerate(self._tiers)
             for group in groups
         ]
@@ -94,8 +103,12 @@ class Manager:
             recovers_sync_loads=True,
             updates_under_transfers=True,
         )
-        members = [protocol.Group(group.layers, pool=group.index) for group in groups]
-        return protocol.Layout(groups[0].tokens_per_block, pools, members, traits)
+        block = groups[0].tokens_per_block
+        members = [
+            protocol.Group(group.layers, group.index, tokens_per_block=block // group.kernel_blocks)
+            for group in groups
+        ]
+        return protocol.Layout(block, pools, members, traits)
 
     def admit(self, request: protocol.Request) -> int | protocol.Admission:
         try:
@@ -137,8 +150,11 @@ class Manager:
         self.backend.release(request)
 
     def usage(self) -> list[protocol.Usage]:
-        levels = range(len(self._tiers))
-        return [protocol.Usage(*usage) for level in levels for usage in self.backend.usage(level)]
+        return [
+            protocol.Usage(*(pages * group.kernel_blocks for pages in usage))
+            for level in range(len(self._tiers))
+            for group, usage in zip(self.backend.groups, self.backend.usage(level), strict=True)
+        ]
 
     def close(self) -> None:
         """The manager holds nothing but memory."""
@@ -188,6 +204,9 @@ class Manager:
     def update_weights(self, model: str, lora_id: int | None) -> bool:
         self.backend.update_weights(model)
         return True
+
+    def set_time(self, seconds: int) -> None:
+        self.backend.set_time(seconds)
 
     def close_conversation(self, conversation: str) -> None:
         self.backend.close_conversation(conversation)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
@@ -75,8 +75,10 @@ class Ranks:
             return make(RankSetup(**vars(setup), rank=rank, allgather=allgather))
 
         self._managers = collective.run(make_rank)
-        width = 64 // setup.ranks
-        self._shares = [np.uint64((2**width - 1) << rank * width) for rank in range(setup.ranks)]
+        width = -(-64 // setup.ranks)
+        self._shares = [
+            np.uint64(((2**width - 1) << rank * width) % 2**64) for rank in range(setup.ranks)
+        ]
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         methods = [getattr(manager, name) for manager in self._managers]
@@ -110,4 +112,6 @@ class Ranks:
 
 def create(make: Callable[[Setup], Any], setup: Setup) -> Any:
     """With the scripted connector there is one copy, as the suite has one script."""
+    if len(setup.rank_bytes) > 1:
+        setup = replace(setup, ranks=len(setup.rank_bytes))
     return Ranks(make, setup) if setup.ranks > 1 and not setup.connector else make(setup)

@@ -14,8 +14,10 @@ def to_layer(layer: protocol.Layer, setup: protocol.Setup) -> kvref.Layer:
     match layer.kind:
         case "full":
             kind = kvref.FullAttention()
-        case "window":
+        case "window" if layer.is_cached:
             kind = kvref.SlidingWindow(layer.window, layer.sinks)
+        case "window":
+            kind = kvref.UncachedWindow(layer.window)
         case "recurrent":
             kind = kvref.Recurrent()
         case "compressed":
@@ -23,7 +25,14 @@ def to_layer(layer: protocol.Layer, setup: protocol.Setup) -> kvref.Layer:
     # Four float16 values make the eight bytes of a slot.
     heads = heads_in_a_slot(setup)
     padding = 2 * setup.tokens_per_block if kind.is_recurrent and setup.padded_states else 1
-    return kvref.Layer(kind, padding * heads, head_dim=4 // heads, planes=layer.planes)
+    return kvref.Layer(
+        kind,
+        heads=padding * heads * layer.heads,
+        head_dim=4 // heads,
+        planes=layer.planes,
+        tokens_per_block=layer.tokens_per_block or None,
+        is_draft=layer.is_draft,
+    )
 
 
 def heads_in_a_slot(setup: protocol.Setup) -> int:

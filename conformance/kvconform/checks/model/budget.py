@@ -101,14 +101,16 @@ class Budget:
         self, seqs: Collection[Seq], allowed: Collection[Allowance], *, once_granted: bool
     ) -> Counter[int]:
         pages: Counter[int] = Counter()
-        for group, rule in zip(self._state.layout.groups, self._state.rules, strict=True):
-            pages[group.pool] += sum(self._most(seq, rule, allowed, once_granted) for seq in seqs)
+        state = self._state
+        for index, (group, rule) in enumerate(zip(state.layout.groups, state.rules, strict=True)):
+            blocks = sum(self._most(seq, rule, allowed, once_granted) for seq in seqs)
+            pages[group.pool] += blocks * state.pages_per_block[index]
         return pages
 
     def _most(
         self, seq: Seq, rule: Rule, allowed: Collection[Allowance], once_granted: bool
     ) -> int:
-        """The most pages that one request may hold in one group."""
+        """The most blocks that one request may hold in one group."""
         spare = self._settings.traits.spare_pages if Allowance.SPARE_PAGES in allowed else 0
         if rule.is_state:
             drafts = self._settings.max_drafts

@@ -133,9 +133,12 @@ class CacheModel:
             offered = connector.loads.get(seq.name) or connector.offered(seq.name)
             position = max(seq.position, offered.stop if offered else 0)
             # A state is copied out of the cache and into it, so no request need hold one.
+            # A window of smaller blocks may have let go of a part of any block that it reads.
             needed = [
-                () if rule.is_state else rule.blocks_read(position, self.settings.block)
-                for rule in self.rules
+                ()
+                if rule.is_state or (pages > 1 and not rule.keeps_all)
+                else rule.blocks_read(position, self.settings.block)
+                for rule, pages in zip(self.rules, self.state.pages_per_block, strict=True)
             ]
             # Generated blocks may be committed only at release, and be duplicates by then.
             committed = max(seq.prompt_length, seq.hit or 0) // self.settings.block

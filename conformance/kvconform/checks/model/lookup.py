@@ -172,16 +172,24 @@ class Lookup:
         expected[:, self._end_of_required :] = False
         required[:, self._end_of_required :] = False
         for group, rule in enumerate(self._model.state.rules):
-            if not (rule.recent or rule.sinks):  # A window of 1 needs no page to resume from.
+            # A window of 1 needs no page to resume from.
+            if not (rule.recent or rule.sinks) or not rule.is_cached:
                 committed[group] = True
                 possible[group] = True
+            if not rule.is_cached:
+                expected[group, : self._end_of_required] = True
+                required[group, : self._end_of_required] = True
         return np.stack([committed, possible, expected, required])
 
     def _required_of_store(self, in_store: Mask) -> int:
         granularity = self._model.store.granularity
         in_store[REQUIRED, :, self._end_of_required :] = False
         resumable = self._model.ledger.resumable(in_store)[REQUIRED]
-        return _longest(resumable[::granularity]) * granularity
+        longest = _longest(resumable[::granularity]) * granularity
+        if not self._model.state.config.has_draft_model:
+            return longest
+        # A store knows a draft model's block only by the token after it.
+        return _longest(resumable[: max(1, longest) : granularity]) * granularity
 
     def _on_list(self, listed: Listed) -> tuple[Mask, Mask]:
         """By group and position, whether a listed page surely has it, and whether one may.
@@ -235,7 +243,7 @@ class Lookup:
             return []
         size, pages = self._settings.block, []
         for group, rule in enumerate(self._model.rules):
-            for index in sorted(rule.blocks_read(length, size)):
+            for index in sorted(rule.blocks_read(length, size)) if rule.is_cached else ():
                 blocks = self._query.last_blocks(min(length, (index + 1) * size))
                 pages += [Page(block, group) for block in blocks]
         return [page for page in pages if page in self._model.ledger.must_hit]

@@ -1,0 +1,34 @@
+"""The passing of time."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from kvconform.driver.driver import Driver
+from kvconform.ops.base import Op
+from kvconform.ops.fields import Positive
+from kvconform.ops.walk import Walk, move
+from kvconform.protocol import Capability
+
+
+@dataclass(frozen=True)
+class Wait(Op):
+    """Sets the suite's clock forward."""
+
+    seconds: Positive
+    op: Literal["wait"] = "wait"
+
+    def needs(self) -> Iterable[Capability]:
+        return [Capability.CLOCK]
+
+    def precondition(self, driver: Driver) -> str | None:
+        return "a reserved step has to run first" if driver.pending else None
+
+    def apply(self, driver: Driver) -> None:
+        driver.set_time(driver.connector.now + self.seconds)
+
+    @move(8, Capability.CLOCK, suits=lambda driver: driver.config.transfer_timeout)
+    @staticmethod
+    def draw(walk: Walk) -> None:
+        timeout = walk.driver.config.transfer_timeout or 1
+        walk.do(Wait(walk.random.pick([1, max(1, timeout // 2), timeout, timeout + 1])))
