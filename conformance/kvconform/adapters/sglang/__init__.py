@@ -54,6 +54,7 @@ _CAPABILITIES = {
     Capability.RESET,
     Capability.WEIGHT_UPDATES,
     Capability.REPLICAS,
+    Capability.DRAFT_CACHE,
 }
 _WITH_HICACHE = {
     *(Capability.REUSE, Capability.LORA, Capability.SALT, Capability.MEDIA),

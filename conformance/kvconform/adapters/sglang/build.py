@@ -43,6 +43,7 @@ def build_cache(setup: Setup, core: str, *, takes_media: bool = True) -> Any:
         req_to_token_pool=_rows(setup, min(tokens, longest) + page, has_states),
         token_to_kv_pool_allocator=_allocator(tokens, window_tokens, page, tensors),
         page_size=page,
+        is_eagle=any(layer.is_draft for layer in setup.layers),
         enable_mamba_extra_buffer=has_states and caching,
         sliding_window_size=window if has_windows else None,
         **(release.MEDIA_OPTIONS if takes_media else {}),

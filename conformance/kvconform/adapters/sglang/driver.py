@@ -1,5 +1,6 @@
 """What both drivers share: SGLang's cache and pools, and what the suite reads of them."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ class Driver:
         self.setup = setup
         self.cache = build_cache(setup, core)
         self.page: int = self.cache.page_size
-        self._members = layers_by_kind(setup.layers)
+        self._members = layers_by_kind(replace(layer, is_draft=False) for layer in setup.layers)
         # Layers have tensors of their own, so groups that share an allocator share no memory.
         self.pools = [pool_of(self.cache, layer) for layer in self._members]
         self.state_pools = [i for i, pool in enumerate(self.pools) if isinstance(pool, StatePool)]

@@ -21,8 +21,10 @@ from sglang.srt.sampling.sampling_params_pool import SamplingParamsPool
 from kvconform.adapters.sglang import release
 from kvconform.adapters.stand_ins import Inert
 
-PLACEHOLDER = 0
-"""What every step samples. The suite's token takes its place before anything computes it."""
+PLACEHOLDER = 999_983
+"""What every step samples. The suite's token takes its place before anything computes it.
+
+A request's last one stays, and no prompt may go on with it. From a million on, ids are media's."""
 _UNLIMITED = 2**30
 _GROUPS = ("tp", "attn_tp", "attn_cp", "pp", "world")
 

@@ -34,7 +34,9 @@ class SchedulerDriver(Driver):
         layout = super().layout()
         # `PrefillAdder` admits a prompt only if more than a page and its reply would fit besides.
         spare_pages = 1 + -(-(_TOKENS_AHEAD + 2) // self.page)
-        traits = replace(layout.traits, publishes="next_step", spare_pages=spare_pages)
+        traits = replace(
+            layout.traits, publishes="next_step", spare_pages=spare_pages, makes_room=True
+        )
         return replace(layout, traits=traits)
 
     def admit(self, request: protocol.Request) -> protocol.Admission:

@@ -24,7 +24,9 @@ MAX_REQUESTS = 1024
 
 
 @cache
-def _template(longest: int, step_tokens: int, is_async: bool, max_drafts: int) -> Any:
+def _template(
+    longest: int, step_tokens: int, is_async: bool, max_drafts: int, has_eagle: bool
+) -> Any:
     """Building one takes tens of milliseconds."""
     # A real architecture would be inspected in a slow subprocess that needs more packages.
     ModelRegistry.register_model(EmptyForCausalLM.__name__, EmptyForCausalLM)
@@ -49,7 +51,17 @@ def _template(longest: int, step_tokens: int, is_async: bool, max_drafts: int) -
                 async_scheduling=is_async,
             ),
         )
-    if max_drafts:
+        if has_eagle:
+            ModelRegistry.register_model(f"Eagle{EmptyForCausalLM.__name__}", EmptyForCausalLM)
+            config.speculative_config = configs.SpeculativeConfig(
+                method="eagle",
+                model=folder,
+                num_speculative_tokens=max_drafts or 1,
+                target_model_config=model,
+                target_parallel_config=config.parallel_config,
+                **release.unpadded_drafts(MAX_REQUESTS, max_drafts or 1),
+            )
+    if max_drafts and not has_eagle:
         config.speculative_config = configs.SpeculativeConfig(
             method="ngram",
             num_speculative_tokens=max_drafts,
@@ -65,7 +77,8 @@ def engine_config(setup: Setup, *, is_async: bool) -> Any:
     """A copy whose sections may be changed."""
     longest, settings = max_model_len(setup), setup.llm_args["kv_cache_config"]
     step_tokens = setup.llm_args.get("max_num_tokens", longest)
-    config = with_sections(_template(longest, step_tokens, is_async, setup.max_drafts))
+    has_eagle = any(layer.is_draft for layer in setup.layers)
+    config = with_sections(_template(longest, step_tokens, is_async, setup.max_drafts, has_eagle))
     caching = settings.get("enable_block_reuse", True)
     has_states = any(layer.kind == "recurrent" for layer in setup.layers)
     config.cache_config.block_size = setup.tokens_per_block
@@ -76,6 +89,8 @@ def engine_config(setup: Setup, *, is_async: bool) -> Any:
     config.model_config.model = config.model_config.served_model_name = name
     config.model_config.dtype = dtype_of(setup)
     config.parallel_config.tensor_parallel_size = config.parallel_config.world_size = setup.ranks
+    if has_eagle:
+        config.num_hash_lookahead_tokens = config._resolve_num_hash_lookahead_tokens()
     if settings.get("event_buffer_max_size"):
         config.kv_events_config = configs.KVEventsConfig(True, publisher="null")
     return config

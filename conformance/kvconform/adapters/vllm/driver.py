@@ -13,9 +13,8 @@ from vllm.v1.core.kv_cache_utils import get_group_id, get_request_block_hasher, 
 from vllm.v1.request import Request
 
 from kvconform import protocol
-from kvconform.adapters import layers_by_kind
-from kvconform.adapters.vllm import release
-from kvconform.adapters.vllm.model import HEAD_SIZE, HEADS, dtype_of, layer_name, max_model_len
+from kvconform.adapters.vllm import groups, release
+from kvconform.adapters.vllm.model import layer_name, max_model_len
 from kvconform.adapters.vllm.reports import COUNTERS
 
 init_none_hash(sha256)
@@ -27,43 +26,36 @@ def name_of(its_id: str) -> str:
     return its_id.rpartition("#")[0]
 
 
-def _page(layer: protocol.Layer, setup: protocol.Setup, state_block: int) -> dict[str, Any]:
-    """Pages of all kinds have one size, as vLLM's planner would pad them to."""
-    block, heads, dtype = setup.tokens_per_block, HEADS // setup.ranks, dtype_of(setup)
-    if layer.kind == "recurrent":
-        shape = (2 * block * heads * HEAD_SIZE,)
-        return {"block_size": state_block, "shapes": (shape,), "dtypes": (dtype,)}
-    return {"block_size": block, "num_kv_heads": heads, "head_size": HEAD_SIZE, "dtype": dtype}
-
-
 class Driver:
     manager: Any
     """vLLM's `KVCacheManager`."""
+    makes_room = False
 
     def __init__(self, setup: protocol.Setup) -> None:
         self.block = setup.tokens_per_block
         self._lora_name = setup.lora_name
         self.max_model_len = max_model_len(setup)
-        self.caching = setup.llm_args["kv_cache_config"].get("enable_block_reuse", True)
-        # Without prefix caching, vLLM gives a request one Mamba block for its whole life.
-        state_block = self.block if self.caching else self.max_model_len
-        self.members = layers_by_kind(setup.layers)
-        pages = {layer: _page(layer, setup, state_block) for layer in self.members}
-        groups = [
-            release.group(list(map(layer_name, indices)), layer, pages[layer], caching=self.caching)
-            for layer, indices in self.members.items()
-        ]
-        self.block_sizes = [page["block_size"] for page in pages.values()]
+        self.caching = groups.is_caching(setup)
         retention = setup.options.get("retention", "every_block")
         interval = int(retention) if retention.isdecimal() else 0
         self.retention = None if retention == "every_block" else interval
-        # All groups draw on one pool, whose first block is the null block.
-        blocks = setup.blocks * len(groups) + 1
-        self.cache_config = release.cache_config(blocks, groups, self.retention)
+        self._page_bytes = 0
+        if setup.rank_bytes:
+            self.cache_config, self._page_bytes = groups.within_budget(setup, self.retention)
+        else:
+            self.cache_config = groups.with_given_blocks(setup, self.retention)
+        indices = {layer_name(index): index for index in range(len(setup.layers))}
+        self.members = [
+            [indices[name] for name in group.layer_names]
+            for group in self.cache_config.kv_cache_groups
+        ]
+        """The layers of each group."""
+        self._kinds = [setup.layers[layers[0]] for layers in self.members]
+        self.block_sizes = [groups.block_size(kind, setup) for kind in self._kinds]
         self.requests: dict[str, Any] = {}
-        self._draft_pages = -(-setup.max_drafts // self.block)
+        self.slots_ahead = setup.max_drafts
         is_hashed = self.caching or setup.store
-        self._hasher = get_request_block_hasher(self.block, sha256) if is_hashed else None
+        self.hasher = get_request_block_hasher(self.block, sha256) if is_hashed else None
 
     def translate(self, request: protocol.Request, its_id: str = "") -> Any:
         lora_id, lora = request.scope.lora_id, None
@@ -88,7 +80,7 @@ class Driver:
             mm_features=media,
             lora_request=lora,
             cache_salt=request.scope.salt,
-            block_hasher=self._hasher,
+            block_hasher=self.hasher,
         )
 
     def copies(self, block_copies: Sequence[Any]) -> list[protocol.Copy]:
@@ -98,14 +90,17 @@ class Driver:
         ]
 
     def layout(self) -> protocol.Layout:
-        pool = protocol.Pool(self.manager.block_pool.num_gpu_blocks - 1, self.block, reserved=1)
-        managers = zip(self.members, self.manager.coordinator.single_type_managers, strict=True)
+        pages = self.manager.block_pool.num_gpu_blocks - 1
+        managers = zip(self._kinds, self.manager.coordinator.single_type_managers, strict=True)
         # Without prefix caching a Mamba group has no blocks of tokens, and so tells no size.
-        sizes = (m.block_size for kind, m in managers if self.caching or kind.kind != "recurrent")
+        sizes = [m.block_size if self.caching or x.kind != "recurrent" else 0 for x, m in managers]
         return protocol.Layout(
-            next(sizes, self.block),
-            [pool],
-            [protocol.Group(indices) for indices in self.members.values()],
+            max(sizes) or self.block,
+            [protocol.Pool(pages, self.block, reserved=1, page_bytes=self._page_bytes)],
+            [
+                protocol.Group(layers, tokens_per_block=size)
+                for layers, size in zip(self.members, sizes, strict=True)
+            ],
             protocol.Traits(
                 publishes="reserved",
                 reuses_generated=True,
@@ -115,9 +110,10 @@ class Driver:
                 # With several groups vLLM refuses, by design, to hear of single failed blocks.
                 recovers_sync_loads=len(self.members) == 1,
                 # The pages of rejected drafts stay, for the next.
-                spare_pages=self._draft_pages,
+                spare_pages=-(-self.slots_ahead // min(self.block, *self.block_sizes)),
                 counters=COUNTERS,
                 announces_copies=True,
+                makes_room=self.makes_room,
             ),
         )
 
@@ -128,7 +124,7 @@ class Driver:
         table = self.table(self.requests[request].request_id, group)
         size = self.block_sizes[group]
         positions = np.arange(start, min(stop, len(table) * size))
-        return np.asarray(table[positions // size] * self.block + positions % self.block)
+        return np.asarray(table[positions // size] * self.block + positions % min(size, self.block))
 
     def usage(self) -> list[protocol.Usage]:
         blocks = self.manager.block_pool.blocks
@@ -138,12 +134,9 @@ class Driver:
         return [protocol.Usage(in_use, cached, free)]
 
     def cached_pages(self) -> list[protocol.CachedPage]:
-        size = self.block
-        return [
-            protocol.CachedPage(get_group_id(block.block_hash), block.block_id * size, size)
-            for block in self.manager.block_pool.blocks
-            if block.block_hash is not None
-        ]
+        cached = [block for block in self.manager.block_pool.blocks if block.block_hash is not None]
+        pages = [(get_group_id(block.block_hash), block.block_id * self.block) for block in cached]
+        return [protocol.CachedPage(group, slot, self.block_sizes[group]) for group, slot in pages]
 
     def probe(
         self, scope: protocol.Scope, tokens: list[int], media: Sequence[protocol.Media]

@@ -29,8 +29,9 @@ DEFAULTS: dict[str, dict[str, str]] = {
 """The options of those that are run, where none is given."""
 
 _NO_STORE = "It passes one request's KV from a prefill server to a decode server, and has no store."
+_DUMMY = "It fills the cache with dummy values, by design."
 NOT_RUN = {
-    "DecodeBenchConnector": "It fills the cache with dummy values, by design.",
+    "DecodeBenchConnector": _DUMMY,
     "ExampleHiddenStatesConnector": "It saves hidden states for training, and never loads.",
     "FlexKVConnectorV1": "It needs the `flexkv` package, whose workers use CUDA's IPC.",
     "HF3FSKVConnector": "It needs a 3FS mount, and gathers with Triton kernels on CUDA streams.",
@@ -38,10 +39,13 @@ NOT_RUN = {
     "LMCacheConnectorV1": "Its engine runs in the worker, and moves KV with CUDA kernels.",
     "MoRIIOConnector": _NO_STORE,
     "MooncakeConnector": _NO_STORE,
+    "MooncakePullConnector": _NO_STORE,
     "MooncakeStoreConnector": "It needs Mooncake's master and engine, and has not been tried.",
     "NixlConnector": _NO_STORE,
     "NixlPullConnector": _NO_STORE,
     "NixlPushConnector": _NO_STORE,
+    "PrefillBenchConnector": _DUMMY,
+    "UMBPStoreConnector": "It needs a UMBP store, and has not been tried.",
 }
 
 _STAND_INS = {

@@ -36,6 +36,9 @@ SPECS_NAME_THEIR_POLICY = hasattr(specs, "KVCacheGroupSpec")
 """Later, a spec has only the shape of a page, and its layer names a manager."""
 HOSTS_CONNECTORS = bool(find_spec("vllm.v1.core.kv_cache_planning"))
 """The workers' side is written for the planner and the model runner of 0.33.0 and later."""
+HASHES_AHEAD = _takes(KVCacheManager, "num_hash_lookahead_tokens")
+"""Whether a block's hash has the next token too, beside a draft model. Those releases also have
+the planner and the uncached windows for which the adapter is written."""
 HAS_CPU_TABLES = bool(find_spec("vllm.v1.worker.cpu.block_table"))
 COUNT_HITS = {"log_stats" if _takes(Scheduler, "log_stats") else "collect_stats": True}
 _INDEXES_OUTPUT = _takes(ModelRunnerOutput, "req_id_to_index")
@@ -43,21 +46,28 @@ _INDEXES_OUTPUT = _takes(ModelRunnerOutput, "req_id_to_index")
 
 def group(names: list[str], layer: Layer, page: dict[str, Any], *, caching: bool) -> Any:
     """`page` has the fields of the layers' spec that say how large a page is."""
-    window = {"sliding_window": layer.window} if layer.kind == "window" else {}
-    if SPECS_NAME_THEIR_POLICY:
-        if layer.kind == "recurrent":
-            spec = specs.MambaSpec(**page, mamba_cache_mode="align" if caching else "none")
-        else:
-            kind = specs.SlidingWindowSpec if window else specs.FullAttentionSpec
-            spec = kind(**page, **window)
-        return specs.KVCacheGroupSpec(names, spec)
+    if not SPECS_NAME_THEIR_POLICY:
+        config = layer_config(layer, page, caching=caching)
+        return specs.KVCacheGroup.from_layers(dict.fromkeys(names, config))
+    if layer.kind == "recurrent":
+        spec = specs.MambaSpec(**page, mamba_cache_mode="align" if caching else "none")
+    elif layer.kind == "window":
+        spec = specs.SlidingWindowSpec(**page, sliding_window=layer.window)
+    else:
+        spec = specs.FullAttentionSpec(**page)
+    return specs.KVCacheGroupSpec(names, spec)
+
+
+def layer_config(layer: Layer, page: dict[str, Any], *, caching: bool) -> Any:
+    """For a release in which a layer names its manager."""
     if layer.kind == "recurrent":
         spec = specs.MambaSpec(**page)
-        config = managers.MambaManager.layer_config(spec, enable_prefix_caching=caching)
-    else:
-        manager = managers.SlidingWindowManager if window else managers.FullAttentionManager
-        config = manager.layer_config(specs.AttentionSpec(**page), **window)
-    return specs.KVCacheGroup.from_layers(dict.fromkeys(names, config))
+        return managers.MambaManager.layer_config(spec, enable_prefix_caching=caching)
+    spec = specs.AttentionSpec(**page)
+    if layer.kind == "full":
+        return managers.FullAttentionManager.layer_config(spec)
+    uncached = {} if layer.is_cached else {"rebuilt_by_replay": True}
+    return managers.SlidingWindowManager.layer_config(spec, sliding_window=layer.window, **uncached)
 
 
 def cache_config(blocks: int, groups: list[Any], retention: int | None) -> Any:

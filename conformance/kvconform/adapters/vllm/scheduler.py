@@ -9,7 +9,9 @@ from uuid import uuid4
 
 import numpy as np
 from numpy.typing import NDArray
+from vllm.utils.hashing import sha256
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
+from vllm.v1.core.kv_cache_utils import get_request_block_hasher
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.request import RequestStatus
@@ -19,6 +21,9 @@ from kvconform import protocol
 from kvconform.adapters.vllm import connector, release, reports, runner
 from kvconform.adapters.vllm.config import engine_config, transfer_config
 from kvconform.adapters.vllm.driver import Driver, name_of
+
+_UNTOLD_TOKEN = 2**31 - 7
+"""For a request's last token, which the suite does not tell. No prompt may go on with it."""
 
 
 @dataclass
@@ -36,6 +41,8 @@ class _Output:
 
 
 class SchedulerDriver(Driver):
+    makes_room = True
+
     def __init__(self, setup: protocol.Setup, *, is_async: bool) -> None:
         super().__init__(setup)
         self._is_async = is_async
@@ -44,11 +51,15 @@ class SchedulerDriver(Driver):
         config.cache_config.prefix_cache_retention_interval = self.retention
         self._least_budget = release.least_budget(config)
         self.attach_connector(setup)
+        sizes = {"block_size": math.lcm(*self.block_sizes)}
+        if release.HASHES_AHEAD:
+            sizes = self._hash_as_the_engine_does()
+        self.slots_ahead += getattr(config, "num_lookahead_tokens", 0)
         self.scheduler = config.scheduler_config.get_scheduler_cls()(
             config,
             self.cache_config,
             StructuredOutputManager(config),
-            block_size=math.lcm(*self.block_sizes),
+            **sizes,
             **release.COUNT_HITS,
         )
         self.manager = self.scheduler.kv_cache_manager
@@ -67,6 +78,15 @@ class SchedulerDriver(Driver):
             else runner.CopiedTables()
         )
         self._outputs: dict[str, _Output] = {}
+
+    def _hash_as_the_engine_does(self) -> dict[str, int]:
+        """Returns the sizes of blocks that the scheduler is told."""
+        from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
+
+        size, hashed = resolve_kv_cache_block_sizes(self.cache_config, self.config)
+        ahead = self.config.num_hash_lookahead_tokens
+        self.hasher = self.hasher and get_request_block_hasher(hashed, sha256, ahead)
+        return {"block_size": size, "hash_block_size": hashed}
 
     def attach_connector(self, setup: protocol.Setup) -> None:
         if setup.connector:
@@ -154,7 +174,7 @@ class SchedulerDriver(Driver):
         if stops_itself:
             ending.max_tokens = len(self._outputs[request].tokens) + 1 - ending.num_prompt_tokens
         if has_sampled:
-            self.append({request: 0})  # Nobody will compute this token.
+            self.append({request: _UNTOLD_TOKEN})
             self._deliver(request)
         if not stops_itself:
             stopped = reason == "finished"
