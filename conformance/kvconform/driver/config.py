@@ -188,6 +188,8 @@ class Settings:
     """The `mamba_state_config` of a recurrent model under a policy."""
     max_turns: int | None
     """`None` where conversations are not tracked."""
+    lookahead: int
+    """By how many tokens a draft model's key runs ahead, and a prompt's last snapshot lies back."""
 
     @classmethod
     def of(cls, config: Config, declared: Collection[Capability], traits: Traits) -> "Settings":
@@ -210,6 +212,7 @@ class Settings:
             max_drafts=config.max_drafts,
             snapshots=snapshots,
             max_turns=config.setting("block_reuse_config.max_num_turns", 1) if tracks else None,
+            lookahead=int(config.has_draft_model),
         )
 
     @property

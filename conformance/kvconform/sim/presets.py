@@ -68,6 +68,7 @@ UNEVEN_SHAPES: dict[str, Callable[[int], tuple[Layer, ...]]] = {
 DRAFT_SHAPES: dict[str, Callable[[int], tuple[Layer, ...]]] = {
     "eagle": lambda block: (FULL, replace(FULL, is_draft=True)),
     "eagle-on-windows": lambda block: (_window(2 * block), FULL, replace(FULL, is_draft=True)),
+    "eagle-on-states": lambda block: (STATE, FULL, replace(FULL, is_draft=True)),
 }
 """Those that need `draft_cache`."""
 SIZED_SHAPES: dict[str, Callable[[int], tuple[Layer, ...]]] = {

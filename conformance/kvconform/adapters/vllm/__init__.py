@@ -45,8 +45,9 @@ _COMMON = {
 _SCHEDULER_ONLY = {
     *(Capability.CONNECTOR, Capability.CONNECTOR_MIXES, Capability.RECURRENT),
     *(Capability.STATS, Capability.EVENTS, Capability.DRAFTS, Capability.DISAGGREGATED),
+    Capability.DRAFT_CACHE,
 }
-_OF_NEWER_MODELS = {Capability.GROUP_BLOCK_SIZES, Capability.BYTE_BUDGET, Capability.DRAFT_CACHE}
+_OF_NEWER_MODELS = {Capability.GROUP_BLOCK_SIZES, Capability.BYTE_BUDGET}
 _HYBRIDS = {Capability.WINDOW, Capability.WINDOW_MIXES, Capability.RECURRENT}
 _WITH_WORKERS = {
     *(Capability.TENSORS, Capability.STORE),
@@ -83,7 +84,7 @@ class Implementation:
         if options.get("retention", "every_block") != "every_block" and not release.HAS_RETENTION:
             raise ValueError(f"vLLM {vllm.__version__} has no `prefix_cache_retention_interval`")
         capabilities = _COMMON | (set() if options.get("driver") == "manager" else _SCHEDULER_ONLY)
-        if release.HASHES_AHEAD and options.get("driver") != "manager":
+        if not release.SPECS_NAME_THEIR_POLICY and options.get("driver") != "manager":
             capabilities |= _OF_NEWER_MODELS
         if _is_async(options):  # It reserves for drafts before anyone has proposed them.
             capabilities -= {Capability.DRAFTS, Capability.DRAFT_CACHE}
@@ -103,7 +104,7 @@ class Implementation:
         # A connector's events and hits are about its own store.
         lacking = {Capability.EVENTS, Capability.STATS, Capability.CACHED_PAGES}
         lacking |= {Capability.WEIGHT_UPDATES, Capability.REPLICAS, Capability.DISAGGREGATED}
-        lacking |= _OF_NEWER_MODELS
+        lacking |= {Capability.DRAFT_CACHE, *_OF_NEWER_MODELS}
         if not takes_hybrids(connector):
             lacking |= _HYBRIDS
         warnings += [_WORKERS, *registry.replace_devices(connector)]

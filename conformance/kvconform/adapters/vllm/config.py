@@ -89,7 +89,7 @@ def engine_config(setup: Setup, *, is_async: bool) -> Any:
     config.model_config.model = config.model_config.served_model_name = name
     config.model_config.dtype = dtype_of(setup)
     config.parallel_config.tensor_parallel_size = config.parallel_config.world_size = setup.ranks
-    if has_eagle:
+    if has_eagle and release.KEEPS_ITS_LOOKAHEAD:
         config.num_hash_lookahead_tokens = config._resolve_num_hash_lookahead_tokens()
     if settings.get("event_buffer_max_size"):
         config.kv_events_config = configs.KVEventsConfig(True, publisher="null")

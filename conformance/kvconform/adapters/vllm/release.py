@@ -9,7 +9,7 @@ from inspect import signature
 from typing import Any
 
 from vllm import envs
-from vllm.config import SpeculativeConfig
+from vllm.config import SpeculativeConfig, VllmConfig
 from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.kv_cache_manager import KVCacheManager
@@ -37,9 +37,10 @@ SPECS_NAME_THEIR_POLICY = hasattr(specs, "KVCacheGroupSpec")
 HOSTS_CONNECTORS = bool(find_spec("vllm.v1.core.kv_cache_planning"))
 """The workers' side is written for the planner and the model runner of 0.33.0 and later."""
 HASHES_AHEAD = _takes(KVCacheManager, "num_hash_lookahead_tokens")
-"""Whether a block's hash has the next token too, beside a draft model. Those releases also have
-the planner and the uncached windows for which the adapter is written."""
-HAS_CPU_TABLES = bool(find_spec("vllm.v1.worker.cpu.block_table"))
+"""Whether a block's hash can have the next token too, beside a draft model."""
+KEEPS_ITS_LOOKAHEAD = hasattr(VllmConfig, "_resolve_num_hash_lookahead_tokens")
+"""Whether the config works that out only when it is made."""
+HAS_CPU_TABLES = all(map(find_spec, ["vllm.v1.worker.cpu", "vllm.v1.worker.cpu.block_table"]))
 COUNT_HITS = {"log_stats" if _takes(Scheduler, "log_stats") else "collect_stats": True}
 _INDEXES_OUTPUT = _takes(ModelRunnerOutput, "req_id_to_index")
 

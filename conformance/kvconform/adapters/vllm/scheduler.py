@@ -54,7 +54,6 @@ class SchedulerDriver(Driver):
         sizes = {"block_size": math.lcm(*self.block_sizes)}
         if release.HASHES_AHEAD:
             sizes = self._hash_as_the_engine_does()
-        self.slots_ahead += getattr(config, "num_lookahead_tokens", 0)
         self.scheduler = config.scheduler_config.get_scheduler_cls()(
             config,
             self.cache_config,
@@ -62,6 +61,7 @@ class SchedulerDriver(Driver):
             **sizes,
             **release.COUNT_HITS,
         )
+        self.slots_ahead += self.scheduler.num_lookahead_tokens
         self.manager = self.scheduler.kv_cache_manager
         # The encoder budget that a multimodal model would bring.
         self.scheduler.max_num_encoder_input_tokens = self.max_model_len

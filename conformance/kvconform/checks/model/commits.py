@@ -61,7 +61,9 @@ def on_computed(settings: Settings, seq: Seq) -> Iterator[Commit]:
     if settings.policy is None:
         yield from _without_policy(settings, seq)
     elif settings.snapshots is not None:
-        for point in snapshot_points(settings.snapshots, settings.policy, prompt):
+        for point in snapshot_points(
+            settings.snapshots, settings.policy, prompt - settings.lookahead
+        ):
             if seq.last_start < point <= end:
                 yield Commit(point, "SNAP-2", windows="last", has_state=True)
         if settings.snapshots.get("enable_branch_snapshot") and end <= prompt:

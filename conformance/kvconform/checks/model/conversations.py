@@ -72,7 +72,8 @@ class ConversationModel:
         """The length at which the turn's record lets the next turn resume."""
         if (snapshots := self._settings.snapshots) is None:
             return seq.prompt_length
-        points = snapshot_points(snapshots, self._settings.policy, seq.prompt_length)
+        end = seq.prompt_length - self._settings.lookahead
+        points = snapshot_points(snapshots, self._settings.policy, end)
         return max([seq.local_hit, *(point for point in points if point > (seq.hit or 0))])
 
     def _record(self, seq: Seq, length: int) -> Record:
