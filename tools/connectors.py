@@ -57,8 +57,11 @@ def lmcache_on_redis(folder: str) -> Iterator[Options]:
 
 @contextmanager
 def lmcache_for_trtllm(folder: str) -> Iterator[Options]:
-    """In memory alone. This connector asks once, and so misses what a back end has yet to fetch."""
-    with lmcache_server(folder) as port:
+    """In memory alone. This connector asks once, and so misses what a back end has yet to fetch.
+
+    By default the server takes page 0 for vLLM's null block, and saves nothing from it.
+    """
+    with lmcache_server(folder, "--null-block-id=-1") as port:
         variables = {"LMCACHE_SERVER_URL": f"tcp://{HOST}:{port}", "LMCACHE_MQ_TIMEOUT": 10}
         yield {"extra": json.dumps(variables)}
 
@@ -88,7 +91,7 @@ _LMCACHE = {
 _LMCACHE_FOR_TRTLLM = {
     "connector": "Scheduler,Worker",
     "module": "_lmcache_for_trtllm",
-    # It sends every page of a request, and the server refuses any but whole chunks.
+    # The server takes a whole number of pages for each of its chunks.
     "blocks": str(CHUNK),
 }
 _FILES = {

@@ -45,7 +45,7 @@ MODEL = SimpleNamespace(
 )
 
 
-def new_cache(server_args: Any) -> Any:
+def rows_with_states() -> Any:
     shape = Mamba2StateShape.create(
         tp_world_size=1,
         intermediate_size=1,
@@ -55,7 +55,7 @@ def new_cache(server_args: Any) -> Any:
         state_size=1,
         conv_kernel=2,
     )
-    rows = memory_pool.HybridReqToTokenPool(
+    return memory_pool.HybridReqToTokenPool(
         size=4,
         mamba_size=32,
         mamba_spec_state_size=0,
@@ -66,6 +66,10 @@ def new_cache(server_args: Any) -> Any:
         enable_mamba_extra_buffer=True,
         **{"max_context_len" if IS_BEFORE_1_0 else "row_width": 1024},
     )
+
+
+def new_cache(server_args: Any) -> Any:
+    rows = rows_with_states()
     pages = allocator.PagedTokenToKVPoolAllocator(8192, PAGE, torch.half, "cpu", None, False)
     if not IS_BEFORE_1_0:
         pages.state = rows.state

@@ -199,7 +199,9 @@ class SnapshotsReplies(WithoutPolicies):
 
     def commit_end(self, request: Request, *, closing: bool) -> int:
         end = request.history
-        is_due = request.prompt_length < end <= request.keyed and not (end % self.block or request.drafts)
+        is_due = request.prompt_length < end <= request.keyed and not (
+            end % self.block or request.drafts
+        )
         has_state = self.states and self.reuses
         return end if is_due and has_state else super().commit_end(request, closing=closing)
 
