@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from typing import Any
 from unittest.mock import MagicMock, patch
 
-import lmcache
+import lmcache  # type: ignore[import-not-found]
 
 from kvconform.adapters.kvref.trtllm import load_classes
 

@@ -1,10 +1,11 @@
 """Shows that LMCache's connector for TensorRT-LLM looks up one key for any salt, LoRA and image."""
 
 import sys
+from typing import Any
 
 from _trtllm import first_step, verdict
 
-OTHERS = {"cache_salt": "tenant", "lora_task_id": 1, "multimodal_hashes": [[1] * 8]}
+OTHERS: dict[str, Any] = {"cache_salt": "tenant", "lora_task_id": 1, "multimodal_hashes": [[1] * 8]}
 
 if __name__ == "__main__":
     plain = first_step(16).lookup.call_args

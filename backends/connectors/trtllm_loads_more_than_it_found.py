@@ -1,4 +1,4 @@
-"""Shows that LMCache's connector for TensorRT-LLM loads a whole prompt, of which it found a part."""
+"""Shows that LMCache's connector for TensorRT-LLM loads a whole prompt after finding a part."""
 
 import sys
 
