@@ -1,11 +1,14 @@
 """The `per_conversation` policy: a turn's window pages and state are freed once it is outdated."""
 
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from kvref.config import BlockReuseConfig
 from kvref.errors import InvalidRequestError
 from kvref.group import Group
+from kvref.keys import ReuseScope
 from kvref.matching import Match
 from kvref.notices import Notice
 from kvref.pages import present
@@ -51,27 +54,38 @@ class CommittedBlockRecord:
                 self._tree.remove(group, unwanted)
 
 
+class _Turn(NamedTuple):
+    record: CommittedBlockRecord
+    tokens: bytes
+    """Those that the record is of, as the prefix tree compares them. Only under
+    `drop_extended_turns`."""
+
+
 @dataclass
 class _Conversation:
     active: Request | None = None
     """The request of the current turn, from its admission until its prefill ends."""
-    records: deque[CommittedBlockRecord] = field(default_factory=deque)
-    """The records of the latest turns, oldest first."""
+    turns: list[_Turn] = field(default_factory=list)
+    """The latest turns that have left a record, oldest first."""
 
 
 class Conversations:
-    """Tracks each conversation's active turn and the records of its last `max_turns` turns."""
+    """Tracks each conversation's active turn and the records of its last turns."""
 
-    def __init__(self, max_turns: int, capacity: int, notify: Callable[[Notice], None]) -> None:
+    def __init__(
+        self, config: BlockReuseConfig, capacity: int, notify: Callable[[Notice], None]
+    ) -> None:
         """Beyond `capacity` conversations, the one whose last turn began earliest is closed."""
-        self._max_turns = max_turns
+        self._max_turns = config.max_num_turns
+        self._drops_extended = config.drop_extended_turns
         self._capacity = capacity
         self._notify = notify
-        self._open: OrderedDict[str, _Conversation] = OrderedDict()
+        self._open: OrderedDict[tuple[ReuseScope, str], _Conversation] = OrderedDict()
 
     def begin_turn(self, name: str, request: Request) -> None:
         """Make the request the conversation's active turn, unless another is still in prefill."""
-        conversation = self._open.setdefault(name, _Conversation())
+        key = self._key(request.scope, name)
+        conversation = self._open.setdefault(key, _Conversation())
         if conversation.active:
             message = (
                 f"conversation {name!r}: request {request.id!r} overlaps the prefill of request "
@@ -81,10 +95,10 @@ class Conversations:
             return
         conversation.active = request
         request.conversation = name
-        self._open.move_to_end(name)
+        self._open.move_to_end(key)
         if len(self._open) > self._capacity:
             least_recent = next(iter(self._open))
-            self.close(least_recent)
+            self.close(*least_recent)
 
     def end_turn(self, request: Request, record: CommittedBlockRecord | None) -> None:
         """End the request's turn, if it is an active one, and keep its record.
@@ -94,27 +108,42 @@ class Conversations:
         name = request.conversation
         if name is None:
             return
-        conversation = self._open[name]
+        key = self._key(request.scope, name)
+        conversation = self._open[key]
         conversation.active = None
         request.conversation = None
         if record:
-            conversation.records.append(record)
-        if len(conversation.records) > self._max_turns:
-            oldest = conversation.records.popleft()
-            oldest.release()
-        if not conversation.records:
-            del self._open[name]
+            self._add_turn(conversation.turns, request, record)
+        if not conversation.turns:
+            del self._open[key]
 
     def close_all(self) -> None:
-        for name in list(self._open):
-            self.close(name)
+        for scope, name in list(self._open):
+            self.close(scope, name)
 
-    def close(self, name: str) -> None:
+    def close(self, scope: ReuseScope, name: str) -> None:
         """Release a conversation's records, if it is open. Its active request runs on untracked."""
-        conversation = self._open.pop(name, None)
+        conversation = self._open.pop(self._key(scope, name), None)
         if conversation is None:
             return
         if conversation.active:
             conversation.active.conversation = None
-        for record in conversation.records:
-            record.release()
+        for turn in conversation.turns:
+            turn.record.release()
+
+    def _key(self, scope: ReuseScope, name: str) -> tuple[ReuseScope, str]:
+        """Clients choose the ids, so two tenants may use the same one."""
+        return scope, name
+
+    def _add_turn(self, turns: list[_Turn], request: Request, record: CommittedBlockRecord) -> None:
+        """The new record lists its pages already, so those that older ones list too are kept."""
+        tokens = b""
+        if self._drops_extended:
+            tokens = request.root[1] + bytes(request.key(request.committed))
+            for extended in [turn for turn in turns if tokens.startswith(turn.tokens)]:
+                turns.remove(extended)
+                extended.record.release()
+        turns.append(_Turn(record, tokens))
+        if len(turns) > self._max_turns:
+            oldest = turns.pop(0)
+            oldest.record.release()

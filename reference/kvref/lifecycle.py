@@ -35,8 +35,7 @@ class Lifecycle:
         self.policy = CommitPolicy(config, groups, notify)
         # A conversation retains at least one page, so no more are tracked than there are pages.
         capacity = max(_FEWEST_CONVERSATIONS, *(group.pool.total for group in groups))
-        turns = config.block_reuse_config.max_num_turns
-        self.conversations = Conversations(turns, capacity, notify)
+        self.conversations = Conversations(config.block_reuse_config, capacity, notify)
         self.stats = StatsBook(groups)
         self.live: dict[RequestId, Request] = {}
         self.leaving: dict[RequestId, Request] = {}

@@ -334,9 +334,9 @@ class PlainManager:
         """A record of what the request has committed, as `per_conversation` makes for each turn."""
         return self._cache.record(self._request_for_call(request_id))
 
-    def close_conversation(self, conversation: str) -> None:
-        """Release all of a conversation's records. One that is not open is left alone."""
-        self._lifecycle.conversations.close(conversation_id(conversation))
+    def close_conversation(self, conversation: str, scope: ReuseScope | None = None) -> None:
+        """Release the records of the conversation that has this id in this scope, if it is open."""
+        self._lifecycle.conversations.close(checked_scope(scope), conversation_id(conversation))
 
     def take_stats(self) -> Stats:
         """The counts of the steps that have run since the last call."""

@@ -90,8 +90,13 @@ class Tier:
 class PagePool:
     """The pages of one group, in all tiers. Its arrays are indexed by page id."""
 
-    def __init__(self, group: int, tier_sizes: Sequence[int], copies: list[Copy]) -> None:
-        """The pool moves no data. It appends to `copies`, for the storage to carry out in order."""
+    def __init__(
+        self, group: int, tier_sizes: Sequence[int], copies: list[Copy], least_offloaded: int = 0
+    ) -> None:
+        """The pool moves no data. It appends to `copies`, for the storage to carry out in order.
+
+        An evicted page moves to a lower tier only if its priority is at least `least_offloaded`.
+        """
         self.size = tier_sizes[0]
         """The number of pages on the device."""
         self.total = sum(tier_sizes)
@@ -125,6 +130,7 @@ class PagePool:
         """Called with idle pages to evict. It must `withdraw` them, and may withdraw others too."""
         self._group = group
         self._copies = copies
+        self._least_offloaded = least_offloaded
 
     @property
     def available(self) -> int:
@@ -234,7 +240,8 @@ class PagePool:
     def _make_room(self, tier: Tier, count: int) -> None:
         """Evict idle pages from the tier until it has `count` free ones.
 
-        Victims move to the nearest lower tier that has room. If none has, they leave the cache.
+        Victims move to the nearest lower tier that has room. If none has, or if their priority is
+        too low, they leave the cache.
         """
         while len(tier.free) < count:
             shortfall = count - len(tier.free)
@@ -242,6 +249,8 @@ class PagePool:
             below = tier.room_below()
             if below is None:
                 self.on_evict(victims)
+            elif len(unworthy := victims[self.priorities[victims] < self._least_offloaded]):
+                self.on_evict(unworthy)
             elif not below.free:
                 # A page that the lower tier evicts takes the rest of its prefix out of the cache.
                 # That may include these victims, so the next round chooses them afresh.

@@ -32,6 +32,7 @@ class CommitPolicy:
         self._reuse = config.enable_block_reuse
         self._tokens_per_block = config.tokens_per_block
         self._snapshots = config.mamba_state_config if has_state else None
+        self._snapshots_branches = config.takes_branch_snapshots and self._frees_blocks
         if has_state and self._reuse and self.name == "all_reusable":
             self.name = "per_request"
             why = "a recurrent state can be reused only where a snapshot was taken"
@@ -50,16 +51,16 @@ class CommitPolicy:
         if not self.min_snapshot:
             return []
         snapshots = self._snapshots
+        points = {branch} if self._snapshots_branches else set()
         if snapshots is None:
-            return [prompt_length]
-        points = set(snapshots.additional_snapshot_offsets_from_start)
-        for offset in snapshots.additional_snapshot_offsets_from_end:
-            points.add(prompt_length - offset)
-        interval = snapshots.periodic_snapshot_interval
-        if interval:
-            points.update(range(interval, prompt_length + 1, interval))
-        if snapshots.enable_branch_snapshot:
-            points.add(branch)
+            points.add(prompt_length)
+        else:
+            points.update(snapshots.additional_snapshot_offsets_from_start)
+            for offset in snapshots.additional_snapshot_offsets_from_end:
+                points.add(prompt_length - offset)
+            interval = snapshots.periodic_snapshot_interval
+            if interval:
+                points.update(range(interval, prompt_length + 1, interval))
         return sorted(point for point in points if 0 < point <= prompt_length)
 
     def commit_end(self, request: Request, *, closing: bool) -> int:

@@ -46,7 +46,7 @@ def make_groups(
     for index, ((kind, kernel_blocks), indices) in enumerate(members.items()):
         # A rank with more room than another would evict later, and hit where the other misses.
         tier_sizes = [ranks.least(pages[index]) for pages in pages_by_tier]
-        pool = PagePool(index, tier_sizes, copies)
+        pool = PagePool(index, tier_sizes, copies, config.least_offloaded_priority)
         block = config.tokens_per_block
         group = Group(index, kind, tuple(indices), block, pool, page_bytes[index], kernel_blocks)
         groups.append(group)

@@ -45,6 +45,16 @@ class BlockReuseConfig(Section):
         default=1,
         status="prototype",
     )
+    drop_extended_turns: bool = setting(
+        "Under per_conversation, a turn releases the earlier turns whose tokens it extends.",
+        default=False,
+        status="prototype",
+    )
+    enable_branch_snapshot: bool = setting(
+        "Also keep the window blocks and recurrent state where a prompt departs from the cache.",
+        default=False,
+        status="prototype",
+    )
     swa_endpoint_rewind_tokens: NonNegativeInt = setting(
         "How many tokens before the final window are spared from early eviction.",
         default=0,
@@ -71,7 +81,7 @@ class MambaStateConfig(Section):
         status="prototype",
     )
     enable_branch_snapshot: bool = setting(
-        "Also take a snapshot where a prompt departs from what is cached.",
+        "An alias of block_reuse_config.enable_branch_snapshot.",
         default=False,
         status="prototype",
     )
@@ -131,8 +141,11 @@ class KvCacheConfig(Section):
     disk_prefetch_num_reqs: NonNegativeInt = setting(
         "For how many queued requests blocks are read ahead from disk.", default=0
     )
-    secondary_offload_min_priority: int | None = setting(
+    cold_tier_offload_min_priority: int | None = setting(
         "The lowest priority at which an evicted block is offloaded.", default=None
+    )
+    secondary_offload_min_priority: int | None = setting(
+        "An alias of cold_tier_offload_min_priority.", default=None
     )
     max_attention_window: (
         Annotated[list[PositiveInt | RecurrentWindow], Field(min_length=1)] | None
@@ -215,6 +228,17 @@ class KvCacheConfig(Section):
         default_factory=BlockReuseConfig,
         status="prototype",
     )
+
+    @property
+    def takes_branch_snapshots(self) -> bool:
+        """Under either name of that setting."""
+        sections = self.block_reuse_config, self.mamba_state_config
+        return any(section.enable_branch_snapshot for section in sections)
+
+    @property
+    def least_offloaded_priority(self) -> int:
+        """Under either name of that setting, or 0 if it is not set."""
+        return self.cold_tier_offload_min_priority or self.secondary_offload_min_priority or 0
 
     def _resolve(self) -> None:
         interval = self.mamba_state_cache_interval

@@ -10,7 +10,7 @@ from kvref.config.connector import KvCacheConnectorConfig
 from kvref.config.rules import DEFAULT_BATCH_SIZE, DEFAULT_STEP_TOKENS
 from kvref.config.section import Section, setting
 
-UPSTREAM_VERSION = "TensorRT-LLM 1.4.0rc1"
+UPSTREAM_VERSION = "TensorRT-LLM 1.4.0rc6"
 """The oldest release that is known to take every key of the models' `kv_cache_config`."""
 
 

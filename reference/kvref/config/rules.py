@@ -20,7 +20,9 @@ from kvref.config.renames import RENAMED
 DEFAULT_BATCH_SIZE = 2048
 DEFAULT_STEP_TOKENS = 8192
 NEEDS_V2 = "needs the V2 manager. Set use_kv_cache_manager_v2 to true."
+BRANCH = "block_reuse_config.enable_branch_snapshot"
 
+_OLD_BRANCH = "mamba_state_config.enable_branch_snapshot"
 _POLICY = "block_reuse_config.policy"
 _REWIND = "block_reuse_config.swa_endpoint_rewind_tokens"
 _ALIAS = "mamba_state_cache_interval"
@@ -28,7 +30,7 @@ _INTERVAL = "mamba_state_config.periodic_snapshot_interval"
 _EXTRA_SNAPSHOTS = (
     "mamba_state_config.additional_snapshot_offsets_from_start",
     "mamba_state_config.additional_snapshot_offsets_from_end",
-    "mamba_state_config.enable_branch_snapshot",
+    _OLD_BRANCH,
 )
 _V1 = one_of("use_kv_cache_manager_v2", False)
 _NO_REUSE = one_of("enable_block_reuse", False)
@@ -50,6 +52,12 @@ BLOCK_REUSE: tuple[Rule, ...] = (
         "works only under policy all_reusable. Set it to 0, or change the policy.",
         in_use("swa_endpoint_rewind_tokens"),
         none_of("policy", "all_reusable"),
+    ),
+    error(
+        "drop_extended_turns",
+        "works only under policy per_conversation. Set that policy, or set this to false.",
+        in_use("drop_extended_turns"),
+        none_of("policy", "per_conversation"),
     ),
     _no_effect(
         "max_num_turns",
@@ -84,6 +92,27 @@ _CACHE_ERRORS = (
         _NO_REUSE,
     ),
     error(
+        BRANCH,
+        "needs block reuse. Set it to false, or set enable_block_reuse to true.",
+        in_use(BRANCH),
+        _NO_REUSE,
+    ),
+    error(
+        BRANCH,
+        f"is false, but its alias {_OLD_BRANCH} is true. Give both the same value.",
+        Given(BRANCH),
+        one_of(BRANCH, False),
+        in_use(_OLD_BRANCH),
+    ),
+    error(
+        "secondary_offload_min_priority",
+        "differs from its new name, cold_tier_offload_min_priority. Give both the same value.",
+        Computed(
+            ("secondary_offload_min_priority", "cold_tier_offload_min_priority"),
+            lambda old, new: None not in (old, new) and old != new,
+        ),
+    ),
+    error(
         "disk_cache_size",
         "needs disk_cache_path. Set that to an existing directory.",
         in_use("disk_cache_size"),
@@ -104,7 +133,7 @@ _CACHE_ERRORS = (
             in_use(path),
             _V1,
         )
-        for path in (_REWIND, *_EXTRA_SNAPSHOTS)
+        for path in (_REWIND, BRANCH, *_EXTRA_SNAPSHOTS)
     ),
 )
 

@@ -46,13 +46,6 @@ class _OwnSection(Section):
     """A section that kvref lacks. kvref's hints search only the direct subclasses of `Section`."""
 
 
-class BlockReuseConfig(config.BlockReuseConfig):
-    rules = rules.BLOCK_REUSE
-
-    drop_extended_turns: bool = False
-    enable_branch_snapshot: bool = False
-
-
 class MambaStateConfig(config.MambaStateConfig):
     cold_tier_states_per_request: Annotated[PositiveInt, Strict()] | None = None
 
@@ -116,7 +109,6 @@ class RemoteCacheConfig(_OwnSection):
 class KvCacheConfig(config.KvCacheConfig):
     rules = rules.CACHE
 
-    block_reuse_config: BlockReuseConfig = Field(default_factory=BlockReuseConfig)
     mamba_state_config: MambaStateConfig = Field(default_factory=MambaStateConfig)
     kv_pool_rebalance_config: PoolRebalanceConfig = Field(default_factory=PoolRebalanceConfig)
     remote_cache_config: RemoteCacheConfig | None = None
@@ -125,7 +117,6 @@ class KvCacheConfig(config.KvCacheConfig):
     free_gpu_memory_fraction: Fraction | None = 0.9  # type: ignore[assignment]
 
     block_reuse_policy: Literal["all_reusable", "per_request", "per_conversation"] = "all_reusable"
-    cold_tier_offload_min_priority: int | None = None
     defer_context_only_release: bool = False
     defer_generation_only_release: bool = False
     deferred_release_thread: bool = False

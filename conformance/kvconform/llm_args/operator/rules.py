@@ -15,8 +15,6 @@ from kvref.config.problem import dotted
 
 _V1 = one_of("use_kv_cache_manager_v2", False)
 _NO_REUSE = one_of("enable_block_reuse", False)
-_BRANCH = "block_reuse_config.enable_branch_snapshot"
-_OLD_BRANCH = "mamba_state_config.enable_branch_snapshot"
 _REMOTE_LEVEL = "remote_cache_config.level"
 _DISK_COPIES = ("disk_keep_copy_after_restore", "disk_write_through")
 _DISK_OPTIONS = (
@@ -26,23 +24,12 @@ _DISK_OPTIONS = (
 )
 _V2_ONLY = (
     *_DISK_OPTIONS,
-    in_use(_BRANCH),
     in_use("remote_cache_config"),
     in_use("defer_context_only_release"),
     in_use("defer_generation_only_release"),
     in_use("deferred_release_thread"),
 )
 _MIXED_DTYPE = Computed(("dtype",), lambda dtype: dtype.startswith("mixed_"))
-
-BLOCK_REUSE = (
-    *kvref.BLOCK_REUSE,
-    error(
-        "drop_extended_turns",
-        "works only under policy per_conversation. Set that policy, or set this to false.",
-        in_use("drop_extended_turns"),
-        none_of("policy", "per_conversation"),
-    ),
-)
 
 REMOTE = (
     error(
@@ -74,27 +61,6 @@ CACHE = (
         _MIXED_DTYPE,
         one_of("mixed_precision_first_n", 0),
         one_of("mixed_precision_last_n", 0),
-    ),
-    error(
-        _BRANCH,
-        "needs block reuse. Set it to false, or set enable_block_reuse to true.",
-        in_use(_BRANCH),
-        _NO_REUSE,
-    ),
-    error(
-        _BRANCH,
-        f"is false, but its alias {_OLD_BRANCH} is true. Give both the same value.",
-        Given(_BRANCH),
-        one_of(_BRANCH, False),
-        in_use(_OLD_BRANCH),
-    ),
-    error(
-        "secondary_offload_min_priority",
-        "differs from its new name, cold_tier_offload_min_priority. Give both the same value.",
-        Computed(
-            ("secondary_offload_min_priority", "cold_tier_offload_min_priority"),
-            lambda old, new: None not in (old, new) and old != new,
-        ),
     ),
     error(
         "disk_write_through",
@@ -221,7 +187,7 @@ DEPRECATIONS = (
     ),
     warning(
         _OLD_BRANCH_KEY,
-        f"this is a deprecated alias of {_BRANCH}, which needs block reuse.",
+        f"this is a deprecated alias of {kvref.BRANCH}, which needs block reuse.",
         in_use(_OLD_BRANCH_KEY),
         one_of("kv_cache_config.enable_block_reuse", False),
     ),
