@@ -68,8 +68,9 @@ PUBLIC_REPORTS = 164
 
 ADVISORIES = {
     "evicts-at-random": {"CONV-6", "EVICT-4"},
-    "like-upstream": {"CONV-6", "PAGE-5", "SNAP-4"},
-    "like-upstream-queued": {"CONV-6", "PAGE-5", "SNAP-4"},
+    "like-newer-upstream": {"CONV-6", "PAGE-5", "SNAP-4"},
+    "like-upstream": {"CONV-6", "CONV-8", "PAGE-5", "SNAP-4"},
+    "like-upstream-queued": {"CONV-6", "CONV-8", "PAGE-5", "SNAP-4"},
 }
 """The SHOULD clauses that each valid variant misses."""
 

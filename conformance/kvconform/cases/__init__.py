@@ -41,6 +41,7 @@ _CHAPTERS = (
     "draft_models",
     "budgets",
     "deadlines",
+    "retention",
 )
 
 

@@ -107,7 +107,7 @@ _LEFT_OUT = {
     *("abandoned_conversations_never_cause_a_refusal", "reuse_can_be_turned_off"),
     # All that they check is their own expectation.
     *("forks_share_their_whole_blocks", "drafts_past_the_stop_cost_no_snapshot"),
-    "weights_change_under_a_transfer",
+    *("weights_change_under_a_transfer", "two_tenants_use_one_conversation_id"),
     *("prompt_that_fills_the_pool_comes_twice", "overriding_the_policy_gives_a_warning"),
     *("listed_pages_are_evicted_last", "probe_holds_no_page", "probe_does_not_renew_a_prefix"),
 }

@@ -253,3 +253,24 @@ def turns_that_are_loaded_from_outside(sim: Sim) -> None:
         sim.finish(turns[-1])
     for turn in turns:
         sim.visit(f"after-{turn}", turn.tokens + sim.tokens(1), scope=turn.scope)
+
+
+_TENANTS = {"salt": (Scope(salt="a"), Scope(salt="b")), "lora": (Scope(1), Scope(2))}
+
+
+@reaches("turn ends")
+@turn_case("CONV-8", needs=[*NEEDS, Capability.SALT], shape=SHAPES, field=["salt"], overlap=ON_OFF)
+@turn_case("CONV-8", needs=[*NEEDS, Capability.LORA], shape=["gemma"], field=["lora"])
+def two_tenants_use_one_conversation_id(sim: Sim, field: str, overlap: bool = False) -> None:
+    ours, theirs = _TENANTS[field]
+    turn = sim.admit("ours", sim.tokens(blocks=4), conversation="chat", scope=ours)
+    sim.advance(turn, count=sim.block if overlap else 4 * sim.block)
+    other = sim.admit("theirs", sim.tokens(blocks=4), conversation="chat", scope=theirs)
+    sim.advance(other, count=sim.block)
+    warnings = [notice.message for notice in sim.driver.notices if notice.topic == "overlap"]
+    sim.expect_equal("CONV-8", "the warnings at another tenant's turn", warnings, [])
+    for seq in turn, other:
+        sim.advance(seq)
+        sim.finish(seq)
+    hit = sim.visit("next-turn", turn.tokens + sim.tokens(1), scope=ours)
+    sim.expect_equal("CONV-8", "a hit after another tenant's turn", hit, len(turn.tokens))

@@ -1,7 +1,8 @@
-"""A scheduler that is left alone with more work than fits."""
+"""A scheduler that is left to decide who waits, and must let all finish."""
 
 from kvconform.cases.registry import ON_OFF, case, reaches
 from kvconform.ops.steps import Step
+from kvconform.protocol import Capability, Reason
 from kvconform.sim.sim import Sim
 
 
@@ -36,3 +37,22 @@ def scheduler_finishes_more_work_than_fits(sim: Sim, shared: bool, prompt_blocks
         is_stuck = steps_without_a_token > 4 * length
         message = f"no request has got further in {4 * length} steps, though each would fit alone"
         sim.expect("PAGE-7", not is_stuck, message, requests=", ".join(sim.live))
+
+
+@reaches("batch")
+@case(
+    "PAGE-8",
+    "KV-1",
+    needs=[Capability.REUSE],
+    shape=["llama", "mamba-hybrid"],
+    reason=["aborted", "preempted"],
+)
+def request_goes_on_when_the_one_it_waits_for_ends(sim: Sim, reason: Reason) -> None:
+    stem = sim.tokens(blocks=6)
+    alice = sim.admit("alice", stem + sim.tokens(1))
+    sim.advance(alice, count=sim.block)
+    bob = sim.admit("bob", stem + sim.tokens(2))
+    sim.do(Step({"alice": sim.block, "bob": sim.block}))
+    sim.release(reason, alice)
+    with sim.blame("PAGE-8", "PAGE-2"):
+        sim.advance(bob)

@@ -11,6 +11,9 @@ from kvconform.protocol import Capability, Connector, Layer, Setup, Traits
 
 MOST_BLOCKS = 2**25
 """The largest pool that a command makes. Managers spend gigabytes of host memory on it."""
+_BRANCH_SNAPSHOTS = "block_reuse_config.enable_branch_snapshot"
+_DROP_EXTENDED = "block_reuse_config.drop_extended_turns"
+_LEAST_OFFLOADED = "cold_tier_offload_min_priority"
 _POOLS_IN_A_REQUEST = 4
 """No case makes a request that is longer than this many times its pool."""
 
@@ -79,6 +82,17 @@ class Config:
     @property
     def has_tiers(self) -> bool:
         return bool(self.setting("host_cache_size") or self.setting("disk_cache_size"))
+
+    @property
+    def has_branch_snapshots(self) -> bool:
+        alias = self.setting("mamba_state_config.enable_branch_snapshot")
+        return bool(alias or self.setting(_BRANCH_SNAPSHOTS))
+
+    @property
+    def least_offloaded_priority(self) -> int:
+        """If that setting is given under neither name, TensorRT-LLM's default."""
+        given = self.setting(_LEAST_OFFLOADED), self.setting("secondary_offload_min_priority")
+        return next((int(priority) for priority in given if priority is not None), 30)
 
     @property
     def has_events(self) -> bool:
@@ -163,6 +177,9 @@ class Config:
             Capability.RECURRENT: self.has_state,
             Capability.COMPRESSED: "compressed" in kinds,
             Capability.BRANCH_SNAPSHOTS: self.setting("mamba_state_config.enable_branch_snapshot"),
+            Capability.WINDOW_BRANCH_SNAPSHOTS: self.setting(_BRANCH_SNAPSHOTS),
+            Capability.DROP_EXTENDED_TURNS: self.setting(_DROP_EXTENDED),
+            Capability.OFFLOAD_PRIORITY: self.setting(_LEAST_OFFLOADED) is not None,
             Capability.EVENTS: self.has_events,
             Capability.GROUP_BLOCK_SIZES: self.has_uneven_groups,
             Capability.DRAFT_CACHE: self.has_draft_model,
@@ -188,6 +205,8 @@ class Settings:
     """The `mamba_state_config` of a recurrent model under a policy."""
     max_turns: int | None
     """`None` where conversations are not tracked."""
+    drops_extended_turns: bool
+    branch_snapshots: bool
     lookahead: int
     """By how many tokens a draft model's key runs ahead, and a prompt's last snapshot lies back."""
 
@@ -212,6 +231,8 @@ class Settings:
             max_drafts=config.max_drafts,
             snapshots=snapshots,
             max_turns=config.setting("block_reuse_config.max_num_turns", 1) if tracks else None,
+            drops_extended_turns=bool(config.setting(_DROP_EXTENDED)),
+            branch_snapshots=config.has_branch_snapshots,
             lookahead=int(config.has_draft_model),
         )
 

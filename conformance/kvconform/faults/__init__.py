@@ -53,6 +53,7 @@ _THEMES = (
     "draft_models",
     "budgets",
     "deadlines",
+    "retention",
     "config",
     "unpaged",
 )

@@ -101,7 +101,7 @@ class Hooked(Manager):
         return [sum(len(cells) for g, cells in vacancies if g is group) for group in self.groups]
 
     def knows_conversation(self, name: str) -> bool:
-        return name in self.conversations._open
+        return any(name == other for _, other in self.conversations._open)
 
     def is_loading(self, request: RequestId) -> bool:
         return self.link is not None and request in self.link.loading
@@ -202,6 +202,14 @@ def put_back(queue: EvictionQueue, pages: Pages, places: NDArray[np.int64]) -> N
 def in_scope(request: Request, scope: ReuseScope) -> Request:
     """A copy of the request, whose blocks have the hashes of another scope."""
     return replace(request, scope=scope, shared_scope=SharedScope(*scope), _hashes=[])
+
+
+class Unscoped(Hooked):
+    """Requests with one conversation id are in one conversation, whatever their scopes."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        divert(self.conversations._key, lambda scope, name: (ReuseScope(), name))
 
 
 class Tiered(Hooked):

@@ -7,9 +7,9 @@ import numpy as np
 from kvconform import protocol
 from kvconform.faults.bases import Evicting
 from kvconform.faults.hooks import Hooked
-from kvconform.faults.queueing import LooksUpWhenScheduled, Preempts
+from kvconform.faults.queueing import LooksUpWhenScheduled, Preempts, WaitsForPrefixes
 from kvconform.faults.registry import fault
-from kvconform.faults.variants import DECLARES_LITTLE, PREEMPTS, DeclaresLittle
+from kvconform.faults.variants import DECLARES_LITTLE, PREEMPTS, WAITS_FOR_PREFIXES, DeclaresLittle
 from kvconform.protocol import Reason, Setup
 from kvref.cache import Growth
 from kvref.group import Group
@@ -294,6 +294,23 @@ class VictimTakesItsPagesBack(Preempts):
 
     def arrive(self, request: protocol.Request) -> None:
         LooksUpWhenScheduled.arrive(self, request)
+
+
+@fault(
+    "waits-for-an-aborted-prefix",
+    "PAGE-8",
+    "request_goes_on_when_the_one_it_waits_for_ends[shape=llama,reason=aborted]",
+    base=WAITS_FOR_PREFIXES,
+)
+class WaitsForAnAbortedPrefix(WaitsForPrefixes):
+    """Those who wait for a prefix are woken when it is computed, and not when it is aborted."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._waited_for: dict[str, list[Request]] = {}
+
+    def waits(self, name: str, running: Sequence[Request]) -> bool:
+        return super().waits(name, self._waited_for.setdefault(name, list(running)))
 
 
 @fault(

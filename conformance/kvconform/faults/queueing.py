@@ -45,6 +45,23 @@ class LooksUpWhenScheduled(Hooked):
             super().release(request, reason)
 
 
+class WaitsForPrefixes(LooksUpWhenScheduled):
+    """A queued request waits while another in its batch computes a block that both have."""
+
+    def reserve(self, wanted: Mapping[str, int]) -> protocol.Reservation:
+        running = [self.live[name] for name in wanted if name in self.live]
+        waiting = [name for name in wanted if name in self._queued and self.waits(name, running)]
+        return super().reserve({name: n for name, n in wanted.items() if name not in waiting})
+
+    def waits(self, name: str, running: Sequence[Request]) -> bool:
+        return any(self._computes_for(self._queued[name], other) for other in running)
+
+    def _computes_for(self, queued: protocol.Request, other: Request) -> bool:
+        end = other.reserved + self.block
+        is_shared = other.tokens[:end].tolist() == list(queued.tokens[:end])
+        return is_shared and end < other.prompt_length
+
+
 class Preempts(LooksUpWhenScheduled):
     """When a reply or the batch's first request finds no room, the youngest is queued again."""
 

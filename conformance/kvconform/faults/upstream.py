@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from kvconform import protocol
 from kvconform.faults.bases import Deduplicating, held
-from kvconform.faults.hooks import Upstreamed, divert
+from kvconform.faults.hooks import Unscoped, Upstreamed, divert
 from kvconform.protocol import Capability
 from kvref.cache import Growth
 from kvref.group import blocks_for
@@ -23,6 +23,14 @@ NOT_UPSTREAM = frozenset(
         Capability.RUN_AHEAD,
     }
 )
+NEWER = frozenset(
+    {
+        Capability.DROP_EXTENDED_TURNS,
+        Capability.OFFLOAD_PRIORITY,
+        Capability.WINDOW_BRANCH_SNAPSHOTS,
+    }
+)
+"""What upstream has gained in 1.4."""
 
 
 class LikeUpstream(Deduplicating, Upstreamed):
@@ -116,3 +124,17 @@ class LikeUpstream(Deduplicating, Upstreamed):
             self.stats.publish(request)
         else:
             super().advance(request, history)
+
+
+class LikeOlderUpstream(LikeUpstream, Unscoped):
+    """Before 1.4, a conversation was its id alone."""
+
+
+class LikeNewerUpstream(LikeUpstream):
+    """From 1.4 on, pages of a priority below 30 are not offloaded unless that is asked for."""
+
+    def __init__(self, setup: protocol.Setup) -> None:
+        cache = setup.llm_args["kv_cache_config"]
+        if "secondary_offload_min_priority" not in cache:
+            cache = {"cold_tier_offload_min_priority": 30, **cache}
+        super().__init__(replace(setup, llm_args={**setup.llm_args, "kv_cache_config": cache}))

@@ -12,11 +12,17 @@ from kvconform.faults.bases import Deduplicating, Evicting, Publishing, held
 from kvconform.faults.hooks import Hooked, divert, queued
 from kvconform.faults.mixes import mix
 from kvconform.faults.private import WithoutReuse, WithRings
-from kvconform.faults.queueing import CountsTokens, LooksUpWhenScheduled, Preempts, SharesLoads
+from kvconform.faults.queueing import (
+    CountsTokens,
+    LooksUpWhenScheduled,
+    Preempts,
+    SharesLoads,
+    WaitsForPrefixes,
+)
 from kvconform.faults.registry import PLAIN, Variant
 from kvconform.faults.slow_store import LOADS_SLOWLY
 from kvconform.faults.unpaged import WITHOUT_PAGES
-from kvconform.faults.upstream import NOT_UPSTREAM, LikeUpstream
+from kvconform.faults.upstream import NEWER, NOT_UPSTREAM, LikeNewerUpstream, LikeOlderUpstream
 from kvconform.protocol import Capability
 from kvref.cache import Growth
 from kvref.eviction import EvictionQueue
@@ -79,7 +85,7 @@ class Swaps(Hooked):
         return replace(step, suspended=victims)
 
 
-class LikeUpstreamQueued(LooksUpWhenScheduled, LikeUpstream):
+class LikeUpstreamQueued(LooksUpWhenScheduled, LikeOlderUpstream):
     """Looks up in `reserve`, as upstream's scheduler does."""
 
     def begin_turn_again(self, request: Request) -> None:
@@ -271,8 +277,11 @@ _OF_POLICIES = frozenset(
         Capability.CONVERSATIONS,
         Capability.CLOSE_CONVERSATION,
         Capability.BRANCH_SNAPSHOTS,
+        Capability.DROP_EXTENDED_TURNS,
+        Capability.WINDOW_BRANCH_SNAPSHOTS,
     }
 )
+_OF_PRIORITIES = frozenset({Capability.PRIORITIES, Capability.OFFLOAD_PRIORITY})
 _OF_STATES = {Capability.RECURRENT, Capability.RECURRENT_DRAFTS}
 
 
@@ -282,6 +291,7 @@ def _by_id(*variants: Variant) -> dict[str, Variant]:
 
 PUBLISHES_ON_RESERVE = Variant("publishes-on-reserve", PublishesOnReserve)
 LOOKS_UP_WHEN_SCHEDULED = Variant("looks-up-when-scheduled", LooksUpWhenScheduled, _NOT_QUEUED)
+WAITS_FOR_PREFIXES = Variant("waits-for-prefixes", WaitsForPrefixes, _NOT_QUEUED)
 PREEMPTS = Variant(
     "preempts",
     Preempts,
@@ -289,7 +299,7 @@ PREEMPTS = Variant(
         _OF_POLICIES, _OF_DRAFTS, [Capability.FORK, Capability.RUN_AHEAD, Capability.STATS]
     ),
 )
-DECLARES_LITTLE = Variant("declares-little", DeclaresLittle, frozenset({Capability.PRIORITIES}))
+DECLARES_LITTLE = Variant("declares-little", DeclaresLittle, _OF_PRIORITIES)
 WITHOUT_POLICIES = Variant("without-policies", WithoutPolicies, _OF_POLICIES)
 SNAPSHOTS_REPLIES = Variant("snapshots-replies", SnapshotsReplies, _OF_POLICIES)
 CLEARS_STATES = Variant("clears-states", ClearsStates, frozenset({Capability.TENSORS}))
@@ -318,7 +328,7 @@ PARTS = _by_id(
     RESERVES_MAX_TOKENS,
     Variant("swaps", Swaps),
     Variant("deduplicates", Deduplicating),
-    Variant("evicts-at-random", EvictsAtRandom, frozenset({Capability.PRIORITIES})),
+    Variant("evicts-at-random", EvictsAtRandom, _OF_PRIORITIES),
     Variant("publishes-after-prefill", PublishesAfterPrefill, _OF_POLICIES),
     Variant("recomputes-in-place", RecomputesInPlace, _ALL_BUT_PLAIN_REUSE),
     Variant("recomputes-last-block", RecomputesLastBlock, _ALL_BUT_PLAIN_REUSE),
@@ -351,12 +361,14 @@ def _mixed(name: str, *others: str, **declared: object) -> Variant:
 VARIANTS = PARTS | _by_id(
     PLAIN,
     WITHOUT_POLICIES,
+    WAITS_FOR_PREFIXES,
     LOADS_SLOWLY,
     WITHOUT_PAGES,
     Variant("without-reuse", WithoutReuse, _ALL_BUT_LAYER_KINDS),
     Variant("with-rings", WithRings, _ALL_BUT_LAYER_KINDS),
-    Variant("like-upstream", LikeUpstream, NOT_UPSTREAM),
-    Variant("like-upstream-queued", LikeUpstreamQueued, NOT_UPSTREAM | _NOT_QUEUED),
+    Variant("like-upstream", LikeOlderUpstream, NOT_UPSTREAM | NEWER),
+    Variant("like-newer-upstream", LikeNewerUpstream, NOT_UPSTREAM),
+    Variant("like-upstream-queued", LikeUpstreamQueued, NOT_UPSTREAM | NEWER | _NOT_QUEUED),
     _mixed("publishes-when-finished", "drops-preempted", eviction="by_use"),
     _mixed("publishes-a-step-late", "keeps-windows", "announces-copies"),
     _mixed("keeps-prompt-ends", "stops-at-forks"),

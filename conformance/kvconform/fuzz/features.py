@@ -1,4 +1,4 @@
-"""Walks with draft models, uneven groups, budgets in bytes and a clock."""
+"""Walks for each capability that the walks of the older profiles do not draw."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from kvconform.driver.config import Config
+from kvconform.driver.errors import Unsupported
 from kvconform.driver.fingerprints import digest
 from kvconform.fuzz.walks import (
     WARM_MOVES,
@@ -36,6 +37,7 @@ _MOVES = (
     *(Fork.draw, AcceptPath.draw, UpdateWeights.draw, Transfer.draw_for_one_rank, Wait.draw),
 )
 """Baselines list these walks, so neither their moves nor their order may change."""
+_HYBRIDS = ["gemma", "one-window", "mamba-hybrid"]
 _WALKS, _LENGTH = 8, 50
 _EXTRAS: list[_Arguments] = [{}, {"host": 6}, {"max_drafts": 3}]
 
@@ -57,14 +59,32 @@ def _clock(random: StableRandom) -> tuple[_Arguments, list[_Arguments]]:
     return {"connector": True, "transfer_timeout": 10}, extras
 
 
+def _extended_turns(random: StableRandom) -> tuple[_Arguments, list[_Arguments]]:
+    chats = {"policy": "per_conversation", "turns": 1 + random.below(3), "drop_extended": True}
+    return {"shape": random.pick(_HYBRIDS), **chats}, [{}, {"host": 6}]
+
+
+def _branches(random: StableRandom) -> tuple[_Arguments, list[_Arguments]]:
+    policy = random.pick(["per_request", "per_conversation"])
+    return {"shape": random.pick(_HYBRIDS), "policy": policy, "branches": True}, [{}, {"host": 6}]
+
+
+def _offload_priority(random: StableRandom) -> tuple[_Arguments, list[_Arguments]]:
+    tiers = {"host": random.pick([6, 160]), "least_offloaded": random.pick([0, 35, 36])}
+    return tiers, [{}, {"shape": "gemma"}, {"disk": 3}]
+
+
 FEATURES: dict[Capability, Callable[[StableRandom], tuple[_Arguments, list[_Arguments]]]] = {
     Capability.GROUP_BLOCK_SIZES: _uneven_groups,
     Capability.DRAFT_CACHE: _draft_model,
     Capability.BYTE_BUDGET: _budget,
     Capability.CLOCK: _clock,
+    Capability.DROP_EXTENDED_TURNS: _extended_turns,
+    Capability.WINDOW_BRANCH_SNAPSHOTS: _branches,
+    Capability.OFFLOAD_PRIORITY: _offload_priority,
 }
 """Each draws the arguments of `take_config`, and gives further ones of which to add one."""
-_CLAUSES = "GROUP-1", "DRAFT-6", "BYTE-1", "CLOCK-1"
+_CLAUSES = "GROUP-1", "DRAFT-6", "BYTE-1", "CLOCK-1", "RETAIN-1", "RETAIN-2", "RETAIN-3"
 
 
 def config_with(feature: Capability, random: StableRandom, declared: Declaration) -> Config | None:
@@ -79,8 +99,7 @@ def config_with(feature: Capability, random: StableRandom, declared: Declaration
 def feature_cases() -> Iterator[Case]:
     for feature, clause in zip(FEATURES, _CLAUSES, strict=True):
         name, script = f"feature_walks[about={feature.value}]", partial(_walks, feature=feature)
-        needs = {feature, Capability.CONNECTOR} if feature is Capability.CLOCK else {feature}
-        case = Case(name, (clause,), idle_config(), script, frozenset(needs), is_random=True)
+        case = Case(name, (clause,), idle_config(), script, frozenset([feature]), is_random=True)
         yield replace(case, fit=partial(with_declared_block, case))
 
 
@@ -90,4 +109,6 @@ def _walks(outer: Sim, feature: Capability) -> None:
         random = StableRandom(digest(outer.subject.seed, feature.value, number))
         if config := config_with(feature, random, outer.subject.declaration):
             walks.append(PlannedWalk(random, config.with_more_pages(outer.spare_pages), _MOVES))
+    if not walks:
+        raise Unsupported(f"needs what {feature.value} works with, such as a connector or a tier")
     take_walks(outer, walks, _LENGTH)

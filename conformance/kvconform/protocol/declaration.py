@@ -130,6 +130,12 @@ class Capability(str, Enum):
     """`Setup.rank_bytes` and `Layer.heads` take effect, and pools tell their `page_bytes`."""
     DRAFT_CACHE = "draft_cache"
     """Layers of a draft model, with `Layer.is_draft`."""
+    DROP_EXTENDED_TURNS = "drop_extended_turns"
+    """`block_reuse_config.drop_extended_turns` takes effect. Needs `CONVERSATIONS`."""
+    WINDOW_BRANCH_SNAPSHOTS = "window_branch_snapshots"
+    """`block_reuse_config.enable_branch_snapshot` takes effect, for windows as for states."""
+    OFFLOAD_PRIORITY = "offload_priority"
+    """`cold_tier_offload_min_priority` takes effect. Needs `PRIORITIES` and `HOST_TIER`."""
     CONFIG = "config"
     """The implementation is `Parsing`."""
 

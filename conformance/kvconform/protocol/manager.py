@@ -197,7 +197,7 @@ class ClosingConversations(Protocol):
     """`Capability.CLOSE_CONVERSATION`."""
 
     def close_conversation(self, conversation: str) -> None:
-        """Release all its records. It may be unknown, and its id may be used again."""
+        """Release all its records, in every scope. It may be unknown, or be used again."""
 
 
 class Counting(Protocol):

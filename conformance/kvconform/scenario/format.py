@@ -65,6 +65,8 @@ class Open(Part):
 class BlockReuseConfig(Open):
     policy: Literal["all_reusable", "per_request", "per_conversation"] = "all_reusable"
     max_num_turns: Positive = 1
+    drop_extended_turns: bool = False
+    enable_branch_snapshot: bool = False
 
 
 class MambaStateConfig(Open):
@@ -83,6 +85,8 @@ class KvCacheConfig(Open):
     event_buffer_max_size: Count = 0
     host_cache_size: Count | None = None
     disk_cache_size: Count | None = None
+    cold_tier_offload_min_priority: int | None = None
+    secondary_offload_min_priority: int | None = None
     mamba_state_config: MambaStateConfig = MambaStateConfig()
     block_reuse_config: BlockReuseConfig = BlockReuseConfig()
 

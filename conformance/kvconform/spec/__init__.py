@@ -8,6 +8,7 @@ from kvconform.spec import (
     hybrid,
     models,
     reports,
+    retention,
     reuse,
     server,
     serving,
@@ -44,6 +45,7 @@ CHAPTERS: tuple[Chapter, ...] = (
     models.DRAFT_MODELS,
     models.BUDGETS,
     clock.TIME,
+    retention.RETENTION,
     config.CONFIGURATION,
     server.SERVERS,
 )

@@ -22,6 +22,7 @@ MANAGER_PROFILES = (
     "byte_budget",
     "draft_cache",
     "config",
+    "retention",
 )
 SERVER_PROFILES = ("server", "server_hits", "server_salts", "server_lora", "server_choices")
 PROFILES = (*MANAGER_PROFILES, *SERVER_PROFILES)

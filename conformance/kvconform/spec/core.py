@@ -127,5 +127,13 @@ PAGES = Chapter(
             "run at once.",
             "When every running request needs a page and none is free, nobody else will end one.",
         ),
+        Clause(
+            "PAGE-8",
+            "MUST",
+            "reuse",
+            "A request may wait while another, in the same steps, computes a prefix of both. "
+            "It goes on once that one has ended, for whatever reason.",
+            "Waiting saves the second computation, but nobody else will finish an aborted prefix.",
+        ),
     ),
 )

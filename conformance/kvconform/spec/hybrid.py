@@ -49,7 +49,8 @@ SNAPSHOTS = Chapter(
             "MUST",
             "hybrid",
             "A minimum snapshot keeps only the window pages needed to resume at its end, or one "
-            "token earlier. Full-attention and sink pages are all kept.",
+            "token earlier. Full-attention and sink pages are all kept. With "
+            "`enable_branch_snapshot`, a prompt may take a second at a fork.",
             "Window pages from the middle of a prompt fill the pool and are seldom hit.",
         ),
         Clause(
@@ -92,7 +93,8 @@ CONVERSATIONS = Chapter(
     "Conversations",
     "`per_conversation` is `per_request` with early freeing. When a turn's prefill ends it leaves "
     "a *record* of the window pages and the state needed to resume there. Each conversation keeps "
-    "its last `max_num_turns` records, whether or not its turns extend each other.",
+    "its last `max_num_turns` records, whether or not its turns extend each other, unless "
+    "`drop_extended_turns` is set.",
     (
         Clause(
             "CONV-1",
@@ -149,6 +151,14 @@ CONVERSATIONS = Chapter(
             "conversations",
             "Closing a conversation releases all its records, and its id can begin a new one.",
             "A client that has said goodbye should not cost memory.",
+        ),
+        Clause(
+            "CONV-8",
+            "SHOULD",
+            "conversations",
+            "Requests with one conversation id and different scopes are in different "
+            "conversations. Neither releases the other's records, or overlaps its turn.",
+            "Clients choose the ids. A tenant that uses another's could otherwise free its pages.",
         ),
     ),
 )

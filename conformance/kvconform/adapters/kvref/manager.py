@@ -1,5 +1,6 @@
 """One `kvref.KVCacheManager`, behind the protocol."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -40,6 +41,8 @@ class Manager:
     def __init__(self, setup: protocol.Setup) -> None:
         self._owns_tensors = owns_tensors(setup.options) and not setup.books_only
         self._notices: list[kvref.Notice] = []
+        self._scopes: dict[str, dict[protocol.Scope, None]] = defaultdict(dict)
+        """By conversation id. The protocol closes an id in all scopes, and kvref in one."""
         layers = [values.to_layer(layer, setup) for layer in setup.layers]
         store = {"kv_connector_config": _store(setup.store, setup)} if setup.store else {}
         self.worker = None
@@ -111,6 +114,8 @@ class Manager:
         return protocol.Layout(block, pools, members, traits)
 
     def admit(self, request: protocol.Request) -> int | protocol.Admission:
+        if request.conversation:
+            self._scopes[request.conversation][request.scope] = None
         try:
             return self.backend.admit(
                 request.id,
@@ -209,7 +214,8 @@ class Manager:
         self.backend.set_time(seconds)
 
     def close_conversation(self, conversation: str) -> None:
-        self.backend.close_conversation(conversation)
+        for scope in self._scopes.pop(conversation, ()):
+            self.backend.close_conversation(conversation, values.to_scope(scope))
 
     def take_stats(self) -> protocol.Stats:
         return values.from_stats(self.backend.take_stats())

@@ -11,6 +11,13 @@ from kvconform.protocol import Capability
 from kvconform.sim.case import Case
 from kvconform.sim.presets import take_config
 
+_NEWER_KEYS = {
+    "drop_extended_turns": Capability.DROP_EXTENDED_TURNS,
+    "block_reuse_config.enable_branch_snapshot": Capability.WINDOW_BRANCH_SNAPSHOTS,
+    "cold_tier_offload_min_priority": Capability.OFFLOAD_PRIORITY,
+}
+"""A parser of an older release lacks these. A case that names one needs its capability."""
+
 
 def config_cases() -> Iterator[Case]:
     manifest = golden()
@@ -44,5 +51,5 @@ def _case(script: Callable[..., None], label: str, clauses: tuple[int, ...], *gi
         tuple(f"CONFIG-{number}" for number in clauses),
         take_config({"block": 4}),
         partial(script, *given),
-        frozenset({Capability.CONFIG}),
+        frozenset({Capability.CONFIG, *(_NEWER_KEYS[key] for key in _NEWER_KEYS if key in label)}),
     )

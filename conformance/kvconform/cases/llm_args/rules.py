@@ -16,6 +16,8 @@ _INTERVAL = f"{_SNAPSHOTS}.periodic_snapshot_interval"
 _FROM_START = f"{_SNAPSHOTS}.additional_snapshot_offsets_from_start"
 _FROM_END = f"{_SNAPSHOTS}.additional_snapshot_offsets_from_end"
 _BRANCH = f"{_SNAPSHOTS}.enable_branch_snapshot"
+_NEW_BRANCH = f"{CACHE}.block_reuse_config.enable_branch_snapshot"
+_LEAST_OFFLOADED = f"{CACHE}.cold_tier_offload_min_priority"
 _EVENTS = f"{CACHE}.kv_events_config"
 _DISK: Settings = {f"{CACHE}.disk_cache_size": 1, f"{CACHE}.disk_cache_path": "."}
 _POOL = around(f"{MOONCAKE}.role")
@@ -41,6 +43,19 @@ CONFLICTS: dict[str, tuple[Settings, Settings]] = {
     "start-offsets-need-v2": ({_FROM_START: [8], _V2: "auto"}, {_V2: False}),
     "end-offsets-need-v2": ({_FROM_END: [0], _V2: "auto"}, {_V2: False}),
     "branch-snapshots-need-v2": ({_BRANCH: True, _V2: "auto"}, {_V2: False}),
+    "drop_extended_turns-needs-conversations": (
+        {_POLICY: "per_conversation", f"{CACHE}.block_reuse_config.drop_extended_turns": True},
+        {_POLICY: "per_request"},
+    ),
+    "block_reuse_config.enable_branch_snapshot-needs-reuse": ({_NEW_BRANCH: True}, {_REUSE: False}),
+    "block_reuse_config.enable_branch_snapshot-agrees-with-its-alias": (
+        {_NEW_BRANCH: True, _BRANCH: True},
+        {_NEW_BRANCH: False},
+    ),
+    "cold_tier_offload_min_priority-agrees-with-its-alias": (
+        {_LEAST_OFFLOADED: 40, f"{CACHE}.secondary_offload_min_priority": 40},
+        {_LEAST_OFFLOADED: 41},
+    ),
     "start-offsets-are-strict": ({_FROM_START: [8]}, {_FROM_START: ["8"]}),
     "end-offsets-are-strict": ({_FROM_END: [1]}, {_FROM_END: [True]}),
     **{f"needs-{path.rpartition('.')[2]}": (_BY_MODULE, {path: None}) for path in _BY_MODULE},

@@ -8,6 +8,9 @@ MOONCAKE = f"{CONNECTOR}.mooncake_store"
 
 _NEEDS: dict[str, dict[str, Any]] = {
     f"{CACHE}.disk_cache_size": {f"{CACHE}.disk_cache_path": "."},
+    f"{CACHE}.block_reuse_config.drop_extended_turns": {
+        f"{CACHE}.block_reuse_config.policy": "per_conversation"
+    },
     f"{CACHE}.kv_events_config": {f"{CACHE}.kv_events_config": {}},
     MOONCAKE: {
         f"{CONNECTOR}.connector": "mooncake-store",

@@ -38,6 +38,8 @@ class Budget:
         self._room_below = max(tiers.values(), default=0) // len(state.rules)
         self.capacity = max(self._state.room, self._room_below) if traits.has_pages else inf
         """How many pages each group can surely keep cached."""
+        self.has_low_priorities = False
+        """Whether some page may leave the cache from any tier, without being offloaded."""
 
     @property
     def has_been_short(self) -> bool:
@@ -48,6 +50,13 @@ class Budget:
     def may_have_evicted(self) -> bool:
         """Whether a page may ever have left the cache for want of room."""
         return self._has_run_out or self._has_overflowed or self.spent > self.capacity
+
+    def admit(self, seq: Seq) -> None:
+        """Once some page may be dropped for its priority, only the device surely keeps any."""
+        is_low = seq.request.priority < self._state.config.least_offloaded_priority
+        if is_low and self._room_below:
+            self.capacity = self._state.room
+            self.has_low_priorities = True
 
     def run_out(self) -> None:
         self._has_run_out = True

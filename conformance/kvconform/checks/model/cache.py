@@ -92,8 +92,10 @@ class CacheModel:
                 self._released(seq, "preempted")
                 if has_wrong_kv or self.state.config.store:
                     self._looked_up_unseen(seq)
-            case events.Admitted(seq) if seq.is_looked_up_unseen:
-                self._looked_up_unseen(seq)
+            case events.Admitted(seq):
+                self.budget.admit(seq)
+                if seq.is_looked_up_unseen:
+                    self._looked_up_unseen(seq)
             case events.Released(seq, reason):
                 if seq.hit is None and self.state.config.store:
                     self._allow_what_may_have_been_loaded(seq)

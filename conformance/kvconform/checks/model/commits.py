@@ -66,13 +66,13 @@ def on_computed(settings: Settings, seq: Seq) -> Iterator[Commit]:
         ):
             if seq.last_start < point <= end:
                 yield Commit(point, "SNAP-2", windows="last", has_state=True)
-        if settings.snapshots.get("enable_branch_snapshot") and end <= prompt:
-            yield Commit(end, None, windows="last", has_state=True)
     elif seq.last_start < prompt <= end:
         windows: Windows = "last" if settings.min_snapshot else "all"
         yield Commit(prompt, "POLICY-3", windows=windows, has_state=False)
     elif end < prompt and not settings.min_snapshot:
         yield Commit(end - end % settings.block, "POLICY-1", windows="all", has_state=False)
+    if settings.min_snapshot and settings.branch_snapshots and end <= prompt:
+        yield Commit(end, None, windows="last", has_state=True)
     if settings.policy and end > prompt and settings.traits.reuses_generated:
         yield Commit(end, None, windows="all", has_state=True)
 

@@ -14,16 +14,27 @@ from kvconform.checks.model.ledger import Page
 from kvconform.driver import events
 from kvconform.driver.rules import blocks_for
 from kvconform.driver.state import Seq
+from kvconform.protocol import Scope
 
 _Heard = events.Computed | events.ConversationClosed | events.Emptied
 
 
 class Record(NamedTuple):
     seq: Seq
+    length: int
     retained: dict[Page, int]
     """The pages that the record retains, each with its block's index."""
     optional: set[Page]
     """The pages for resuming one token earlier, as an identical prompt does. It may retain them."""
+
+
+def _extends(new: Record, old: Record) -> bool:
+    is_prefix = old.seq.keys[: old.length] == new.seq.keys[: old.length]
+    return is_prefix and old.length <= new.length and old.seq.scope == new.seq.scope
+
+
+def _is_among(record: Record, records: list[Record]) -> bool:
+    return any(record is other for other in records)
 
 
 def _similar_pages(page: Page) -> list[Page]:
@@ -35,8 +46,8 @@ class ConversationModel:
         self._cache, self._settings = cache, cache.settings
         self._records: dict[str, list[Record]] = defaultdict(list)
         self._released: dict[str, list[Record]] = defaultdict(list)
-        branches = (self._settings.snapshots or {}).get("enable_branch_snapshot")
-        self._is_exact = self._settings.copies and not branches
+        self._scopes: dict[str, Scope] = {}
+        self._is_exact = self._settings.copies and not self._settings.branch_snapshots
         """Whether the manager's records are surely the model's."""
 
     def observe(self, event: _Heard) -> None:
@@ -44,14 +55,37 @@ class ConversationModel:
         match event:
             case events.Computed(seq) if seq.position >= seq.prompt_length:
                 if (name := seq.request.conversation) and self._cache.turns.end_prefill(seq):
-                    if length := self._committed(seq):
-                        self._records[name].append(self._record(seq, length))
-                    self._release_all_but(name, self._settings.max_turns or 0)
+                    self._end_turn(name, seq)
             case events.ConversationClosed(name):
-                self._release_all_but(name, 0)
+                self._release_records(name, self._records[name])
             case events.Emptied():
                 self._records.clear()
                 self._released.clear()
+
+    def _end_turn(self, name: str, seq: Seq) -> None:
+        """The model has one list of records for an id. A manager may have one for each scope."""
+        self._is_exact &= self._scopes.setdefault(name, seq.scope) == seq.scope
+        self._is_exact &= self._cache.turns.is_certain
+        records, extended = self._records[name], []
+        if length := self._committed(seq):
+            new = self._record(seq, length)
+            if self._settings.drops_extended_turns:
+                extended = [record for record in records if _extends(new, record)]
+            records.append(new)
+        if not self._is_exact:
+            # A manager that has not tracked this turn still counts the records that it extends.
+            for record in extended:
+                self._stop_retaining(name, record)
+            extended = []
+        others = [record for record in self._records[name] if not _is_among(record, extended)]
+        surplus = max(0, len(others) - (self._settings.max_turns or 0))
+        self._release_records(name, extended + others[:surplus])
+
+    def _stop_retaining(self, name: str, record: Record) -> None:
+        """The record keeps its place, and its pages may be freed from now on."""
+        self._released[name].append(record._replace(retained=dict(record.retained)))
+        record.optional.update(record.retained)
+        record.retained.clear()
 
     def _forget_evicted(self) -> None:
         """An evicted page drops out of its records, and stays out if it is committed again."""
@@ -96,13 +130,11 @@ class ConversationModel:
         older = set(needed).difference(self._cache.entry.just_copied)
         is_whole = all(map(ledger.is_required, older)) and self._cache.has_room_for_copies()
         self._is_exact &= is_whole or not self._cache.budget.has_been_short
-        return Record(seq, pages(length), set(pages(length - 1)))
+        return Record(seq, length, pages(length), set(pages(length - 1)))
 
-    def _release_all_but(self, name: str, keep: int) -> None:
+    def _release_records(self, name: str, due: list[Record]) -> None:
         self._is_exact &= self._cache.turns.is_certain
-        records = self._records[name]
-        count = max(0, len(records) - keep)
-        due, self._records[name] = records[:count], records[count:]
+        self._records[name] = [r for r in self._records[name] if not _is_among(r, due)]
         self._released[name] += due
         self._cache.ledger.retained = {
             page for live in self._live_records() for page in live.retained

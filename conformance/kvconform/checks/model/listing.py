@@ -99,6 +99,9 @@ class ListingModel:
         goes_below = self._state.config.has_tiers or self._state.rules[group].is_state
         if lowest == "device" or not goes_below:
             return [layout.groups[group].pool]
+        if self._cache.budget.has_low_priorities:
+            below = [pool for pool, tier in enumerate(tiers) if tier != "device"]
+            return [layout.groups[group].pool, *below]
         return [pool for pool, tier in enumerate(tiers) if tier == lowest]
 
     def _count_evictions(self, pages: set[Page]) -> int:

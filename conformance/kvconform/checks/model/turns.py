@@ -89,7 +89,8 @@ class Turns:
         if self._is_reserving:
             self._attempt(seq)
         rivals = self._undecided.pop(seq)
-        if any(map(self._active.get, rivals)):
+        # A manager may or may not take a turn of another scope for one of this conversation.
+        if any(self._active.get(rival) for rival in rivals if rival.scope == seq.scope):
             self.overlaps.append(seq)
             self.optional_warnings -= 1  # The one that `_arrive` allowed is now owed.
         else:
