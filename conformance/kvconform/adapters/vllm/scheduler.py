@@ -83,6 +83,8 @@ class SchedulerDriver(Driver):
         """Returns the sizes of blocks that the scheduler is told."""
         from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
 
+        sizes = zip(self._kinds, self.block_sizes, strict=True)
+        self.config.cache_config.block_size = min(size for kind, size in sizes if kind.is_cached)
         size, hashed = resolve_kv_cache_block_sizes(self.cache_config, self.config)
         ahead = self.config.num_hash_lookahead_tokens
         self.hasher = self.hasher and get_request_block_hasher(hashed, sha256, ahead)
