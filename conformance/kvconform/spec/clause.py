@@ -21,6 +21,7 @@ MANAGER_PROFILES = (
     "clock",
     "byte_budget",
     "draft_cache",
+    "makes_room",
     "config",
     "retention",
 )

@@ -122,7 +122,7 @@ PAGES = Chapter(
         Clause(
             "PAGE-7",
             "MUST",
-            "core",
+            "makes_room",
             "Under the trait `makes_room`, requests that each fit alone all finish, however many "
             "run at once.",
             "When every running request needs a page and none is free, nobody else will end one.",
