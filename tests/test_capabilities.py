@@ -17,14 +17,17 @@ CASES = {case.id: case for case in catalog() if not case.is_thorough and case.ti
 
 PREREQUISITES = {
     "reuse": "partial_reuse enable_block_reuse lora salt media probe policies prefill_only "
-    "priorities reset cached_pages events host_tier disk_tier dtype layouts ranks",
+    "priorities reset cached_pages events host_tier disk_tier dtype layouts ranks draft_cache",
     "reuse partial_reuse": "enable_partial_reuse copy_on_partial_reuse",
     "reuse policies": "conversations",
     "reuse policies conversations": "close_conversation",
     "reuse policies recurrent": "branch_snapshots",
-    "window": "window_mixes sinks",
+    "reuse policies conversations window": "drop_extended_turns",
+    "reuse policies window": "window_branch_snapshots",
+    "reuse priorities host_tier": "offload_priority",
+    "window": "window_mixes sinks group_block_sizes",
     "connector window": "connector_mixes",
-    "connector": "disaggregated",
+    "connector": "disaggregated clock",
     "host_tier": "suspend",
     "drafts": "tree_drafts",
     "drafts recurrent": "recurrent_drafts",

@@ -60,6 +60,20 @@ ALSO_CAUGHT_BY = {
     "partial_reuse_follows_its_switch[partial=off]": "partial-switch-is-ignored",
     "prefill_only_prompt_is_reusable[edge=1]": "prefill-only-is-not-committed",
     "steps_of_one_request_are_counted[chunk=short]": "generation-counts-as-a-miss",
+    "neighbours_grow_through_blocks_of_every_size[shape=uncached-window,block=4,chunk=whole]": (
+        "table-stops-in-decode"
+    ),
+    "groups_lose_their_blocks_at_different_times[shape=uncached-window,taken=5]": (
+        "uncached-group-is-looked-up"
+    ),
+    **dict.fromkeys(
+        [
+            "next_turn_may_not_go_on_with_the_sampled_token[shape=eagle,edge=1,same_token=off]",
+            "draft_layers_are_rewound_with_the_target[shape=eagle,accepted=0]",
+            "feature_walks[about=draft_cache]",
+        ],
+        "draft-layers-are-keyed-as-the-targets",
+    ),
 }
 """Cases that no fault names, each with a fault that it catches."""
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from kvconform.cases.llm_args.parser import ParserCase
 from kvconform.catalog import catalog
 from kvconform.driver.config import Subject
 from kvconform.faults import VARIANTS
@@ -11,7 +12,9 @@ from kvconform.runner import run_case
 
 PLAIN, HOLDING = VARIANTS["unbroken"], VARIANTS["holds-spare-pages"]
 CASES = [
-    c for c in catalog() if not c.is_thorough and c.profile != "config" and c.timeout_factor == 1
+    c
+    for c in catalog()
+    if not (c.is_thorough or isinstance(c, ParserCase)) and c.timeout_factor == 1
 ]
 
 

@@ -102,6 +102,7 @@ def test_every_call_crosses_the_pipe_in_the_form_of_the_schema(monkeypatch):
     for name, words in (
         ("kvconform.faults:unbroken", "fork path weights revert suspend reset closing events"),
         ("kvconform.faults:unbroken", "one_rank images rejected_drafts counts field_follows"),
+        ("kvconform.faults:unbroken", "load_never_ends"),
         ("kvconform.faults:loads-slowly", "damaged_entry"),
     ):
         local = VARIANTS[name.partition(":")[2]]

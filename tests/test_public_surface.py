@@ -9,7 +9,8 @@ PUBLIC = {
         LoadError load_implementation
     """,
     "kvconform.protocol": """
-        Admission Announcing Capability ClosingConversations Connector Copy Counting Declaration
+        Admission Announcing Capability Clocked ClosingConversations Connector Copy Counting
+        Declaration
         DeviceError Finished Group Implementation Layer Layout Manager Media Notice OwningTensors
         Parsed Parsing Pool Probing Quirk Reason Removed Request Reservation Resetting Reverting
         Scope Setup Speculating Stats Stored Suspending TableUpdate Tables Timed Timing Traits
@@ -25,7 +26,7 @@ PUBLIC = {
         InvalidRequestError InvalidSetupError KVCacheError KVCacheManager Layer LlmArgs Media
         Notice Recurrent Removed RequestTooLongError ReuseScope SlidingWindow SlotCopy Stats Step
         PlainManager StepArrays
-        Stored UnknownRequestError Usage
+        Stored UncachedWindow UnknownRequestError Usage
     """,
     "kvref.config": """
         UPSTREAM_VERSION BlockReuseConfig ConfigWarning CpConfig KvCacheConfig

@@ -50,6 +50,7 @@ def whole_run():
     variants = {
         "first_state_is_zeros": load_subject("kvconform.faults:clears-states"),
         "one_new_block_costs": load_subject("kvconform.faults:declares-little"),
+        "scheduler_finishes_more_work": load_subject("kvconform.faults:preempts"),
     }
     notes, steps, outcomes = {}, {}, {}
     for case in CASES:
@@ -135,5 +136,6 @@ def test_every_field_that_the_reference_acts_on_is_set_by_a_case():
     unset = {
         path for path in _CACHE_FIELDS.split() if all(c.setting(path) is None for c in configs)
     }
-    # The runner gives each disk tier a folder. The other is a former name, which the parser maps.
-    assert unset == {"disk_cache_path", "mamba_state_cache_interval"}
+    # The runner gives each disk tier a folder. The others are former names.
+    former_names = {"mamba_state_cache_interval", "secondary_offload_min_priority"}
+    assert unset == {"disk_cache_path", *former_names}

@@ -222,7 +222,7 @@ class Lifecycle:
 
     def _commit(self, request: Request, *, closing: bool) -> None:
         """Make reusable what the policy wants. `closing` is for a request that ends or forks."""
-        end = min(self.policy.commit_end(request, closing=closing), request.keyed)
+        end = self.policy.commit_end(request, closing=closing)
         if end > request.committed:
             will_write_more = not (request.prefill_only and end == request.prompt_length)
             self.cache.commit(request, end, copy_tail=self.policy.min_snapshot and will_write_more)

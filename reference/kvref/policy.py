@@ -32,7 +32,8 @@ class CommitPolicy:
         self._reuse = config.enable_block_reuse
         self._tokens_per_block = config.tokens_per_block
         self._snapshots = config.mamba_state_config if has_state else None
-        self._snapshots_branches = config.takes_branch_snapshots and self._frees_blocks
+        branches = config.block_reuse_config.enable_branch_snapshot
+        self._snapshots_branches = branches and self._frees_blocks
         if has_state and self._reuse and self.name == "all_reusable":
             self.name = "per_request"
             why = "a recurrent state can be reused only where a snapshot was taken"
@@ -73,12 +74,13 @@ class CommitPolicy:
             return 0
         if self.min_snapshot:
             return settled if settled in request.commit_points else 0
+        keyed = min(settled, request.keyed)
         if closing or settled == request.prompt_length:
-            return settled
+            return keyed
         # Generated tokens are committed at release, unless a window would drop their pages sooner.
         if settled > request.prompt_length and not self._frees_blocks:
             return 0
-        return settled - settled % self._tokens_per_block
+        return keyed - keyed % self._tokens_per_block
 
     def expendable(self, request: Request, group: Group) -> Pages:
         """Return the indices of the request's stale blocks that no hit is likely to need.

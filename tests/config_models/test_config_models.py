@@ -62,8 +62,8 @@ def test_host_check_can_be_left_out(tmp_path):
 
 
 def test_key_of_another_section_is_sent_there():
-    (problem,) = problems({CACHE: {"block_reuse_config": {"enable_branch_snapshot": True}}})
-    assert f"{CACHE}.mamba_state_config.enable_branch_snapshot" in problem.message
+    (problem,) = problems({CACHE: {"block_reuse_config": {"periodic_snapshot_interval": 8}}})
+    assert f"{CACHE}.mamba_state_config.periodic_snapshot_interval" in problem.message
 
 
 def test_no_message_advises_deleting_a_key():

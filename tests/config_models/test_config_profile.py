@@ -14,7 +14,7 @@ CASES = list(config_cases())
 
 
 def results(cases, **methods):
-    declared = Declaration("mine", "1", {Capability.CONFIG}, block_sizes={16})
+    declared = Declaration("mine", "1", set(Capability), block_sizes={16})
     return [run_case(case, Subject(SimpleNamespace(**methods), declared)) for case in cases]
 
 
@@ -42,3 +42,9 @@ def test_declaring_config_without_a_parser_gives_no_verdict():
 def test_misbehaving_parser_fails(parse, clause):
     (result,) = results(CASES[:1], parse=parse)
     assert (result.outcome, result.findings[0].clause) == ("failed", clause)
+
+
+def test_parser_of_an_older_release_is_asked_for_no_newer_key():
+    asked = [case for case in CASES if case.needs == {Capability.CONFIG}]
+    assert [case for case in CASES if case.profile == "config"] == asked
+    assert not any("drop_extended_turns" in case.id for case in asked)

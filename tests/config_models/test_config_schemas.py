@@ -25,7 +25,7 @@ WHOLE, BLOCK = (
     Draft202012Validator(json.loads((SCHEMAS / f"{name}.schema.json").read_text()))
     for name in ("llm_args", "kv_cache_config")
 )
-UNSTATED = ("must sum to 1", "is not a directory", "under HELIX")
+UNSTATED = ("must sum to 1", "is not a directory", "under HELIX", "differs from its new name")
 ROWS = {row.path: row for row in golden().fields}
 WORDS = ["", ".", "text", "16GiB", "1.5 tib", "4GB", "HELIX", PRESETS["mooncake-store"][0]]
 

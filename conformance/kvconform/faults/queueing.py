@@ -87,7 +87,9 @@ class Preempts(LooksUpWhenScheduled):
     def arrive(self, request: protocol.Request) -> None:
         """It holds no hit until its turn, as those before it may need these pages."""
         super().arrive(request)
-        if arrived := self.live.get(request.id):
+        arrived = self.live.get(request.id)
+        # A block that it has taken over has left the cache, and would not be found again.
+        if arrived and (arrived.borrowed is not None or not arrived.history % self.block):
             self.start_from(arrived, 0, arrived.table.up_to(0))
 
     def victims(self, urgent: list[Request]) -> list[Request]:

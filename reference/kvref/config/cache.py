@@ -230,17 +230,15 @@ class KvCacheConfig(Section):
     )
 
     @property
-    def takes_branch_snapshots(self) -> bool:
-        """Under either name of that setting."""
-        sections = self.block_reuse_config, self.mamba_state_config
-        return any(section.enable_branch_snapshot for section in sections)
-
-    @property
     def least_offloaded_priority(self) -> int:
         """Under either name of that setting, or 0 if it is not set."""
         return self.cold_tier_offload_min_priority or self.secondary_offload_min_priority or 0
 
     def _resolve(self) -> None:
+        if self.enable_block_reuse and self.mamba_state_config.enable_branch_snapshot:
+            reuse = self.block_reuse_config.model_copy()
+            reuse.fill(enable_branch_snapshot=True)
+            self.fill(block_reuse_config=reuse)
         interval = self.mamba_state_cache_interval
         if self.block_reuse_config.policy == "per_conversation":
             interval = 0

@@ -103,6 +103,7 @@ _CACHE_ERRORS = (
         Given(BRANCH),
         one_of(BRANCH, False),
         in_use(_OLD_BRANCH),
+        in_use("enable_block_reuse"),
     ),
     error(
         "secondary_offload_min_priority",

@@ -84,7 +84,7 @@ class Implementation:
         if options.get("retention", "every_block") != "every_block" and not release.HAS_RETENTION:
             raise ValueError(f"vLLM {vllm.__version__} has no `prefix_cache_retention_interval`")
         capabilities = _COMMON | (set() if options.get("driver") == "manager" else _SCHEDULER_ONLY)
-        if not release.SPECS_NAME_THEIR_POLICY and options.get("driver") != "manager":
+        if release.HAS_PLANNER and options.get("driver") != "manager":
             capabilities |= _OF_NEWER_MODELS
         if _is_async(options):  # It reserves for drafts before anyone has proposed them.
             capabilities -= {Capability.DRAFTS, Capability.DRAFT_CACHE}

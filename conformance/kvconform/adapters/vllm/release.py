@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
+from importlib import import_module
 from importlib.util import find_spec
 from inspect import signature
 from typing import Any
@@ -19,6 +20,7 @@ from vllm.v1.request import RequestStatus
 
 from kvconform.protocol import Layer
 
+_PLANNING = "vllm.v1.core.kv_cache_planning"
 TRIED = ("0.22.1", "0.28.0", "0.33.0", "0.35.0", "0.36.0")
 
 # Later releases apply the level only when their engine starts.
@@ -34,12 +36,14 @@ FAILS_LOADS_BY_REQUEST = _takes(KVConnectorOutput, "failed_recving")
 """Without it, a failed load can be reported only for a model with one group."""
 SPECS_NAME_THEIR_POLICY = hasattr(specs, "KVCacheGroupSpec")
 """Later, a spec has only the shape of a page, and its layer names a manager."""
-HOSTS_CONNECTORS = bool(find_spec("vllm.v1.core.kv_cache_planning"))
+HOSTS_CONNECTORS = bool(find_spec(_PLANNING))
 """The workers' side is written for the planner and the model runner of 0.33.0 and later."""
 HASHES_AHEAD = _takes(KVCacheManager, "num_hash_lookahead_tokens")
 """Whether a block's hash can have the next token too, beside a draft model."""
 KEEPS_ITS_LOOKAHEAD = hasattr(VllmConfig, "_resolve_num_hash_lookahead_tokens")
 """Whether the config works that out only when it is made."""
+HAS_PLANNER = HOSTS_CONNECTORS and hasattr(import_module(_PLANNING), "plan_kv_cache")
+"""Whether one function sizes the pools of all ranks."""
 HAS_CPU_TABLES = all(map(find_spec, ["vllm.v1.worker.cpu", "vllm.v1.worker.cpu.block_table"]))
 COUNT_HITS = {"log_stats" if _takes(Scheduler, "log_stats") else "collect_stats": True}
 _INDEXES_OUTPUT = _takes(ModelRunnerOutput, "req_id_to_index")
