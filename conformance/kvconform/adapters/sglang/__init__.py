@@ -54,7 +54,6 @@ _CAPABILITIES = {
     Capability.RESET,
     Capability.WEIGHT_UPDATES,
     Capability.REPLICAS,
-    Capability.DRAFT_CACHE,
 }
 _WITH_HICACHE = {
     *(Capability.REUSE, Capability.LORA, Capability.SALT, Capability.MEDIA),
@@ -92,7 +91,8 @@ class Implementation:
         if "connector" not in options:
             check_options("sglang", options, _OPTIONS)
             warnings.append(_RESTATED[_driver(options)])
-            return Declaration("sglang", version, _CAPABILITIES, warnings=warnings)
+            newer = {Capability.DRAFT_CACHE} if _driver(options) == "scheduler" else set()
+            return Declaration("sglang", version, _CAPABILITIES | newer, warnings=warnings)
 
         if not release.RUNS_HICACHE:
             raise ValueError(f"HiCache needs SGLang 0.5.23 or later, not {version}")
