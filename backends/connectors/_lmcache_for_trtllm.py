@@ -25,7 +25,7 @@ _MODEL = SimpleNamespace(hidden_size=_HEAD, num_attention_heads=1)
 class Worker(theirs.LMCacheMPKvConnectorWorker):  # type: ignore[misc]
     def register_kv_caches(self, kv_cache_tensor: torch.Tensor) -> None:
         self._layers = torch.unflatten(kv_cache_tensor, 3, (1, -1, _HEAD)).unbind(1)
-        self._twins = [layer.contiguous() for layer in self._layers]
+        self._twins = [layer.contiguous().clone() for layer in self._layers]
         # The server knows a worker by its process, and one process here makes many in turn.
         self._instance_id = uuid4().int % 2**31
         register = self._req_client.register_kv_cache
