@@ -76,3 +76,5 @@ def draft_layers_move_with_the_target(sim: Sim) -> None:
         sim.leave_room_for(0)
     with sim.blame("DRAFT-7", "KV-1", "KV-2"):
         sim.decode(sim.prefill("bob", prompt[:-2] + sim.tokens(3)))
+        if sim.config.has_state:  # A state is kept only near the prompt's end.
+            sim.serve("carol", prompt)

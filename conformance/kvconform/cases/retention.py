@@ -19,7 +19,7 @@ def sub_agent_leaves_its_parents_turn_alone(sim: Sim, edge: int) -> None:
         look_at(sim, parent, *turns)
 
 
-@reaches("record released")
+@reaches("turn ends")
 @turn_case("RETAIN-1", drop_extended=True, shape=SHAPES, turns=[2], then=["same", "edited", "new"])
 def turns_that_extend_nothing_are_limited(sim: Sim, then: str) -> None:
     """A retry extends its first attempt. An edit keeps only some of that turn's tokens."""
