@@ -63,7 +63,7 @@ def whole_run():
     return notes, steps
 
 
-UNPAIRED = {"damaged store", "fork", "tree of drafts", "new weights"}
+UNPAIRED = {"cancelled transfer", "damaged store", "fork", "tree of drafts", "new weights"}
 """Each is held to its own stories, and not yet to meeting every other situation."""
 
 

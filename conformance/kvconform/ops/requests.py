@@ -57,10 +57,7 @@ class Admit(Lookup):
             Release.draw.make(walk)
         chats = [None, "chat", "chat", "other"] if walk.driver.settings.max_turns else [None]
         chat = walk.random.pick(chats)
-        last_turn = walk.last_turns.get(chat)
-        prompt = walk.prompts.draw(last_turn)
-        # Less is required once an id has come in two scopes, which only stories should bring about.
-        _admit(walk, replace(prompt, scope=last_turn.scope) if last_turn else prompt, chat)
+        _admit(walk, walk.prompts.draw(walk.last_turns.get(chat)), chat)
 
     @move(1)
     @staticmethod
