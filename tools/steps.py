@@ -22,7 +22,9 @@ from kvconform.ops.steps import Step
 from kvconform.runner import run_case
 from kvconform.sim.loop import Loop
 
-_LAYER_DEFAULTS_SINCE = ", scales=False"
+_LAYER_DEFAULTS_SINCE = (
+    ", scales=False, tokens_per_block=0, is_cached=True, is_draft=False, heads=1"
+)
 """A layer prints all of its fields. These came after the first digests were recorded."""
 
 
