@@ -63,5 +63,6 @@ def only_pages_of_enough_priority_are_offloaded(sim: Sim, priority: int) -> None
     prompt = sim.serve("alice", sim.tokens(blocks=3), priority=priority).tokens
     for number in range(sim.driver.room):
         sim.serve(f"favourite-{number}", sim.tokens(blocks=1), priority=100)
-    bob = sim.serve("bob", prompt + sim.tokens(1))
+    with sim.blame("RETAIN-3", "REUSE-3", "HYB-2"):
+        bob = sim.serve("bob", prompt + sim.tokens(1))
     sim.expect_hit("RETAIN-3", bob, len(prompt) if priority >= _LEAST else 0)
