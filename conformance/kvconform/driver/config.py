@@ -11,6 +11,17 @@ from kvconform.protocol import Capability, Connector, Layer, Setup, Traits
 
 MOST_BLOCKS = 2**25
 """The largest pool that a command makes. Managers spend gigabytes of host memory on it."""
+GIVEN_FIELDS = (
+    "connector",
+    "store",
+    "max_drafts",
+    "other_layout",
+    "ranks",
+    "store_blocks",
+    "replicas",
+    "transfer_timeout",
+)
+"""The fields of `Config` that stories and scenarios give under these same names."""
 _BRANCH_SNAPSHOTS = "block_reuse_config.enable_branch_snapshot"
 _DROP_EXTENDED = "block_reuse_config.drop_extended_turns"
 _LEAST_OFFLOADED = "cold_tier_offload_min_priority"

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Union
 
 from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter, model_validator
 
-from kvconform.driver.config import Config
+from kvconform.driver.config import GIVEN_FIELDS, Config
 from kvconform.jsonfiles import DIALECT
 from kvconform.ops.base import Op
 from kvconform.ops.fields import MAX_TOKENS, ClauseId, Count, Name, Part, Positive
@@ -18,14 +18,7 @@ Document = dict[str, Any]
 Ranks = Annotated[Literal[1, 2], Field(description="How many tensor-parallel ranks it has.")]
 
 _CONFIG_FIELDS = (
-    "connector",
-    "store",
-    "max_drafts",
-    "other_layout",
-    "ranks",
-    "store_blocks",
-    "replicas",
-    "transfer_timeout",
+    *GIVEN_FIELDS,
     "rank_bytes",
 )
 

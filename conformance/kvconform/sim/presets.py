@@ -6,7 +6,7 @@ from dataclasses import replace
 from math import gcd
 from typing import Any
 
-from kvconform.driver.config import Config
+from kvconform.driver.config import GIVEN_FIELDS, Config
 from kvconform.protocol import Capability, Layer, Setup
 
 POLICIES = ["all_reusable", "per_request", "per_conversation"]
@@ -96,16 +96,6 @@ _SETTINGS = {
     "memory_fraction": "free_gpu_memory_fraction",
 }
 
-_FIELDS = (
-    "connector",
-    "store",
-    "max_drafts",
-    "other_layout",
-    "ranks",
-    "store_blocks",
-    "replicas",
-    "transfer_timeout",
-)
 
 FORMS: dict[str, tuple[Capability, dict[str, Any]]] = {
     "layout": (Capability.LAYOUTS, {"other_layout": True}),
@@ -176,7 +166,7 @@ def take_config(arguments: dict[str, Any], layers: tuple[Layer, ...] = ()) -> Co
     for tier in ("host", "disk"):
         if blocks := arguments.pop(tier, 0):
             cache[f"{tier}_cache_size"] = blocks * Setup(llm_args, layers).block_bytes
-    fields = {name: arguments.pop(name) for name in _FIELDS if name in arguments}
+    fields = {name: arguments.pop(name) for name in GIVEN_FIELDS if name in arguments}
     if budget := arguments.pop("budget", None):
         block_bytes = Setup(llm_args, layers).block_bytes
         # Half a block more, so that no size of page divides it.
