@@ -138,6 +138,24 @@ class KvCacheConfig(Section):
         "The bytes of disk that blocks are offloaded to.", default=None
     )
     disk_cache_path: str | None = setting("An existing directory for the disk tier.", default=None)
+    disk_io_threads: Annotated[int, Field(ge=0, le=256)] = setting(
+        "How many threads read and write the disk tier in the background.",
+        default=0,
+        status="prototype",
+    )
+    disk_keep_copy_after_restore: bool = setting(
+        "A block that is read back from disk keeps its copy there.",
+        default=False,
+        status="prototype",
+    )
+    disk_write_through: bool = setting(
+        "Copy a reusable block to disk before it is evicted.", default=False, status="prototype"
+    )
+    disk_protected_copy_fraction: Fraction = setting(
+        "The share of the disk tier in which such copies are safe from eviction.",
+        default=1.0,
+        status="prototype",
+    )
     disk_prefetch_num_reqs: NonNegativeInt = setting(
         "For how many queued requests blocks are read ahead from disk.", default=0
     )

@@ -34,6 +34,10 @@ _EXTRA_SNAPSHOTS = (
 )
 _V1 = one_of("use_kv_cache_manager_v2", False)
 _NO_REUSE = one_of("enable_block_reuse", False)
+_NO_DISK = one_of("disk_cache_size", None, 0)
+_DISK_COPIES = ("disk_keep_copy_after_restore", "disk_write_through")
+_COPIES_ARE_LIMITED = none_of("disk_protected_copy_fraction", 1.0)
+_DISK_OPTIONS = (in_use("disk_io_threads"), *map(in_use, _DISK_COPIES), _COPIES_ARE_LIMITED)
 _MOONCAKE = PRESETS["mooncake-store"].connector_module
 
 
@@ -129,13 +133,21 @@ _CACHE_ERRORS = (
     ),
     *(
         error(
-            path,
-            NEEDS_V2,
-            in_use(path),
-            _V1,
+            option.path,
+            "needs a disk tier. Set disk_cache_size and disk_cache_path.",
+            option,
+            _NO_DISK,
         )
-        for path in (_REWIND, BRANCH, *_EXTRA_SNAPSHOTS)
+        for option in _DISK_OPTIONS
     ),
+    error(
+        "disk_write_through",
+        "needs disk_io_threads above 0.",
+        in_use("disk_write_through"),
+        one_of("disk_io_threads", 0),
+    ),
+    *(error(path, NEEDS_V2, in_use(path), _V1) for path in (_REWIND, BRANCH, *_EXTRA_SNAPSHOTS)),
+    *(error(option.path, NEEDS_V2, option, _V1) for option in _DISK_OPTIONS),
 )
 
 _CACHE_WARNINGS = (
@@ -167,10 +179,13 @@ _CACHE_WARNINGS = (
         "use_kv_cache_manager_v2 is true",
         _V1,
     ),
-    *_idle(
-        ("disk_cache_path", "disk_prefetch_num_reqs"),
-        "disk_cache_size is above 0",
-        one_of("disk_cache_size", None, 0),
+    *_idle(("disk_cache_path", "disk_prefetch_num_reqs"), "disk_cache_size is above 0", _NO_DISK),
+    *_idle(_DISK_COPIES, "enable_block_reuse is true", _NO_REUSE),
+    _no_effect(
+        "disk_protected_copy_fraction",
+        "disk_keep_copy_after_restore or disk_write_through is true",
+        _COPIES_ARE_LIMITED,
+        *(one_of(name, False) for name in _DISK_COPIES),
     ),
     *_idle(("avg_seq_len",), "pool_ratio is null", in_use("pool_ratio")),
     *_idle(

@@ -15,6 +15,10 @@ _NEWER_KEYS = {
     "drop_extended_turns": Capability.DROP_EXTENDED_TURNS,
     "block_reuse_config.enable_branch_snapshot": Capability.WINDOW_BRANCH_SNAPSHOTS,
     "cold_tier_offload_min_priority": Capability.OFFLOAD_PRIORITY,
+    "disk_io_threads": Capability.DISK_COPIES,
+    "disk_keep_copy_after_restore": Capability.DISK_COPIES,
+    "disk_protected_copy_fraction": Capability.DISK_COPIES,
+    "disk_write_through": Capability.DISK_COPIES,
 }
 """A parser of an older release lacks these. A case that names one needs its capability."""
 

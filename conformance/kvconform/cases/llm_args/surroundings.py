@@ -5,9 +5,14 @@ from typing import Any
 CACHE = "kv_cache_config"
 CONNECTOR = "kv_connector_config"
 MOONCAKE = f"{CONNECTOR}.mooncake_store"
+DISK: dict[str, Any] = {f"{CACHE}.disk_cache_size": 1, f"{CACHE}.disk_cache_path": "."}
 
 _NEEDS: dict[str, dict[str, Any]] = {
-    f"{CACHE}.disk_cache_size": {f"{CACHE}.disk_cache_path": "."},
+    f"{CACHE}.disk_cache_size": DISK,
+    f"{CACHE}.disk_io_threads": DISK,
+    f"{CACHE}.disk_keep_copy_after_restore": DISK,
+    f"{CACHE}.disk_protected_copy_fraction": DISK,
+    f"{CACHE}.disk_write_through": {**DISK, f"{CACHE}.disk_io_threads": 1},
     f"{CACHE}.block_reuse_config.drop_extended_turns": {
         f"{CACHE}.block_reuse_config.policy": "per_conversation"
     },

@@ -120,10 +120,6 @@ class KvCacheConfig(config.KvCacheConfig):
     defer_context_only_release: bool = False
     defer_generation_only_release: bool = False
     deferred_release_thread: bool = False
-    disk_io_threads: Annotated[int, Field(ge=0, le=256)] = 0
-    disk_keep_copy_after_restore: bool = False
-    disk_protected_copy_fraction: Fraction = 1.0
-    disk_write_through: bool = False
     enable_disagg_completion_reservation: bool = False
     host_cache_bind_to_gpu_numa_node: bool = False
     mixed_precision_first_n: NonNegativeInt = 256

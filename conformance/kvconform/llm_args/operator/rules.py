@@ -14,16 +14,8 @@ from kvref.config.presets import PRESETS
 from kvref.config.problem import dotted
 
 _V1 = one_of("use_kv_cache_manager_v2", False)
-_NO_REUSE = one_of("enable_block_reuse", False)
 _REMOTE_LEVEL = "remote_cache_config.level"
-_DISK_COPIES = ("disk_keep_copy_after_restore", "disk_write_through")
-_DISK_OPTIONS = (
-    in_use("disk_io_threads"),
-    *map(in_use, _DISK_COPIES),
-    none_of("disk_protected_copy_fraction", 1.0),
-)
 _V2_ONLY = (
-    *_DISK_OPTIONS,
     in_use("remote_cache_config"),
     in_use("defer_context_only_release"),
     in_use("defer_generation_only_release"),
@@ -63,21 +55,6 @@ CACHE = (
         one_of("mixed_precision_last_n", 0),
     ),
     error(
-        "disk_write_through",
-        "needs disk_io_threads above 0.",
-        in_use("disk_write_through"),
-        one_of("disk_io_threads", 0),
-    ),
-    *(
-        error(
-            option.path,
-            "needs a disk tier. Set disk_cache_size and disk_cache_path.",
-            option,
-            one_of("disk_cache_size", None, 0),
-        )
-        for option in _DISK_OPTIONS
-    ),
-    error(
         _REMOTE_LEVEL,
         "takes the disk tier's place, so disk_cache_size must be 0.",
         in_use(_REMOTE_LEVEL),
@@ -95,16 +72,6 @@ CACHE = (
         in_use("deferred_release_thread"),
         one_of("defer_context_only_release", False),
         one_of("defer_generation_only_release", False),
-    ),
-    *(
-        warning(name, "has no effect unless enable_block_reuse is true.", in_use(name), _NO_REUSE)
-        for name in _DISK_COPIES
-    ),
-    warning(
-        "disk_protected_copy_fraction",
-        "has no effect unless disk_keep_copy_after_restore or disk_write_through is true.",
-        none_of("disk_protected_copy_fraction", 1.0),
-        *(one_of(name, False) for name in _DISK_COPIES),
     ),
 )
 
