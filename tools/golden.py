@@ -32,7 +32,7 @@ def as_json(produce: Callable[[], object]) -> Callable[[], str]:
 
 def config_page() -> str:
     prose = (ROOT / "docs/config.md").read_text(encoding="utf-8").partition(TABLES_MARK)[0]
-    return f"{prose}{TABLES_MARK}\n{config.field_tables()}"
+    return f"{prose}{TABLES_MARK}\n{config.field_tables()}\n{config.ignored_settings()}"
 
 
 def quick_cases() -> list[str]:

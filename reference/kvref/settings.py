@@ -14,8 +14,11 @@ _CACHE_FIELDS = """
     block_reuse_config cold_tier_offload_min_priority copy_on_partial_reuse disk_cache_path
     disk_cache_size disk_keep_copy_after_restore disk_protected_copy_fraction disk_write_through
     dtype enable_block_reuse enable_partial_reuse event_buffer_max_size free_gpu_memory_fraction
-    host_cache_size mamba_state_cache_interval mamba_state_config max_gpu_total_bytes max_tokens
-    pool_ratio secondary_offload_min_priority tokens_per_block
+    host_cache_size mamba_state_cache_interval max_gpu_total_bytes max_tokens pool_ratio
+    secondary_offload_min_priority tokens_per_block
+    mamba_state_config.additional_snapshot_offsets_from_end
+    mamba_state_config.additional_snapshot_offsets_from_start
+    mamba_state_config.enable_branch_snapshot mamba_state_config.periodic_snapshot_interval
 """
 _ACTED_ON: tuple[str, ...] = ("kv_connector_config.", "max_seq_len.")
 _ACTED_ON += tuple(f"kv_cache_config.{path}." for path in _CACHE_FIELDS.split())

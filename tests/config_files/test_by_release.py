@@ -45,7 +45,7 @@ def test_every_key_has_a_span_and_a_type():
         (FLAT, "1.3.0rc24 had renamed it to kv_cache_config.block_reuse_config.policy"),
         ("free_gpu_memory_fraction: null", "1.0.0 to 1.1.0"),
         ("cold_tier_offload_min_priority: 30", "1.4.0rc2 and later"),
-        ("mixed_precision_first_n: 64", "1.4.0rc2 and later"),
+        ("mixed_precision_first_n: 256", "1.4.0rc2 and later"),
         ("dtype: MIXED_nvfp4_fp8", "1.4.0rc4 and later"),
         ("block_reuse_config: {enable_branch_snapshot: true}", "1.4.0rc4 and later"),
         ("defer_generation_only_release: true", "only in development builds"),

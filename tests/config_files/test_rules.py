@@ -30,6 +30,7 @@ CACHE_CONFLICTS = [
     ({BRANCH: True, "use_kv_cache_manager_v2": "auto"}, V1),
     ({OLD_BRANCH: True, BRANCH: True}, {BRANCH: False}),
     ({OLD_BRANCH: True, "enable_block_reuse": False}, {BRANCH: True}),
+    ({OLD_BRANCH: True, "enable_block_reuse": False}, {BRANCH: False}),
     (
         {"secondary_offload_min_priority": 0, "cold_tier_offload_min_priority": 0},
         {"cold_tier_offload_min_priority": 20},

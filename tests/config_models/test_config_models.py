@@ -12,6 +12,9 @@ from pydantic import ValidationError
 from ruamel.yaml import YAML
 
 import kvref
+from kvconform.cases.llm_args.parser import nested
+from kvconform.llm_args.manifest import golden
+from kvconform.llm_args.operator.releases import RELEASES, SPANS
 from kvref.config import ConfigWarning, KvCacheConfig, LlmArgs, MambaStateConfig, parse, problems
 
 CACHE = "kv_cache_config"
@@ -107,7 +110,7 @@ def test_model_names_the_new_path(old):
 
 
 def test_alias_warns_once_and_changes_nothing_of_the_callers():
-    snapshots = MambaStateConfig(enable_branch_snapshot=True)
+    snapshots = MambaStateConfig(additional_snapshot_offsets_from_end=[0])
     with pytest.warns(ConfigWarning, match="deprecated") as caught:
         args = LlmArgs(
             kv_cache_config=KvCacheConfig(
@@ -118,6 +121,29 @@ def test_alias_warns_once_and_changes_nothing_of_the_callers():
     assert snapshots.periodic_snapshot_interval == 0
     again, _ = parse(args.model_dump())
     assert again.kv_cache_config.mamba_state_config.periodic_snapshot_interval == 64
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "with_effect", "without_effect"),
+    [
+        ("mixed_precision_first_n", 0, {"dtype": "mixed_nvfp4_fp8"}, {}),
+        ("kv_pool_rebalance_config", {"check_interval": 1}, {"enable_kv_pool_rebalance": True}, {}),
+        ("host_cache_bind_to_gpu_numa_node", True, {}, {"use_kv_cache_manager_v2": False}),
+        ("mamba_state_config.cold_tier_states_per_request", 1, {}, {"enable_block_reuse": False}),
+    ],
+)
+def test_setting_without_effect_is_named(path, value, with_effect, without_effect):
+    assert problems({CACHE: nested({path: value, **with_effect})}) == []
+    idle = {CACHE: nested({path: value, **without_effect})}
+    assert places(idle, "warning") == {f"{CACHE}.{path}"}
+
+
+def test_models_have_the_released_keys_and_no_others():
+    manifest = golden()
+    paths = {row.path for row in (*manifest.fields, *manifest.sections)}
+    for name, span in SPANS.items():
+        if name.startswith(CACHE) and "=" not in name:
+            assert (name in paths) == bool(span.covers(RELEASES[-1])), name
 
 
 def test_documented_example_has_no_problem():
@@ -145,6 +171,13 @@ def test_kvref_names_the_fields_that_it_does_not_act_on():
     cache = {"use_uvm": True, "kv_events_config": {"publisher": "null"}}
     assert notices_of(cache, max_beam_width=2) == [
         f"kvref does not act on {CACHE}.kv_events_config.publisher, {CACHE}.use_uvm, max_beam_width"
+    ]
+
+
+def test_kvref_acts_on_only_some_of_a_section():
+    snapshots = {"periodic_snapshot_interval": 8, "cold_tier_states_per_request": 1}
+    assert notices_of({"mamba_state_config": snapshots}, kvref.Recurrent()) == [
+        f"kvref does not act on {CACHE}.mamba_state_config.cold_tier_states_per_request"
     ]
 
 

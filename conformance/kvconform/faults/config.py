@@ -1,15 +1,24 @@
 """Parsers that depart from the manifest."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
 from kvconform.adapters.kvref import Manager, kvconform_implementation
 from kvconform.faults.registry import FAULTS, PLAIN, Fault, Parse
 from kvconform.protocol import Parsed
+from kvref.config.rules import MIXED_DTYPES
 
 _sound = kvconform_implementation.parse
 _FIELD = "field_follows_the_manifest[kv_cache_config.{}]"
+_KEYS_OF_1_4 = """
+    block_reuse_config.drop_extended_turns block_reuse_config.enable_branch_snapshot
+    cold_tier_offload_min_priority disk_io_threads disk_keep_copy_after_restore
+    disk_protected_copy_fraction disk_write_through host_cache_bind_to_gpu_numa_node
+    kv_pool_rebalance_config mamba_state_config.cold_tier_states_per_request
+    mixed_precision_first_n mixed_precision_last_n
+"""
 
 
 def _fault(clause: str, case: str) -> Callable[[Parse], Parse]:
@@ -45,6 +54,20 @@ def false_counts_as_unset(llm_args: dict[str, Any]) -> Parsed:
     """A cache setting that is false or 0 falls back to its default."""
     cache = {key: value for key, value in _cache(llm_args).items() if value != 0}
     return _sound({**llm_args, "kv_cache_config": cache})
+
+
+@_fault("CONFIG-2", _FIELD.format("disk_write_through"))
+def newer_settings_are_ignored(llm_args: dict[str, Any]) -> Parsed:
+    """The keys and dtypes that are newer than TensorRT-LLM 1.4.0rc1 are dropped unread."""
+    cache = _cache(llm_args)
+    for path in _KEYS_OF_1_4.split():
+        section, _, key = path.rpartition(".")
+        owner = cache.get(section) if section else cache
+        if isinstance(owner, dict):
+            owner.pop(key, None)
+    if cache.get("dtype") in MIXED_DTYPES:
+        del cache["dtype"]
+    return _sound(llm_args)
 
 
 @_fault("CONFIG-3", _FIELD.format("free_gpu_memory_fraction"))
@@ -102,6 +125,20 @@ def alias_is_not_copied(llm_args: dict[str, Any]) -> Parsed:
     warnings = _sound(llm_args).warnings
     _cache(llm_args).pop("mamba_state_cache_interval", None)
     return replace(_sound(llm_args), warnings=warnings)
+
+
+@_fault("CONFIG-9", "value_is_derived[cold_tier_offload_min_priority-from-its-alias]")
+def newer_names_stay_unset(llm_args: dict[str, Any]) -> Parsed:
+    """The two keys that TensorRT-LLM 1.4 renamed are not copied to their new names."""
+    parsed = _sound(llm_args)
+    given = _cache(llm_args)
+    values: Any = deepcopy(parsed.values)
+    cache = values["kv_cache_config"]
+    if "cold_tier_offload_min_priority" not in given:
+        cache["cold_tier_offload_min_priority"] = None
+    if "enable_branch_snapshot" not in given.get("block_reuse_config", {}):
+        cache["block_reuse_config"]["enable_branch_snapshot"] = False
+    return replace(parsed, values=values)
 
 
 @_fault("CONFIG-10", "upstream_warning_is_given[alias]")

@@ -7,7 +7,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from kvref.config import LlmArgs, parse
-from kvref.config.renames import RENAMED
+from kvref.config.renames import INTERVAL_ALIAS
 
 
 def assign(llm_args: dict[str, Any], assignments: Iterable[str]) -> None:
@@ -22,8 +22,8 @@ def assign(llm_args: dict[str, Any], assignments: Iterable[str]) -> None:
         keys = tuple(path.split("."))
         if keys[0] not in LlmArgs.model_fields:
             keys = ("kv_cache_config", *keys)
-        if (rename := RENAMED.get(keys)) and rename.new and rename.still_accepted:
-            keys = rename.new  # The dump below leaves out an alias.
+        if keys == INTERVAL_ALIAS.old and INTERVAL_ALIAS.new:
+            keys = INTERVAL_ALIAS.new  # The dump below leaves out this alias.
         *sections, name = keys
         section = llm_args
         for key in sections:

@@ -8,10 +8,12 @@ from kvconform.jsonfiles import DIALECT
 from kvconform.llm_args.manifest import Manifest, Row, build
 from kvref.config import UPSTREAM_VERSION, KvCacheConfig, LlmArgs
 from kvref.config.section import Section
+from kvref.settings import _ACTED_ON
 
 _SIGNS = {
     "exclusiveMinimum": "> {}",
     "minimum": ">= {}",
+    "exclusiveMaximum": "< {}",
     "maximum": "<= {}",
     "minItems": "not empty",
     "minLength": "not empty",
@@ -53,6 +55,27 @@ def field_tables() -> str:
         if section.rules:
             parts.append("\n".join(_rule_lines(section)))
     return "\n\n".join(parts) + "\n"
+
+
+def ignored_settings() -> str:
+    """The part of docs/config.md that lists the settings on which kvref does not act."""
+    names_by_section: dict[str, list[str]] = {}
+    for row in manifest().fields:
+        if not f"{row.path}.".startswith(_ACTED_ON):
+            section, _, name = row.path.rpartition(".")
+            names_by_section.setdefault(section, []).append(f"`{name}`")
+    lines = [
+        "## Settings that kvref does not act on",
+        "",
+        "kvref checks these settings and then ignores them. A notice names those that you give.",
+        "",
+        "| Section | Settings |",
+        "|---|---|",
+    ]
+    for section, names in sorted(names_by_section.items()):
+        title = f"`{section}`" if section else "Top level"
+        lines.append(f"| {title} | {', '.join(names)} |")
+    return "\n".join(lines) + "\n"
 
 
 def _field_lines(section: type[Section], rows: dict[str, Row]) -> Iterator[str]:

@@ -1,6 +1,12 @@
 """pydantic models of `llm_args`. Imports neither torch nor NumPy."""
 
-from kvref.config.cache import BlockReuseConfig, KvCacheConfig, KvEventsConfig, MambaStateConfig
+from kvref.config.cache import (
+    BlockReuseConfig,
+    KvCacheConfig,
+    KvEventsConfig,
+    KvPoolRebalanceConfig,
+    MambaStateConfig,
+)
 from kvref.config.checking import parse, problems
 from kvref.config.connector import KvCacheConnectorConfig, MooncakeStoreConfig
 from kvref.config.models import UPSTREAM_VERSION, CpConfig, LlmArgs
@@ -14,6 +20,7 @@ __all__ = [
     "KvCacheConfig",
     "KvCacheConnectorConfig",
     "KvEventsConfig",
+    "KvPoolRebalanceConfig",
     "LlmArgs",
     "MambaStateConfig",
     "MooncakeStoreConfig",

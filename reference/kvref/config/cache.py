@@ -8,6 +8,7 @@ from kvref.config import rules
 from kvref.config.section import Section, setting
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
+PositiveFinite = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Text = Annotated[str, Field(min_length=1)]
 RecurrentWindow = Literal[-2147483647]
 DataType = Annotated[
@@ -16,6 +17,9 @@ DataType = Annotated[
         "fp8",
         "fp8_ds_mla",
         "nvfp4",
+        "mixed_nvfp4_fp8",
+        "mixed_nvfp4_float16",
+        "mixed_nvfp4_bfloat16",
         "float16",
         "bfloat16",
         "float32",
@@ -83,7 +87,57 @@ class MambaStateConfig(Section):
     enable_branch_snapshot: bool = setting(
         "An alias of block_reuse_config.enable_branch_snapshot.",
         default=False,
+        status="deprecated",
+    )
+    cold_tier_states_per_request: Annotated[PositiveInt, Strict()] | None = setting(
+        "The host and disk tiers are divided between states and attention pages as if each "
+        "request kept this many states. With null they are divided as the GPU's memory is.",
+        default=None,
         status="prototype",
+    )
+
+    @property
+    def has_points(self) -> bool:
+        """Whether any setting of this section asks for a snapshot."""
+        return bool(
+            self.periodic_snapshot_interval
+            or self.additional_snapshot_offsets_from_start
+            or self.additional_snapshot_offsets_from_end
+            or self.enable_branch_snapshot
+        )
+
+
+class KvPoolRebalanceConfig(Section):
+    """When memory moves between pools, if enable_kv_pool_rebalance is on."""
+
+    location = ("kv_cache_config", "kv_pool_rebalance_config")
+
+    min_sampled_kv_caches: NonNegativeInt = setting(
+        "No memory moves until this many requests have ended.", default=2000, status="prototype"
+    )
+    cooldown_secs: Annotated[float, Field(ge=0, allow_inf_nan=False)] = setting(
+        "After a move, the next one waits at least this many seconds.",
+        default=120.0,
+        status="prototype",
+    )
+    target_ratio_update_interval: PositiveInt = setting(
+        "The pools' ideal shares are worked out anew each time this many requests have ended.",
+        default=100,
+        status="prototype",
+    )
+    ratio_tolerance: PositiveFinite = setting(
+        "Memory moves once a pool's share and its ideal differ by more than this factor of the "
+        "lower one.",
+        default=0.25,
+        status="prototype",
+    )
+    moving_average_decay: Annotated[float, Field(gt=0, lt=1)] = setting(
+        "The weight of the past in the average request, from which the ideal shares follow.",
+        default=0.9999,
+        status="prototype",
+    )
+    check_interval: PositiveInt = setting(
+        "A move is considered once in this many steps.", default=10, status="prototype"
     )
 
 
@@ -134,12 +188,17 @@ class KvCacheConfig(Section):
     host_cache_size: NonNegativeInt | None = setting(
         "The bytes of host memory that blocks are offloaded to.", default=None, added_bounds=True
     )
+    host_cache_bind_to_gpu_numa_node: bool = setting(
+        "Take all of the host tier from the NUMA node that the GPU is attached to.",
+        default=False,
+        status="prototype",
+    )
     disk_cache_size: NonNegativeInt | None = setting(
         "The bytes of disk that blocks are offloaded to.", default=None
     )
     disk_cache_path: str | None = setting("An existing directory for the disk tier.", default=None)
     disk_io_threads: Annotated[int, Field(ge=0, le=256)] = setting(
-        "How many threads read and write the disk tier in the background.",
+        "How many threads read and write the disk tier in the background. 0 starts none.",
         default=0,
         status="prototype",
     )
@@ -149,10 +208,14 @@ class KvCacheConfig(Section):
         status="prototype",
     )
     disk_write_through: bool = setting(
-        "Copy a reusable block to disk before it is evicted.", default=False, status="prototype"
+        "A reusable block that moves from the GPU to the host tier also gets a copy on disk, "
+        "if there is room.",
+        default=False,
+        status="prototype",
     )
     disk_protected_copy_fraction: Fraction = setting(
-        "The share of the disk tier in which such copies are safe from eviction.",
+        "Up to this share of the disk tier, those two kinds of copy outlast the blocks that are "
+        "only on disk. Beyond it, copies go first.",
         default=1.0,
         status="prototype",
     )
@@ -163,7 +226,7 @@ class KvCacheConfig(Section):
         "The lowest priority at which an evicted block is offloaded.", default=None
     )
     secondary_offload_min_priority: int | None = setting(
-        "An alias of cold_tier_offload_min_priority.", default=None
+        "An alias of cold_tier_offload_min_priority.", default=None, status="deprecated"
     )
     max_attention_window: (
         Annotated[list[PositiveInt | RecurrentWindow], Field(min_length=1)] | None
@@ -177,6 +240,16 @@ class KvCacheConfig(Section):
     )
     use_uvm: bool = setting("Allocate the cache in unified memory.", default=False)
     dtype: DataType = setting("The type of a cached element, in any letter case.", default="auto")
+    mixed_precision_first_n: NonNegativeInt = setting(
+        "With a mixed dtype, this many tokens at a request's start also get the more precise type.",
+        default=256,
+        status="prototype",
+    )
+    mixed_precision_last_n: NonNegativeInt = setting(
+        "With a mixed dtype, this many tokens at a request's end also get the more precise type.",
+        default=256,
+        status="prototype",
+    )
     event_buffer_max_size: NonNegativeInt = setting(
         "How many events are kept for polling. 0 records none.", default=0, added_bounds=True
     )
@@ -207,6 +280,11 @@ class KvCacheConfig(Section):
     )
     enable_kv_pool_rebalance: bool = setting(
         "Move memory between pools at run time.", default=False, status="prototype"
+    )
+    kv_pool_rebalance_config: KvPoolRebalanceConfig = setting(
+        "When memory moves between pools.",
+        default_factory=KvPoolRebalanceConfig,
+        status="prototype",
     )
     pool_ratio: Annotated[list[Annotated[float, Field(gt=0)]], Field(min_length=1)] | None = (
         setting(
@@ -253,6 +331,8 @@ class KvCacheConfig(Section):
         return self.cold_tier_offload_min_priority or self.secondary_offload_min_priority or 0
 
     def _resolve(self) -> None:
+        if self.cold_tier_offload_min_priority is None:
+            self.fill(cold_tier_offload_min_priority=self.secondary_offload_min_priority)
         if self.enable_block_reuse and self.mamba_state_config.enable_branch_snapshot:
             reuse = self.block_reuse_config.model_copy()
             reuse.fill(enable_branch_snapshot=True)

@@ -11,7 +11,7 @@ from kvref.config.rules import DEFAULT_BATCH_SIZE, DEFAULT_STEP_TOKENS
 from kvref.config.section import Section, setting
 
 UPSTREAM_VERSION = "TensorRT-LLM 1.4.0rc6"
-"""The oldest release that is known to take every key of the models' `kv_cache_config`."""
+"""The release whose `kv_cache_config` the models follow."""
 
 
 class CpConfig(Section):

@@ -3,6 +3,8 @@
 import os
 from collections.abc import Iterable
 
+from pydantic import BaseModel
+
 from kvref.config.conditions import (
     Computed,
     Condition,
@@ -15,10 +17,11 @@ from kvref.config.conditions import (
     warning,
 )
 from kvref.config.presets import PRESETS, Preset
-from kvref.config.renames import RENAMED
+from kvref.config.renames import BRANCH_ALIAS, INTERVAL_ALIAS, OFFLOAD_ALIAS
 
 DEFAULT_BATCH_SIZE = 2048
 DEFAULT_STEP_TOKENS = 8192
+MIXED_DTYPES = ("mixed_nvfp4_fp8", "mixed_nvfp4_float16", "mixed_nvfp4_bfloat16")
 NEEDS_V2 = "needs the V2 manager. Set use_kv_cache_manager_v2 to true."
 BRANCH = "block_reuse_config.enable_branch_snapshot"
 
@@ -38,6 +41,7 @@ _NO_DISK = one_of("disk_cache_size", None, 0)
 _DISK_COPIES = ("disk_keep_copy_after_restore", "disk_write_through")
 _COPIES_ARE_LIMITED = none_of("disk_protected_copy_fraction", 1.0)
 _DISK_OPTIONS = (in_use("disk_io_threads"), *map(in_use, _DISK_COPIES), _COPIES_ARE_LIMITED)
+_MIXED_LENGTHS = ("mixed_precision_first_n", "mixed_precision_last_n")
 _MOONCAKE = PRESETS["mooncake-store"].connector_module
 
 
@@ -48,6 +52,11 @@ def _idle(paths: Iterable[str], unless: str, *when: Condition) -> list[Rule]:
 
 def _no_effect(path: str, unless: str, *when: Condition) -> Rule:
     return warning(path, f"has no effect unless {unless}.", *when)
+
+
+def _departs_from_defaults(section: BaseModel) -> bool:
+    fields = type(section).model_fields
+    return any(value != fields[name].default for name, value in section)
 
 
 BLOCK_REUSE: tuple[Rule, ...] = (
@@ -107,6 +116,7 @@ _CACHE_ERRORS = (
         Given(BRANCH),
         one_of(BRANCH, False),
         in_use(_OLD_BRANCH),
+        # Without reuse the alias is not copied, so a dump of valid settings has just this pair.
         in_use("enable_block_reuse"),
     ),
     error(
@@ -146,6 +156,13 @@ _CACHE_ERRORS = (
         in_use("disk_write_through"),
         one_of("disk_io_threads", 0),
     ),
+    error(
+        "dtype",
+        "a mixed type needs mixed_precision_first_n or mixed_precision_last_n above 0.",
+        one_of("dtype", *MIXED_DTYPES),
+        *(one_of(name, 0) for name in _MIXED_LENGTHS),
+    ),
+    error("dtype", f"a mixed type {NEEDS_V2}", one_of("dtype", *MIXED_DTYPES), _V1),
     *(error(path, NEEDS_V2, in_use(path), _V1) for path in (_REWIND, BRANCH, *_EXTRA_SNAPSHOTS)),
     *(error(option.path, NEEDS_V2, option, _V1) for option in _DISK_OPTIONS),
 )
@@ -175,7 +192,11 @@ _CACHE_WARNINGS = (
     _no_effect(_POLICY, "use_kv_cache_manager_v2 is true", none_of(_POLICY, "all_reusable"), _V1),
     *_idle((_INTERVAL, _ALIAS, *_EXTRA_SNAPSHOTS), "enable_block_reuse is true", _NO_REUSE),
     *_idle(
-        ("disk_cache_size", "kv_events_config.enable_kv_cache_events"),
+        (
+            "disk_cache_size",
+            "host_cache_bind_to_gpu_numa_node",
+            "kv_events_config.enable_kv_cache_events",
+        ),
         "use_kv_cache_manager_v2 is true",
         _V1,
     ),
@@ -186,6 +207,23 @@ _CACHE_WARNINGS = (
         "disk_keep_copy_after_restore or disk_write_through is true",
         _COPIES_ARE_LIMITED,
         *(one_of(name, False) for name in _DISK_COPIES),
+    ),
+    *_idle(
+        ("mamba_state_config.cold_tier_states_per_request",),
+        "enable_block_reuse is true",
+        _NO_REUSE,
+    ),
+    *(
+        _no_effect(
+            name, "dtype is a mixed type", none_of(name, 256), none_of("dtype", *MIXED_DTYPES)
+        )
+        for name in _MIXED_LENGTHS
+    ),
+    _no_effect(
+        "kv_pool_rebalance_config",
+        "enable_kv_pool_rebalance is true",
+        Computed(("kv_pool_rebalance_config",), _departs_from_defaults),
+        one_of("enable_kv_pool_rebalance", False),
     ),
     *_idle(("avg_seq_len",), "pool_ratio is null", in_use("pool_ratio")),
     *_idle(
@@ -204,7 +242,20 @@ _CACHE_WARNINGS = (
 CACHE = (*_CACHE_ERRORS, *_CACHE_WARNINGS)
 
 CACHE_DEPRECATIONS = (
-    warning(_ALIAS, RENAMED["kv_cache_config", _ALIAS].advice(), none_of(_ALIAS, None)),
+    warning(_ALIAS, INTERVAL_ALIAS.advice(), none_of(_ALIAS, None)),
+    warning(
+        "secondary_offload_min_priority",
+        OFFLOAD_ALIAS.advice(),
+        none_of("secondary_offload_min_priority", None),
+    ),
+    warning(_OLD_BRANCH, BRANCH_ALIAS.advice(), in_use(_OLD_BRANCH), in_use("enable_block_reuse")),
+    # Without reuse the new name is refused, so moving the value there would be bad advice.
+    warning(
+        _OLD_BRANCH,
+        f"this is a deprecated alias of {BRANCH}, which needs block reuse.",
+        in_use(_OLD_BRANCH),
+        _NO_REUSE,
+    ),
     warning(
         "sink_token_length", "is deprecated and has no effect.", none_of("sink_token_length", None)
     ),

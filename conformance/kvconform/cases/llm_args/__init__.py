@@ -6,10 +6,11 @@ from typing import Any
 
 from kvconform.cases.llm_args import fields, keys, rules
 from kvconform.cases.llm_args.parser import ParserCase
-from kvconform.llm_args.manifest import golden
+from kvconform.llm_args.manifest import Row, golden
 from kvconform.protocol import Capability
 from kvconform.sim.case import Case
 from kvconform.sim.presets import take_config
+from kvref.config.rules import MIXED_DTYPES
 
 _NEWER_KEYS = {
     "drop_extended_turns": Capability.DROP_EXTENDED_TURNS,
@@ -19,8 +20,14 @@ _NEWER_KEYS = {
     "disk_keep_copy_after_restore": Capability.DISK_COPIES,
     "disk_protected_copy_fraction": Capability.DISK_COPIES,
     "disk_write_through": Capability.DISK_COPIES,
+    "cold_tier_states_per_request": Capability.CONFIG_1_4,
+    "host_cache_bind_to_gpu_numa_node": Capability.CONFIG_1_4,
+    "kv_pool_rebalance_config": Capability.CONFIG_1_4,
+    "mixed_nvfp4": Capability.CONFIG_1_4,
+    "mixed_precision": Capability.CONFIG_1_4,
 }
-"""A parser of an older release lacks these. A case that names one needs its capability."""
+"""A parser of an older release lacks these keys and values. A case whose id names one needs its
+capability."""
 
 
 def config_cases() -> Iterator[Case]:
@@ -28,7 +35,8 @@ def config_cases() -> Iterator[Case]:
     rows = [row for row in manifest.fields if not row.path.startswith("cp_config.")]
     paths = {row.path for row in rows}
     for row in rows:
-        yield _case(fields.field_follows_the_manifest, row.path, (1, 2, 3), row)
+        for label, part in _by_release(row):
+            yield _case(fields.field_follows_the_manifest, label, (1, 2, 3), part)
         if row.added_bounds:
             yield _case(fields.added_bound_is_checked, row.path, (4,), row)
         for former in (name for name in row.former_names if name not in paths):
@@ -47,6 +55,15 @@ def config_cases() -> Iterator[Case]:
         yield _case(rules.upstream_warning_is_given, name, (10,), given)
     for name, given in rules.IDLE.items():
         yield _case(rules.idle_setting_is_named, name, (11,), name, given)
+
+
+def _by_release(row: Row) -> Iterator[tuple[str, Row]]:
+    """Yield the row with its label. The mixed dtypes come apart, as older parsers refuse them."""
+    older = [value for value in row.allowed_values if value not in MIXED_DTYPES]
+    yield row.path, row.model_copy(update={"allowed_values": older})
+    if older != row.allowed_values:
+        mixed = row.model_copy(update={"allowed_values": list(MIXED_DTYPES)})
+        yield f"{row.path}=mixed_nvfp4", mixed
 
 
 def _case(script: Callable[..., None], label: str, clauses: tuple[int, ...], *given: Any) -> Case:

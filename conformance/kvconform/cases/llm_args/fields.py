@@ -71,7 +71,7 @@ def _misfits(row: Row) -> Iterator[Any]:
 def _beyond_bounds(row: Row) -> Iterator[Any]:
     step = 0.01 if "float" in row.type else 1
     for key, limit in row.bounds.items():
-        offset = {"minimum": -step, "exclusiveMinimum": 0, "maximum": step}
+        offset = {"minimum": -step, "exclusiveMinimum": 0, "maximum": step, "exclusiveMaximum": 0}
         if (name := key.removeprefix("items.")) in offset:
             value = limit + offset[name]
             # With a 1 beside it, a ratio of 0 still leaves the sum right.

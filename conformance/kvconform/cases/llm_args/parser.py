@@ -16,6 +16,17 @@ from kvconform.sim.case import Case
 Settings = Mapping[str, Any]
 """Values by dotted path."""
 
+_NOTHING = "nothing"
+_NEW_NAMES = {
+    "kv_cache_config.secondary_offload_min_priority": (
+        "kv_cache_config.cold_tier_offload_min_priority"
+    ),
+    "kv_cache_config.mamba_state_config.enable_branch_snapshot": (
+        "kv_cache_config.block_reuse_config.enable_branch_snapshot"
+    ),
+}
+"""TensorRT-LLM 1.4 leaves these aliases out of a dump, and has their values under the new names."""
+
 
 @dataclass(frozen=True)
 class ParserCase(Case):
@@ -35,6 +46,12 @@ def nested(settings: Settings) -> dict[str, Any]:
     return document
 
 
+def _value_at(values: Any, path: str) -> Any:
+    for key in path.split("."):
+        values = values.get(key, _NOTHING) if isinstance(values, Mapping) else _NOTHING
+    return values
+
+
 class Parser:
     def __init__(self, subject: Subject, notes: Notes) -> None:
         if not callable(parse := getattr(subject.implementation, "parse", None)):
@@ -45,9 +62,9 @@ class Parser:
     def expect_values(self, clause: str, given: Settings, expected: Settings) -> None:
         if parsed := self._accepted(clause, given):
             for path, value in expected.items():
-                found: Any = parsed.values
-                for key in path.split("."):
-                    found = found.get(key, "nothing") if isinstance(found, Mapping) else "nothing"
+                found = _value_at(parsed.values, path)
+                if found is _NOTHING and path in _NEW_NAMES:
+                    found = _value_at(parsed.values, _NEW_NAMES[path])
                 if found != value or isinstance(found, bool) != isinstance(value, bool):
                     self._fail(clause, f"{path} is wrong", given, expected=value, found=found)
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from kvconform.cases.llm_args.parser import Parser, Settings
-from kvconform.cases.llm_args.surroundings import CACHE, CONNECTOR, MOONCAKE, around
+from kvconform.cases.llm_args.surroundings import CACHE, CONNECTOR, DISK, MOONCAKE, around
 
 _POLICY = f"{CACHE}.block_reuse_config.policy"
 _REWIND = f"{CACHE}.block_reuse_config.swa_endpoint_rewind_tokens"
@@ -19,7 +19,15 @@ _BRANCH = f"{_SNAPSHOTS}.enable_branch_snapshot"
 _NEW_BRANCH = f"{CACHE}.block_reuse_config.enable_branch_snapshot"
 _LEAST_OFFLOADED = f"{CACHE}.cold_tier_offload_min_priority"
 _EVENTS = f"{CACHE}.kv_events_config"
-_DISK: Settings = {f"{CACHE}.disk_cache_size": 1, f"{CACHE}.disk_cache_path": "."}
+_OLD_LEAST_OFFLOADED = f"{CACHE}.secondary_offload_min_priority"
+_COLD_STATES = f"{_SNAPSHOTS}.cold_tier_states_per_request"
+_THREADS = f"{CACHE}.disk_io_threads"
+_DISK_OPTIONS: dict[str, Settings] = {
+    "disk_io_threads": {**DISK, _THREADS: 1},
+    "disk_keep_copy_after_restore": {**DISK, f"{CACHE}.disk_keep_copy_after_restore": True},
+    "disk_protected_copy_fraction": {**DISK, f"{CACHE}.disk_protected_copy_fraction": 0.5},
+    "disk_write_through": {**DISK, _THREADS: 1, f"{CACHE}.disk_write_through": True},
+}
 _POOL = around(f"{MOONCAKE}.role")
 _BY_MODULE = around(f"{CONNECTOR}.connector")
 _NO_STAGING = {**_POOL, f"{MOONCAKE}.stage_through_host": False}
@@ -38,8 +46,8 @@ CONFLICTS: dict[str, tuple[Settings, Settings]] = {
         {f"{CACHE}.enable_kv_pool_rebalance": True},
     ),
     "alias-excludes-new-name": ({_ALIAS: 256}, {_INTERVAL: 256}),
-    "disk-needs-a-path": (_DISK, {f"{CACHE}.disk_cache_path": None}),
-    "disk-path-must-exist": (_DISK, {f"{CACHE}.disk_cache_path": "no/such/directory"}),
+    "disk-needs-a-path": (DISK, {f"{CACHE}.disk_cache_path": None}),
+    "disk-path-must-exist": (DISK, {f"{CACHE}.disk_cache_path": "no/such/directory"}),
     "start-offsets-need-v2": ({_FROM_START: [8], _V2: "auto"}, {_V2: False}),
     "end-offsets-need-v2": ({_FROM_END: [0], _V2: "auto"}, {_V2: False}),
     "branch-snapshots-need-v2": ({_BRANCH: True, _V2: "auto"}, {_V2: False}),
@@ -53,9 +61,24 @@ CONFLICTS: dict[str, tuple[Settings, Settings]] = {
         {_NEW_BRANCH: False},
     ),
     "cold_tier_offload_min_priority-agrees-with-its-alias": (
-        {_LEAST_OFFLOADED: 40, f"{CACHE}.secondary_offload_min_priority": 40},
+        {_LEAST_OFFLOADED: 40, _OLD_LEAST_OFFLOADED: 40},
         {_LEAST_OFFLOADED: 41},
     ),
+    "block_reuse_config.enable_branch_snapshot-needs-v2": (
+        {_NEW_BRANCH: True, _V2: "auto"},
+        {_V2: False},
+    ),
+    **{
+        f"{name}-needs-a-disk": (given, {f"{CACHE}.disk_cache_size": 0})
+        for name, given in _DISK_OPTIONS.items()
+    },
+    **{f"{name}-needs-v2": (given, {_V2: False}) for name, given in _DISK_OPTIONS.items()},
+    "disk_write_through-needs-threads": (_DISK_OPTIONS["disk_write_through"], {_THREADS: 0}),
+    "mixed_precision-needs-a-token": (
+        {_DTYPE: "mixed_nvfp4_fp8", f"{CACHE}.mixed_precision_first_n": 0},
+        {f"{CACHE}.mixed_precision_last_n": 0},
+    ),
+    "cold_tier_states_per_request-is-strict": ({_COLD_STATES: 2}, {_COLD_STATES: "2"}),
     "start-offsets-are-strict": ({_FROM_START: [8]}, {_FROM_START: ["8"]}),
     "end-offsets-are-strict": ({_FROM_END: [1]}, {_FROM_END: [True]}),
     **{f"needs-{path.rpartition('.')[2]}": (_BY_MODULE, {path: None}) for path in _BY_MODULE},
@@ -71,6 +94,14 @@ DERIVATIONS: dict[str, tuple[Settings, Settings]] = {
         {_INTERVAL: 0, _FROM_END: [0], _BRANCH: True},
     ),
     "conversations-drop-the-alias": ({_POLICY: "per_conversation", _ALIAS: 256}, {_INTERVAL: 0}),
+    "cold_tier_offload_min_priority-from-its-alias": (
+        {_OLD_LEAST_OFFLOADED: 40},
+        {_LEAST_OFFLOADED: 40},
+    ),
+    "block_reuse_config.enable_branch_snapshot-from-its-alias": (
+        {_BRANCH: True},
+        {_NEW_BRANCH: True},
+    ),
     "dtype-in-lower-case": ({_DTYPE: "FP8"}, {_DTYPE: "fp8"}),
     "publisher-on": ({f"{_EVENTS}.enable_kv_cache_events": True}, {f"{_EVENTS}.publisher": "zmq"}),
     "publisher-off": ({_EVENTS: {}}, {f"{_EVENTS}.publisher": "null"}),
@@ -87,6 +118,8 @@ DERIVATIONS: dict[str, tuple[Settings, Settings]] = {
 WARNINGS: dict[str, Settings] = {
     "alias": {_ALIAS: 256},
     "conversations-have-no-interval": {_POLICY: "per_conversation", _INTERVAL: 256},
+    "alias-of-cold_tier_offload_min_priority": {_OLD_LEAST_OFFLOADED: 40},
+    "alias-of-block_reuse_config.enable_branch_snapshot": {_BRANCH: True},
     "plain-dtype": {_DTYPE: "float16"},
     "staging-stays-on": _NO_STAGING,
     "batch-above-token-budget": {"max_batch_size": 64, "max_num_tokens": 32},
@@ -97,6 +130,11 @@ IDLE: dict[str, dict[str, Any]] = {
     "policy": {_POLICY: "per_conversation", _REUSE: False},
     "sink_token_length": {f"{CACHE}.sink_token_length": 4},
     "avg_seq_len": {f"{CACHE}.avg_seq_len": 512, f"{CACHE}.pool_ratio": [1.0]},
+    "disk_keep_copy_after_restore": {
+        **_DISK_OPTIONS["disk_keep_copy_after_restore"],
+        _REUSE: False,
+    },
+    "disk_protected_copy_fraction": {**_DISK_OPTIONS["disk_protected_copy_fraction"]},
 }
 
 

@@ -27,13 +27,13 @@ from kvconform.llm_args.operator.models import BLOCK, CONNECTOR, ServerArgs
 from kvconform.llm_args.operator.nodes import Mapping, Node, Scalar, Sequence, descend, resolve
 from kvconform.llm_args.operator.placement import misplacements, severity_beside_block
 from kvconform.llm_args.operator.releases import Span, takers
-from kvconform.llm_args.operator.renames import RENAMES
 from kvconform.llm_args.operator.scalars import placeholder_in, read_scalar, surprise_in
 from kvconform.llm_args.operator.search import Site, Survey, first_setting, judged_keys
 from kvconform.llm_args.operator.sources import Source
 from kvconform.llm_args.operator.unknown import judge_unknown
 from kvref.config.checking import examine
 from kvref.config.problem import KeyPath, Problem, dotted
+from kvref.config.renames import RENAMES
 from kvref.config.section import Section
 
 _EXPANDED_BY_SERVER = (BLOCK, "remote_cache_config", "directory")

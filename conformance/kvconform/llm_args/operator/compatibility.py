@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from packaging.version import Version
 
+from kvconform.llm_args.operator.models import BLOCK
 from kvconform.llm_args.operator.nodes import Mapping, Scalar, descend, resolve
 from kvconform.llm_args.operator.releases import (
     DEPRECATED_SINCE,
@@ -16,11 +17,12 @@ from kvconform.llm_args.operator.releases import (
     all_cover,
     who_takes,
 )
-from kvconform.llm_args.operator.renames import RENAMED, renames_for
+from kvconform.llm_args.operator.renames import renames_for
 from kvconform.llm_args.operator.rules import DEPRECATIONS
 from kvconform.llm_args.operator.search import Site
 from kvref.config import Problem
 from kvref.config.problem import dotted
+from kvref.config.renames import RENAMED
 from kvref.config.section import Section
 
 
@@ -72,11 +74,12 @@ def uses(site: Site, path: tuple[str, ...] = ()) -> Iterator[Use]:
 
 
 def deprecations(settings: Section, release: Version | None) -> Iterator[Problem]:
+    cache = getattr(settings, BLOCK)
     for rule in DEPRECATIONS:
-        if not rule.is_broken_by(settings):
+        if not rule.is_broken_by(cache):
             continue
-        since = DEPRECATED_SINCE[rule.at]
-        path = tuple(rule.at.split("."))
+        path = (BLOCK, *rule.at.split("."))
+        since = DEPRECATED_SINCE[dotted(path)]
         if release is None:
             yield Problem("warning", path, f"{rule.message} That holds from {since} on.")
         elif release >= since:

@@ -13,13 +13,13 @@ from kvconform.llm_args.operator.models import BLOCK
 from kvconform.llm_args.operator.nodes import Entry, Mapping, Scalar, descend
 from kvconform.llm_args.operator.placement import misplacements
 from kvconform.llm_args.operator.releases import Span, who_takes
-from kvconform.llm_args.operator.renames import BRANCH_ALIAS, renames_beside, renames_for
+from kvconform.llm_args.operator.renames import renames_beside, renames_for
 from kvconform.llm_args.operator.scalars import is_true
 from kvconform.llm_args.operator.search import Site, Survey
 from kvconform.llm_args.operator.sources import Edit, Source
 from kvconform.llm_args.operator.verify import Change, reads_back
 from kvref.config.problem import dotted
-from kvref.config.renames import Rename
+from kvref.config.renames import BRANCH_ALIAS, Rename
 
 _USUAL_INDENT = 2
 # ruamel.yaml and PyYAML count columns differently after these, so reading back proves nothing.

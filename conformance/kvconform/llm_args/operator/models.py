@@ -1,4 +1,4 @@
-"""kvref's models, widened to every key and value that some TensorRT-LLM takes.
+"""kvref's models, widened by the keys that only old releases or development builds take.
 
 `releases.yaml` narrows them again for one release. The manifest, and so the `config` profile, is
 built from kvref's models alone: a key that is added here is demanded of no parser.
@@ -6,11 +6,11 @@ built from kvref's models alone: a key that is added here is demanded of no pars
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, Strict
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from kvconform.llm_args.operator import rules
 from kvref import config
-from kvref.config.cache import Fraction, Text
+from kvref.config.cache import Fraction, PositiveFinite, Text
 from kvref.config.section import Section
 
 BLOCK = "kv_cache_config"
@@ -19,46 +19,11 @@ BLOCKS = (BLOCK, CONNECTOR)
 
 _REMOTE = (BLOCK, "remote_cache_config")
 
-PositiveFinite = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 RemoteTimeout = Annotated[float, Field(gt=0, le=1e6)]
-DataType = Annotated[
-    Literal[
-        "auto",
-        "fp8",
-        "fp8_ds_mla",
-        "nvfp4",
-        "mixed_nvfp4_fp8",
-        "mixed_nvfp4_float16",
-        "mixed_nvfp4_bfloat16",
-        "float16",
-        "bfloat16",
-        "float32",
-        "int64",
-        "int32",
-        "int8",
-        "bool",
-    ],
-    BeforeValidator(lambda name: name.lower() if isinstance(name, str) else name),
-]
 
 
 class _OwnSection(Section):
     """A section that kvref lacks. kvref's hints search only the direct subclasses of `Section`."""
-
-
-class MambaStateConfig(config.MambaStateConfig):
-    cold_tier_states_per_request: Annotated[PositiveInt, Strict()] | None = None
-
-
-class PoolRebalanceConfig(_OwnSection):
-    location = (BLOCK, "kv_pool_rebalance_config")
-
-    min_sampled_kv_caches: NonNegativeInt = 2000
-    cooldown_secs: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 120.0
-    target_ratio_update_interval: PositiveInt = 100
-    ratio_tolerance: PositiveFinite = 0.25
-    moving_average_decay: Annotated[float, Field(gt=0, lt=1)] = 0.9999
-    check_interval: PositiveInt = 10
 
 
 class RemoteTransportConfig(_OwnSection):
@@ -109,11 +74,8 @@ class RemoteCacheConfig(_OwnSection):
 class KvCacheConfig(config.KvCacheConfig):
     rules = rules.CACHE
 
-    mamba_state_config: MambaStateConfig = Field(default_factory=MambaStateConfig)
-    kv_pool_rebalance_config: PoolRebalanceConfig = Field(default_factory=PoolRebalanceConfig)
     remote_cache_config: RemoteCacheConfig | None = None
 
-    dtype: DataType = "auto"  # type: ignore[assignment]
     free_gpu_memory_fraction: Fraction | None = 0.9  # type: ignore[assignment]
 
     block_reuse_policy: Literal["all_reusable", "per_request", "per_conversation"] = "all_reusable"
@@ -121,9 +83,6 @@ class KvCacheConfig(config.KvCacheConfig):
     defer_generation_only_release: bool = False
     deferred_release_thread: bool = False
     enable_disagg_completion_reservation: bool = False
-    host_cache_bind_to_gpu_numa_node: bool = False
-    mixed_precision_first_n: NonNegativeInt = 256
-    mixed_precision_last_n: NonNegativeInt = 256
     mixed_precision_reuse: Literal["default", "strict", "recompute"] = "default"
     onboard_blocks: bool = True
 

@@ -1,30 +1,12 @@
-"""The keys that TensorRT-LLM has renamed or removed, and which of those edits suit a release."""
+"""Which of TensorRT-LLM's renames and removals of keys suit a release."""
 
 from collections.abc import Collection, Iterator
 
 from packaging.version import Version
 
 from kvconform.llm_args.operator.releases import RELEASES, SPANS, Span, all_cover
-from kvref.config import renames as kvref
 from kvref.config.problem import dotted
-from kvref.config.renames import Rename
-
-_CACHE = "kv_cache_config"
-
-INTERVAL_ALIAS = kvref.RENAMED[_CACHE, "mamba_state_cache_interval"]
-OFFLOAD_ALIAS = Rename(
-    (_CACHE, "secondary_offload_min_priority"),
-    (_CACHE, "cold_tier_offload_min_priority"),
-    still_accepted=True,
-)
-BRANCH_ALIAS = Rename(
-    (_CACHE, "mamba_state_config", "enable_branch_snapshot"),
-    (_CACHE, "block_reuse_config", "enable_branch_snapshot"),
-    still_accepted=True,
-)
-
-RENAMES = (*kvref.RENAMES, OFFLOAD_ALIAS, BRANCH_ALIAS)
-RENAMED = {rename.old: rename for rename in RENAMES}
+from kvref.config.renames import BRANCH_ALIAS, RENAMES, Rename
 
 
 def renames_for(release: Version) -> Iterator[Rename]:

@@ -7,11 +7,9 @@ They were read in NVIDIA/TensorRT-LLM at 9a26fd47c2, in `llmapi/llm_args.py` and
 
 from typing import Any
 
-from kvconform.llm_args.operator.renames import BRANCH_ALIAS, INTERVAL_ALIAS, OFFLOAD_ALIAS
 from kvref.config import rules as kvref
 from kvref.config.conditions import Computed, Given, error, in_use, none_of, one_of, warning
 from kvref.config.presets import PRESETS
-from kvref.config.problem import dotted
 
 _V1 = one_of("use_kv_cache_manager_v2", False)
 _REMOTE_LEVEL = "remote_cache_config.level"
@@ -21,7 +19,6 @@ _V2_ONLY = (
     in_use("defer_generation_only_release"),
     in_use("deferred_release_thread"),
 )
-_MIXED_DTYPE = Computed(("dtype",), lambda dtype: dtype.startswith("mixed_"))
 
 REMOTE = (
     error(
@@ -46,13 +43,15 @@ REMOTE_TRANSPORT = (
 CACHE = (
     *kvref.CACHE,
     *(error(option.path, kvref.NEEDS_V2, option, _V1) for option in _V2_ONLY),
-    error("dtype", kvref.NEEDS_V2, _MIXED_DTYPE, _V1),
+    # kvref's models take this pair with reuse off, so that they can read their own dumps.
     error(
-        "dtype",
-        "{value} needs mixed_precision_first_n or mixed_precision_last_n above 0.",
-        _MIXED_DTYPE,
-        one_of("mixed_precision_first_n", 0),
-        one_of("mixed_precision_last_n", 0),
+        kvref.BRANCH,
+        "is false, but its alias mamba_state_config.enable_branch_snapshot is true. "
+        "Set the alias to false.",
+        Given(kvref.BRANCH),
+        one_of(kvref.BRANCH, False),
+        in_use("mamba_state_config.enable_branch_snapshot"),
+        one_of("enable_block_reuse", False),
     ),
     error(
         _REMOTE_LEVEL,
@@ -139,34 +138,12 @@ TOP_LEVEL = (
     ),
 )
 
-_OLD_BRANCH_KEY = dotted(BRANCH_ALIAS.old)
-
 DEPRECATIONS = (
-    *(
-        warning(dotted(alias.old), alias.advice(), none_of(dotted(alias.old), None))
-        for alias in (INTERVAL_ALIAS, OFFLOAD_ALIAS)
-    ),
+    *kvref.CACHE_DEPRECATIONS,
     warning(
-        _OLD_BRANCH_KEY,
-        BRANCH_ALIAS.advice(),
-        in_use(_OLD_BRANCH_KEY),
-        in_use("kv_cache_config.enable_block_reuse"),
-    ),
-    warning(
-        _OLD_BRANCH_KEY,
-        f"this is a deprecated alias of {kvref.BRANCH}, which needs block reuse.",
-        in_use(_OLD_BRANCH_KEY),
-        one_of("kv_cache_config.enable_block_reuse", False),
-    ),
-    warning(
-        "kv_cache_config.sink_token_length",
-        "is deprecated and has no effect.",
-        none_of("kv_cache_config.sink_token_length", None),
-    ),
-    warning(
-        _V2_KEY,
+        "use_kv_cache_manager_v2",
         "the V1 manager is deprecated, and is to be removed three months after 1.4.",
-        one_of(_V2_KEY, False),
+        _V1,
     ),
 )
-"""Paths start at the top level. `releases.yaml` says from which release each one holds."""
+"""Rules of `kv_cache_config`. `releases.yaml` says from which release each one holds."""
