@@ -95,6 +95,30 @@ def test_change_is_sorted(new, expected):
     assert changes({"x": (int, 5)}, new) == expected
 
 
+def ruled(forbidden, extra):
+    return ConfigDict(extra=extra, json_schema_extra={"allOf": [{"not": forbidden}]})
+
+
+def given_as(name, value):
+    return {"required": [name], "properties": {name: {"enum": [value]}}}
+
+
+@pytest.mark.parametrize(
+    ("forbidden", "extra", "is_breaking"),
+    [
+        pytest.param({"required": ["x", "y"]}, "forbid", False, id="a new key"),
+        pytest.param({"allOf": [given_as("x", "b")]}, "forbid", False, id="a new value"),
+        pytest.param({"allOf": [given_as("x", "a")]}, "forbid", True, id="an old value"),
+        pytest.param({"properties": {"y": {"enum": [0]}}}, "forbid", True, id="a new default"),
+        pytest.param({"required": ["y"]}, "ignore", True, id="a key that was passed over"),
+    ],
+)
+def test_new_rule_breaks_only_if_an_old_file_can_break_it(forbidden, extra, is_breaking):
+    old = {"x": (Literal["a"], "a"), "__config__": ConfigDict(extra=extra)}
+    new = {"x": (Literal["a", "b"], "a"), "y": (int, 0), "__config__": ruled(forbidden, extra)}
+    assert any(breaks for _, breaks in changes(old, new)) == is_breaking
+
+
 class Tier(BaseModel):
     size: int = 1
     below: "Tier | None" = None

@@ -12,7 +12,7 @@ from zlib import crc32
 from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema
 
-from kvconform.llm_args.manifest.format import Manifest, Row, SectionRow
+from kvconform.llm_args.manifest.format import Manifest, Row, SectionRow, Trigger
 
 Schema = dict[str, Any]
 
@@ -110,6 +110,7 @@ class _Walk:
         above: tuple[int, ...],
     ) -> None:
         retired = [name for name, child in model["properties"].items() if child.get("not") == {}]
+        rules = {_digest(rule): rule for rule in model.get("allOf", [])}
         self.sections.append(
             SectionRow(
                 path=path,
@@ -118,7 +119,10 @@ class _Walk:
                 accepts_unknown_keys=model.get("additionalProperties") is not False,
                 status=_status(use),
                 retired_keys=sorted(retired),
-                rules=dict(map(_rule, model.get("allOf", []))),
+                rules={digest: _message(rule) for digest, rule in rules.items()},
+                triggers={
+                    digest: list(_triggers(rule.get("not"), path)) for digest, rule in rules.items()
+                },
             )
         )
         # A default instance overrides the defaults of its class.
@@ -183,6 +187,26 @@ def _status(schema: Schema) -> str:
     return str(schema.get("x-status") or schema.get("status") or implied)
 
 
-def _rule(schema: Schema) -> tuple[str, str]:
-    condition = json.dumps({k: v for k, v in schema.items() if k != "errorMessage"}, sort_keys=True)
-    return f"{crc32(condition.encode()):08x}", schema.get("errorMessage", condition)
+def _condition(rule: Schema) -> str:
+    return json.dumps({k: v for k, v in rule.items() if k != "errorMessage"}, sort_keys=True)
+
+
+def _digest(rule: Schema) -> str:
+    return f"{crc32(_condition(rule).encode()):08x}"
+
+
+def _message(rule: Schema) -> str:
+    return str(rule.get("errorMessage", _condition(rule)))
+
+
+def _triggers(forbidden: object, section: str) -> Iterator[Trigger]:
+    """Yield keys without which the mapping at `section` cannot match the schema `forbidden`."""
+    if not isinstance(forbidden, dict):
+        return
+    for part in forbidden.get("allOf", ()):
+        yield from _triggers(part, section)
+    for name in forbidden.get("required", ()):
+        path = f"{section}.{name}".removeprefix(".")
+        value = forbidden.get("properties", {}).get(name)
+        yield Trigger(path, value.get("enum") if isinstance(value, dict) else None)
+        yield from _triggers(value, path)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from kvconform.llm_args.manifest.format import Manifest, Row, SectionRow, type_atoms
+from kvconform.llm_args.manifest.format import Manifest, Row, SectionRow, Trigger, type_atoms
 
 _BREAKING = ("removed", "renamed", "narrowed", "new default")
 
@@ -136,6 +136,7 @@ def _section_changes(old: Manifest, new: Manifest) -> Iterator[Change]:
     for path, section in after.items():
         if path in before:
             yield from _one_sections_changes(before[path], section)
+            yield from _new_rules(old, before[path], section)
         elif section.required and _binds_old_files(path, old, new):
             yield Change(path, "narrowed", "is a new and required section")
         else:
@@ -147,10 +148,32 @@ def _one_sections_changes(old: SectionRow, new: SectionRow) -> Iterator[Change]:
         if (now := getattr(new, name)) != getattr(old, name):
             kind = "narrowed" if now == strict else "widened"
             yield Change(new.path, kind, f"{name} is now {json.dumps(now)}")
-    for digest in new.rules.keys() - old.rules.keys():
-        yield Change(new.path, "narrowed", f"a new or changed rule: {new.rules[digest]}")
     for digest in old.rules.keys() - new.rules.keys():
         yield Change(new.path, "widened", f"a rule is gone: {old.rules[digest]}")
     for name in ("status", "retired_keys"):
         if (now := getattr(new, name)) != (was := getattr(old, name)):
             yield Change(new.path, "annotated", f"{name} {json.dumps(was)} -> {json.dumps(now)}")
+
+
+def _new_rules(manifest: Manifest, old: SectionRow, new: SectionRow) -> Iterator[Change]:
+    for digest in new.rules.keys() - old.rules.keys():
+        triggers = new.triggers.get(digest, [])
+        if any(_was_refused(trigger, manifest, old) for trigger in triggers):
+            yield Change(new.path, "added", f"a rule on a new key or value: {new.rules[digest]}")
+        else:
+            yield Change(new.path, "narrowed", f"a new or changed rule: {new.rules[digest]}")
+
+
+def _was_refused(trigger: Trigger, old: Manifest, ruled: SectionRow) -> bool:
+    """Whether no file that `old` took has this trigger of a rule of the section `ruled`."""
+    sections = {section.path: section for section in old.sections}
+    parent = sections.get(trigger.path.rpartition(".")[0])
+    # JSON Schema's `required` holds of null, so a null section has every key that a rule asks for.
+    if parent is None or (parent.nullable and parent is not ruled):
+        return False
+    row = next((row for row in old.fields if row.path == trigger.path), None)
+    if row is None:
+        return trigger.path not in sections and not parent.accepts_unknown_keys
+    if trigger.values is None or row.type != "literal":
+        return False
+    return not any(value in row.allowed_values for value in trigger.values)

@@ -2,9 +2,9 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from kvconform.resources import shipped
 
@@ -36,6 +36,14 @@ class Row(_Record):
     former_names: list[str]
 
 
+class Trigger(NamedTuple):
+    """A key that a file must have before it can break a rule."""
+
+    path: str
+    values: list[Any] | None
+    """The key must have one of these, if the rule lists any."""
+
+
 class SectionRow(_Record):
     """A mapping of settings. The root has the empty path."""
 
@@ -47,6 +55,8 @@ class SectionRow(_Record):
     retired_keys: list[str]
     rules: dict[str, str]
     """The cross-field rules in its schema: a digest of each condition, and its message."""
+    triggers: dict[str, list[Trigger]] = Field(default={}, exclude=True)
+    """Those of each rule, by its digest. They are known for a built manifest, and not saved."""
 
 
 class Manifest(_Record):
