@@ -50,3 +50,12 @@ def test_only_utf_8_is_valid(config, encoding):
 )
 def test_wrapper_that_the_server_never_loads_may_be_valid(config, content):
     assert config.holding(content).check(status=0)["valid"]
+
+
+def test_block_scalar_may_open_with_a_blank_line_that_is_less_indented(config):
+    text = "engine.yaml: |\n  \n    kv_cache_config:\n      dtype: fp9\n"
+    assert yaml.safe_load(text) == {"engine.yaml": "\nkv_cache_config:\n  dtype: fp9\n"}
+    problem = config.holding(text).only_problem(status=1)
+    assert (problem["line"], problem["path"]) == (4, "engine.yaml.kv_cache_config.dtype")
+    config.holding(text.replace("dtype: fp9", "mamba_state_cache_interval: 8"))
+    assert b"\n        periodic_snapshot_interval: 8" in config.migrate()

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.reader import ReaderError
+from ruamel.yaml.scanner import Scanner
 
 from kvconform.llm_args.operator.findings import (
     MAX_DEPTH,
@@ -44,10 +45,31 @@ class Budget:
             raise too_many_values(source.file_line(offset))
 
 
+class _Scanner(Scanner):
+    def scan_block_scalar_indentation(self) -> tuple[list[str], int, Any]:
+        """Skip the blank lines that open a block scalar, and find its indentation.
+
+        ruamel.yaml refuses a first blank line that has fewer spaces than the text. YAML allows it,
+        and so does the server's loader.
+        """
+        line_breaks = []
+        indentation = 0
+        end_mark = self.reader.get_mark()
+        while self.reader.peek() in " \r\n\x85\u2028\u2029":
+            if self.reader.peek() == " ":
+                self.reader.forward()
+                indentation = max(indentation, self.reader.column)
+            else:
+                line_breaks.append(self.scan_line_break())
+                end_mark = self.reader.get_mark()
+        return line_breaks, indentation, end_mark
+
+
 def parse(source: Source, budget: Budget, depth: int = 0) -> list[Node]:
     """The root of each document. `depth` is how deep the text itself lies in the file."""
     refuse_oversized(source, budget.spent)
     reader = YAML(typ="safe", pure=True)
+    reader.Scanner = _Scanner
     reader.version = (1, 1)
     try:
         return _Builder(source, budget, reader.parse(source.text)).documents(depth)
