@@ -19,6 +19,7 @@ from kvconform.report import model
 from kvconform.scenario.format import json_schema as scenario_schema
 from kvconform.server.scenario import json_schema as server_scenario_schema
 from kvconform.spec import render
+from kvref.settings import _ACTED_ON
 
 ROOT = Path(__file__).resolve().parent.parent
 MANIFEST = "golden/llm_args_golden_manifest.json"
@@ -32,7 +33,7 @@ def as_json(produce: Callable[[], object]) -> Callable[[], str]:
 
 def config_page() -> str:
     prose = (ROOT / "docs/config.md").read_text(encoding="utf-8").partition(TABLES_MARK)[0]
-    return f"{prose}{TABLES_MARK}\n{config.field_tables()}\n{config.ignored_settings()}"
+    return f"{prose}{TABLES_MARK}\n{config.field_tables()}\n{config.ignored_settings(_ACTED_ON)}"
 
 
 def quick_cases() -> list[str]:

@@ -8,7 +8,6 @@ from kvconform.jsonfiles import DIALECT
 from kvconform.llm_args.manifest import Manifest, Row, build
 from kvref.config import UPSTREAM_VERSION, KvCacheConfig, LlmArgs
 from kvref.config.section import Section
-from kvref.settings import _ACTED_ON
 
 _SIGNS = {
     "exclusiveMinimum": "> {}",
@@ -57,11 +56,14 @@ def field_tables() -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def ignored_settings() -> str:
-    """The part of docs/config.md that lists the settings on which kvref does not act."""
+def ignored_settings(acted_on: tuple[str, ...]) -> str:
+    """The part of docs/config.md that lists the settings on which kvref does not act.
+
+    `acted_on` has the paths of the others, or of their sections, each with a final dot.
+    """
     names_by_section: dict[str, list[str]] = {}
     for row in manifest().fields:
-        if not f"{row.path}.".startswith(_ACTED_ON):
+        if not f"{row.path}.".startswith(acted_on):
             section, _, name = row.path.rpartition(".")
             names_by_section.setdefault(section, []).append(f"`{name}`")
     lines = [

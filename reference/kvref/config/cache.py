@@ -327,8 +327,8 @@ class KvCacheConfig(Section):
 
     @property
     def least_offloaded_priority(self) -> int:
-        """Under either name of that setting, or 0 if it is not set."""
-        return self.cold_tier_offload_min_priority or self.secondary_offload_min_priority or 0
+        """The lowest priority at which a block is offloaded, which is 0 if it is not set."""
+        return self.cold_tier_offload_min_priority or 0
 
     def _resolve(self) -> None:
         if self.cold_tier_offload_min_priority is None:

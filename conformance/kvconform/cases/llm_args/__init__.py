@@ -10,7 +10,6 @@ from kvconform.llm_args.manifest import Row, golden
 from kvconform.protocol import Capability
 from kvconform.sim.case import Case
 from kvconform.sim.presets import take_config
-from kvref.config.rules import MIXED_DTYPES
 
 _NEWER_KEYS = {
     "drop_extended_turns": Capability.DROP_EXTENDED_TURNS,
@@ -59,11 +58,11 @@ def config_cases() -> Iterator[Case]:
 
 def _by_release(row: Row) -> Iterator[tuple[str, Row]]:
     """Yield the row with its label. The mixed dtypes come apart, as older parsers refuse them."""
-    older = [value for value in row.allowed_values if value not in MIXED_DTYPES]
+    mixed = [value for value in row.allowed_values if str(value).startswith("mixed_nvfp4")]
+    older = [value for value in row.allowed_values if value not in mixed]
     yield row.path, row.model_copy(update={"allowed_values": older})
-    if older != row.allowed_values:
-        mixed = row.model_copy(update={"allowed_values": list(MIXED_DTYPES)})
-        yield f"{row.path}=mixed_nvfp4", mixed
+    if mixed:
+        yield f"{row.path}=mixed_nvfp4", row.model_copy(update={"allowed_values": mixed})
 
 
 def _case(script: Callable[..., None], label: str, clauses: tuple[int, ...], *given: Any) -> Case:
