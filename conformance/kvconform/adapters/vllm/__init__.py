@@ -93,7 +93,7 @@ class Implementation:
             check_options("vllm", options, _OPTIONS)
             return plain
         if not release.HOSTS_CONNECTORS:
-            raise ValueError(f"a real connector needs vLLM 0.33.0 or later, not {vllm.__version__}")
+            raise ValueError(f"connectors run on vLLM 0.33.0 and 0.36.0, not {vllm.__version__}")
 
         from kvconform.adapters.vllm.hosting import takes_hybrids
 
@@ -116,7 +116,10 @@ class Implementation:
         if "connector" in setup.options:
             from kvconform.adapters.vllm.hosting import Host
 
-            return Host(setup, _connector(setup.options)[0], is_async=_is_async(setup.options))
+            connector, _ = _connector(setup.options)
+            # A case's second process makes managers without a declaration.
+            registry.replace_devices(connector)
+            return Host(setup, connector, is_async=_is_async(setup.options))
         if setup.options.get("driver") == "manager":
             return ManagerDriver(setup)
         return SchedulerDriver(setup, is_async=_is_async(setup.options))

@@ -137,7 +137,10 @@ def under_offloading() -> str:
         _as_device_runtime()
     else:
         _in_gpu_worker()
-    return "`swap_blocks_batch`, its CUDA streams and events, the checks for a GPU, and pinning"
+    return (
+        "`swap_blocks_batch`, its CUDA streams and events, the checks for a GPU, pinning, "
+        "and the ranks' waits for each other"
+    )
 
 
 def _as_device_runtime() -> None:
@@ -146,10 +149,12 @@ def _as_device_runtime() -> None:
     from vllm.v1.kv_offload.cpu.endpoints import local
     from vllm.v1.kv_offload.cpu.engines import torch as engine
     from vllm.v1.kv_offload.cpu.platforms import base, factory
+    from vllm.v1.kv_offload.tiering import spec as tiering
 
     engine.torch = _Torch()
     engine.PIN_MEMORY = local.PIN_MEMORY = False
-    spec._all_workers_barrier = lambda: None  # All ranks are made in one thread.
+    # All ranks are made in one thread, and so have no process group to ask.
+    spec._all_workers_barrier = tiering._reject_workers_across_nodes = lambda: None
     platform = _Platform()
     config = engine.TorchEngineConfig(platform, platform.swap_blocks_batch)
 

@@ -1,6 +1,5 @@
 """Every connector in vLLM's registry: how it is run, or why it is not."""
 
-from collections.abc import Iterator
 from functools import cache
 
 from kvconform.adapters.connectors import ConnectorOptions
@@ -54,8 +53,10 @@ _STAND_INS = {
 }
 
 
-def replace_devices(options: ConnectorOptions) -> Iterator[str]:
-    """Yields a line on each replacement. Connectors within a `MultiConnector` get theirs too."""
-    for name, install in _STAND_INS.items():
-        if options.connector == name or f'"{name}"' in options.extra:
-            yield f"In {name}, these are replaced for the CPU: {install()}."
+def replace_devices(options: ConnectorOptions) -> list[str]:
+    """Returns a line on each replacement. Connectors within a `MultiConnector` get theirs too."""
+    return [
+        f"In {name}, these are replaced for the CPU: {install()}."
+        for name, install in _STAND_INS.items()
+        if options.connector == name or f'"{name}"' in options.extra
+    ]
