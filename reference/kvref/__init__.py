@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from kvref.manager import PlainManager
     from kvref.notices import Notice
     from kvref.pages import Copy, Usage
+    from kvref.retention import RetentionRange
     from kvref.stats import Stats
     from kvref.step import SlotCopy, Step
 
@@ -51,6 +52,7 @@ __all__ = [
     "Recurrent",
     "Removed",
     "RequestTooLongError",
+    "RetentionRange",
     "ReuseScope",
     "SlidingWindow",
     "SlotCopy",

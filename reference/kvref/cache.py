@@ -18,6 +18,7 @@ from kvref.events import EventLog
 from kvref.group import Group, blocks_for
 from kvref.keys import Media, MediaSymbols, ReuseScope, TokenArray, encode, root_of
 from kvref.matching import Match, Matcher
+from kvref.node import shared_tokens
 from kvref.pages import NO_PAGE, Pages
 from kvref.request import Request
 from kvref.table import BlockTable
@@ -61,6 +62,16 @@ class PrefixCache:
         path = self._tree.path(root_of(scope, tokens, symbols, lookahead), key)
         return self._matcher.match(path, key).length
 
+    def shared_with(
+        self, request: Request, scope: ReuseScope, tokens: TokenArray, media: Iterable[Media]
+    ) -> int:
+        """Return how many leading tokens have the same KV as those of the request's prompt."""
+        symbols = self.symbols.find(tokens, media) if media else {}
+        if root_of(scope, tokens, symbols, request.lookahead) != request.root:
+            return 0
+        prompt = bytes(request.key(request.prompt_length - request.lookahead))
+        return shared_tokens(prompt, encode(tokens, len(tokens), symbols, request.lookahead))
+
     def pages(self, group: Group) -> Iterator[tuple[int, int]]:
         """Yield each cached page of the group, with the number of tokens that it is cached for."""
         return self._tree.pages(group) if group.kind.is_cached else iter(())
@@ -91,7 +102,7 @@ class PrefixCache:
         hit = self._matcher.match(path, key)
         branch = sum(matched for _, matched in path) * self._tokens_per_block
 
-        request.table = BlockTable(self._groups, hit, request.priority)
+        request.table = BlockTable(self._groups, hit, request.priority, request.retention)
         # If there is a lower tier, some pages of the hit may lie in it.
         request.resident = self._groups[0].pool.device.below is None
         request.committed = hit.length
@@ -110,7 +121,7 @@ class PrefixCache:
         If the last block is partly filled, the child borrows it, and copies it before writing.
         """
         hit = Match(parent.history, parent.table.up_to(parent.history))
-        child.table = BlockTable(self._groups, hit, child.priority)
+        child.table = BlockTable(self._groups, hit, child.priority, child.retention)
         block, offset = divmod(hit.length, self._tokens_per_block)
         child.borrowed = block if offset else None
         self._twins.wait_like(parent, child)
@@ -195,7 +206,7 @@ class PrefixCache:
             tail = self._duplicate(table[:, whole_blocks])
             table_with_copy = np.column_stack((table[:, :whole_blocks], tail))
             self._insert(request, end, table_with_copy)
-            self._unlock(tail, request.priority)
+            self._unlock(request, tail, whole_blocks)
 
     def release(self, request: Request) -> None:
         """Unlock all the pages of a request that has ended."""
@@ -270,7 +281,7 @@ class PrefixCache:
         """Replace the request's borrowed block with a private copy."""
         shared = request.table.pages[:, block].copy()
         request.table.pages[:, block] = self._duplicate(shared)
-        self._unlock(shared, request.priority)
+        self._unlock(request, shared, block)
         self._merge_idle_duplicates(shared[:, None])
         request.borrowed = None
 
@@ -301,9 +312,10 @@ class PrefixCache:
         copies = [group.pool.duplicate(column[group.index, None]) for group in self._groups]
         return np.concatenate(copies)
 
-    def _unlock(self, column: Pages, priority: int) -> None:
+    def _unlock(self, request: Request, column: Pages, block: int) -> None:
+        """Unlock pages that hold this block of the request's, and are not in its table."""
         for group in self._groups:
-            group.pool.unlock(column[group.index, None], priority)
+            request.table.unlock(group, column[group.index, None], block)
 
     def _withdraw(self, column: Pages) -> None:
         """Remove from the tree those pages of the column that are in it."""

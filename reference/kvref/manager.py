@@ -32,6 +32,7 @@ from kvref.notices import Notice, log
 from kvref.pages import CachedPage, Copy, Usage
 from kvref.ranks import Allgather, Ranks
 from kvref.request import Request, RequestId
+from kvref.retention import DEFAULT_PRIORITY, HIGHEST_PRIORITY, RetentionRange, checked_ranges
 from kvref.settings import checked_layers, checked_model, common_to_ranks, read_settings
 from kvref.sizing import make_groups
 from kvref.stats import Stats
@@ -87,6 +88,7 @@ class PlainManager:
             raise InvalidSetupError("a model with an UncachedWindow takes no connector")
         self._lora_names = LoraNames(lora_name, ranks.engine_id)
 
+        self._now: float = 0
         self._copies: list[Copy] = []
         self._storage: Storage | None = None
         if tensors:
@@ -131,6 +133,28 @@ class PlainManager:
         """`probe_reuse` for routers. To predict an admission, leave out the prompt's last token."""
         return self.probe_reuse(ReuseScope(lora_task_id, cache_salt), tokens)
 
+    def prefix_in_flight(
+        self,
+        request_id: RequestId,
+        scope: ReuseScope | None,
+        tokens: Tokens,
+        media: Iterable[Media] = (),
+    ) -> int:
+        """How many more of these tokens will be reusable once a live request has its prompt's KV.
+
+        A scheduler may hold a prompt back while this is above 0. It must ask again at each step,
+        and only about the requests that it runs, so that none waits for one that has ended.
+        """
+        request = self._request_for_call(request_id)
+        lookup = checked_scope(scope), token_array(tokens), checked_media(media)
+        if request.history >= request.prompt_length:
+            return 0
+        shared = self._cache.shared_with(request, *lookup)
+        expected = self.policy.last_hit_within(request, shared)
+        if expected <= request.committed:  # If that much is not cached now, it never will be.
+            return 0
+        return max(0, expected - self._cache.probe(*lookup, self._lookahead))
+
     def admit(
         self,
         request_id: RequestId,
@@ -139,13 +163,15 @@ class PlainManager:
         scope: ReuseScope | None = None,
         media: Iterable[Media] = (),
         conversation: str | None = None,
-        priority: int = 35,
+        priority: int = DEFAULT_PRIORITY,
+        retention: Sequence[RetentionRange] = (),
         prefill_only: bool = False,
         expected_prompt_length: int | None = None,
     ) -> int:
         """Take a request, lock its cached prefix, and return how many tokens it need not compute.
 
-        Pages of a lower `priority`, from 0 to 100, are evicted first.
+        Pages of a lower `priority`, from 0 to 100, are evicted first. `retention` gives ranges
+        of tokens other priorities, each for good or for a time.
         `prefill_only` promises that the request will generate nothing, so its last page and state
         are moved into the cache instead of being copied. In the statistics, the blocks from
         `expected_prompt_length` on count as generated, as for a request that was preempted.
@@ -170,7 +196,8 @@ class PlainManager:
             expected_prompt_length=integer("expected_prompt_length", expected),
             prefill_only=prefill_only,
             max_length=self.llm_args.max_seq_len or sys.maxsize,
-            priority=integer_below("a priority", priority, 101),
+            priority=integer_below("a priority", priority, HIGHEST_PRIORITY + 1),
+            retention=checked_ranges(retention),
             lookahead=self._lookahead,
         )
         request.check_length(len(prompt))
@@ -324,10 +351,16 @@ class PlainManager:
     def set_time(self, seconds: float) -> set[RequestId]:
         """Tell the time between two steps, on any clock that never goes back and all ranks share.
 
-        Offers and transfers that are older than `transfer_timeout` are cancelled. Returns the live
-        requests that begin again for that, as after a failed load.
+        Priorities that have run out return to the default. Offers and transfers that are older than
+        `transfer_timeout` are cancelled. Returns the live requests that begin again for that, as
+        after a failed load.
         """
         instance("a time", seconds, Real)
+        if not seconds >= self._now:
+            raise InvalidRequestError(f"the time cannot go back from {self._now} to {seconds}")
+        self._now = seconds
+        for group in self.groups:
+            group.pool.set_time(seconds)
         return self._lifecycle.set_time(seconds)
 
     def record_committed_blocks(self, request_id: RequestId) -> CommittedBlockRecord | None:

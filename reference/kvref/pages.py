@@ -9,6 +9,7 @@ can move, by swapping physical blocks with another page, without a change to any
 from array import array
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
+from math import inf
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 
 from kvref.eviction import EvictionQueue
 from kvref.eviction import Pages as Pages
+from kvref.retention import DEFAULT_PRIORITY, Expiries
 
 PhysicalBlocks = NDArray[np.int32]
 
@@ -115,6 +117,9 @@ class PagePool:
         self.priorities = np.zeros(self.total, np.uint8)
         """The highest priority of a request that has held each page. The lowest is evicted first.
         """
+        self._expiries: Expiries | None = None
+        """Made when the first priority with a duration is given."""
+        self._now: float = 0
         self.retained = np.zeros(self.total, np.int32)
         """How many conversation records list each page.
 
@@ -140,8 +145,7 @@ class PagePool:
     def allocate(self, count: int) -> Pages:
         """Return locked, empty device pages. The caller has checked that they are `available`."""
         pages = self._take(self.device, count)
-        self.locks[pages] = 1
-        self.priorities[pages] = 0
+        self._hand_out(pages)
         return pages
 
     def duplicate(self, pages: Pages) -> Pages:
@@ -157,13 +161,14 @@ class PagePool:
             tier.idle.remove(idle)
         self.locks[pages] = locks + 1
 
-    def unlock(self, pages: Pages, priority: int = 0) -> None:
+    def unlock(self, pages: Pages, priority: int = 0, seconds: float | None = None) -> None:
         """Take a lock off each of these pages, which are in the order of their tokens.
 
         Those that become idle queue for eviction in reverse, so that a prefix loses its end first.
+        The pages have at least this `priority` from now on, for `seconds` or for good.
         """
-        if priority:
-            self.priorities[pages] = np.maximum(self.priorities[pages], priority)
+        if priority or seconds:
+            self._raise_priorities(pages, priority, seconds)
         locks = self.locks[pages] - 1
         self.locks[pages] = locks
         unheld = pages[locks == 0]
@@ -186,6 +191,16 @@ class PagePool:
         self.lock(pages)
         self.retained[pages] += 1
         self.unlock(pages)
+
+    def set_time(self, now: float) -> None:
+        """Return to the default priority the cached pages whose own has run out."""
+        self._now = now
+        if self._expiries:
+            due = self._expiries.take_due(now)
+            due = due[self.cached[due]]
+            self.lock(due)
+            self.priorities[due] = DEFAULT_PRIORITY
+            self.unlock(due)
 
     def merge(self, idle: Pages, duplicates: Pages) -> None:
         """Trade the only locks on `duplicates` for locks on the idle pages with the same contents.
@@ -214,10 +229,24 @@ class PagePool:
         Returns new locked pages in the old physical blocks, which still have the same contents.
         """
         replacements = self._trade_places(pages, tier)
-        self.locks[replacements] = 1
-        self.priorities[replacements] = 0
+        self._hand_out(replacements)
         self.unlock(pages)
         return replacements
+
+    def _hand_out(self, pages: Pages) -> None:
+        """Lock free pages for their first holder, with nothing left of an earlier priority."""
+        self.locks[pages] = 1
+        self.priorities[pages] = 0
+        if self._expiries:
+            self._expiries.forget(pages)
+
+    def _raise_priorities(self, pages: Pages, priority: int, seconds: float | None) -> None:
+        held = self.priorities[pages]
+        if seconds and not self._expiries:
+            self._expiries = Expiries(self.total)
+        if self._expiries:
+            self._expiries.note(pages, held, priority, self._now + (seconds or inf))
+        self.priorities[pages] = np.maximum(held, priority)
 
     def _trade_places(self, pages: Pages, tier: Tier) -> Pages:
         """Move pages to a tier, by swapping physical blocks with as many free pages there.
@@ -238,28 +267,36 @@ class PagePool:
         return pages
 
     def _make_room(self, tier: Tier, count: int) -> None:
-        """Evict idle pages from the tier until it has `count` free ones.
-
-        Victims move to the nearest lower tier that has room. If none has, or if their priority is
-        too low, they leave the cache.
-        """
+        """Evict idle pages from the tier until it has `count` free ones."""
         while len(tier.free) < count:
             shortfall = count - len(tier.free)
-            victims = tier.idle.peek(shortfall)
-            below = tier.room_below()
-            if below is None:
-                self.on_evict(victims)
-            elif len(unworthy := victims[self.priorities[victims] < self._least_offloaded]):
-                self.on_evict(unworthy)
-            elif not below.free:
-                # A page that the lower tier evicts takes the rest of its prefix out of the cache.
-                # That may include these victims, so the next round chooses them afresh.
-                self._make_room(below, min(shortfall, below.available))
-            else:
-                victims = victims[: len(below.free)]
-                tier.idle.remove(victims)
-                self.move(victims, below)
-                self._shelve(victims)
+            self._evict(tier, tier.idle.peek(shortfall), shortfall)
+
+    def _evict(self, tier: Tier, victims: Pages, shortfall: int) -> None:
+        """Take one step towards freeing the tier's next victims.
+
+        They move to the nearest lower tier that has room. If none has, or if their priority is too
+        low, they leave the cache.
+        """
+        below = tier.room_below()
+        if below is None:
+            self.on_evict(victims)
+            return
+        not_worth_keeping = victims[self.priorities[victims] < self._least_offloaded]
+        if len(not_worth_keeping):
+            self.on_evict(not_worth_keeping)
+        elif not below.free:
+            # A page that the lower tier evicts takes the rest of its prefix out of the cache.
+            # That may include these victims, so the next step chooses them afresh.
+            self._make_room(below, min(shortfall, below.available))
+        else:
+            self._offload(victims[: len(below.free)], tier, below)
+
+    def _offload(self, victims: Pages, tier: Tier, below: Tier) -> None:
+        """Move idle pages to a lower tier that has as many free ones."""
+        tier.idle.remove(victims)
+        self.move(victims, below)
+        self._shelve(victims)
 
     def _shelve(self, pages: Pages) -> None:
         """Put unlocked pages in their tier's eviction queue if cached, or else in its free list."""

@@ -82,6 +82,14 @@ class CommitPolicy:
             return 0
         return keyed - keyed % self._tokens_per_block
 
+    def last_hit_within(self, request: Request, length: int) -> int:
+        """Return the longest hit, within `length`, that the request's prompt is sure to allow."""
+        if not self._reuse:
+            return 0
+        if self.min_snapshot and self._frees_blocks:
+            return max((point for point in request.commit_points if point <= length), default=0)
+        return length - length % self._tokens_per_block
+
     def expendable(self, request: Request, group: Group) -> Pages:
         """Return the indices of the request's stale blocks that no hit is likely to need.
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from kvref.errors import InvalidRequestError, RequestTooLongError
 from kvref.keys import Media, ReuseScope, Root, SharedScope, TokenArray, block_hash, encode, root_of
+from kvref.retention import RetentionRange
 from kvref.table import BlockTable
 
 RequestId = Hashable
@@ -33,6 +34,8 @@ class Request:
     max_length: int
     priority: int
     """From 0 to 100. The pages of requests with a lower priority are evicted first."""
+    retention: Sequence[RetentionRange] = ()
+    """Other priorities for ranges of its tokens, in their order."""
     lookahead: int = 0
     """On how many later tokens a position's KV depends: 1 beside a draft model, or else 0."""
     table: BlockTable = field(init=False)

@@ -29,8 +29,10 @@ _UPSTREAM_LIMITS = {("kv_cache_config", "dtype"), ("kv_cache_config", "tokens_pe
 _OWN_TO_A_RANK = {
     "disk_cache_path",
     "disk_cache_size",
+    "disk_io_threads",
     "event_buffer_max_size",
     "free_gpu_memory_fraction",
+    "host_cache_bind_to_gpu_numa_node",
     "host_cache_size",
     "max_gpu_total_bytes",
     "max_tokens",
@@ -109,8 +111,7 @@ def _given(section: Section) -> Iterator[str]:
 def _snapshot_warnings(llm_args: LlmArgs, layers: Sequence[Layer]) -> Iterator[str]:
     """Warn if a recurrent model has no snapshot points, or if another model has some."""
     config = llm_args.kv_cache_config
-    # Each field of this section asks for snapshots, unless it is empty, 0 or false.
-    has_points = any(value for _, value in config.mamba_state_config)
+    has_points = config.mamba_state_config.has_points
     has_state = any(isinstance(layer.kind, Recurrent) for layer in layers)
     if has_state and config.enable_block_reuse and not has_points:
         yield (

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from kvref.config import KvCacheConfig
+from kvref.disk_copies import PoolWithDiskCopies
 from kvref.errors import InvalidSetupError
 from kvref.group import Group, blocks_for
 from kvref.layers import Kind, Layer
@@ -46,7 +47,7 @@ def make_groups(
     for index, ((kind, kernel_blocks), indices) in enumerate(members.items()):
         # A rank with more room than another would evict later, and hit where the other misses.
         tier_sizes = [ranks.least(pages[index]) for pages in pages_by_tier]
-        pool = PagePool(index, tier_sizes, copies, config.least_offloaded_priority)
+        pool = _make_pool(index, tier_sizes, copies, config)
         block = config.tokens_per_block
         group = Group(index, kind, tuple(indices), block, pool, page_bytes[index], kernel_blocks)
         groups.append(group)
@@ -57,6 +58,14 @@ def lower_tiers(config: KvCacheConfig) -> dict[str, int]:
     """Return the quota in bytes of each configured tier below the device, fastest first."""
     quotas = {"host": config.host_cache_size, "disk": config.disk_cache_size}
     return {name: quota for name, quota in quotas.items() if quota}
+
+
+def _make_pool(
+    group: int, tier_sizes: Sequence[int], copies: list[Copy], config: KvCacheConfig
+) -> PagePool:
+    if config.disk_write_through or config.disk_keep_copy_after_restore:
+        return PoolWithDiskCopies(group, tier_sizes, copies, config)
+    return PagePool(group, tier_sizes, copies, config.least_offloaded_priority)
 
 
 def _kernel_blocks(layer: Layer, tokens_per_block: int) -> int:

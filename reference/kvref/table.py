@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from kvref.group import Group, blocks_for
 from kvref.matching import Match
 from kvref.pages import NO_PAGE, Pages, present
+from kvref.retention import RetentionRange, split_by_range
 
 
 class BlockTable:
@@ -17,9 +18,19 @@ class BlockTable:
     so that writing to a view changes the table.
     """
 
-    def __init__(self, groups: Sequence[Group], hit: Match, priority: int) -> None:
-        """Start with the pages of a hit, and lock those that the request will still read."""
+    def __init__(
+        self,
+        groups: Sequence[Group],
+        hit: Match,
+        priority: int,
+        retention: Sequence[RetentionRange] = (),
+    ) -> None:
+        """Start with the pages of a hit, and lock those that the request will still read.
+
+        A page that leaves the table gets the priority of its block's range, or else `priority`.
+        """
         self._priority = priority
+        self._retention = retention
         self._groups = groups
         self._tokens_per_block = groups[0].tokens_per_block
         self.pages = hit.table.copy()
@@ -107,7 +118,19 @@ class BlockTable:
     def drop(self, group: Group, blocks: range) -> None:
         """Unlock the group's pages for these blocks, and leave holes in their place."""
         if blocks:
-            self._vacate(group, self.pages[group.index, blocks.start : blocks.stop])
+            cells = self.pages[group.index, blocks.start : blocks.stop]
+            self.unlock(group, cells, blocks.start)
+            cells[:] = NO_PAGE
+
+    def unlock(self, group: Group, cells: Pages, first_block: int) -> None:
+        """Unlock the pages of consecutive blocks, and give each the priority of its block."""
+        blocks = range(first_block, first_block + len(cells))
+        for run, retention in split_by_range(blocks, self._retention, self._tokens_per_block):
+            pages = present(cells[run.start - first_block : run.stop - first_block])
+            if retention:
+                group.pool.unlock(pages, retention.priority, retention.seconds)
+            elif len(pages):
+                group.pool.unlock(pages, self._priority)
 
     def slide(self, group: Group, position: int) -> None:
         """Drop the blocks that no token from `position` on reads, and no earlier call dropped."""
@@ -182,7 +205,7 @@ class BlockTable:
         return [(group, cells[group.index]) for group in self._groups if group.kind.is_recurrent]
 
     def _vacate(self, group: Group, cells: Pages) -> None:
-        """Unlock the pages in this view of cells, and empty the cells."""
+        """Unlock the drafted states in this view of cells, and empty the cells."""
         pages = present(cells)
         if len(pages):
             group.pool.unlock(pages, self._priority)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from numbers import Real
 
-from kvref.errors import InvalidRequestError, InvalidSetupError
+from kvref.errors import InvalidSetupError
 from kvref.request import Request
 
 
@@ -23,8 +23,6 @@ class Deadlines:
 
     def advance(self, now: float, is_waiting: Callable[[Request], bool]) -> list[Request]:
         """Return the requests whose time has run out by now, and that are still waiting."""
-        if not now >= self._now:
-            raise InvalidRequestError(f"the time cannot go back from {self._now} to {now}")
         self._now = now
         ends = {request: end for request, end in self._ends.items() if is_waiting(request)}
         self._ends = {request: end for request, end in ends.items() if now <= end}
