@@ -74,6 +74,12 @@ ALSO_CAUGHT_BY = {
         ],
         "draft-layers-are-keyed-as-the-targets",
     ),
+    "feature_walks[about=drop_extended_turns]": "extended-turns-are-kept",
+    "feature_walks[about=window_branch_snapshots]": "fork-is-not-committed",
+    "feature_walks[about=offload_priority]": "victims-are-dropped",
+    "feature_walks[about=retention_ranges]": "expired-page-is-dropped",
+    "feature_walks[about=disk_copies]": "copy-is-never-written",
+    "reset_drops_the_copies": "copy-outlives-its-block",
 }
 """Cases that no fault names, each with a fault that it catches."""
 
@@ -83,6 +89,7 @@ PUBLIC_REPORTS = 164
 ADVISORIES = {
     "evicts-at-random": {"CONV-6", "EVICT-4"},
     "like-newer-upstream": {"CONV-6", "PAGE-5", "SNAP-4"},
+    "like-newer-upstream-queued": {"CONV-6", "PAGE-5", "SNAP-4"},
     "like-upstream": {"CONV-6", "CONV-8", "PAGE-5", "SNAP-4"},
     "like-upstream-queued": {"CONV-6", "CONV-8", "PAGE-5", "SNAP-4"},
 }

@@ -16,7 +16,7 @@ PUBLIC = {
         Scope Setup Speculating Stats Stored Suspending TableUpdate Tables Timed Timing Traits
         TimedWithSlots
         Usage Entries Transferring Forking SpeculatingOnTrees Updating
-        CachedPage Listing ReadingTiers TRTLLM_QUIRKS UnsupportedSetupError
+        CachedPage Listing ReadingTiers TRTLLM_QUIRKS UnsupportedSetupError RetentionRange
     """,
     "kvconform.testing": """
         Advisory Case Sim cases check story
@@ -25,7 +25,7 @@ PUBLIC = {
         CommittedBlockRecord Compressed ConnectorError Copy DuplicateRequestError FullAttention
         InvalidRequestError InvalidSetupError KVCacheError KVCacheManager Layer LlmArgs Media
         Notice Recurrent Removed RequestTooLongError ReuseScope SlidingWindow SlotCopy Stats Step
-        PlainManager StepArrays
+        PlainManager RetentionRange StepArrays
         Stored UncachedWindow UnknownRequestError Usage
     """,
     "kvref.config": """

@@ -42,6 +42,7 @@ _CHAPTERS = (
     "budgets",
     "deadlines",
     "retention",
+    "disk_copies",
 )
 
 

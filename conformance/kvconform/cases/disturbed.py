@@ -88,9 +88,9 @@ class Disturbed(Sim):
         }
         return all(holds[premise] for premise in premises)
 
-    def filler(self, blocks: int) -> Seq | None:
+    def filler(self, blocks: int, **details: Any) -> Seq | None:
         with self.telling(False):
-            return super().filler(blocks)
+            return super().filler(blocks, **details)
 
     def try_admit(self, name: str, tokens: Sequence[int], **details: Any) -> Seq | None:
         if not self._is_story:

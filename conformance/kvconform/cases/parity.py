@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import zip_longest
+from itertools import takewhile, zip_longest
 from typing import NamedTuple
 from zlib import crc32
 
@@ -50,6 +50,8 @@ class _Step(NamedTuple):
     in_use: list[int]
     may_hit_otherwise: bool
     """Without an order of eviction, two runs may have kept different prefixes by now."""
+    follows_a_reply: bool
+    """Whether any request but the newest has generated a token."""
 
 
 def _steps(workload: Case, sim: Sim) -> list[_Step]:
@@ -62,17 +64,29 @@ def _steps(workload: Case, sim: Sim) -> list[_Step]:
             # With a connector, the pages of a request that ended in this step may come back later.
             usages = () if sim.driver.ended_in_step else event.usages
             in_use = [usage.in_use for usage in usages]
-            steps.append(_Step(granted, in_use, is_unordered and sim.model.budget.may_have_evicted))
+            may_hit_otherwise = is_unordered and sim.model.budget.may_have_evicted
+            earlier = sim.driver.admitted[:-1]
+            follows_a_reply = any(len(seq.tokens) > seq.prompt_length for seq in earlier)
+            steps.append(_Step(granted, in_use, may_hit_otherwise, follows_a_reply))
 
     sim.driver.watch(observe)
     workload.script(sim)
     return list(steps)
 
 
+def _reuses_replies(sim: Sim) -> bool:
+    return sim.driver.settings.traits.reuses_generated
+
+
 def _compare(workload: Case, sim: Sim) -> None:
     with sim.sibling(connector=False) as plain:
         baseline = _steps(workload, plain)
-    for number, (ours, theirs) in enumerate(zip_longest(_steps(workload, sim), baseline), 1):
+    steps = _steps(workload, sim)
+    if _reuses_replies(plain) and not _reuses_replies(sim):
+        # A later hit may be on a reply, which the manager has declared not to keep here.
+        baseline = list(takewhile(lambda step: not step.follows_a_reply, baseline))
+        steps = steps[: len(baseline)]
+    for number, (ours, theirs) in enumerate(zip_longest(steps, baseline), 1):
         if ours and theirs and ours.may_hit_otherwise and ours.granted != theirs.granted:
             return
         found, expected = (step and (step.granted, step.in_use) for step in (ours, theirs))

@@ -106,6 +106,11 @@ class Config:
         return next((int(priority) for priority in given if priority is not None), 30)
 
     @property
+    def has_disk_copies(self) -> bool:
+        keys = "disk_write_through", "disk_keep_copy_after_restore"
+        return any(map(self.setting, keys))
+
+    @property
     def has_events(self) -> bool:
         return bool(self.setting("event_buffer_max_size"))
 
@@ -191,6 +196,7 @@ class Config:
             Capability.WINDOW_BRANCH_SNAPSHOTS: self.setting(_BRANCH_SNAPSHOTS),
             Capability.DROP_EXTENDED_TURNS: self.setting(_DROP_EXTENDED),
             Capability.OFFLOAD_PRIORITY: self.setting(_LEAST_OFFLOADED) is not None,
+            Capability.DISK_COPIES: self.has_disk_copies,
             Capability.EVENTS: self.has_events,
             Capability.GROUP_BLOCK_SIZES: self.has_uneven_groups,
             Capability.DRAFT_CACHE: self.has_draft_model,

@@ -152,7 +152,11 @@ class Driver(State):
 
     def set_time(self, seconds: int) -> None:
         self.connector.now = seconds
-        self.backend.call("set_time", seconds)
+        if (
+            Capability.CLOCK in self.capabilities
+            or Capability.RETENTION_RANGES in self.capabilities
+        ):
+            self.backend.call("set_time", seconds)
         self._follow_cancellations()
 
     def note_suspension(self, seq: Seq) -> None:

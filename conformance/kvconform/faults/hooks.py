@@ -179,7 +179,8 @@ class Hooked(Manager):
     def start_from(self, request: Request, length: int, table: Pages) -> None:
         """Replace the request's hit by one of this length, on these pages."""
         request.table.truncate(0)
-        request.table = BlockTable(self.groups, Match(length, table), request.priority)
+        hit = Match(length, table)
+        request.table = BlockTable(self.groups, hit, request.priority, request.retention)
         request.committed = request.history = request.reserved = length
         request.borrowed = None
 

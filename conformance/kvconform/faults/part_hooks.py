@@ -1,12 +1,20 @@
 """Hooks that only a fault or two needs, into kvref's connector link, event log and cache."""
 
+from functools import partial
+from math import inf
+
+import numpy as np
+from numpy.typing import NDArray
+
 from kvconform.faults.hooks import Hooked, divert
 from kvconform.protocol import Setup
 from kvref.connectors import RequestInfo
+from kvref.disk_copies import PoolWithDiskCopies
 from kvref.group import Group
 from kvref.node import Key, Node
-from kvref.pages import Pages
+from kvref.pages import NO_PAGE, PagePool, Pages, Tier
 from kvref.request import Request
+from kvref.retention import Expiries
 
 
 class Linked(Hooked):
@@ -105,3 +113,64 @@ class Timing(Hooked):
 
     def can_be_overdue(self, request: Request) -> bool:
         return self._is_waiting(request)
+
+
+class Copying(Hooked):
+    """Can override what becomes of the copies that pages have on disk."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        pools = [group.pool for group in self.groups]
+        self.copying_pools = [pool for pool in pools if isinstance(pool, PoolWithDiskCopies)]
+
+    def keep_copies_of_withdrawn_pages(self) -> None:
+        for pool in self.copying_pools:
+            divert(pool.withdraw, partial(PagePool.withdraw, pool))
+
+    def trust_copies_of_suspended_pages(self) -> None:
+        for pool in self.copying_pools:
+            divert(pool._trade_places, partial(self._trade_with_copies, pool))
+
+    def skip_writing_through(self) -> None:
+        for pool in self.copying_pools:
+            divert(pool._write_through, partial(self._note_copies, pool))
+
+    @staticmethod
+    def _trade_with_copies(pool: PoolWithDiskCopies, pages: Pages, tier: Tier) -> Pages:
+        if tier is not pool.tiers[-1] or NO_PAGE in pool._spares[pages]:
+            return PoolWithDiskCopies._trade_places(pool, pages, tier)
+        spares = pool._take_spares(pages)
+        pool._swap(pages, spares)
+        return spares
+
+    @staticmethod
+    def _note_copies(pool: PoolWithDiskCopies, pages: Pages) -> None:
+        planned = len(pool._copies)
+        PoolWithDiskCopies._write_through(pool, pages)
+        del pool._copies[planned:]
+
+
+class Expiring(Hooked):
+    """Can override when priorities run out."""
+
+    def forget_durations(self, group: Group, pages: Pages) -> None:
+        if group.pool._expiries:
+            group.pool._expiries.forget(pages)
+
+    def keep_durations_of_reused_pages(self) -> None:
+        for group in self.groups:
+            expiries = group.pool._expiries = Expiries(group.pool.total)
+            divert(expiries.note, partial(self._note_only_durations, expiries))
+            divert(group.pool._hand_out, partial(self._hand_out, group.pool))
+
+    @staticmethod
+    def _note_only_durations(
+        expiries: Expiries, pages: Pages, held: NDArray[np.uint8], priority: int, end: float
+    ) -> None:
+        if end < inf:
+            Expiries.note(expiries, pages, held, priority, end)
+
+    @staticmethod
+    def _hand_out(pool: PagePool, pages: Pages) -> None:
+        pool.locks[pages] = 1
+        pool.priorities[pages] = 0

@@ -307,10 +307,14 @@ class WaitsForAnAbortedPrefix(WaitsForPrefixes):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self._waited_for: dict[str, list[Request]] = {}
+        self._waited_for: dict[str, Request] = {}
 
     def waits(self, name: str, running: Sequence[Request]) -> bool:
-        return super().waits(name, self._waited_for.setdefault(name, list(running)))
+        for other in running:
+            if super().waits(name, [other]):
+                self._waited_for.setdefault(name, other)
+        awaited = self._waited_for.get(name)
+        return awaited is not None and awaited.history < awaited.prompt_length
 
 
 @fault(

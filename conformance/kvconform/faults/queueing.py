@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import ClassVar
 
 from kvconform import protocol
+from kvconform.adapters.kvref import values
 from kvconform.faults.hooks import Hooked
 from kvref.request import Request, RequestId
 
@@ -57,9 +58,8 @@ class WaitsForPrefixes(LooksUpWhenScheduled):
         return any(self._computes_for(self._queued[name], other) for other in running)
 
     def _computes_for(self, queued: protocol.Request, other: Request) -> bool:
-        end = other.reserved + self.block
-        is_shared = other.tokens[:end].tolist() == list(queued.tokens[:end])
-        return is_shared and end < other.prompt_length
+        scope, media = values.to_scope(queued.scope), values.to_media(queued.media)
+        return self.backend.prefix_in_flight(other.id, scope, queued.tokens[:-1], media) > 0
 
 
 class Preempts(LooksUpWhenScheduled):

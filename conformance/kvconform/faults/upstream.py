@@ -1,15 +1,19 @@
 """kvref, with each choice made as TensorRT-LLM's manager V2 makes it. It must pass every MUST."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import ClassVar
 
 from kvconform import protocol
 from kvconform.faults.bases import Deduplicating, held
 from kvconform.faults.hooks import Unscoped, Upstreamed, divert
+from kvconform.faults.part_hooks import Expiring
+from kvconform.faults.queueing import LooksUpWhenScheduled, WaitsForPrefixes
 from kvconform.protocol import Capability
 from kvref.cache import Growth
 from kvref.group import blocks_for
 from kvref.request import Request
+from kvref.retention import split_by_range
 
 NOT_UPSTREAM = frozenset(
     {
@@ -25,8 +29,10 @@ NOT_UPSTREAM = frozenset(
 )
 NEWER = frozenset(
     {
+        Capability.DISK_COPIES,
         Capability.DROP_EXTENDED_TURNS,
         Capability.OFFLOAD_PRIORITY,
+        Capability.RETENTION_RANGES,
         Capability.WINDOW_BRANCH_SNAPSHOTS,
     }
 )
@@ -35,6 +41,9 @@ NEWER = frozenset(
 
 class LikeUpstream(Deduplicating, Upstreamed):
     """`Upstreamed` has the choices that lie deeper in kvref than these."""
+
+    quirks: ClassVar[Sequence[protocol.Quirk]] = protocol.TRTLLM_QUIRKS
+    commits_replies = False
 
     def __init__(self, setup: protocol.Setup) -> None:
         """Layers are grouped by their sink blocks."""
@@ -48,17 +57,15 @@ class LikeUpstream(Deduplicating, Upstreamed):
         self._count_copy = divert(self.stats.copied, self.count_copy)
 
     def layout(self) -> protocol.Layout:
-        return replace(
-            super().layout(),
-            traits=protocol.Traits(eviction="lru", quirks=protocol.TRTLLM_QUIRKS),
-        )
+        replies = self.commits_replies and not self.policy.min_snapshot
+        traits = protocol.Traits(reuses_generated=replies, eviction="lru", quirks=self.quirks)
+        return replace(super().layout(), traits=traits)
 
     def admit(self, request: protocol.Request) -> int | protocol.Admission:
         answer = super().admit(request)
-        if admitted := self.live.get(request.id):
-            admitted.expected_prompt_length = len(request.tokens) - 1
-            if request.conversation and self.policy.min_snapshot:
-                self._conversations[admitted] = request.conversation
+        admitted = self.live.get(request.id)
+        if admitted and request.conversation and self.policy.min_snapshot:
+            self._conversations[admitted] = request.conversation
         return answer
 
     def look_up(self, request: Request) -> int:
@@ -95,8 +102,8 @@ class LikeUpstream(Deduplicating, Upstreamed):
         return replace(reservation, notices=[n for n in reservation.notices if n.topic != "policy"])
 
     def commit_end(self, request: Request, *, closing: bool) -> int:
-        """Generated tokens are never committed."""
-        return min(super().commit_end(request, closing=closing), request.prompt_length)
+        end = super().commit_end(request, closing=closing)
+        return end if self.commits_replies else min(end, request.prompt_length)
 
     def allocate(self, request: Request, length: int, *, loading: bool = False) -> Growth | None:
         """A snapshot is copied at the first resume, even one that ends on a block boundary."""
@@ -127,14 +134,48 @@ class LikeUpstream(Deduplicating, Upstreamed):
 
 
 class LikeOlderUpstream(LikeUpstream, Unscoped):
-    """Before 1.4, a conversation was its id alone."""
+    """Before 1.4, a conversation was its id alone, and a prompt's last token was generation."""
+
+    def admit(self, request: protocol.Request) -> int | protocol.Admission:
+        answer = super().admit(request)
+        if admitted := self.live.get(request.id):
+            admitted.expected_prompt_length = len(request.tokens) - 1
+        return answer
 
 
-class LikeNewerUpstream(LikeUpstream):
-    """From 1.4 on, pages of a priority below 30 are not offloaded unless that is asked for."""
+class LikeUpstreamQueued(LooksUpWhenScheduled, LikeOlderUpstream):
+    """Looks up in `reserve`, as upstream's scheduler does."""
+
+    def begin_turn_again(self, request: Request) -> None:
+        """Each attempt admits it anew."""
+
+
+class LikeNewerUpstream(LikeUpstream, Expiring):
+    """From 1.4 on, replies are reusable, and by default no priority below 30 is offloaded."""
+
+    quirks = tuple(quirk for quirk in protocol.TRTLLM_QUIRKS if quirk != "last_prompt_token")
 
     def __init__(self, setup: protocol.Setup) -> None:
         cache = setup.llm_args["kv_cache_config"]
         if "secondary_offload_min_priority" not in cache:
             cache = {"cold_tier_offload_min_priority": 30, **cache}
         super().__init__(replace(setup, llm_args={**setup.llm_args, "kv_cache_config": cache}))
+        self.commits_replies = self.link is None
+
+    def look_up(self, request: Request) -> int:
+        """A hit ends the durations of its pages. A priority that it names replaces theirs."""
+        branch = super().look_up(request)
+        blocks = range(request.table.extent)
+        for group in self.groups:
+            self.forget_durations(group, held(request, group))
+            for run, retention in split_by_range(blocks, request.retention, self.block):
+                if retention:
+                    group.pool.priorities[held(request, group, run)] = 0
+        return branch
+
+
+class LikeNewerUpstreamQueued(WaitsForPrefixes, LikeNewerUpstream):
+    """Looks up in `reserve`, and waits for a prefix in flight, as upstream's scheduler does."""
+
+    def begin_turn_again(self, request: Request) -> None:
+        """Each attempt admits it anew."""

@@ -22,7 +22,14 @@ from kvconform.faults.queueing import (
 from kvconform.faults.registry import PLAIN, Variant
 from kvconform.faults.slow_store import LOADS_SLOWLY
 from kvconform.faults.unpaged import WITHOUT_PAGES
-from kvconform.faults.upstream import NEWER, NOT_UPSTREAM, LikeNewerUpstream, LikeOlderUpstream
+from kvconform.faults.upstream import (
+    NEWER,
+    NOT_UPSTREAM,
+    LikeNewerUpstream,
+    LikeNewerUpstreamQueued,
+    LikeOlderUpstream,
+    LikeUpstreamQueued,
+)
 from kvconform.protocol import Capability
 from kvref.cache import Growth
 from kvref.eviction import EvictionQueue
@@ -83,13 +90,6 @@ class Swaps(Hooked):
         for name in victims:
             self.suspend(name)
         return replace(step, suspended=victims)
-
-
-class LikeUpstreamQueued(LooksUpWhenScheduled, LikeOlderUpstream):
-    """Looks up in `reserve`, as upstream's scheduler does."""
-
-    def begin_turn_again(self, request: Request) -> None:
-        """Each attempt admits it anew."""
 
 
 class PublishesAfterPrefill(Hooked):
@@ -281,7 +281,9 @@ _OF_POLICIES = frozenset(
         Capability.WINDOW_BRANCH_SNAPSHOTS,
     }
 )
-_OF_PRIORITIES = frozenset({Capability.PRIORITIES, Capability.OFFLOAD_PRIORITY})
+_OF_PRIORITIES = frozenset(
+    {Capability.PRIORITIES, Capability.OFFLOAD_PRIORITY, Capability.RETENTION_RANGES}
+)
 _OF_STATES = {Capability.RECURRENT, Capability.RECURRENT_DRAFTS}
 
 
@@ -368,6 +370,7 @@ VARIANTS = PARTS | _by_id(
     Variant("with-rings", WithRings, _ALL_BUT_LAYER_KINDS),
     Variant("like-upstream", LikeOlderUpstream, NOT_UPSTREAM | NEWER),
     Variant("like-newer-upstream", LikeNewerUpstream, NOT_UPSTREAM),
+    Variant("like-newer-upstream-queued", LikeNewerUpstreamQueued, NOT_UPSTREAM | _NOT_QUEUED),
     Variant("like-upstream-queued", LikeUpstreamQueued, NOT_UPSTREAM | NEWER | _NOT_QUEUED),
     _mixed("publishes-when-finished", "drops-preempted", eviction="by_use"),
     _mixed("publishes-a-step-late", "keeps-windows", "announces-copies"),

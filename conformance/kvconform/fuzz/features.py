@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvconform.driver.config import Config
 from kvconform.driver.errors import Unsupported
@@ -15,11 +15,15 @@ from kvconform.fuzz.walks import (
     take_walks,
     with_declared_block,
 )
+from kvconform.ops.cache import CloseConversation
 from kvconform.ops.clock import Wait
 from kvconform.ops.drafts import AcceptPath
+from kvconform.ops.requests import Admit, Prefill, Release, Suspend
 from kvconform.ops.serving import Fork, UpdateWeights
 from kvconform.ops.stable_random import StableRandom
+from kvconform.ops.steps import Step
 from kvconform.ops.transfers import Transfer
+from kvconform.ops.walk import Move
 from kvconform.protocol import Capability, Declaration
 from kvconform.sim.case import Case
 from kvconform.sim.presets import (
@@ -37,6 +41,8 @@ _MOVES = (
     *(Fork.draw, AcceptPath.draw, UpdateWeights.draw, Transfer.draw_for_one_rank, Wait.draw),
 )
 """Baselines list these walks, so neither their moves nor their order may change."""
+_TURNS = Prefill.draw_turn, Release.draw, Suspend.draw, CloseConversation.draw
+"""Mostly whole requests, which fill the tiers and make long conversations."""
 _HYBRIDS = ["gemma", "one-window", "mamba-hybrid"]
 _WALKS, _LENGTH = 8, 50
 _EXTRAS: list[_Arguments] = [{}, {"host": 6}, {"max_drafts": 3}]
@@ -74,41 +80,67 @@ def _offload_priority(random: StableRandom) -> tuple[_Arguments, list[_Arguments
     return tiers, [{}, {"shape": "gemma"}, {"disk": 3}]
 
 
-FEATURES: dict[Capability, Callable[[StableRandom], tuple[_Arguments, list[_Arguments]]]] = {
-    Capability.GROUP_BLOCK_SIZES: _uneven_groups,
-    Capability.DRAFT_CACHE: _draft_model,
-    Capability.BYTE_BUDGET: _budget,
-    Capability.CLOCK: _clock,
-    Capability.DROP_EXTENDED_TURNS: _extended_turns,
-    Capability.WINDOW_BRANCH_SNAPSHOTS: _branches,
-    Capability.OFFLOAD_PRIORITY: _offload_priority,
+def _any_shape(random: StableRandom) -> tuple[_Arguments, list[_Arguments]]:
+    return {}, [{}, {"shape": "gemma"}, {"shape": "mamba-hybrid"}, {"host": 6}]
+
+
+def _disk_copies(random: StableRandom) -> tuple[_Arguments, list[_Arguments]]:
+    copies = {
+        "pages": 5,
+        "disk": random.pick([6, 24]),
+        "keep_copy": True,
+        "protected": random.pick([0.25, 1.0]),
+    }
+    both = {"host": 2, "write_through": True}
+    return copies, [{}, both, both | {"keep_copy": False}, both | {"shape": "gemma"}]
+
+
+class Feature(NamedTuple):
+    clause: str
+    draw: Callable[[StableRandom], tuple[_Arguments, list[_Arguments]]]
+    """Draws the arguments of `take_config`, and gives further ones of which to add one."""
+    moves: tuple[Move, ...] = _MOVES
+
+
+FEATURES = {
+    Capability.GROUP_BLOCK_SIZES: Feature("GROUP-1", _uneven_groups),
+    Capability.DRAFT_CACHE: Feature("DRAFT-6", _draft_model),
+    Capability.BYTE_BUDGET: Feature("BYTE-1", _budget),
+    Capability.CLOCK: Feature("CLOCK-1", _clock),
+    Capability.DROP_EXTENDED_TURNS: Feature("RETAIN-1", _extended_turns, _TURNS),
+    Capability.WINDOW_BRANCH_SNAPSHOTS: Feature("RETAIN-2", _branches, _TURNS),
+    Capability.OFFLOAD_PRIORITY: Feature("RETAIN-3", _offload_priority),
+    Capability.RETENTION_RANGES: Feature(
+        "RETAIN-4", _any_shape, (*_MOVES, Admit.draw_with_retention, Wait.draw_for_priorities)
+    ),
+    Capability.DISK_COPIES: Feature(
+        "RETAIN-7", _disk_copies, (*_TURNS, Admit.draw_sharers, Step.draw)
+    ),
 }
-"""Each draws the arguments of `take_config`, and gives further ones of which to add one."""
-_CLAUSES = "GROUP-1", "DRAFT-6", "BYTE-1", "CLOCK-1", "RETAIN-1", "RETAIN-2", "RETAIN-3"
 
 
 def config_with(feature: Capability, random: StableRandom, declared: Declaration) -> Config | None:
     """None if the backend has not declared all that was drawn."""
     blocks = (2, 4, 4, 8) if declared.block_sizes is None else sorted(declared.block_sizes)[:3]
-    arguments, extras = FEATURES[feature](random)
-    arguments |= {"block": random.pick(blocks), "pages": random.pick([7, 9, 13, 160])}
+    arguments, extras = FEATURES[feature].draw(random)
+    arguments = {"block": random.pick(blocks), "pages": random.pick([7, 9, 13, 160])} | arguments
     configs = take_config(arguments | random.pick(extras)), take_config(arguments)
     return next((c for c in configs if c.needs() <= set(declared.capabilities)), None)
 
 
 def feature_cases() -> Iterator[Case]:
-    for feature, clause in zip(FEATURES, _CLAUSES, strict=True):
+    for feature, (clause, _, _) in FEATURES.items():
         name, script = f"feature_walks[about={feature.value}]", partial(_walks, feature=feature)
         case = Case(name, (clause,), idle_config(), script, frozenset([feature]), is_random=True)
         yield replace(case, fit=partial(with_declared_block, case))
 
 
 def _walks(outer: Sim, feature: Capability) -> None:
-    walks = []
+    walks, moves = [], FEATURES[feature].moves
     for number in range(_WALKS):
         random = StableRandom(digest(outer.subject.seed, feature.value, number))
         if config := config_with(feature, random, outer.subject.declaration):
-            walks.append(PlannedWalk(random, config.with_more_pages(outer.spare_pages), _MOVES))
+            walks.append(PlannedWalk(random, config.with_more_pages(outer.spare_pages), moves))
     if not walks:
         raise Unsupported(f"needs what {feature.value} works with, such as a connector or a tier")
     take_walks(outer, walks, _LENGTH)

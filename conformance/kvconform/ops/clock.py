@@ -1,6 +1,5 @@
 """The passing of time."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,13 +12,10 @@ from kvconform.protocol import Capability
 
 @dataclass(frozen=True)
 class Wait(Op):
-    """Sets the suite's clock forward."""
+    """Sets the suite's clock forward. A manager that has no clock is not told."""
 
     seconds: Positive
     op: Literal["wait"] = "wait"
-
-    def needs(self) -> Iterable[Capability]:
-        return [Capability.CLOCK]
 
     def precondition(self, driver: Driver) -> str | None:
         return "a reserved step has to run first" if driver.pending else None
@@ -32,3 +28,8 @@ class Wait(Op):
     def draw(walk: Walk) -> None:
         timeout = walk.driver.config.transfer_timeout or 1
         walk.do(Wait(walk.random.pick([1, max(1, timeout // 2), timeout, timeout + 1])))
+
+    @move(4, Capability.RETENTION_RANGES, suits=lambda driver: not driver.config.transfer_timeout)
+    @staticmethod
+    def draw_for_priorities(walk: Walk) -> None:
+        walk.do(Wait(walk.random.pick([1, 10])))

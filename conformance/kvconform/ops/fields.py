@@ -18,6 +18,7 @@ MAX_TOKENS = 2**21
 Count = Annotated[int, Field(ge=0)]
 Positive = Annotated[int, Field(ge=1, le=MAX_TOKENS)]
 Token = Annotated[int, Field(ge=0, lt=2**31)]
+Priority = Annotated[int, Field(ge=0, le=100)]
 Name = Annotated[str, Field(min_length=1)]
 ClauseId = Annotated[str, pydantic.GetPydanticSchema(lambda _, of: of(Literal[tuple(CLAUSES)]))]
 
@@ -86,6 +87,23 @@ Scope = Annotated[
 Media = Annotated[
     protocol.Media,
     _stored_as(MediaForm, MediaForm.load, lambda item: vars(item) | {"digest": item.digest.hex()}),
+]
+
+
+class RetentionRangeForm(Part):
+    start: Count
+    stop: Annotated[Positive | None, Field(description="Null for the reply.")]
+    priority: Priority
+    seconds: Positive | None = None
+
+    def load(self) -> protocol.RetentionRange:
+        if self.stop is not None and self.stop <= self.start:
+            raise ValueError("stop must lie after start")
+        return protocol.RetentionRange(self.start, self.stop, self.priority, self.seconds)
+
+
+RetentionRange = Annotated[
+    protocol.RetentionRange, _stored_as(RetentionRangeForm, RetentionRangeForm.load, vars)
 ]
 
 

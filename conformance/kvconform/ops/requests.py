@@ -1,17 +1,26 @@
 """A request's life: admission, prefill, decode, suspension and release."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from kvconform import protocol
 from kvconform.driver import events
 from kvconform.driver.driver import Driver
 from kvconform.driver.state import Prompt
 from kvconform.ops.base import Measures, Op, RequestOp
 from kvconform.ops.cache import Lookup, Probe
-from kvconform.ops.fields import Count, Name, Positive, Tokens, expectation
+from kvconform.ops.fields import (
+    Count,
+    Name,
+    Positive,
+    Priority,
+    RetentionRange,
+    Tokens,
+    expectation,
+)
 from kvconform.ops.steps import Append, Reserve, Run, Step, advance, draw_wanted
 from kvconform.ops.walk import Walk, move
 from kvconform.protocol import Capability, Reason, Request
@@ -27,8 +36,9 @@ class Admit(Lookup):
     prefill_only: bool = False
     external: Annotated[Count, Field(description="How many leading tokens the connector has.")] = 0
     load: Literal["synchronous", "asynchronous", "failing"] = "synchronous"
-    priority: Annotated[int, Field(ge=0, le=100)] = 35
+    priority: Priority = 35
     max_tokens: Positive | None = None
+    retention: Sequence[RetentionRange] = ()
     expect: Annotated[Any, expectation("reused")] = None
     op: Literal["admit"] = "admit"
 
@@ -38,17 +48,31 @@ class Admit(Lookup):
             yield "recovers_sync_loads"
         if self.max_tokens:
             yield Capability.MAX_TOKENS
+        if self.retention:
+            yield Capability.RETENTION_RANGES
 
     def precondition(self, driver: Driver) -> str | None:
         if self.request in driver.live or self.request in driver.leaving:
             return f"{self.request!r} is live, or still in a transfer"
+        if self.retention and not _are_in_order(self.retention, len(list(self.tokens))):
+            return "retention ranges lie within the prompt, in order, and the reply's at its end"
         return "a prompt needs a token" if next(iter(self.tokens), None) is None else None
 
     def apply(self, driver: Driver) -> None:
         driver.connector.offers[self.request] = self.external
         driver.connector.next_load[self.request] = self.load
-        details = self.conversation, self.prefill_only, self.priority, self.max_tokens
-        driver.admit(Request(self.request, list(self.tokens), self.scope, self.media, *details))
+        request = Request(
+            self.request,
+            list(self.tokens),
+            self.scope,
+            self.media,
+            self.conversation,
+            self.prefill_only,
+            self.priority,
+            self.max_tokens,
+            self.retention,
+        )
+        driver.admit(request)
 
     @move(10)
     @staticmethod
@@ -75,6 +99,21 @@ class Admit(Lookup):
         prompt, limit = walk.prompts.draw(), 1 + walk.random.below(3 * walk.driver.block)
         walk.do(Admit(**vars(prompt), request=next(walk.names), max_tokens=limit))
 
+    @move(10, Capability.RETENTION_RANGES)
+    @staticmethod
+    def draw_with_retention(walk: Walk) -> None:
+        if len(walk.driver.live) >= _MOST_LIVE:
+            Release.draw.make(walk)
+        prompt, random = walk.prompts.draw(), walk.random
+        length = len(prompt.tokens)
+        bounds = sorted({0, random.below(length), random.below(length), length})
+        ranges = [
+            protocol.RetentionRange(*span, random.pick([0, 30, 90]), random.pick([None, 1, 10]))
+            for span in zip(bounds, [*bounds[1:], None], strict=True)
+            if random.chance(0.7)
+        ]
+        walk.do(Admit(**vars(prompt), request=next(walk.names), retention=ranges))
+
     @move(6, Capability.DISAGGREGATED, suits=lambda driver: driver.config.connector)
     @staticmethod
     def draw_from_a_prefill_server(walk: Walk) -> None:
@@ -84,6 +123,17 @@ class Admit(Lookup):
         external = len(prompt.tokens) - 1
         walk.do(Admit(**vars(prompt), request=name, external=external, load="asynchronous"))
         walk.do(Step({name: 1}))
+
+
+def _are_in_order(ranges: Sequence[protocol.RetentionRange], prompt_length: int) -> bool:
+    end = 0
+    for item in ranges:
+        if item.start < end or (item.stop is None and item.start != prompt_length):
+            return False
+        if item.stop is not None and item.stop > prompt_length:
+            return False
+        end = item.stop or prompt_length + 1
+    return True
 
 
 def _admit(walk: Walk, prompt: Prompt, chat: str | None = None, name: str = "") -> None:
@@ -122,13 +172,34 @@ class Prefill(RequestOp):
     def draw(walk: Walk) -> None:
         """A whole request at once, so that a short walk has a full cache and long conversations."""
         Admit.draw.make(walk)
-        for seq in walk.driver.admitted[-1:]:
-            while seq.remaining and walk.driver.live.get(seq.name) is seq:
-                position = seq.position
-                walk.do(Step({seq.name: seq.remaining}))
-                if seq.position <= position and not walk.driver.store.waits:
-                    return
-            walk.do(Release(seq.name, "finish"))
+        _serve_newest(walk)
+
+    @move(9, Capability.REUSE)
+    @staticmethod
+    def draw_turn(walk: Walk) -> None:
+        """In one conversation and scope: a new prompt, or one that goes on from an earlier one."""
+        driver, random = walk.driver, walk.random
+        if len(driver.live) >= _MOST_LIVE:
+            Release.draw.make(walk)
+        earlier = [seq.request.tokens for seq in driver.admitted[-6:] if not seq.media]
+        stem = list(random.pick(earlier)) if earlier and random.chance(0.7) else []
+        if random.chance(0.3):
+            del stem[random.below(len(stem) + 1) :]
+        ending = walk.prompts.tokens(1 + random.below(2 * driver.block))
+        tokens = (stem + ending)[: driver.room * driver.block // 2 + 1]
+        chat = "chat" if driver.settings.max_turns else None
+        walk.do(Admit(tokens, next(walk.names), conversation=chat))
+        _serve_newest(walk)
+
+
+def _serve_newest(walk: Walk) -> None:
+    for seq in walk.driver.admitted[-1:]:
+        while seq.remaining and walk.driver.live.get(seq.name) is seq:
+            position = seq.position
+            walk.do(Step({seq.name: seq.remaining}))
+            if seq.position <= position and not walk.driver.store.waits:
+                return
+        walk.do(Release(seq.name, "finish"))
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,7 @@ from kvconform.protocol.messages import (
     Reason,
     Request,
     Reservation,
+    RetentionRange,
     Scope,
     Usage,
 )
@@ -87,6 +88,7 @@ __all__ = [
     "Request",
     "Reservation",
     "Resetting",
+    "RetentionRange",
     "Reverting",
     "Scope",
     "Setup",

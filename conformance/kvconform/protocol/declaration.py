@@ -136,8 +136,15 @@ class Capability(str, Enum):
     """`block_reuse_config.enable_branch_snapshot` takes effect, for windows as for states."""
     OFFLOAD_PRIORITY = "offload_priority"
     """`cold_tier_offload_min_priority` takes effect. Needs `PRIORITIES` and `HOST_TIER`."""
+    RETENTION_RANGES = "retention_ranges"
+    """`Request.retention` takes effect, and managers are `Clocked`. Needs `PRIORITIES`."""
+    DISK_COPIES = "disk_copies"
+    """`disk_write_through` and `disk_keep_copy_after_restore` take effect. Needs `DISK_TIER`."""
     CONFIG = "config"
     """The implementation is `Parsing`."""
+    CONFIG_1_4 = "config_1_4"
+    """Its parser takes those keys of TensorRT-LLM 1.4 that no other capability names. Needs
+    `CONFIG`."""
 
 
 @dataclass(frozen=True)

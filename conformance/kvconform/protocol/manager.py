@@ -280,7 +280,7 @@ class Updating(Protocol):
 
 
 class Clocked(Protocol):
-    """`Capability.CLOCK`."""
+    """`Capability.CLOCK` and `Capability.RETENTION_RANGES`."""
 
     def set_time(self, seconds: int) -> None:
         """This much time has passed since the manager was made. No step is pending."""
@@ -301,6 +301,7 @@ INTERFACES: Mapping[Capability, type] = {
     Capability.FORK: Forking,
     Capability.WEIGHT_UPDATES: Updating,
     Capability.CLOCK: Clocked,
+    Capability.RETENTION_RANGES: Clocked,
 }
 """The methods that each capability adds to a manager."""
 ALL_INTERFACES = (Manager, *INTERFACES.values(), ReadingTiers, Transferring)

@@ -59,6 +59,18 @@ class Media:
 
 
 @dataclass(frozen=True)
+class RetentionRange:
+    """The priority of the blocks whose first token lies in `[start, stop)`."""
+
+    start: int
+    stop: int | None
+    """`None` for the reply, whose range starts at the prompt's end. Any other ends by then."""
+    priority: int
+    seconds: int | None = None
+    """How long after the request lets a page go its priority returns to 35. `None` is never."""
+
+
+@dataclass(frozen=True)
 class Request:
     id: str
     tokens: list[int]
@@ -72,6 +84,8 @@ class Request:
     """From 0 to 100. Pages of a lower priority are evicted first."""
     max_tokens: int | None = None
     """At most this many tokens will be appended, drafts included. Each may be computed."""
+    retention: Sequence[RetentionRange] = ()
+    """Other priorities for some of its tokens. The ranges are in order, and do not overlap."""
 
 
 class Admission(Enum):

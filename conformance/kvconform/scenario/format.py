@@ -78,6 +78,8 @@ class KvCacheConfig(Open):
     event_buffer_max_size: Count = 0
     host_cache_size: Count | None = None
     disk_cache_size: Count | None = None
+    disk_write_through: bool = False
+    disk_keep_copy_after_restore: bool = False
     cold_tier_offload_min_priority: int | None = None
     secondary_offload_min_priority: int | None = None
     mamba_state_config: MambaStateConfig = MambaStateConfig()

@@ -30,7 +30,8 @@ _BY_PROFILE = {
         "clock": "clock",
         "byte_budget": "byte_budget",
         "draft_cache": "draft_cache",
-        "retention": "drop_extended_turns window_branch_snapshots offload_priority",
+        "retention": "drop_extended_turns window_branch_snapshots offload_priority "
+        "retention_ranges disk_copies config_1_4",
     }.items()
 }
 """A case that needs a capability is in its profile at least, so `core` needs none.

@@ -89,6 +89,9 @@ _SETTINGS = {
     "drop_extended": "block_reuse_config.drop_extended_turns",
     "branches": "block_reuse_config.enable_branch_snapshot",
     "least_offloaded": "cold_tier_offload_min_priority",
+    "write_through": "disk_write_through",
+    "keep_copy": "disk_keep_copy_after_restore",
+    "protected": "disk_protected_copy_fraction",
     "events": "event_buffer_max_size",
     "rewind": "block_reuse_config.swa_endpoint_rewind_tokens",
     "dtype": "dtype",
@@ -152,6 +155,8 @@ def take_config(arguments: dict[str, Any], layers: tuple[Layer, ...] = ()) -> Co
             *sections, key = path.split(".")
             section = cache.setdefault(sections[0], {}) if sections else cache
             section[key] = value
+    if cache.get("disk_write_through"):
+        cache["disk_io_threads"] = 1  # Upstream writes through only in the background.
     shape, snapshots = arguments.pop("shape", "llama"), arguments.pop("snapshots", "usual")
     layers = layers or ALL_SHAPES[shape](cache["tokens_per_block"])
     if arguments.pop("scales", False):

@@ -207,7 +207,7 @@ class Sim:
     def in_use(self) -> int:
         return sum(usage.in_use for usage in self.driver.usage())
 
-    def filler(self, blocks: int) -> Seq | None:
+    def filler(self, blocks: int, **details: Any) -> Seq | None:
         """Prefill a request that shares nothing, in one chunk, if there is room."""
         if blocks < 1:
             return None
@@ -216,13 +216,14 @@ class Sim:
         longest = self.config.llm_args["max_seq_len"] - 1  # Its first output counts too.
         name = next(name for n in count_from(len(admitted)) if (name := f"filler-{n}") not in taken)
         chunk, self.chunk = self.chunk, None
-        seq = self.try_prefill(name, range(first, first + min(blocks * self.block, longest)))
+        tokens = range(first, first + min(blocks * self.block, longest))
+        seq = self.try_prefill(name, tokens, **details)
         self.chunk = chunk
         return seq
 
-    def take_all_but(self, blocks: int) -> Seq | None:
+    def take_all_but(self, blocks: int, **details: Any) -> Seq | None:
         unused = self.spare_pages - self._spare_pages_held if blocks else 0
-        return self.filler(self.pool_blocks - blocks + unused)
+        return self.filler(self.pool_blocks - blocks + unused, **details)
 
     def leave_room_for(self, blocks: int) -> None:
         """Take all of the pool but this many blocks, then give it back."""

@@ -82,7 +82,7 @@ CONFIGURATION = Chapter(
             "CONFIG-10",
             "MUST",
             "config",
-            "There is a warning where upstream gives one: for the deprecated alias, an overridden "
+            "There is a warning where upstream gives one: for a deprecated alias, an overridden "
             "value, a plain `dtype` and a batch size above the token budget.",
             "The operator asked for something that will not happen.",
         ),

@@ -14,7 +14,8 @@ CONNECTORS = Chapter(
             "A connector that matches nothing changes nothing: each step has the same block "
             "counts and hits as without one. After an external match too, the table grows at "
             "every block boundary. Under `eviction=unspecified`, hits may differ after an "
-            "eviction.",
+            "eviction. Hits on replies may differ if only the manager without a connector has the "
+            "trait `reuses_generated`, as in TensorRT-LLM 1.4.",
             "Attaching a connector switches engines to code paths that few tests reach.",
         ),
         Clause(

@@ -125,6 +125,7 @@ class Manager:
                 conversation=request.conversation,
                 prefill_only=request.prefill_only,
                 priority=request.priority,
+                retention=[kvref.RetentionRange(**vars(item)) for item in request.retention],
             )
         except kvref.RequestTooLongError:
             return protocol.Admission.REFUSED

@@ -53,7 +53,10 @@ class Budget:
 
     def admit(self, seq: Seq) -> None:
         """Once some page may be dropped for its priority, only the device surely keeps any."""
-        is_low = seq.request.priority < self._state.config.least_offloaded_priority
+        priorities = [seq.request.priority]
+        for item in seq.request.retention:
+            priorities += [item.priority, 35] if item.seconds else [item.priority]
+        is_low = min(priorities) < self._state.config.least_offloaded_priority
         if is_low and self._room_below:
             self.capacity = self._state.room
             self.has_low_priorities = True
