@@ -69,6 +69,23 @@ SubagentTimes = Annotated[
         "or from its own. Needed only where a session does not show it.",
     ),
 ]
+SubagentIds = Annotated[
+    str | None,
+    Option(
+        "--subagent-ids",
+        metavar="WHOSE",
+        help="own or parent: which conversation id a sub-agent's requests have. By default own.",
+    ),
+]
+Retention = Annotated[
+    list[str] | None,
+    Option(
+        "--retention",
+        metavar="KEY=VALUE,...",
+        help="A priority for some tokens, as in priority=80,seconds=300,requests=parents. "
+        "Repeatable.",
+    ),
+]
 Decode = Annotated[bool, Option("--decode", help="Also generate each request's output.")]
 
 
@@ -87,6 +104,8 @@ def simulate(
     hash_block: HashBlock = None,
     context_mode: ContextMode = None,
     subagent_times: SubagentTimes = None,
+    subagent_ids: SubagentIds = None,
+    retention: Retention = None,
     decode: Decode = False,
     check: Annotated[
         bool, Option("--check", help="Write fingerprints, and check all that each step reads.")
@@ -100,15 +119,19 @@ def simulate(
         from kvconform.gate.subjects import load_subject
         from kvconform.perf.workloads.formats.reader import Options
         from kvconform.perf.workloads.replay import Replay
+        from kvconform.perf.workloads.retention import parse_rules
         from kvconform.perf.workloads.settings import Settings, parse_layers
         from kvconform.perf.workloads.unbounded import replay_unbounded
 
         with measuring():
             size = None if capacity is None else parse_capacity(capacity)
-            settings = Settings(parse_layers(layers), tokens_per_block, size, assignments or ())
+            rules = parse_rules(retention or ())
+            settings = Settings(
+                parse_layers(layers), tokens_per_block, size, assignments or (), rules
+            )
             for warning in settings.warnings():
                 print(warning)
-            reading = Options(sessions, hash_block, context_mode, subagent_times)
+            reading = Options(sessions, hash_block, context_mode, subagent_times, subagent_ids)
             trace, known = _read(paths, reading, decode=decode)
             if not settings.is_unbounded:
                 _warn_of_unknown_overlap(trace)
@@ -122,7 +145,8 @@ def simulate(
                     )
                 else:
                     config = settings.config(subject, known)
-                    totals = Replay(subject, config, check=check, decode=decode).run(passes())
+                    replay = Replay(subject, config, rules, check=check, decode=decode)
+                    totals = replay.run(passes())
         if as_json:
             print(json.dumps({"version": 1, **asdict(totals), "ceiling_tokens": known.ceiling}))
             return
@@ -198,6 +222,8 @@ def sweep(
     hash_block: HashBlock = None,
     context_mode: ContextMode = None,
     subagent_times: SubagentTimes = None,
+    subagent_ids: SubagentIds = None,
+    retention: Retention = None,
     decode: Decode = False,
     picture: Annotated[
         Path | None,
@@ -213,6 +239,7 @@ def sweep(
         from kvconform.perf.workloads import views
         from kvconform.perf.workloads.formats.reader import Options
         from kvconform.perf.workloads.plotfile import check_plot_file
+        from kvconform.perf.workloads.retention import parse_rules
         from kvconform.perf.workloads.settings import Settings, parse_layers
         from kvconform.perf.workloads.sweep import TURNS, Grid, capacities_for, run_sweep
         from kvconform.report.console import PlainConsole
@@ -221,11 +248,14 @@ def sweep(
         with measuring():
             if picture:
                 check_plot_file(picture)
-            settings = Settings(parse_layers(layers), tokens_per_block, None, assignments or ())
+            rules = parse_rules(retention or ())
+            settings = Settings(
+                parse_layers(layers), tokens_per_block, None, assignments or (), rules
+            )
             sizes = [parse_capacity(text) for text in capacities or ()]
             for warning in settings.warnings():
                 print(warning)
-            reading = Options(sessions, hash_block, context_mode, subagent_times)
+            reading = Options(sessions, hash_block, context_mode, subagent_times, subagent_ids)
             trace, known = _read(paths, reading, decode=decode)
             _warn_of_unknown_overlap(trace)
             _warn_of_single_turns(known)

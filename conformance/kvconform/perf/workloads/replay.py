@@ -1,7 +1,7 @@
 """Serves a trace's requests from a manager, one at a time, and counts what is reused."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -10,8 +10,10 @@ from kvconform.driver.config import Config, Subject
 from kvconform.driver.errors import NoRoom, NoVerdict, Violation
 from kvconform.driver.state import Seq
 from kvconform.ops.cache import Shutdown
+from kvconform.ops.clock import Wait
 from kvconform.ops.requests import Admit, Release
 from kvconform.ops.steps import Append, advance
+from kvconform.perf.workloads.retention import Rule, ranges_for
 from kvconform.perf.workloads.schedule import Turn
 from kvconform.sim.loop import Loop
 
@@ -35,8 +37,16 @@ class Totals:
 
 
 class Replay:
-    def __init__(self, subject: Subject, config: Config, *, check: bool, decode: bool) -> None:
-        self._loop, self._decode = Loop(subject), decode
+    def __init__(
+        self,
+        subject: Subject,
+        config: Config,
+        retention: Sequence[Rule] = (),
+        *,
+        check: bool,
+        decode: bool,
+    ) -> None:
+        self._loop, self._retention, self._decode = Loop(subject), retention, decode
         self.totals = Totals()
         try:
             self._driver = self._loop.start(
@@ -58,7 +68,11 @@ class Replay:
         """Returns how many tokens it reused."""
         self.totals.requests += 1
         name = f"request-{self.totals.requests}"
-        self._loop.do(Admit(turn.prompt.tokens(), name, conversation=turn.conversation))
+        seconds = int(turn.time) - self._driver.connector.now
+        if self._retention and seconds:
+            self._loop.do(Wait(seconds))
+        ranges = ranges_for(turn, self._retention)
+        self._loop.do(Admit(turn.prompt.tokens(), name, turn.conversation, retention=ranges))
         output = turn.output if self._decode else 0
         hit = self._finish(self._driver.live.get(name), output, turn.reply)
         self.totals.input_tokens += turn.prompt.length

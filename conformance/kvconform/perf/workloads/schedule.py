@@ -2,7 +2,7 @@
 
 import heapq
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from math import inf
 from typing import NamedTuple
 
@@ -15,12 +15,16 @@ class Turn(NamedTuple):
     prompt: Prompt
     output: int
     time: float
-    """In its format's unit. Without timestamps, it counts from the start of its session."""
+    """In its format's unit. Without timestamps, it counts from the start of its session.
+
+    In a `Trace` it is in seconds, and counts from the first request.
+    """
     conversation: str | None = None
     session: str | None = None
     """What `--sessions` counts. With `None`, the request is a session by itself."""
     reply: int = 0
     """The token that its output repeats. No prompt has the token 0."""
+    is_subagent: bool = False
 
 
 class _Next(NamedTuple):
@@ -46,6 +50,15 @@ def in_arrival_order(
     return list(turns)
 
 
+def on_one_clock(turns: Iterable[Turn], seconds_per_unit: float) -> Iterator[Turn]:
+    """Where times go back, as they do at a session that has its own, no time passes."""
+    seconds, previous = 0.0, inf
+    for turn in turns:
+        seconds += max(0, turn.time - previous) * seconds_per_unit
+        previous = turn.time
+        yield turn._replace(time=seconds)
+
+
 def _interleaved(turns: Sequence[Turn], has_timestamps: bool, most_open: int) -> Iterator[Turn]:
     """A session begins once there is a place for it, and not before its timestamp."""
     sessions = _sessions(turns)
@@ -62,7 +75,7 @@ def _interleaved(turns: Sequence[Turn], has_timestamps: bool, most_open: int) ->
             begins = max(now, recorded) if has_timestamps else now
             heapq.heappush(waiting, _Next(begins, first, begins - recorded, positions))
         now, position, shift, later = heapq.heappop(waiting)
-        yield turns[position]
+        yield turns[position]._replace(time=now)
         if later:
             following = later.popleft()
             heapq.heappush(waiting, _Next(turns[following].time + shift, following, shift, later))

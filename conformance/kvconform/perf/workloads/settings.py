@@ -11,8 +11,9 @@ from kvconform.driver.config import MOST_BLOCKS, Config, Subject
 from kvconform.driver.errors import NoVerdict
 from kvconform.driver.rules import blocks_for
 from kvconform.llm_args.assignments import assign
+from kvconform.perf.workloads.retention import Rule
 from kvconform.perf.workloads.survey import Survey
-from kvconform.protocol import Layer
+from kvconform.protocol import Capability, Layer
 
 EXTRA_BLOCKS = 3
 """A request may leave a partial block, a copy of it, and the state before its last."""
@@ -20,7 +21,7 @@ EXTRA_BLOCKS = 3
 _TOKEN_BYTES = 16
 _SIMULATED = re.compile(
     "block_reuse_config|mamba_state|partial_reuse|enable_block_reuse|pool_ratio|tokens_per_block|"
-    "host_cache|disk_cache|max_tokens|max_num_tokens|max_seq_len"
+    "host_cache|disk_|offload_min_priority|max_tokens|max_num_tokens|max_seq_len"
 )
 """The settings that the protocol, or the replay itself, gives a meaning."""
 
@@ -45,6 +46,7 @@ class Settings:
     capacity: int | None = None
     """In tokens, for each kind of layer. `None` is enough for nothing ever to be evicted."""
     assignments: Sequence[str] = ()
+    retention: Sequence[Rule] = ()
 
     def warnings(self) -> list[str]:
         return [
@@ -74,6 +76,8 @@ class Settings:
         defaults = {"max_seq_len": trace.longest + 1, "max_batch_size": 1, "max_num_tokens": 8192}
         llm_args |= {key: llm_args.get(key) or value for key, value in defaults.items()}
         config = Config(llm_args, self.layers)
+        needs = config.needs() | ({Capability.RETENTION_RANGES} if self.retention else set())
+        _require(needs, subject)
         _check(config, subject, trace)
         return config
 
@@ -92,10 +96,14 @@ class Settings:
         return llm_args
 
 
+def _require(needs: set[Capability], subject: Subject) -> None:
+    declared = subject.declaration
+    if lacking := sorted(need.value for need in needs - set(declared.capabilities)):
+        raise NoVerdict(f"these settings need {', '.join(lacking)}, which {declared.name} lacks.")
+
+
 def _check(config: Config, subject: Subject, trace: Survey) -> None:
     declared = subject.declaration
-    if lacking := sorted(need.value for need in config.needs() - set(declared.capabilities)):
-        raise NoVerdict(f"these settings need {', '.join(lacking)}, which {declared.name} lacks.")
     if declared.block_sizes and config.block not in declared.block_sizes:
         sizes = sorted(declared.block_sizes)
         raise NoVerdict(f"{declared.name} takes only blocks of {sizes}. Pass --tokens-per-block.")

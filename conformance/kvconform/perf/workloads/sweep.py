@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from kvconform.driver.config import Config, Subject
 from kvconform.driver.errors import NoVerdict
 from kvconform.perf.workloads.replay import Passes, Replay
+from kvconform.perf.workloads.retention import Rule
 from kvconform.perf.workloads.settings import Settings
 from kvconform.perf.workloads.survey import Survey
 from kvconform.protocol import Capability
@@ -22,6 +23,7 @@ class Point(NamedTuple):
     max_num_turns: int | None
     capacity: int
     config: Config
+    retention: Sequence[Rule]
 
 
 class Grid(NamedTuple):
@@ -42,7 +44,7 @@ class Grid(NamedTuple):
                 for capacity in sorted(set(self.capacities)):
                     sized = replace(settings, capacity=capacity, assignments=assignments)
                     config = sized.config(subject, trace)
-                    yield Point(impl, subject, policy, turns, capacity, config)
+                    yield Point(impl, subject, policy, turns, capacity, config, sized.retention)
 
     def _choices(self, subject: Subject) -> Iterator[tuple[str | None, int | None]]:
         declared = subject.declaration.capabilities
@@ -67,8 +69,8 @@ def run_sweep(
     points: Iterable[Point], passes: Passes, known: Survey, *, decode: bool
 ) -> dict[str, Any]:
     rows = []
-    for impl, subject, policy, turns, capacity, config in points:
-        totals = Replay(subject, config, check=False, decode=decode).run(passes())
+    for impl, subject, policy, turns, capacity, config, retention in points:
+        totals = Replay(subject, config, retention, check=False, decode=decode).run(passes())
         where = {"impl": impl, "policy": policy, "max_num_turns": turns, "capacity": capacity}
         rows.append(where | asdict(totals) | {"hit_rate": totals.hit_rate})
     return {

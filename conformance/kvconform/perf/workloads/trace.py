@@ -13,7 +13,7 @@ from kvconform.perf.workloads.formats.mooncake import ContextMode
 from kvconform.perf.workloads.formats.reader import Options, Reader
 from kvconform.perf.workloads.formats.subagents import SubagentTimes
 from kvconform.perf.workloads.rows import Row
-from kvconform.perf.workloads.schedule import Turn, in_arrival_order
+from kvconform.perf.workloads.schedule import Turn, in_arrival_order, on_one_clock
 
 
 class Trace(NamedTuple):
@@ -46,8 +46,11 @@ def read_trace(files: Iterable[Path], options: Options) -> Trace:
     if not turns:
         raise NoVerdict("the trace has no requests")
     is_scheduled = reader.has_timestamps or options.sessions is not None
+    turns = in_arrival_order(
+        turns, has_timestamps=reader.has_timestamps, most_open=options.sessions
+    )
     return Trace(
-        in_arrival_order(turns, has_timestamps=reader.has_timestamps, most_open=options.sessions),
+        list(on_one_clock(turns, format_.seconds_per_unit)),
         [f"warning: {place}: {problem}." for problem, place in reader.warnings.items()],
         has_unknown_overlap=not is_scheduled and _could_overlap(turns),
     )
@@ -63,6 +66,8 @@ def _check(options: Options) -> None:
         raise NoVerdict(f"--context-mode takes one of {', '.join(get_args(ContextMode))}.")
     if options.subagent_times not in (None, *get_args(SubagentTimes)):
         raise NoVerdict(f"--subagent-times takes {' or '.join(get_args(SubagentTimes))}.")
+    if options.subagent_ids not in (None, "own", "parent"):
+        raise NoVerdict("--subagent-ids takes own or parent.")
 
 
 def _warn_of_idle_options(reader: Reader, row: Row, format_: Format) -> None:

@@ -18,16 +18,19 @@ class Format(NamedTuple):
     reader: type[Reader]
     options: tuple[str, ...]
     """The fields of `Options` that mean something to it."""
+    seconds_per_unit: float = 1
+    """Of its times."""
 
 
+_MILLISECOND = 0.001
 FORMATS = (  # A row is of the first that it fits.
     Format(
         "agentic",
         lambda row: "requests" in row,
         Agentic,
-        ("hash_block", "sessions", "subagent_times"),
+        ("hash_block", "sessions", "subagent_times", "subagent_ids"),
     ),
-    Format("Dynamo", event_in, Dynamo, ("hash_block",)),
+    Format("Dynamo", event_in, Dynamo, ("hash_block",), _MILLISECOND),
     Format("RAGPulse", lambda row: isinstance(row.get("hash_ids"), dict), RagPulse, ()),
     Format("Bailian", lambda row: "chat_id" in row, Bailian, ("hash_block",)),
     Format(
@@ -35,6 +38,7 @@ FORMATS = (  # A row is of the first that it fits.
         lambda row: row.keys() & {"input_length", "input_tokens", "hash_ids"},
         Mooncake,
         ("hash_block", "context_mode", "sessions"),
+        _MILLISECOND,
     ),
 )
 

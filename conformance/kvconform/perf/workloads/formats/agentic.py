@@ -46,7 +46,9 @@ class Agentic(Reader):
         timed = timed_requests(row, session.requests, name, self.options.subagent_times)
         prompts = self._prompts(row, session, [request for request, _, _ in timed])
         for prompt, (request, conversation, seconds) in zip(prompts, timed, strict=True):
-            self.turns.append(Turn(prompt, request.out, seconds, conversation, session=name))
+            chat = name if self.options.subagent_ids == "parent" else conversation
+            turn = Turn(prompt, request.out, seconds, chat, name, is_subagent=conversation != name)
+            self.turns.append(turn)
 
     def _prompts(self, row: Row, session: _Session, requests: Sequence[Entry]) -> list[Prompt]:
         """A partial last block without an id is taken to be the beginning of the block that the

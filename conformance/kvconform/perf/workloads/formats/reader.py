@@ -34,6 +34,7 @@ class Options(NamedTuple):
     hash_block: int | None = None
     context_mode: str | None = None
     subagent_times: str | None = None
+    subagent_ids: str | None = None
 
 
 class Fields(BaseModel):
