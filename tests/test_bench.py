@@ -7,7 +7,7 @@ from rich.console import Console
 
 from kvconform.perf.bench.results import tables
 
-SMALL = "--tokens=64 --tokens-per-block=16 --rounds=1 --capacity=150000"
+SMALL = "--tokens=64 --tokens-per-block=16 --rounds=1 --capacity=150000 --reply-tokens=2"
 
 
 def bench(project, options):
@@ -21,6 +21,11 @@ def test_every_operation_of_every_implementation_has_a_row(project):
     rows = {(row["impl"], row["operation"]): row for row in results["results"]}
     steps = ("cold", "cached", "decode", "release_after_decode")
     operations = (*steps, "probe", "release", *(f"{step}_with_slots" for step in steps))
+    whole = [row for row in results["results"] if row["operation"] == "request"]
+    assert [(row["impl"], row["tokens"], row["requests"]) for row in whole] == [
+        (impl, 64, batch) for batch in (1, 256) for impl in ("kvref", "mine")
+    ]
+    rows = {key: row for key, row in rows.items() if row not in whole}
     assert rows.keys() == {(impl, name) for impl in ("kvref", "mine") for name in operations}
     for (_, operation), row in rows.items():
         size = (row["requests"], row["tokens"], row["tokens_per_block"])
@@ -77,6 +82,42 @@ def test_small_batches_short_fillers_and_a_stand_in(project):
     assert "8 x 512" in table
 
 
+def test_whole_requests_and_a_trace_make_every_call_once(project):
+    project.adapter(
+        then="""
+        import atexit, collections, json, pathlib
+
+        calls = collections.Counter()
+        atexit.register(lambda: pathlib.Path("calls.json").write_text(json.dumps(calls)))
+
+        def create_timed(self, setup):
+            cache = kvref.Implementation.create_timed(self, setup)
+            cache.stand_in_nanoseconds, decode = 0, cache.decode_with_slots
+
+            def counted_decode(sampled):
+                calls[len(sampled)] += 1
+                cache.stand_in_nanoseconds += 1000 * len(sampled)
+                decode(sampled)
+
+            cache.decode_with_slots = counted_decode
+            return cache
+
+        Implementation.create_timed = create_timed
+        """
+    )
+    rows = [{"input_length": 600, "output_length": n, "hash_ids": [0, n]} for n in (4, 6, 9)]
+    project.write("trace.jsonl", "\n".join(map(json.dumps, rows)))
+    options = (
+        "--impl=mine --requests=4 --no-parts --no-memory --trace=trace.jsonl --trace-requests=2"
+    )
+    results = json.loads(bench(project, f"{options} --json 2>/dev/null").expect(0).output)
+    alone, batched, trace = results["results"]
+    assert (trace["operation"], trace["tokens"], trace["reused_tokens"]) == ("trace", 600, 512)
+    assert json.loads((project.root / "calls.json").read_text()) == {"1": 2 + 2, "4": 2, "2": 3}
+    for row, steps in (alone, 2), (batched, 2), (trace, (3 + 5) / 2):
+        assert row["without_stand_in"]["mean"] == pytest.approx(row["mean"] - steps, abs=0.01)
+
+
 def test_memory_leaves_out_what_a_server_keeps_on_the_device(project):
     project.adapter(
         then="""
@@ -128,6 +169,7 @@ def test_exception_of_a_backend_is_a_violation(project):
         ("--capacity=1000", "need --capacity="),
         ("--fill-tokens=100000", "need --capacity=200000"),
         ("--impl=kvref,memory=none", "takes memory=tensors"),
+        ("--trace=nothing.jsonl", "nothing.jsonl"),
         ("--impl=mine", "only blocks of [4]"),
     ],
 )

@@ -17,7 +17,7 @@ def integer(what: str, value: object, error: type[KVCacheError] = InvalidRequest
 
 
 def integer_below(what: str, value: object, limit: int) -> int:
-    number = integer(what, value)
+    number = value if type(value) is int else integer(what, value)
     if not 0 <= number < limit:
         raise InvalidRequestError(f"{what} must be from 0 to {limit - 1}, not {number}")
     return number

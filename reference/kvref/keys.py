@@ -21,6 +21,8 @@ Tokens: TypeAlias = Iterable[int] | NDArray[np.integer[Any]]
 TOKEN_BYTES = 4
 TOKEN_LIMIT = 2**31
 """Token ids lie below this. In a key, the numbers from here up are symbols for media."""
+_FEW_TOKENS = 32
+"""On fewer tokens than this, a call of NumPy takes longer than a loop."""
 
 
 class ReuseScope(NamedTuple):
@@ -100,22 +102,35 @@ def token_array(tokens: Tokens) -> TokenArray:
     """Return a copy of a caller's tokens, or raise unless all are integers in `[0, 2**31)`."""
     ids = array("I")
     try:
-        given = np.asarray(tokens) if isinstance(tokens, array) else tokens
-        if isinstance(given, np.ndarray) and given.ndim == 1 and given.dtype.kind in "iu":
-            # This cast wraps around in silence, so the range is checked on `given`, not on `ids`.
-            as_uint32 = np.ascontiguousarray(given, np.uint32)
-            ids.frombytes(as_uint32.view(np.uint8).data)
-            if ids and given.min() < 0:
-                raise OverflowError("one is negative")
+        if isinstance(tokens, list):
+            ids.fromlist(tokens)  # It raises for what is no integer, is negative or has 33 bits.
+        elif isinstance(tokens, (array, np.ndarray)):
+            _extend_from_array(ids, np.asarray(tokens))
         else:
-            # `fromlist` itself raises for what is no integer, is negative or exceeds 32 bits.
-            ids.fromlist(given if isinstance(given, list) else list(given))
-            given = np.frombuffer(ids, np.uint32)
-        if ids and given.item(given.argmax()) >= TOKEN_LIMIT:
+            ids.fromlist(list(tokens))
+        if ids and _largest(ids) >= TOKEN_LIMIT:
             raise OverflowError("one is too large")
     except (TypeError, OverflowError) as error:
         raise InvalidRequestError(f"tokens must be integers in [0, 2**31): {error}") from None
     return ids
+
+
+def _extend_from_array(ids: TokenArray, given: NDArray[Any]) -> None:
+    if given.ndim != 1 or given.dtype.kind not in "iu":
+        ids.fromlist(list(given))
+        return
+    # The cast wraps around in silence, so the range is checked before it.
+    if len(given) and given.min() < 0:
+        raise OverflowError("one is negative")
+    if len(given) and given.max() >= TOKEN_LIMIT:
+        raise OverflowError("one is too large")
+    ids.frombytes(np.ascontiguousarray(given, np.uint32).view(np.uint8).data)
+
+
+def _largest(ids: TokenArray) -> int:
+    if len(ids) < _FEW_TOKENS:
+        return max(ids)
+    return ids[np.frombuffer(ids, np.uint32).argmax()]
 
 
 def encode(tokens: TokenArray, stop: int, symbols: Mapping[int, int], start: int = 0) -> memoryview:

@@ -95,6 +95,29 @@ class FastAndPlain(RuleBasedStateMachine):
                 assert table.equal(kvref.PlainManager.block_table(self.fast, fast, group))
                 assert slots.equal(kvref.PlainManager.slot_mapping(self.fast, fast, group))
 
+    @while_live
+    @rule(steps=st.integers(2, 13), token=TOKEN, is_ahead=st.booleans(), group=st.integers(0, 1))
+    def decode_undisturbed(self, steps, token, is_ahead, group):
+        """No call names a request until the end, so the steps are those of one `DecodeBatch`."""
+        self.make_room()
+        rows, pending, seen = self.fast.rows(self.tokens), [], []
+        for number in range(steps):
+            sampled = {name: (token + name + number) % 2 for name in self.tokens}
+            fast = self.fast.step(rows, sampled=list(sampled.values()))
+            self.plain.append(sampled)
+            plain = self.plain.reserve(dict.fromkeys(sampled, 1))
+            assert fast.granted == plain.granted
+            for name, tokens in self.tokens.items():
+                tokens.append(sampled[name])
+            seen.append((plain.granted, self.fast.arrays(fast, group).slots.tolist()))
+            pending.append((fast, plain))
+            self.report(pending, leave=int(is_ahead))
+        self.report(pending, leave=0)
+        # A window or a state may have given up the pages of earlier steps.
+        for granted, slots in seen[-1:] if self.fast.groups[group].frees_blocks else seen:
+            asked = [self.fast.slots(n, group, s.start, s.stop)[0] for n, s in granted.items()]
+            assert slots == asked
+
     def report(self, pending, leave):
         while len(pending) > leave:
             for manager, step in zip(self.managers, pending.pop(0), strict=True):

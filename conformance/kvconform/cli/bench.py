@@ -1,6 +1,7 @@
 """`kvconform bench`."""
 
 import json
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -34,6 +35,20 @@ def bench(
     rounds: Annotated[
         int, Option("--rounds", metavar="N", min=1, help="Turns of 5 prompts or 16 decode steps.")
     ] = 8,
+    reply_tokens: Annotated[
+        int,
+        Option("--reply-tokens", metavar="N", min=0, max=2**16, help="Of a whole request."),
+    ] = 128,
+    trace: Annotated[
+        Path | None,
+        Option("--trace", metavar="FILE", help="Also serve this trace, 32 requests at a time."),
+    ] = None,
+    trace_requests: Annotated[
+        int, Option("--trace-requests", metavar="N", min=1, help="How many of the trace to serve.")
+    ] = 1000,
+    times_parts: Annotated[
+        bool, Option("--parts/--no-parts", help="Also time each part of a request on its own.")
+    ] = True,
     is_cpu_time: Annotated[
         bool, Option("--cpu-time", help="Count this thread's CPU time, for a busy machine.")
     ] = False,
@@ -41,19 +56,24 @@ def bench(
         bool, Option(help="Also measure memory, in a process for each implementation.")
     ] = True,
 ) -> None:
-    """Time managers side by side: admission, probe, release and a decode step."""
+    """Time managers side by side: whole requests, and each of their parts."""
     with guard():
         from kvconform.cli.measuring import measuring, parse_capacity
         from kvconform.cli.terminal import progress_bar
         from kvconform.gate.subjects import load_subject
         from kvconform.perf.bench.memory import bytes_per_block
+        from kvconform.perf.bench.plan import Plan
         from kvconform.perf.bench.results import summarise, tables
-        from kvconform.perf.bench.timing import Plan, Stopwatch
+        from kvconform.perf.bench.timing import Stopwatch
+        from kvconform.perf.workloads.files import files_at
+        from kvconform.perf.workloads.formats.reader import Options
+        from kvconform.perf.workloads.trace import read_trace
         from kvconform.report.console import PlainConsole
 
         # The bar is drawn between rounds. A thread of its own would disturb the clock.
         with measuring(), progress_bar(auto_refresh=False) as bar:
             pool = parse_capacity(capacity)
+            turns = read_trace(files_at([trace]), Options()).turns if trace else ()
             plan = Plan(
                 block_sizes=block_sizes or (16, 32),
                 prompts=prompts or (8192, 131_072),
@@ -62,6 +82,9 @@ def bench(
                 fill_tokens=fill_tokens,
                 rounds=rounds,
                 is_cpu_time=is_cpu_time,
+                reply_tokens=reply_tokens,
+                times_parts=times_parts,
+                trace=turns[:trace_requests],
             )
             subjects = {impl: load_subject(impl) for impl in impls or ["kvref"]}
             watch = Stopwatch(subjects, plan)

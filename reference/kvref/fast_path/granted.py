@@ -29,14 +29,27 @@ class StepArrays(NamedTuple):
 class Granted(Mapping[Any, range]):
     """A step's `granted` that holds arrays, and makes its ranges only when they are asked for."""
 
-    def __init__(self, all_rows: Rows, rows: Ints, starts: Ints, stops: Ints, time: int) -> None:
+    def __init__(
+        self,
+        all_rows: Rows,
+        rows: Ints,
+        starts: Ints,
+        stops: Ints,
+        time: int,
+        requests: NDArray[Any] | None = None,
+    ) -> None:
         """`time` is `all_rows.time` when the step was reserved, or 0 if it has no fast grant."""
         self.all_rows = all_rows
         self.rows = rows
         self.starts = starts
         self.stops = stops
         self._time = time
-        self._requests = all_rows.requests[rows]
+        self._requests = all_rows.requests[rows] if requests is None else requests
+
+    def next_step(self) -> "Granted":
+        """One more position for each of the same requests."""
+        stops = self.stops + 1
+        return Granted(self.all_rows, self.rows, self.stops, stops, self._time, self._requests)
 
     def take_off_fast_path(self, is_doubtful: NDArray[np.bool_]) -> dict[int, Grant]:
         """Take off the requests that need the plain manager, and return their grants by index.

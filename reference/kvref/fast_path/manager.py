@@ -9,13 +9,14 @@ from numpy.typing import ArrayLike
 
 from kvref.arguments import instance, token_counts
 from kvref.errors import InvalidRequestError
+from kvref.fast_path.batch import DecodeBatch
 from kvref.fast_path.granted import Granted, StepArrays
 from kvref.fast_path.rows import Ints, Rows
 from kvref.keys import TokenArray, Tokens, token_array
 from kvref.manager import PlainManager
 from kvref.request import Request, RequestId
 from kvref.stats import Stats
-from kvref.step import Step
+from kvref.step import Grant, Step
 
 if TYPE_CHECKING:
     import torch
@@ -26,6 +27,8 @@ class KVCacheManager(PlainManager):
 
     It answers as a `PlainManager` does, but decoding requests may get their pages first.
     """
+
+    _batch: DecodeBatch | None = None
 
     @cached_property
     def _rows(self) -> Rows:
@@ -55,13 +58,18 @@ class KVCacheManager(PlainManager):
 
     def step(self, rows: Ints, counts: ArrayLike = 1, *, sampled: Tokens | None = None) -> Step:
         """`reserve` on arrays, after an `append` of `sampled`, one token a row, if it is given."""
+        tokens = None if sampled is None else token_array(sampled)
+        if tokens and type(counts) is int and counts == 1 and self._batch:
+            granted = self._batch.step(tokens) if self._batch.has_rows(rows) else None
+            if granted is not None:
+                return Step(granted, self._run_copies())
         rows = self._rows.checked(rows)
         counts = np.asarray(counts)
         is_shaped = counts.dtype.kind in "iu" and counts.shape in ((), rows.shape)
         if not is_shaped or np.count_nonzero(counts < 1):
             raise InvalidRequestError(f"counts are positive integers, one for each row: {counts}")
-        if sampled is not None:
-            self._append(rows, token_array(sampled))
+        if tokens is not None:
+            self._append(rows, tokens)
         counts = np.full(len(rows), counts)
         if self._rows.count_on_fast_path:
             return self._reserve(rows, counts)
@@ -69,13 +77,18 @@ class KVCacheManager(PlainManager):
         return super().reserve(dict(zip(request_ids, counts.tolist(), strict=True)))
 
     def computed(self, step: Step) -> set[RequestId]:
-        granted = self._from_the_fast_path(step)
+        granted, batch = self._from_the_fast_path(step), self._batch
         if granted is None:
             return super().computed(step)
-        is_out_of_turn = self._rows.history[granted.rows] != granted.starts
-        grants = granted.take_off_fast_path(is_out_of_turn).values()
+        if batch and batch.computed is granted.starts:
+            batch.computed = granted.stops
+            return set()
+        grants = self._take_off_fast_path(granted, np.not_equal).values()
         self._check_are_next(grants)
         self._rows.history[granted.rows] = granted.stops
+        if self._batch:
+            is_its_step = self._batch.last.rows is granted.rows
+            self._batch.computed = granted.stops if is_its_step else None
         return self._lifecycle.end_step(grants)
 
     def release(self, request_id: RequestId) -> None:
@@ -84,16 +97,19 @@ class KVCacheManager(PlainManager):
 
     def take_stats(self) -> Stats:
         for request in self._rows.with_new_blocks():
-            self._rows.leave(request)
+            self._leave(request)
         return super().take_stats()
 
     def arrays(self, step: Step, group: int = 0) -> StepArrays:
         """On the host, the slots and block tables of a step that is yet to run."""
         granted = self._from_the_fast_path(step)
+        batch = self._batch
+        if batch and granted is batch.last and granted.stops is not batch.computed:
+            return batch.arrays(self._group(group))
         if granted is None:
+            instance("a step", step, Step)
             granted = self._as_arrays(step.granted)
-        has_run = self._rows.history[granted.rows] > granted.starts
-        grants = granted.take_off_fast_path(has_run)
+        grants = self._take_off_fast_path(granted, np.greater)
         self._check_are_pending(grants.values())
         return granted.arrays(self._group(group), grants)
 
@@ -111,8 +127,27 @@ class KVCacheManager(PlainManager):
     def _request_for_call(self, request_id: RequestId) -> Request:
         """A call of the plain manager takes the requests that it names off the fast path."""
         request = super()._request_for_call(request_id)
-        self._rows.leave(request)
+        self._leave(request)
         return request
+
+    def _leave(self, request: Request) -> None:
+        self._end_batch()
+        self._rows.leave(request)
+
+    def _end_batch(self) -> None:
+        if self._batch:
+            self._batch.write_back()
+            self._batch = None
+
+    def _take_off_fast_path(self, granted: Granted, is_out_of_turn: np.ufunc) -> dict[int, Grant]:
+        """`is_out_of_turn` compares each row's history with the start of its grant."""
+        if self._batch:
+            self._batch.write_back()
+        is_doubtful = is_out_of_turn(self._rows.history[granted.rows], granted.starts)
+        grants = granted.take_off_fast_path(is_doubtful)
+        if grants:
+            self._batch = None
+        return grants
 
     def _numbers(self, request_ids: list[RequestId]) -> Ints:
         return np.fromiter(map(self._rows.numbers.__getitem__, request_ids), np.int64)
@@ -127,6 +162,7 @@ class KVCacheManager(PlainManager):
         tokens = np.frombuffer(sampled, np.uint32)
         if len(tokens) != len(rows):
             raise InvalidRequestError(f"{len(tokens)} tokens were sampled for {len(rows)} rows")
+        self._end_batch()
         is_plain = self._rows.length[rows] >= self._rows.end[rows]
         if np.count_nonzero(is_plain):
             requests = self._rows.requests[rows[is_plain]]
@@ -159,6 +195,7 @@ class KVCacheManager(PlainManager):
 
     def _reserve(self, rows: Ints, counts: Sequence[int] | Ints) -> Step:
         """The rows on the fast path are served first, and then the others, in their order."""
+        self._end_batch()
         starts, stops, others = self._rows.reserve(rows)
         refused = []
         for place in others:
@@ -173,12 +210,13 @@ class KVCacheManager(PlainManager):
         if refused:
             rows, starts, stops = np.delete([rows, starts, stops], refused, axis=1)
         granted = Granted(self._rows, rows, starts, stops, self._rows.time)
+        if len(rows) and not others:
+            self._batch = DecodeBatch(self._rows, granted, self.groups[0].tokens_per_block)
         return Step(granted, self._run_copies())
 
     def _from_the_fast_path(self, step: Step) -> Granted | None:
         """The step's arrays, if this manager's fast path has made it."""
-        instance("a step", step, Step)
-        granted = step.granted
+        granted = step.granted if isinstance(step, Step) else None
         if type(granted) is Granted and granted.all_rows is self._rows:
             return granted
         return None

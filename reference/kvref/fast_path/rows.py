@@ -149,16 +149,27 @@ class Rows:
         is_granted = stops - starts == 1
         need_a_block = (is_granted & (starts % self._tokens_per_block == 0)).nonzero()[0]
         if len(need_a_block):
-            room = min([group.pool.available for group in self._groups])
+            room = self.room()
             if len(need_a_block) > room:
                 is_granted[need_a_block[room:]] = False
                 need_a_block = need_a_block[:room]
-            self._add_blocks(rows[need_a_block], starts[need_a_block] // self._tokens_per_block)
+            self.add_blocks(rows[need_a_block], starts[need_a_block] // self._tokens_per_block)
         others = (~is_granted).nonzero()[0]
         if len(others):
             stops[others] = starts[others]
         self._reserved[rows] = stops
         return Reserved(starts, stops, others.tolist())
+
+    def append_and_reserve(self, rows: Ints, tokens: NDArray[np.uint32]) -> None:
+        """Log tokens, given by step and row, for which the rows have their pages already."""
+        positions = self.length[rows] + np.arange(len(tokens))[:, None]
+        self._token_log[rows, positions % self._logged_tokens] = tokens
+        self.length[rows] += len(tokens)
+        self._reserved[rows] += len(tokens)
+
+    def room(self) -> int:
+        """How many rows can begin a block."""
+        return min([group.pool.available for group in self._groups])
 
     def tables_of(self, rows: Ints) -> PhysicalBlocks:
         """The physical block by row, group and block. It is up to date for these rows."""
@@ -184,7 +195,7 @@ class Rows:
         first = self.requests[row].table.extent % self._logged_blocks
         return self._page_log[row, first : first + self._new_blocks.item(row)]
 
-    def _add_blocks(self, rows: Ints, blocks: Ints) -> None:
+    def add_blocks(self, rows: Ints, blocks: Ints) -> None:
         """Give each row a page for this block. One eviction makes room for the whole batch."""
         self._new_blocks[rows] += 1
         fits_the_tables = not np.count_nonzero(blocks >= self._tables.shape[2])

@@ -7,7 +7,8 @@ from typing import Any
 
 from rich.table import Table
 
-from kvconform.perf.bench.timing import Plan, Series, Stopwatch
+from kvconform.perf.bench.plan import Plan
+from kvconform.perf.bench.timing import Series, Stopwatch
 
 Results = dict[str, Any]
 
@@ -18,6 +19,7 @@ def summarise(watch: Stopwatch, memory: Mapping[str, Mapping[int, int]], plan: P
         "python": platform.python_version(),
         "clock": "cpu" if plan.is_cpu_time else "wall",
         "fill_tokens": plan.fill_tokens,
+        "reply_tokens": plan.reply_tokens,
         "results": [_row(watch, series) for series in watch.samples],
         "floor": [{"tokens": n, "microseconds": median(times)} for n, times in watch.floor.items()],
         "memory": [
@@ -84,7 +86,9 @@ def _table(results: Results, block: int) -> Table:
         cells = [_time(line.get(impl), first if impl != impls[0] else None) for impl in impls]
         converts = first and operation.startswith(("cold", "cached", "probe"))
         floors = f"{first / floor[tokens]:.1f}" if converts else ""
-        size = f"{requests} x {tokens:,}" if "decode" in operation else f"{tokens:,}"
+        size = (
+            f"{requests} x {tokens:,}" if requests > 1 or "decode" in operation else f"{tokens:,}"
+        )
         # This operation's name is too wide for a terminal, and its row follows that of its decode.
         label = "  then release" if operation.startswith("release_after_decode") else operation
         table.add_row(label, size, *cells, floors)

@@ -3,61 +3,26 @@
 import gc
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import product
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
 from time import perf_counter_ns, thread_time_ns
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from kvconform.driver.backend import guarded
-from kvconform.driver.config import MOST_BLOCKS, Subject
-from kvconform.driver.errors import NoVerdict
+from kvconform.driver.config import Subject
+from kvconform.perf.bench import serving
 from kvconform.perf.bench.caches import full_cache, random_tokens
+from kvconform.perf.bench.plan import DECODE_TOKENS, STEPS_PER_TURN, TRACE_BATCH, Plan
 from kvconform.protocol import Timed, TimedWithSlots, Timing
 
 T = TypeVar("T")
 
-DECODE_TOKENS = 512
 _PROMPTS_PER_TURN = 5
-_STEPS_PER_TURN = 16
+_CALLS_PER_TURN = 200
 _WITH_SLOTS = "_with_slots"
 """Ends the name of an operation, and that of its method."""
-
-
-@dataclass(frozen=True)
-class Plan:
-    block_sizes: Sequence[int]
-    prompts: Sequence[int]
-    batches: Sequence[int]
-    """How many requests decode together."""
-    pool: int
-    fill_tokens: int
-    """The length of the prompts that fill the pool before anything is measured."""
-    rounds: int
-    is_cpu_time: bool
-    """Whether the clock counts only while this thread runs, and not while it is preempted."""
-
-    @property
-    def longest_decode(self) -> int:
-        return DECODE_TOKENS + max(self.block_sizes) + self.rounds * _STEPS_PER_TURN
-
-    def sizes_for(self, subject: Subject) -> list[int]:
-        taken = subject.declaration.block_sizes or self.block_sizes
-        return [block for block in self.block_sizes if block in taken]
-
-    def check(self, subjects: Mapping[str, Subject]) -> None:
-        decoding = max(self.batches) * (self.longest_decode + 2 * max(self.block_sizes))
-        least = max(decoding, 2 * max(self.prompts), 2 * self.fill_tokens)
-        if self.pool < least:
-            raise NoVerdict(f"these operations need --capacity={least} or more")
-        if self.pool > MOST_BLOCKS * min(self.block_sizes):
-            raise NoVerdict(f"--capacity is more than the limit of {MOST_BLOCKS:,} blocks")
-        for name, subject in subjects.items():
-            if not self.sizes_for(subject):
-                taken = sorted(subject.declaration.block_sizes or ())
-                raise NoVerdict(f"{name} takes only blocks of {taken}. Pass --tokens-per-block.")
 
 
 class Series(NamedTuple):
@@ -87,35 +52,90 @@ class Stopwatch:
         self.direct = {name for name, s in subjects.items() if isinstance(s.implementation, Timing)}
         """Those whose time is their backend's alone, without an adapter's."""
         self.hits: dict[Series, int] = {}
-        """The shortest hit seen. A cache that misses has done other work than one that hits."""
+        """The shortest hit seen, or all of a trace's. A cache that misses does other work."""
 
     @property
     def total_rounds(self) -> int:
         plan = self._plan
-        return 2 * len(plan.block_sizes) * (len(plan.prompts) + len(plan.batches)) * plan.rounds
+        parts = 2 * (len(plan.prompts) + len(plan.batches)) if plan.times_parts else 0
+        rounds = (parts + len(plan.whole_requests)) * plan.rounds + bool(plan.trace)
+        return len(plan.block_sizes) * rounds
 
     def rounds(self) -> Iterator[None]:
-        """Run the plan, and pause after each round."""
+        """Run the plan, and pause after each round.
+
+        Each pass has caches of its own, since a pool's history changes what an eviction costs.
+        """
         plan = self._plan
-        longest = max(*plan.prompts, plan.longest_decode, plan.fill_tokens) + 1
-        limits = {
-            "fill_tokens": plan.fill_tokens,
-            "longest": longest,
-            "requests": max(plan.batches),
+        for block in plan.block_sizes:
+            for suffix in ("", _WITH_SLOTS) if plan.times_parts else ():
+                caches = self._full_caches(block, with_slots=bool(suffix))
+                for length in plan.prompts:
+                    yield from self._prompt_rounds(caches, block, length, suffix)
+                for batch in plan.batches:
+                    yield from self._decode_rounds(caches, block, batch, suffix)
+            caches = self._full_caches(block, with_slots=True)
+            for length, batch in plan.whole_requests:
+                yield from self._request_rounds(caches, block, length, batch)
+            if plan.trace:
+                self._serve_trace(self._full_caches(block, with_slots=True), block)
+                yield
+
+    def _full_caches(self, block: int, *, with_slots: bool) -> dict[str, Timed]:
+        """A row with slots includes the step's copies, and there are no tensors to copy."""
+        plan = self._plan
+        caches = {
+            name: full_cache(
+                subject,
+                block,
+                plan.pool,
+                fill_tokens=plan.fill_tokens,
+                longest=plan.longest + 1,
+                requests=plan.largest_batch,
+                copies=not with_slots,
+            )
+            for name, subject in self._subjects.items()
+            if block in plan.sizes_for(subject)
         }
-        # Each pass has caches of its own, since a pool's history changes what an eviction costs.
-        for block, suffix in product(plan.block_sizes, ("", _WITH_SLOTS)):
-            # A row with slots includes the step's copies, and there are no tensors to copy.
-            caches = {
-                name: full_cache(s, block, plan.pool, **limits, copies=not suffix)
-                for name, s in self._subjects.items()
-                if block in plan.sizes_for(s)
-            }
-            able = {n: c for n, c in caches.items() if not suffix or isinstance(c, TimedWithSlots)}
-            for length in plan.prompts:
-                yield from self._prompt_rounds(able, block, length, suffix)
-            for batch in plan.batches:
-                yield from self._decode_rounds(able, block, batch, suffix)
+        return {n: c for n, c in caches.items() if not with_slots or isinstance(c, TimedWithSlots)}
+
+    def _request_rounds(
+        self, caches: Mapping[str, Timed], block: int, length: int, batch: int
+    ) -> Iterator[None]:
+        """The prompts differ in length, so that they do not all begin a new block in one step."""
+        for _ in range(self._plan.rounds):
+            prompts = [random_tokens(self._random, length + n % block) for n in range(batch)]
+            requests = [serving.Request(prompt, self._plan.reply_tokens) for prompt in prompts]
+            calls = list(serving.continuous_batching(requests, batch, self._random))
+            for name, cache in caches.items():
+                series = Series(name, "request", length, block, batch)
+                self._sample(series, cache, serving.make_calls, serving.bound_to(cache, calls))
+                self._share_out(series, samples=1, requests=batch)
+            yield
+
+    def _serve_trace(self, caches: Mapping[str, Timed], block: int) -> None:
+        """The last token that a request samples is never computed."""
+        trace = self._plan.trace
+        requests = (
+            serving.Request(turn.prompt.tokens(), max(0, turn.output - 1)) for turn in trace
+        )
+        calls = serving.continuous_batching(requests, TRACE_BATCH, self._random)
+        length = sum(turn.prompt.length for turn in trace) // len(trace)
+        all_series = [Series(name, "trace", length, block, TRACE_BATCH) for name in caches]
+        while turn := list(islice(calls, _CALLS_PER_TURN)):
+            for series, cache in zip(all_series, caches.values(), strict=True):
+                reused = self._sample(
+                    series, cache, serving.make_calls, serving.bound_to(cache, turn)
+                )
+                self.hits[series] = self.hits.get(series, 0) + reused
+        for series in all_series:
+            self._share_out(series, samples=len(self.samples[series]), requests=len(trace))
+
+    def _share_out(self, series: Series, samples: int, requests: int) -> None:
+        """Replace the last samples by one: their sum, for each of the requests that they cover."""
+        for times in self.samples, self.without_stand_in:
+            if series in times:
+                times[series][-samples:] = [sum(times[series][-samples:]) / requests]
 
     def _prompt_rounds(
         self, caches: Mapping[str, Timed], block: int, length: int, suffix: str
@@ -155,7 +175,7 @@ class Stopwatch:
             for cache in caches.values():
                 guarded("prefill", getattr(cache, f"prefill{suffix}"), request, prompt.copy())
         for _ in range(self._plan.rounds):
-            steps = [random_tokens(self._random, len(names)) for _ in range(_STEPS_PER_TURN)]
+            steps = [random_tokens(self._random, len(names)) for _ in range(STEPS_PER_TURN)]
             for name, cache in caches.items():
                 series = Series(name, f"decode{suffix}", DECODE_TOKENS, block, batch)
                 decode = getattr(cache, series.operation)

@@ -1,0 +1,96 @@
+"""A batch that decodes step after step, with no request coming or going."""
+
+from array import array
+from typing import NamedTuple
+
+import numpy as np
+
+from kvref.fast_path.granted import Granted, StepArrays
+from kvref.fast_path.rows import Ints, Rows
+from kvref.group import Group
+from kvref.keys import TokenArray
+from kvref.pages import PhysicalBlocks
+
+
+class _Foreseen(NamedTuple):
+    """The slots and tables of a step, provided that no row begins a block in it."""
+
+    step: int
+    slots: Ints
+    tables: PhysicalBlocks
+
+
+class DecodeBatch:
+    """Remembers that a step has granted one token to each of some rows, all on the fast path.
+
+    The next step of the same rows then needs no checks, and most of its arrays are the last ones
+    plus 1. The rows are out of date until `write_back`, and the batch ends as soon as anything else
+    changes one of them.
+    """
+
+    def __init__(self, all_rows: Rows, granted: Granted, tokens_per_block: int) -> None:
+        self._all_rows = all_rows
+        self._tokens_per_block = tokens_per_block
+        self._rows = rows = granted.rows
+        self._key = rows.dtype, rows.tobytes()
+        self.last = granted
+        """The step that was reserved last."""
+        self.computed: Ints | None = None
+        """The `stops` of the step that was reported last, if it is one of this batch."""
+        self._sampled = array("I")
+        """The tokens that have not been written back, step after step."""
+        self._steps = 0
+        self._most_steps = int((all_rows.end[rows] - granted.stops).min())
+        self._steps_to_a_block = -granted.stops % tokens_per_block
+        """For each row, after how many steps it first begins a block."""
+        self._steps_with_new_blocks = set(self._steps_to_a_block.tolist())
+        self._foreseen: dict[int, _Foreseen] = {}
+        """By group, for those that have a slot for each token."""
+
+    def has_rows(self, rows: Ints) -> bool:
+        return (
+            type(rows) is np.ndarray
+            and rows.ndim == 1
+            and (rows.dtype, rows.tobytes()) == self._key
+        )
+
+    def step(self, sampled: TokenArray) -> Granted | None:
+        """Append a token to each row and grant it, or change nothing and return `None`."""
+        if self._steps == self._most_steps or len(sampled) != len(self._rows):
+            return None
+        starts = self.last.stops
+        phase = self._steps % self._tokens_per_block
+        if phase in self._steps_with_new_blocks:
+            beginning = (self._steps_to_a_block == phase).nonzero()[0]
+            if len(beginning) > self._all_rows.room():
+                return None
+            blocks = starts[beginning] // self._tokens_per_block
+            self._all_rows.add_blocks(self._rows[beginning], blocks)
+            self._foreseen.clear()
+        self._steps += 1
+        self.last = self.last.next_step()
+        self._sampled += sampled
+        return self.last
+
+    def write_back(self) -> None:
+        """Bring the rows up to date."""
+        if self._sampled:
+            tokens = np.array(self._sampled).reshape(-1, len(self._rows))
+            self._all_rows.append_and_reserve(self._rows, tokens)
+            del self._sampled[:]
+        if self.computed is not None:
+            self._all_rows.history[self._rows] = self.computed
+
+    def arrays(self, group: Group) -> StepArrays:
+        """For the step that was reserved last."""
+        granted, foreseen = self.last, self._foreseen.get(group.index)
+        if foreseen and foreseen.step == self._steps:
+            slots, tables = foreseen.slots, foreseen.tables
+            arrays = StepArrays(self._rows, granted.starts, granted.stops, slots, tables)
+        else:
+            arrays = granted.arrays(group, {})
+        if group.slots_per_page == self._tokens_per_block:
+            self._foreseen[group.index] = _Foreseen(
+                self._steps + 1, arrays.slots + 1, arrays.tables
+            )
+        return arrays
