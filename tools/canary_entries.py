@@ -51,7 +51,7 @@ def trial(length: int, source: str, draw: random.Random) -> tuple[bool, bool]:
         other[_DIFFERING_TOKENS:] = prompt[_DIFFERING_TOKENS:]
     position = draw.randrange(_DIFFERING_TOKENS, length - 1)
     model = prefilled(prompt)
-    model.pools[0][position] = prefilled(other).pools[0][position]
+    model.memory.pools[0][position] = prefilled(other).memory.pools[0][position]
     wrong = wrong_tokens_of_a_sweep(model, prompt)
     return bool(wrong), bool(wrong) and wrong[0].suspects == {"full": [position]}
 

@@ -9,11 +9,11 @@ import os
 import subprocess
 import sys
 import time
+from importlib import metadata
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 ROOT = Path(__file__).resolve().parents[1]
-CARRIED = "jinja2 numpy psutil pydantic pytest pyyaml rich ruamel.yaml typer"
 TARGET = "--python-version=3.12 --platform=manylinux_2_28_x86_64 --platform=manylinux2014_x86_64"
 TESTS = [f"tests/reference/test_{name}.py" for name in ("copy_order", "flex_attention", "tensors")]
 
@@ -25,7 +25,14 @@ def checks(device: str, workers: int, more: list[str]) -> dict[str, list[str]]:
         "bandwidth": ["tools/bandwidth.py", f"--device={device}", *tiny],
         "tests": ["-m", "pytest", "-q", *TESTS],
         "suite": ["-m", "kvconform", "run", f"--device={device}", f"-n{workers}", *more],
+        "canary": ["tools/canary_on_device.py", device, *more],
     }
+
+
+def carried_packages() -> list[str]:
+    """What the project requires, except for torch."""
+    required = metadata.requires("kvconform") or []
+    return [line for line in required if "extra ==" not in line and not line.startswith("torch")]
 
 
 def main() -> int:
@@ -42,7 +49,7 @@ def main() -> int:
         if not arguments.wheels:
             parser.error("--pack needs --wheels")
         download = [*pip, "download", "--only-binary=:all:", f"--dest={arguments.wheels}"]
-        return subprocess.call([*download, *TARGET.split(), *CARRIED.split()])
+        return subprocess.call([*download, *TARGET.split(), *carried_packages()])
 
     with TemporaryDirectory() as site:
         if arguments.wheels:

@@ -1,8 +1,10 @@
 """The canary's forward pass in integers, with its entries in the slots that a manager names."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvconform.canary.families import WINDOW, Family
 from kvconform.canary.tables import (
@@ -15,7 +17,7 @@ from kvconform.canary.tables import (
     value_table,
 )
 from kvconform.canary.vocabulary import MODES, mode_of
-from kvconform.protocol import Copy, Layer, Manager
+from kvconform.protocol import Copy, Layer, Layout, Manager
 
 LAYERS = {
     "full": Layer("full"),
@@ -23,19 +25,44 @@ LAYERS = {
     "convolution": Layer("recurrent"),
 }
 _STATE = 2
-"""A convolution's state is the values of this many tokens. An attention entry is one number."""
+"""A convolution's state is the values of this many tokens. An attention entry is one number.
+
+Either fits in the 64 bits of a slot.
+"""
+
+
+class ListedMemory:
+    """Holds the entries for a manager that has no tensors, and makes the copies that it lists."""
+
+    def __init__(self, layout: Layout, layers: int) -> None:
+        self.pools = [
+            np.zeros(((pool.pages + pool.reserved) * pool.slots_per_page, layers), np.uint64)
+            for pool in layout.pools
+        ]
+        self._by_layer = {
+            layer: self.pools[group.pool][:, layer]
+            for group in layout.groups
+            for layer in group.layers
+        }
+
+    def read(self, layer: int, plane: int, slots: Integers) -> NDArray[np.uint64]:
+        return self._by_layer[layer][slots]
+
+    def write(self, layer: int, plane: int, slots: Integers, bits: NDArray[np.uint64]) -> None:
+        self._by_layer[layer][slots] = bits
+
+    def copy(self, copy: Copy) -> None:
+        source = self.pools[copy.pool][copy.source :][: copy.count]
+        target = self.pools[copy.pool if copy.target_pool is None else copy.target_pool]
+        target[copy.target :][: copy.count] = 0 if copy.source is None else source
 
 
 class PagedCanary:
-    def __init__(self, family: Family, manager: Manager) -> None:
+    def __init__(self, family: Family, manager: Manager, *, has_tensors: bool = False) -> None:
         self._family, self._manager = family, manager
         layout, layers = manager.layout(), range(len(family.layers))
-        self.pools = [
-            np.zeros(((p.pages + p.reserved) * p.slots_per_page, len(layers), _STATE, _STATE), int)
-            for p in layout.pools
-        ]
+        self.memory: Any = manager if has_tensors else ListedMemory(layout, len(layers))
         self._groups = {n: index for index, group in enumerate(layout.groups) for n in group.layers}
-        self._entries = {n: self.pools[layout.groups[self._groups[n]].pool][:, n] for n in layers}
         self._distances = [np.array([family.distances(n, mode) for mode in MODES]) for n in layers]
         self._tables = [
             np.array([value_table(n, kv_head_of(n, read)) for read in range(READS)]) for n in layers
@@ -43,9 +70,7 @@ class PagedCanary:
 
     def copy(self, copies: Sequence[Copy]) -> None:
         for copy in copies:
-            source = self.pools[copy.pool][copy.source :][: copy.count]
-            target = self.pools[copy.pool if copy.target_pool is None else copy.target_pool]
-            target[copy.target :][: copy.count] = 0 if copy.source is None else source
+            self.memory.copy(copy)
 
     def forward(self, request: str, tokens: Sequence[int], span: range, adapter: int) -> int:
         """Computes these positions, and returns the payload of the token after the last."""
@@ -66,20 +91,21 @@ class PagedCanary:
     ) -> Integers:
         first = max(0, span.start + 1 - WINDOW) if self._family.layers[layer] == "window" else 0
         slots = self._slots(request, layer, first, span.stop)
-        entries = self._entries[layer][:, 0, 0]
-        entries[slots[span.start - first :]] = numbers
+        self.memory.write(layer, 0, slots[span.start - first :], numbers.astype(np.uint64))
         positions = np.arange(span.start, span.stop)[:, None] - self._distances[layer][modes]
-        found = entries[slots[positions.clip(min=0) - first]]
+        wanted = slots[positions.clip(min=0) - first]
+        found = self.memory.read(layer, 0, wanted.ravel()).reshape(wanted.shape).astype(int)
         values: Integers = self._tables[layer][np.arange(READS), found]
         return values
 
     def _convolve(self, request: str, layer: int, span: range, numbers: Integers) -> Integers:
-        states = self._entries[layer]
         before = np.zeros((_STATE, _STATE), int)
         if span.start:
-            before = states[self._slots(request, layer, span.start - 1, span.start)[0]]
+            slot = self._slots(request, layer, span.start - 1, span.start)
+            before = self.memory.read(layer, 0, slot).view(np.int16).reshape(_STATE, _STATE)
         values = np.concatenate([before, self._tables[layer][:_STATE, numbers].T])
-        states[self._slots(request, layer, span.stop - 1, span.stop)[0]] = values[-_STATE:]
+        state = values[-_STATE:].astype(np.int16).ravel().view(np.uint64)
+        self.memory.write(layer, 0, self._slots(request, layer, span.stop - 1, span.stop), state)
         return np.stack([values[1:-1, 0], values[:-2, 1]], axis=1)
 
     def _slots(self, request: str, layer: int, start: int, stop: int) -> Integers:

@@ -139,14 +139,22 @@ def _usage(jobs: list[Job], prompt_tokens: int) -> dict[str, Any]:
 
 @contextmanager
 def serving(
-    implementation: Implementation, family: Family, cache: Mapping[str, Any], port: int = 0
+    implementation: Implementation,
+    family: Family,
+    cache: Mapping[str, Any],
+    port: int = 0,
+    device: str | None = None,
 ) -> Iterator[str]:
-    """Yields the server's address. `cache` has changes to its `kv_cache_config`."""
+    """Yields the server's address. `cache` has changes to its `kv_cache_config`.
+
+    With a `device`, the entries lie there, in the manager's own tensors.
+    """
     llm_args = {"max_seq_len": CONTEXT, "kv_cache_config": {**CACHE, **cache}}
     layers = [LAYERS[kind] for kind in family.layers]
-    manager = implementation.create(Setup(llm_args, layers, {"memory": "listed"}))
+    options = {} if device else {"memory": "listed"}
+    manager = implementation.create(Setup(llm_args, layers, options, device))
     with Server(("127.0.0.1", port), Handler) as server:
-        server.engine = Engine(manager, PagedCanary(family, manager))
+        server.engine = Engine(manager, PagedCanary(family, manager, has_tensors=bool(device)))
         Thread(target=server.engine.run, daemon=True).start()
         Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         try:
@@ -162,9 +170,10 @@ def main() -> None:
     parser.add_argument("--family", default="llama", choices=SERVED)
     parser.add_argument("--cache", default="{}", type=json.loads, help="kv_cache_config, as JSON")
     parser.add_argument("--port", default=8080, type=int)
+    parser.add_argument("--device", help="such as cuda: keep the entries in the manager's tensors")
     given = parser.parse_args()
     implementation, family = load_implementation(given.impl), FAMILIES[given.family]
-    with serving(implementation, family, given.cache, given.port) as address:
+    with serving(implementation, family, given.cache, given.port, given.device) as address:
         print(f"Serving at {address}", flush=True)
         with suppress(KeyboardInterrupt):
             Event().wait()

@@ -27,7 +27,7 @@ def test_a_reply_finds_and_names_any_one_wrong_entry(layer):
     prompt = prompt_of(75, random.Random(0))
     for position in range(1, len(prompt) - 1):
         model = prefilled(prompt)
-        model.pools[0][position, layer] ^= 1 + position % 31
+        model.memory.pools[0][position, layer] ^= np.uint64(1 + position % 31)
         first, *_ = wrong_tokens_of_a_sweep(model, prompt)
         assert first.suspects == {"full": [position]}
 
@@ -51,7 +51,7 @@ def test_one_other_token_changes_every_later_entry_of_the_last_layer(length, edi
     other[edited] ^= 1
     assert FIRST_NUMBERS[other[edited]] != FIRST_NUMBERS[prompt[edited]]
     ours, theirs = (
-        prefilled(tokens).pools[0][: length - 1, -1, 0, 0] for tokens in (prompt, other)
+        prefilled(tokens).memory.pools[0][: length - 1, -1] for tokens in (prompt, other)
     )
     assert (ours[:edited] == theirs[:edited]).all()
     assert (ours[edited:] != theirs[edited:]).all()

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from kvconform import __version__
 from kvconform.adapters import check_options
 from kvconform.adapters.connectors import ConnectorOptions
 from kvconform.adapters.kvref import hosting, ranks, trtllm
+from kvconform.adapters.kvref.batching import made_for_device
 from kvconform.adapters.kvref.manager import Manager, owns_tensors
 from kvconform.adapters.kvref.timed import TimedCache
 from kvconform.protocol import Capability, Declaration, DeviceError, Parsed, Setup
@@ -58,7 +60,9 @@ class Implementation:
         if setup.device:
             _require_device(setup)
         if "connector" in setup.options:
-            return hosting.Host(replace(setup, options={}), ConnectorOptions.take(setup.options)[0])
+            options, _ = ConnectorOptions.take(setup.options)
+            host = partial(hosting.Host, options=options)
+            return made_for_device(host, replace(setup, options={}))
         return ranks.create(Manager, setup)
 
     def create_timed(self, setup: Setup) -> TimedCache:

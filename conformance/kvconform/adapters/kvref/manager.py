@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,9 @@ from kvref.connectors.folder import folder_config
 from kvref.connectors.link import Ends, Halves
 from kvref.sizing import lower_tiers
 
+if TYPE_CHECKING:
+    import torch
+
 
 def owns_tensors(options: Mapping[str, str]) -> bool:
     if dict(options) not in ({}, {"memory": "tensors"}, {"memory": "listed"}):
@@ -29,10 +33,9 @@ def _store(folder: Path, setup: protocol.Setup) -> dict[str, str]:
     return folder_config(folder, setup.store_blocks and setup.store_blocks * entries)
 
 
-def _fingerprints(bits: Any, plane: int, slots: NDArray[np.int64]) -> NDArray[np.uint64]:
+def _fingerprints(bits: NDArray[Any], plane: int, slots: NDArray[np.int64]) -> NDArray[np.uint64]:
     pages, offsets = np.divmod(slots, bits.shape[2])
-    words = bits[pages, plane, offsets]
-    return np.asarray(words if isinstance(words, np.ndarray) else words.cpu()).view(np.uint64)[:, 0]
+    return bits[pages, plane, offsets].view(np.uint64)[:, 0]
 
 
 class Manager:
@@ -74,7 +77,8 @@ class Manager:
         )
         self._tiers: list[Any] = ["device", *lower_tiers(self.backend.llm_args.kv_cache_config)]
         self._heads = values.heads_in_a_slot(setup)
-        self._bits = [self._view(i) for i in range(len(layers))] if self._owns_tensors else []
+        self._cached_page = cache(self._describe_page)
+        """The suite asks for the list after every call, and most of it stays the same."""
 
     def own_connector(self, setup: protocol.Setup) -> Halves | None:
         """One to use in place of the folder connector."""
@@ -173,15 +177,11 @@ class Manager:
         return self.backend.probe_prefix_match_length(tokens, scope.lora_id, scope.salt)
 
     def cached_pages(self) -> list[protocol.CachedPage]:
-        pages = []
-        for group in self.backend.groups:
-            for physical, tokens in self.backend.cached_pages(group.index):
-                pool, slot = self._place(group.index, physical)
-                # A state has one slot, and a compressed layer one for each whole run of tokens.
-                count = tokens * group.slots_per_page // group.tokens_per_block
-                count = 1 if group.kind.is_recurrent else count
-                pages.append(protocol.CachedPage(group.index, slot, count, pool))
-        return pages
+        return [
+            self._cached_page(group, *page)
+            for group in range(len(self.backend.groups))
+            for page in self.backend.cached_pages(group)
+        ]
 
     def revert(self, granted: Mapping[str, range]) -> None:
         self.backend.revert(kvref.Step(granted))
@@ -244,21 +244,38 @@ class Manager:
     ) -> None:
         bits = self._bits[layer]
         pages, offsets = np.divmod(slots, bits.shape[2])
-        signed = fingerprints.view(f"i{8 // self._heads}").reshape(-1, self._heads)
-        bits[pages, plane, offsets] = (
-            signed if isinstance(bits, np.ndarray) else bits.new_tensor(signed)
-        )
+        bits[pages, plane, offsets] = fingerprints.view(bits.dtype).reshape(-1, self._heads)
 
     def read(self, layer: int, plane: int, slots: NDArray[np.int64]) -> NDArray[np.uint64]:
         return _fingerprints(self._bits[layer], plane, slots)
 
     def read_tier(self, pool: int, layer: int, slots: NDArray[np.int64]) -> NDArray[np.uint64]:
         self.backend.storage.streams.host_waits_for_copies()
-        return _fingerprints(self._view(layer, pool // len(self.backend.groups)), 0, slots)
+        tier = pool // len(self.backend.groups)
+        return _fingerprints(self.words(layer, tier).numpy(), 0, slots)
+
+    def words(self, layer: int, tier: int = 0) -> "torch.Tensor":
+        """The layer's tensor by page, plane and slot, with one integer for each head."""
+        import torch
+
+        word = torch.int64 if self._heads == 1 else torch.int32
+        return self.backend.storage.kv(layer, tier).view(word)[..., : self._heads, 0]
+
+    @cached_property
+    def _bits(self) -> list[NDArray[Any]]:
+        """On the CPU. `Batching` reads and writes those on another device."""
+        return [self.words(layer).numpy() for layer in range(len(self.setup.layers))]
 
     def _gather_from_replicas(self, own: object) -> Sequence[object]:
         """The replicas that the suite plays differ from this one only in when transfers end."""
         return self.gather_ends(own) if isinstance(own, Ends) else [own] * self.setup.replicas
+
+    def _describe_page(self, index: int, physical: int, tokens: int) -> protocol.CachedPage:
+        group = self.backend.groups[index]
+        pool, slot = self._place(index, physical)
+        # A state has one slot, and a compressed layer one for each whole run of tokens.
+        count = tokens * group.slots_per_page // group.tokens_per_block
+        return protocol.CachedPage(index, slot, 1 if group.kind.is_recurrent else count, pool)
 
     def _listed(self, group: int, source_block: int, target_block: int) -> protocol.Copy:
         pool, source = self._place(group, source_block)
@@ -273,11 +290,3 @@ class Manager:
         level = next(level for level, tier in enumerate(tiers) if physical in tier.physical)
         page = physical - tiers[level].physical.start
         return level * len(groups) + group, page * groups[group].slots_per_page
-
-    def _view(self, layer: int, tier: int = 0) -> Any:
-        """The layer's tensor as one word for each head. On the CPU, NumPy indexes it faster."""
-        import torch
-
-        word = torch.int64 if self._heads == 1 else torch.int32
-        bits = self.backend.storage.kv(layer, tier).view(word)[..., : self._heads, 0]
-        return bits if bits.is_cuda else bits.numpy()

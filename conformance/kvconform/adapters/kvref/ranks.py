@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kvconform.adapters.kvref.batching import made_for_device
 from kvconform.protocol import Setup
 from kvref.ranks import Allgather
 
@@ -112,6 +113,7 @@ class Ranks:
 
 def create(make: Callable[[Setup], Any], setup: Setup) -> Any:
     """With the scripted connector there is one copy, as the suite has one script."""
+    make = partial(made_for_device, make)
     if len(setup.rank_bytes) > 1:
         setup = replace(setup, ranks=len(setup.rank_bytes))
     return Ranks(make, setup) if setup.ranks > 1 and not setup.connector else make(setup)
