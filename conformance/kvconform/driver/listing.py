@@ -1,7 +1,8 @@
 """Reads the fingerprints in the pages that a manager lists as cached."""
 
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Sequence
+from itertools import repeat
 
 import numpy as np
 
@@ -17,10 +18,10 @@ def fingerprints_in(
     pages: Sequence[CachedPage],
     backend: Backend,
     memory: SuiteMemory | BackendMemory,
-    unwritten: Container[tuple[int, int]],
+    unwritten: Collection[tuple[int, int]],
 ) -> Listed:
     """The pages that are `unwritten`, by pool and number, are left out."""
-    groups = backend.layout.groups
+    groups, pools = backend.layout.groups, backend.layout.pools
     slots: dict[tuple[int, int], list[int]] = defaultdict(list)
     for page in pages:
         if page.group >= len(groups):
@@ -28,7 +29,7 @@ def fingerprints_in(
         pool = page.pool
         if pool >= len(backend.slot_counts) or page.slot + page.count > backend.slot_counts[pool]:
             raise malformed("cached_pages", "pages that lie within their pools", page)
-        if (pool, page.slot // backend.layout.pools[pool].slots_per_page) not in unwritten:
+        if not unwritten or (pool, page.slot // pools[pool].slots_per_page) not in unwritten:
             slots[page.group, pool] += range(page.slot, page.slot + page.count)
 
     listed: list[dict[int, tuple[int, int]]] = [{} for _ in groups]
@@ -36,6 +37,6 @@ def fingerprints_in(
         if in_pool:
             bits = memory.read_pool(group, pool, np.array(in_pool, np.int64))
             values = (bits ^ plane_mask(*memory.planes[group][0])).tolist()
-            places = [(pool, slot) for slot in in_pool]
+            places = zip(repeat(pool), in_pool)
             listed[group].update(zip(values, places, strict=True))
     return listed

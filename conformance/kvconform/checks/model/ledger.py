@@ -36,6 +36,8 @@ class Block:
     index: int = -1
     children: dict[int, dict[tuple[int, ...], Block]] = field(default_factory=dict)
     """By their first key, and then by all their keys."""
+    pages: tuple[Page, ...] = ()
+    """One for each group."""
 
     def children_with_prefix(self, keys: Sequence[int]) -> list[Block]:
         alike = self.children.get(keys[0], {}).values()
@@ -94,13 +96,14 @@ class Ledger:
             piece = tuple(keys[start : start + self._block])
             alike = parent.children.setdefault(piece[0], {})
             if piece not in alike:
-                alike[piece] = Block(piece, parent, len(blocks))
+                alike[piece] = block = Block(piece, parent, len(blocks))
+                block.pages = tuple(Page(block, group) for group in range(len(self.rules)))
             parent = alike[piece]
             blocks.append(parent)
         return blocks
 
     def pages(self, blocks: Iterable[Block]) -> list[Page]:
-        return [Page(block, group) for block in blocks for group in range(len(self.rules))]
+        return [page for block in blocks for page in block.pages]
 
     def is_required(self, page: Page) -> bool:
         return page in self.must_hit and not (page in self.excused or page in self.maybe_evicted)
@@ -161,21 +164,21 @@ class Ledger:
             piece = tuple(keys[start : start + self._block])
             for child in parent.children.get(piece[0], {}).values():
                 shared = len(piece) if child.keys == piece else common_length(child.keys, piece)
-                for group, rule in enumerate(self.rules):
-                    page = Page(child, group)
+                for page, rule in zip(child.pages, self.rules, strict=True):
                     if page not in self.may_hit:
                         continue
-                    cells = slice(start, start + shared)
+                    first, stop = start, start + shared
                     if rule.is_state:  # It serves only a lookup that matches all of its keys.
                         if shared < len(child.keys):
                             continue
-                        cells = slice(cells.stop - 1, cells.stop)
-                    present[COMMITTED, group, cells] = True
-                    if page in self.must_hit:
-                        present[EXPECTED, group, cells] = True
-                    if self.is_required(page):
-                        present[REQUIRED, group, cells] = True
+                        first = stop - 1
+                    present[: self._firmness(page) + 1, page.group, first:stop] = True
         return present
+
+    def _firmness(self, page: Page) -> int:
+        if page not in self.must_hit:
+            return COMMITTED
+        return REQUIRED if self.is_required(page) else EXPECTED
 
     def resumable(self, present: Mask) -> Mask:
         """Given a `presence`, the lengths at which no group lacks a position that it would read.
@@ -203,6 +206,8 @@ class Ledger:
         block that lacks any page.
         """
         found, seen = set(pages), set()
+        if not found:
+            return found
         cut: list[Block] = []
         if not any(rule.is_state for rule in self.rules):
             # A block's page also serves the partial blocks with which it begins.
