@@ -35,7 +35,7 @@ def _store(folder: Path, setup: protocol.Setup) -> dict[str, str]:
 
 def _fingerprints(bits: NDArray[Any], plane: int, slots: NDArray[np.int64]) -> NDArray[np.uint64]:
     pages, offsets = np.divmod(slots, bits.shape[2])
-    return bits[pages, plane, offsets].view(np.uint64)[:, 0]
+    return np.asarray(bits[pages, plane, offsets].view(np.uint64)[:, 0])
 
 
 class Manager:
