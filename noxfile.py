@@ -1,15 +1,12 @@
 """The project's tasks. `nox --list` names them, and docs/running.md describes them."""
 
 import contextlib
-import hashlib
-import json
 import os
 import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
@@ -18,16 +15,16 @@ from typing import Any
 import nox
 from nox.command import CommandFailed
 
+# nox does not put this file's folder on the path.
+sys.path.append(str(Path(__file__).resolve().parent / "tools"))
+from environments import ROOT, Environment, project_environment
+
 # nox's own environments are made from the interpreter that runs nox. Ours have to match the
 # caller's, which differs when nox was installed as a tool, and sessions share them.
 nox.options.default_venv_backend = "none"
 nox.options.sessions = ["lint", "tests", "conformance"]
 
-ROOT = Path(__file__).resolve().parent
 NO_VERDICT = 2
-
-TORCH = "torch==2.13.0"
-TORCH_CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 
 
 @dataclass(frozen=True)
@@ -318,7 +315,7 @@ def models(session: nox.Session) -> None:
     session.run(environment.python, "examples/chat/chat.py")
 
 
-def backend_environment(session: nox.Session, *names: str) -> "Environment":
+def backend_environment(session: nox.Session, *names: str) -> Environment:
     environment = Environment(session, "-".join(names), sys.executable, linked=[])
     for engine in (ENGINES[name] for name in names):
         environment.install("-e", str(ROOT), *engine.dependencies.split())
@@ -338,94 +335,3 @@ def server_environment(session: nox.Session, name: str) -> tuple[Path, dict[str,
         release = environment.install_apart(f"{engine.package}=={server['version']}")
         variables["PYTHONPATH"] = str(release)
     return environment.python.parent, variables
-
-
-def project_environment(session: nox.Session, extra: str | None = None) -> "Environment":
-    """The project, editable, on top of the packages of whoever called nox."""
-    caller = caller_python()
-    folders = ask(
-        caller,
-        "site.getsitepackages() + ([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])",
-    )
-    name = "project-" + digest(*folders)
-    environment = Environment(session, name, caller, linked=[Path(folder) for folder in folders])
-    environment.install("-e", f"{ROOT}[{extra}]" if extra else str(ROOT))
-    return environment
-
-
-def caller_python() -> str:
-    """The interpreter of the active environment, or else the one that runs nox."""
-    active = os.environ.get("VIRTUAL_ENV")
-    if active is None and os.environ.get("CONDA_DEFAULT_ENV", "base") != "base":
-        active = os.environ.get("CONDA_PREFIX")
-    if active and (python := Path(active, "bin", "python")).exists():
-        return str(python)
-    return sys.executable
-
-
-class Environment:
-    """A venv under `.nox/` that has torch. It is kept until what it was made from changes."""
-
-    def __init__(self, session: nox.Session, name: str, base: str, linked: Sequence[Path]) -> None:
-        self._session = session
-        self._folder = ROOT / ".nox" / name
-        self.python = self._folder / "bin" / "python"
-
-        # What pip leaves out depends on what the linked folders hold.
-        packages = sorted(str(info) for folder in linked for info in folder.glob("*.dist-info"))
-        ready = self._stamp("made", os.path.realpath(base), str(ROOT), TORCH, *packages)
-        if not (ready.exists() and self.python.exists()):
-            session.run(base, "-m", "venv", "--clear", str(self._folder))
-            self._link(linked)
-            self._ensure_torch()
-            ready.touch()
-
-    def install(self, *arguments: str) -> None:
-        done = self._stamp("installed", (ROOT / "pyproject.toml").read_text("utf-8"), *arguments)
-        if not done.exists():
-            self._pip_install(*arguments)
-            done.touch()
-
-    def install_apart(self, *packages: str) -> Path:
-        """Without their dependencies, in a folder to put ahead of the others on `PYTHONPATH`."""
-        folder = self._folder / "apart" / digest(*packages)
-        self.install("--no-deps", "--upgrade", f"--target={folder}", *packages)
-        return folder
-
-    def _stamp(self, kind: str, *inputs: str) -> Path:
-        return self._folder / f".{kind}-{digest(*inputs)}"
-
-    def _link(self, folders: Sequence[Path]) -> None:
-        # `addsitedir` also follows the caller's own .pth files, and so their editable installs.
-        # Files are read in the order of their names, which keeps this checkout in front.
-        lines = [f"import site; site.addsitedir({str(folder)!a})\n" for folder in folders]
-        own = Path(ask(self.python, "site.getsitepackages()")[0])
-        (own / "zz-caller.pth").write_text("".join(lines))
-
-    def _ensure_torch(self) -> None:
-        """Install torch before anything asks for it: on Linux, PyPI's is gigabytes of CUDA."""
-        if ask(self.python, "[spec.name for spec in [util.find_spec('torch')] if spec]"):
-            return
-        if sys.platform == "linux":
-            for source in ([], ["--index-url", TORCH_CPU_INDEX]):
-                command = [self.python, "-m", "pip", "install", "--no-deps", *source]
-                self._session.log(f"Looking for {TORCH}+cpu {shlex.join(source)}")
-                found = subprocess.run([*command, f"{TORCH}+cpu"], capture_output=True, check=False)
-                if found.returncode == 0:
-                    return
-            self._session.warn("No CPU build of torch is in reach. The default one may be large.")
-        self._pip_install(TORCH)
-
-    def _pip_install(self, *arguments: str) -> None:
-        self._session.run(self.python, "-m", "pip", "install", *arguments, silent=True)
-
-
-def ask(python: str | Path, expression: str) -> list[str]:
-    """The value of an expression in another interpreter."""
-    program = f"import json, site; from importlib import util; print(json.dumps({expression}))"
-    answer = subprocess.run([python, "-c", program], stdout=subprocess.PIPE, text=True, check=True)
-    return list(json.loads(answer.stdout.splitlines()[-1]))
-
-
-def digest(*parts: str) -> str:
-    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:10]
