@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+import capabilities_page
 import connector_table
 import covering
 import results_page
@@ -64,6 +65,7 @@ GENERATED: dict[str, Callable[[], str]] = {
     MANIFEST: lambda: config.manifest().text(),
     "golden/conditions.json": covering.text,
     "golden/quick.json": as_json(quick_cases),
+    "docs/capabilities.md": capabilities_page.page,
     "docs/config.md": config_page,
     "README.md": with_table("README.md", results_page.summary),
     "docs/results.md": results_page.page,

@@ -12,7 +12,7 @@ Tables = Sequence[Sequence[int]]
 
 @dataclass(frozen=True)
 class TableUpdate:
-    """From `first_block` on, the request's table in this group is now `pages`."""
+    """A change to a request's block table in one group: from `first_block` on, it is `pages`."""
 
     request: str
     group: int
@@ -22,38 +22,46 @@ class TableUpdate:
 
 @dataclass(frozen=True)
 class Finished:
-    """The transfers that have ended since the connector was last asked."""
+    """The ids of the requests whose transfers have ended since `get_finished` was last called."""
 
     saved: Collection[str] = ()
     loaded: Collection[str] = ()
     failed: Mapping[str, Collection[int]] = field(default_factory=dict)
-    """Each request whose load has failed, with the pages that hold garbage."""
+    """Each request whose load has failed, with the pages of its first group that hold garbage."""
 
 
 class Connector(Protocol):
-    """An adapter passes on each call that its backend makes to a connector."""
+    """The suite's connector. The adapter calls these methods when its backend calls a connector.
+
+    `tables` has, for each group, the page of each block of the request, or -1 where it has none.
+    """
 
     def register_kv_caches(self, tokens_per_block: int) -> None:
-        """At start-up, with the block size that the backend tells its connectors."""
+        """Call it at start-up, with the block size that the backend tells its connectors."""
 
     def get_num_new_matched_tokens(self, request: Request, num_computed: int) -> tuple[int, bool]:
-        """How many tokens past the local hit the connector loads, and whether asynchronously."""
+        """Call it after the local lookup, with a `Request` built from what the backend passes.
+
+        It returns how many tokens after the local hit the connector offers to load, and whether
+        that load is asynchronous.
+        """
 
     def update_state_after_alloc(self, request: str, tables: Tables) -> None:
-        """Once the request has pages for the tokens to load. They replace any earlier table."""
+        """Call it once the request has pages for the load. These tables replace earlier ones."""
 
     def build_connector_meta(self, updates: Sequence[TableUpdate]) -> None:
-        """In every `reserve`, with what the backend tells its connector about changed tables."""
+        """Call it in every `reserve`, with the table changes that the backend tells connectors."""
 
     def request_finished(self, request: str, tables: Tables) -> bool:
-        """When a request ends. True asks the manager to keep its pages for a save."""
+        """Call it when a request ends. If it returns True, keep the pages until the save ends."""
 
     def get_finished(self, rank: int = 0) -> Finished:
-        """In every `computed`, even of an empty step: for each of `Setup.replicas`, in order."""
+        """Call it in every `computed`, even of an empty step, for each of `Setup.replicas` in
+        order."""
 
     def cancel(self, request: str) -> None:
-        """Under `Setup.transfer_timeout`: the manager gives up the request's offer or transfer.
+        """With `clock`: call it when the manager gives up a request's overdue offer or transfer.
 
-        Nothing more is read or written for it, and its end is not reported. A live request begins
-        again, as after a failed load.
+        The connector then reads and writes nothing more for the request, and does not report the
+        transfer's end. A live request begins again, as after a failed load.
         """

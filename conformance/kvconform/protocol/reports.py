@@ -9,7 +9,11 @@ from kvconform.protocol.messages import Media, Scope
 
 @dataclass(frozen=True)
 class Stats:
-    """Blocks are counted in each attention group, and summed."""
+    """A manager's counters, as STAT-1 and STAT-3 define them.
+
+    Blocks are counted in each attention group, and summed. The suite reads the three counters of
+    tokens only if `Traits.counters` names them.
+    """
 
     reused_blocks: int = 0
     full_reused_blocks: int = 0
@@ -21,33 +25,37 @@ class Stats:
     snapshot_hits: int = 0
     snapshot_misses: int = 0
     queried_tokens: int = 0
-    """The tokens of each request that has been looked up. Read only if `Traits.counters` has it."""
+    """The tokens of the requests that have been looked up."""
     hit_tokens: int = 0
-    """Those of them that the manager's own cache had. Likewise."""
+    """The queried tokens that the manager's own cache had."""
     new_hit_tokens: int = 0
-    """The same without the requests that it has preempted, which hit their own blocks. Likewise."""
+    """`hit_tokens`, less the hits of requests that the manager had preempted, since those hit their
+    own blocks."""
 
 
 @dataclass(frozen=True)
 class Stored:
-    """A run of blocks has become reusable in a group. The last may be partial."""
+    """An event: consecutive blocks have become reusable in a group. The last may be partial."""
 
     group: int
     parent: Hashable | None
-    """The id of the block before the run, or `None` at the start of a prompt."""
+    """The id of the block before these, or `None` at the start of a prompt."""
     blocks: Sequence[Hashable]
     """An id for each block of `tokens`."""
     tokens: Sequence[Signed]
     scope: Scope = field(default_factory=Scope)
     media: Sequence[Media] = ()
-    """With positions counted from the start of the prompt."""
+    """The media of these blocks, with positions counted from the start of the prompt."""
     has_page: Sequence[Truthy] | None = None
-    """False for each block that is listed only to join up the run. `None` if there is none."""
+    """For each block, False if it has no page and is listed only to link its neighbours. `None`
+    means that every block has a page."""
 
 
 @dataclass(frozen=True)
 class Removed:
+    """An event: these blocks are no longer reusable in a group."""
+
     group: int
     blocks: Sequence[Hashable]
     everything: bool = False
-    """Whether all blocks of all groups have gone, as after a reset."""
+    """True if all blocks of all groups have gone, as after a reset."""

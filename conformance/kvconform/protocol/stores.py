@@ -8,7 +8,7 @@ from kvconform.protocol.bounds import Truthy
 
 
 class Entries(Protocol):
-    """A store's entries, under names that mean nothing to the suite. A Redis client is one."""
+    """A store's entries, as a mapping from any names to bytes. A Redis client fits this type."""
 
     def keys(self) -> Iterable[Any]: ...
 
@@ -20,14 +20,16 @@ class Entries(Protocol):
 
 
 class Transferring(Protocol):
-    def start_step(self) -> Collection[int]:
-        """The oldest reserved step is about to run, so the connector makes its loads.
+    """The methods that a manager adds when the run tests its own connector."""
 
-        Returns the pages of the first group that a failed load has left to this step.
+    def start_step(self) -> Collection[int]:
+        """Let the connector make its loads, as the oldest reserved step is about to run.
+
+        Return the pages of the first group that this step uses and whose load has failed.
         """
 
     def is_transferring(self) -> Truthy:
-        """Whether a lookup, load or save is under way, which further steps will bring to an end."""
+        """Return whether a lookup, load or save is under way that further steps will complete."""
 
     def store_entries(self) -> Path | Entries:
-        """Where the suite can damage entries: `Setup.store`, another folder, or a server."""
+        """Return where the suite can damage entries: `Setup.store`, another folder, or a server."""
