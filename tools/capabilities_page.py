@@ -37,7 +37,7 @@ A setting such as `kv_cache_config.dtype` is a path in `Setup.llm_args`. The cla
 methods to add. They are there for type checkers, and you need not inherit from them.
 
 A *profile* is a set of cases that `--profile` selects and `--require` insists on. A case whose
-capabilities and clauses are in several profiles belongs to the one that comes last in this table."""
+capabilities and clauses are in several profiles belongs to the last of them in this table."""
 
 _TRAITS = """\
 ## Traits
