@@ -67,21 +67,27 @@ def _config(model: str, dtype: str, block: int, budget: int, transfer: Any) -> A
     return config
 
 
-def _groups(block: int, dtype: torch.dtype, *, mamba: bool) -> list[Any]:
-    """One layer of full attention, and with `mamba` a recurrent one whose page is as large."""
+def _groups(block: int, dtype: torch.dtype, *, mamba: bool, window: int) -> list[Any]:
+    """One layer of attention, and with `mamba` a recurrent one whose page is as large."""
     page = {"block_size": block, "num_kv_heads": HEADS, "head_size": HEAD_SIZE, "dtype": dtype}
     state = {"block_size": block, "shapes": ((2 * block * HEADS * HEAD_SIZE,),), "dtypes": (dtype,)}
     if IS_BEFORE_0_35:
-        full = specs.KVCacheGroupSpec(["layers.0"], specs.FullAttentionSpec(**page))
+        spec = specs.FullAttentionSpec(**page)
+        if window:
+            spec = specs.SlidingWindowSpec(**page, sliding_window=window)
+        attention = specs.KVCacheGroupSpec(["layers.0"], spec)
         spec = specs.MambaSpec(**state, mamba_cache_mode="align")
         recurrent = specs.KVCacheGroupSpec(["layers.1"], spec)
     else:
-        layer = managers.FullAttentionManager.layer_config(specs.AttentionSpec(**page))
-        full = specs.KVCacheGroup.from_layers({"layers.0": layer})
+        spec = specs.AttentionSpec(**page)
+        layer = managers.FullAttentionManager.layer_config(spec)
+        if window:
+            layer = managers.SlidingWindowManager.layer_config(spec, sliding_window=window)
+        attention = specs.KVCacheGroup.from_layers({"layers.0": layer})
         spec = specs.MambaSpec(**state)
         layer = managers.MambaManager.layer_config(spec, enable_prefix_caching=True)
         recurrent = specs.KVCacheGroup.from_layers({"layers.1": layer})
-    return [full, recurrent] if mamba else [full]
+    return [attention, recurrent] if mamba else [attention]
 
 
 def _plans(config: Any, groups: list[Any], blocks: int) -> tuple[Any, Any]:
@@ -114,6 +120,7 @@ class Engine:
         blocks: int = 16,
         budget: int = 2048,
         mamba: bool = False,
+        window: int = 0,
         worker: bool = True,
     ) -> None:
         transfer = configs.KVTransferConfig(
@@ -121,7 +128,7 @@ class Engine:
         )
         self.config = config = _config(model, dtype, block, budget, transfer)
         self._block = block
-        groups = _groups(block, config.model_config.dtype, mamba=mamba)
+        groups = _groups(block, config.model_config.dtype, mamba=mamba, window=window)
         cache = config.cache_config
         cache.kv_cache_layout, cache.mamba_cache_mode = layout, "align" if mamba else "none"
         scheduler_plan, plan = _plans(config, groups, blocks + 1)  # One more is the null block.

@@ -1,4 +1,4 @@
-"""An LMCache server on this machine, for as long as a script runs."""
+"""LMCache's server and Redis on this machine, for as long as a script runs."""
 
 import os
 import socket
@@ -6,32 +6,45 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from _engine import BLOCK
+HOST = "127.0.0.1"
 
 os.environ.setdefault("LMCACHE_LOG_LEVEL", "CRITICAL")
 
 
 @contextmanager
-def server() -> Iterator[dict[str, Any]]:
-    """Gives the connector's extra config."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        host, port = probe.getsockname()
-    flags = f"""
-        -m lmcache.v1.multiprocess.server --host={host} --port={port} --chunk-size={BLOCK}
-        --supported-transfer-mode=auto --l1-size-gb=0.1 --no-l1-use-lazy --eviction-policy=LRU
-        --disable-observability
-    """
-    process = subprocess.Popen([sys.executable, *flags.split()])
+def _listening(*command: str) -> Iterator[int]:
+    """On a free port, which `{port}` stands for in the command."""
+    with socket.create_server((HOST, 0)) as probe:
+        port = probe.getsockname()[1]
+    process = subprocess.Popen([word.replace("{port}", str(port)) for word in command])
     try:
         while process.poll() is None:
             with socket.socket() as client:
-                if client.connect_ex((host, port)) == 0:
+                if client.connect_ex((HOST, port)) == 0:
                     break
             time.sleep(0.1)
-        extra = {"host": f"tcp://{host}", "port": port, "mp_transfer_mode": "lmcache_driven"}
-        yield {f"lmcache.mp.{key}": value for key, value in extra.items()}
+        yield port
     finally:
         process.kill()
+
+
+def redis_server() -> AbstractContextManager[int]:
+    """Gives its port."""
+    flags = "--bind", HOST, "--port", "{port}", "--save", "", "--logfile", os.devnull
+    return _listening("redis-server", *flags)
+
+
+@contextmanager
+def server(chunk: int, *more: str) -> Iterator[dict[str, Any]]:
+    """Gives the connector's extra config."""
+    flags = f"""
+        -m lmcache.v1.multiprocess.server --host={HOST} --port={{port}} --chunk-size={chunk}
+        --supported-transfer-mode=auto --l1-size-gb=0.1 --no-l1-use-lazy --eviction-policy=LRU
+        --disable-observability
+    """
+    with _listening(sys.executable, *flags.split(), *more) as port:
+        extra = {"host": f"tcp://{HOST}", "port": port, "mp_transfer_mode": "lmcache_driven"}
+        yield {f"lmcache.mp.{key}": value for key, value in extra.items()}

@@ -3,7 +3,7 @@
 import sys
 import time
 
-from _engine import Engine, verdict
+from _engine import BLOCK, Engine, verdict
 from _lmcache import server
 from vllm.v1.request import RequestStatus
 
@@ -25,7 +25,7 @@ def raises(engine: Engine, name: str) -> bool:
 
 
 if __name__ == "__main__":
-    with server() as extra:
+    with server(BLOCK) as extra:
         instance = Engine("LMCacheMPConnector", extra)
         instance.serve("alice")
         # A load may be so quick that it ends in the step that begins it.

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from _engine import Engine, verdict
+from _engine import BLOCK, Engine, verdict
 from _lmcache import server
 from vllm.lora.request import LoRARequest
 
@@ -19,7 +19,7 @@ def serve(
 
 
 if __name__ == "__main__":
-    with server() as extra:
+    with server(BLOCK) as extra:
         serve("first", extra, {})
         control = serve("again", extra, {})
         lora = serve("LoRA", extra, {}, lora_request=LoRARequest("adapter", 1, "/adapter"))
