@@ -20,6 +20,7 @@ NOT_UPSTREAM = frozenset(
         Capability.BRANCH_SNAPSHOTS,
         Capability.CLOSE_CONVERSATION,
         Capability.CONFIG,
+        Capability.CONFIG_1_4,
         Capability.CONNECTOR_MIXES,
         Capability.COPY_ON_PARTIAL_REUSE,
         Capability.FORK,

@@ -13,7 +13,8 @@ TIERS = Chapter(
             "tiers",
             "Pages that the device evicts stay reusable, and count in a probe, while all "
             "allocations so far would fit the largest tier. A page may be dropped instead if its "
-            "priority is below `cold_tier_offload_min_priority`, or below 30 if that is not set.",
+            "priority is below `cold_tier_offload_min_priority`, or below 30 if that is not set. "
+            "Under `swa_endpoint_rewind_tokens`, window pages may have the priority 0.",
             "A tier that is filled and never hit costs only bandwidth.",
         ),
         Clause(

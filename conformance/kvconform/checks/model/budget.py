@@ -56,6 +56,8 @@ class Budget:
         priorities = [seq.request.priority]
         for item in seq.request.retention:
             priorities += [item.priority, 35] if item.seconds else [item.priority]
+        if self._state.config.setting("block_reuse_config.swa_endpoint_rewind_tokens"):
+            priorities.append(0)  # That of the window pages which it does not spare.
         is_low = min(priorities) < self._state.config.least_offloaded_priority
         if is_low and self._room_below:
             self.capacity = self._state.room
