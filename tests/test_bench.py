@@ -113,7 +113,11 @@ def test_whole_requests_and_a_trace_make_every_call_once(project):
     results = json.loads(bench(project, f"{options} --json 2>/dev/null").expect(0).output)
     alone, batched, trace = results["results"]
     assert (trace["operation"], trace["tokens"], trace["reused_tokens"]) == ("trace", 600, 512)
-    assert json.loads((project.folder / "calls.json").read_text()) == {"1": 2 + 2, "4": 2, "2": 3}
+    assert json.loads((project.folder / "calls.json").read_text()) == {
+        "1": 5 * 2 + 2,
+        "4": 2 * 2,
+        "2": 3,
+    }
     for row, steps in (alone, 2), (batched, 2), (trace, (3 + 5) / 2):
         assert row["without_stand_in"]["mean"] == pytest.approx(row["mean"] - steps, abs=0.01)
 

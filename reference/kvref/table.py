@@ -85,11 +85,12 @@ class BlockTable:
             cells[:] = group.pool.allocate(len(cells))
         self.extent = max(self.extent, blocks_for(length, self._tokens_per_block))
 
-    def append(self, column: Pages) -> None:
-        """Add a block at the end, given as one page for each group that is locked already."""
-        self._widen(self.extent + 1)
-        self.pages[: len(column), self.extent] = column
-        self.extent += 1
+    def extend(self, columns: Pages) -> None:
+        """Add blocks at the end, given as pages by group and block that are locked already."""
+        first = self.extent
+        self.extent += columns.shape[1]
+        self._widen(self.extent)
+        self.pages[: len(columns), first : self.extent] = columns
 
     def expect_drafts(self, positions: range) -> None:
         """Prepare to store a recurrent state after each of these positions, if the model has any.

@@ -140,7 +140,7 @@ class FullPoolTakesALivePage(Hooked):
     def allocate(self, request: Request, length: int, *, loading: bool = False) -> Growth | None:
         group, oldest = self.groups[0], next(iter(self.live.values()))
         if not (group.pool.available or request.reserved) and oldest is not request:
-            request.table.append(held(oldest, group)[:1])
+            request.table.extend(held(oldest, group)[None, :1])
             group.pool.lock(held(request, group))
         return super().allocate(request, length, loading=loading)
 

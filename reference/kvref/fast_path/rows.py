@@ -119,10 +119,8 @@ class Rows:
         request.tokens.frombytes(self._token_log[row, first : first + count].tobytes())
         request.history = self.history.item(row)
         request.reserved = self._reserved.item(row)
-        for pages in self._logged_pages(row):
-            start = request.table.extent * self._tokens_per_block
-            request.table.append(pages)
-            self._stats.allocated(request, start, start + 1, [1] * len(self._groups))
+        if self._new_blocks.item(row):
+            self._write_back_blocks(request, self._logged_pages(row))
         self._stats.publish(request)
 
         self.length[row] = 0
@@ -189,6 +187,14 @@ class Rows:
             physical = group.pool.physical[pages[group.index]]
             np.maximum(physical, 0, out=self._tables[row, group.index, :blocks])
         self._has_table[row] = self.end.item(row) > 0
+
+    def _write_back_blocks(self, request: Request, pages: Ints) -> None:
+        first = request.table.extent
+        request.table.extend(pages.T)
+        one_in_each_group = [1] * len(self._groups)
+        for block in range(first, request.table.extent):
+            start = block * self._tokens_per_block
+            self._stats.allocated(request, start, start + 1, one_in_each_group)
 
     def _logged_pages(self, row: int) -> Ints:
         """By block and group, the pages that the row has taken on the fast path."""

@@ -4,7 +4,8 @@ import gc
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from itertools import islice
+from itertools import islice, product
+from math import ceil
 from time import perf_counter_ns, thread_time_ns
 from typing import NamedTuple, TypeVar
 
@@ -102,16 +103,20 @@ class Stopwatch:
     def _request_rounds(
         self, caches: Mapping[str, Timed], block: int, length: int, batch: int
     ) -> Iterator[None]:
-        """The prompts differ in length, so that they do not all begin a new block in one step."""
         for _ in range(self._plan.rounds):
-            prompts = [random_tokens(self._random, length + n % block) for n in range(batch)]
-            requests = [serving.Request(prompt, self._plan.reply_tokens) for prompt in prompts]
-            calls = list(serving.continuous_batching(requests, batch, self._random))
-            for name, cache in caches.items():
+            count = ceil(_PROMPTS_PER_TURN / batch)
+            batches = [self._whole_batch(block, length, batch) for _ in range(count)]
+            for (name, cache), calls in product(caches.items(), batches):
                 series = Series(name, "request", length, block, batch)
                 self._sample(series, cache, serving.make_calls, serving.bound_to(cache, calls))
                 self._share_out(series, samples=1, requests=batch)
             yield
+
+    def _whole_batch(self, block: int, length: int, batch: int) -> list[serving.Call]:
+        """The prompts differ in length, so that they do not all begin a new block in one step."""
+        prompts = [random_tokens(self._random, length + n % block) for n in range(batch)]
+        requests = [serving.Request(prompt, self._plan.reply_tokens) for prompt in prompts]
+        return list(serving.continuous_batching(requests, batch, self._random))
 
     def _serve_trace(self, caches: Mapping[str, Timed], block: int) -> None:
         """The last token that a request samples is never computed."""
