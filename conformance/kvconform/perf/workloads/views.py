@@ -46,7 +46,7 @@ def plot(results: Results, path: Path) -> None:
 
     # Labels are users' text, and the same results give the same file.
     with rc_context({"text.parse_math": False, "svg.hashsalt": "", "svg.fonttype": "none"}):
-        figure = Figure(figsize=(9, 4), layout="constrained")
+        figure = Figure(figsize=(10, 6), layout="constrained")
         axes = figure.subplots()
         axes.axhline(100 * _ceiling(results), color="black", linestyle=":", label=_CEILING)
         for index, (label, curve) in enumerate(_curves(results).items()):
@@ -58,9 +58,8 @@ def plot(results: Results, path: Path) -> None:
         axes.set_xscale("log", base=2)
         axes.set_xticks(capacities, [_short(capacity) for capacity in capacities])
         axes.set(xlabel="capacity (tokens)", ylabel="input tokens reused (%)")
-        axes.set_ylim(bottom=0)
         axes.grid(alpha=0.3)
-        figure.legend(loc="outside right upper", frameon=False)
+        figure.legend(loc="outside lower center", ncols=2, frameon=False)
         metadata: dict[str, str | None] = {"Creator": CREATOR}
         if path.suffix == ".svg":
             metadata["Date"] = None
