@@ -14,6 +14,7 @@ from kvconform.protocol import Capability
 from kvconform.runner import run_case
 
 CASES = {case.id: case for case in catalog() if not case.is_thorough and case.timeout_factor == 1}
+NEEDS = {case.needs for case in catalog() if not (case.is_random or case.is_thorough)}
 
 PREREQUISITES = {
     "reuse": "partial_reuse enable_block_reuse lora salt media probe policies prefill_only "
@@ -60,6 +61,14 @@ def test_each_capability_alone_has_a_case(capability, block_sizes):
     )
     subject = Subject(WITH_TENSORS, whole)
     assert any(run_case(case, subject).outcome == "passed" for case in its_cases)
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_variant_declares_only_what_a_case_can_exercise(name):
+    """Otherwise a whole run on it would give no verdict."""
+    declared = set(VARIANTS[name].declare({}).capabilities)
+    exercised = set().union(*(needed for needed in NEEDS if needed <= declared))
+    assert declared - exercised <= {Capability.TENSORS}
 
 
 def test_a_run_that_has_not_exercised_a_capability_gives_no_verdict(project):

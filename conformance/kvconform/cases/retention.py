@@ -151,6 +151,16 @@ def priority_runs_out(sim: Sim, priority: int, waited: int, held: int) -> None:
     sim.expect_equal("RETAIN-5", what, left, expected)
 
 
+@reaches("hit")
+@range_case("RETAIN-5", traits={}, priority=[10, 90])
+def page_stays_cached_when_its_priority_runs_out(sim: Sim, priority: int) -> None:
+    prompt = sim.tokens(blocks=3)
+    _serve_with_priority(sim, "alice", prompt, priority, _SECONDS)
+    sim.do(Wait(_SECONDS + 1))
+    with sim.blame("RETAIN-5", "REUSE-3"):
+        sim.serve("bob", prompt + sim.tokens(1))
+
+
 @reaches("hit after eviction")
 @range_case("RETAIN-6", again=["plain", "renewing"])
 def hit_keeps_or_renews_a_priority(sim: Sim, again: str) -> None:

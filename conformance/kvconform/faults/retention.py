@@ -172,7 +172,11 @@ class DurationCountsFromAdmission(Hooked):
         super().set_time(seconds)
 
 
-@fault("expired-page-is-dropped", "RETAIN-5", "priority_runs_out[priority=90,waited=61,held=120]")
+@fault(
+    "expired-page-is-dropped",
+    "RETAIN-5",
+    "page_stays_cached_when_its_priority_runs_out[priority=90]",
+)
 class ExpiredPageIsDropped(Hooked):
     """A page whose priority runs out leaves the cache."""
 

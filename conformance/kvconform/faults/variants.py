@@ -259,7 +259,13 @@ _ALL_BUT_LAYER_KINDS = frozenset(Capability) - {
     Capability.COMPRESSED,
 }
 _NOT_QUEUED = frozenset(
-    {Capability.CONNECTOR, Capability.CONNECTOR_MIXES, Capability.DISAGGREGATED, Capability.SUSPEND}
+    {
+        Capability.CONNECTOR,
+        Capability.CONNECTOR_MIXES,
+        Capability.DISAGGREGATED,
+        Capability.SUSPEND,
+        Capability.CLOCK,
+    }
 )
 _ALL_BUT_PLAIN_REUSE = frozenset(Capability) - {
     Capability.REUSE,
