@@ -70,6 +70,20 @@ def test_a_step_keeps_its_rows_when_the_caller_reuses_the_array():
     assert read(manager, step, 0) == ask(manager, step, 0)
 
 
+def test_a_caller_may_change_the_arrays_of_a_step_that_has_run():
+    manager, slots = make(), []
+    prefill(manager, "a", range(5))
+    for token in range(5, 15):
+        step = manager.step(manager.rows("a"), sampled=[token])
+        arrays = manager.arrays(step)
+        slots += arrays.slots.tolist()
+        assert (arrays.starts.tolist(), arrays.stops.tolist()) == ([token], [token + 1])
+        manager.computed(step)
+        for changed in arrays[:4]:
+            changed[:] = 99
+    assert slots == manager.slots("a", 0, 5, 15).tolist()
+
+
 def test_a_step_is_not_reported_twice_or_for_the_next_holder_of_a_row():
     manager = make()
     prefill(manager, "a", range(5))

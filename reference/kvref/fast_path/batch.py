@@ -1,6 +1,7 @@
 """A batch that decodes step after step, with no request coming or going."""
 
 from array import array
+from collections import deque
 from typing import NamedTuple
 
 import numpy as np
@@ -31,34 +32,36 @@ class DecodeBatch:
     def __init__(self, all_rows: Rows, granted: Granted, tokens_per_block: int) -> None:
         self._all_rows = all_rows
         self._tokens_per_block = tokens_per_block
-        self._rows = rows = granted.rows
+        self._last = granted
+        # A caller may change the arrays of a step that has run, so these are copies.
+        self._rows = rows = granted.rows.copy()
+        self._first_stops = granted.stops.copy()
         self._key = rows.dtype, rows.tobytes()
-        self.last = granted
-        """The step that was reserved last."""
-        self.computed: Ints | None = None
-        """The `stops` of the step that was reported last, if it is one of this batch."""
+        self._steps = 0
+        """How many steps it has granted after the first."""
+        self._most_steps = int((all_rows.end[rows] - granted.stops).min())
         self._sampled = array("I")
         """The tokens that have not been written back, step after step."""
-        self._steps = 0
-        self._most_steps = int((all_rows.end[rows] - granted.stops).min())
+
+        self._tracks_reports = bool((all_rows.history[rows] == granted.starts).all())
+        """Not if an earlier step was still pending. The rows then check each report themselves."""
+        self._pending = deque([granted] if self._tracks_reports else [])
+        self._reported = 0
+        """How many steps have been reported, and not written back."""
+
         self._steps_to_a_block = -granted.stops % tokens_per_block
         """For each row, after how many steps it first begins a block."""
         self._steps_with_new_blocks = set(self._steps_to_a_block.tolist())
         self._foreseen: dict[int, _Foreseen] = {}
         """By group, for those that have a slot for each token."""
 
-    def has_rows(self, rows: Ints) -> bool:
-        return (
-            type(rows) is np.ndarray
-            and rows.ndim == 1
-            and (rows.dtype, rows.tobytes()) == self._key
-        )
-
-    def step(self, sampled: TokenArray) -> Granted | None:
+    def step(self, rows: Ints, sampled: TokenArray) -> Granted | None:
         """Append a token to each row and grant it, or change nothing and return `None`."""
-        if self._steps == self._most_steps or len(sampled) != len(self._rows):
+        if type(rows) is not np.ndarray or (rows.dtype, rows.tobytes()) != self._key:
             return None
-        starts = self.last.stops
+        if self._steps == self._most_steps or rows.shape != (len(sampled),):
+            return None
+        starts = self._first_stops + self._steps
         phase = self._steps % self._tokens_per_block
         if phase in self._steps_with_new_blocks:
             beginning = (self._steps_to_a_block == phase).nonzero()[0]
@@ -68,9 +71,35 @@ class DecodeBatch:
             self._all_rows.add_blocks(self._rows[beginning], blocks)
             self._foreseen.clear()
         self._steps += 1
-        self.last = self.last.next_step()
         self._sampled += sampled
-        return self.last
+        self._last = self._last.followed_by(self._rows.copy(), starts)
+        if self._tracks_reports:
+            self._pending.append(self._last)
+        return self._last
+
+    def report(self, granted: Granted) -> bool:
+        """Note that a step has run, if it is the batch's next. Return whether it is."""
+        if not self._pending or granted is not self._pending[0]:
+            return False
+        self._pending.popleft()
+        self._reported += 1
+        return True
+
+    def is_last_and_pending(self, granted: Granted | None) -> bool:
+        return granted is self._last and bool(self._pending)
+
+    def arrays(self, group: Group) -> StepArrays:
+        """For the step that was reserved last."""
+        granted, foreseen = self._last, self._foreseen.get(group.index)
+        if foreseen and foreseen.step == self._steps:
+            slots, tables = foreseen.slots, foreseen.tables
+            arrays = StepArrays(granted.rows, granted.starts, granted.stops, slots, tables)
+        else:
+            arrays = granted.arrays(group, {})
+        if group.slots_per_page == self._tokens_per_block:
+            next_slots = arrays.slots + 1
+            self._foreseen[group.index] = _Foreseen(self._steps + 1, next_slots, arrays.tables)
+        return arrays
 
     def write_back(self) -> None:
         """Bring the rows up to date."""
@@ -78,19 +107,5 @@ class DecodeBatch:
             tokens = np.array(self._sampled).reshape(-1, len(self._rows))
             self._all_rows.append_and_reserve(self._rows, tokens)
             del self._sampled[:]
-        if self.computed is not None:
-            self._all_rows.history[self._rows] = self.computed
-
-    def arrays(self, group: Group) -> StepArrays:
-        """For the step that was reserved last."""
-        granted, foreseen = self.last, self._foreseen.get(group.index)
-        if foreseen and foreseen.step == self._steps:
-            slots, tables = foreseen.slots, foreseen.tables
-            arrays = StepArrays(self._rows, granted.starts, granted.stops, slots, tables)
-        else:
-            arrays = granted.arrays(group, {})
-        if group.slots_per_page == self._tokens_per_block:
-            self._foreseen[group.index] = _Foreseen(
-                self._steps + 1, arrays.slots + 1, arrays.tables
-            )
-        return arrays
+        self._all_rows.history[self._rows] += self._reported
+        self._reported = 0

@@ -46,10 +46,9 @@ class Granted(Mapping[Any, range]):
         self._time = time
         self._requests = all_rows.requests[rows] if requests is None else requests
 
-    def next_step(self) -> "Granted":
-        """One more position for each of the same requests."""
-        stops = self.stops + 1
-        return Granted(self.all_rows, self.rows, self.stops, stops, self._time, self._requests)
+    def followed_by(self, rows: Ints, starts: Ints) -> "Granted":
+        """A later step with one position for each of the same requests."""
+        return Granted(self.all_rows, rows, starts, starts + 1, self._time, self._requests)
 
     def take_off_fast_path(self, is_doubtful: NDArray[np.bool_]) -> dict[int, Grant]:
         """Take off the requests that need the plain manager, and return their grants by index.

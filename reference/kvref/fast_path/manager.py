@@ -60,7 +60,7 @@ class KVCacheManager(PlainManager):
         """`reserve` on arrays, after an `append` of `sampled`, one token a row, if it is given."""
         tokens = None if sampled is None else token_array(sampled)
         if tokens and type(counts) is int and counts == 1 and self._batch:
-            granted = self._batch.step(tokens) if self._batch.has_rows(rows) else None
+            granted = self._batch.step(rows, tokens)
             if granted is not None:
                 return Step(granted, self._run_copies())
         rows = self._rows.checked(rows)
@@ -77,18 +77,14 @@ class KVCacheManager(PlainManager):
         return super().reserve(dict(zip(request_ids, counts.tolist(), strict=True)))
 
     def computed(self, step: Step) -> set[RequestId]:
-        granted, batch = self._from_the_fast_path(step), self._batch
+        granted = self._from_the_fast_path(step)
         if granted is None:
             return super().computed(step)
-        if batch and batch.computed is granted.starts:
-            batch.computed = granted.stops
+        if self._batch and self._batch.report(granted):
             return set()
         grants = self._take_off_fast_path(granted, np.not_equal).values()
         self._check_are_next(grants)
         self._rows.history[granted.rows] = granted.stops
-        if self._batch:
-            is_its_step = self._batch.last.rows is granted.rows
-            self._batch.computed = granted.stops if is_its_step else None
         return self._lifecycle.end_step(grants)
 
     def release(self, request_id: RequestId) -> None:
@@ -103,9 +99,8 @@ class KVCacheManager(PlainManager):
     def arrays(self, step: Step, group: int = 0) -> StepArrays:
         """On the host, the slots and block tables of a step that is yet to run."""
         granted = self._from_the_fast_path(step)
-        batch = self._batch
-        if batch and granted is batch.last and granted.stops is not batch.computed:
-            return batch.arrays(self._group(group))
+        if self._batch and self._batch.is_last_and_pending(granted):
+            return self._batch.arrays(self._group(group))
         if granted is None:
             instance("a step", step, Step)
             granted = self._as_arrays(step.granted)
