@@ -11,7 +11,7 @@ from textwrap import fill
 from kvconform import protocol
 from kvconform.protocol import Capability, declaration
 from kvconform.protocol.manager import INTERFACES
-from kvconform.sim.case import _BY_PROFILE
+from kvconform.sim.case import CAPABILITIES_BY_PROFILE
 from kvconform.spec import CLAUSES, PROFILES
 from results_page import markdown
 
@@ -52,8 +52,8 @@ These are frozen dataclasses, and their fields are listed in order. `Positive` i
 least 1, and `Signed` is any `int`. A plain `int` in an answer is at least 0. `Truthy` is a `bool`,
 or any value that Python can test for truth."""
 
-_PROFILE_MEMBERS = _BY_PROFILE | {"config": {Capability.CONFIG}}
-"""The parser's cases get their profile from their clauses, so `_BY_PROFILE` lacks `config`."""
+_PROFILE_MEMBERS = CAPABILITIES_BY_PROFILE | {"config": {Capability.CONFIG}}
+"""The parser's cases get their profile from their clauses, so that table lacks `config`."""
 
 _FURTHER_INTERFACES: dict[Capability, type] = {
     Capability.CACHED_PAGES: protocol.ReadingTiers,

@@ -9,7 +9,7 @@ from kvconform.sim.loop import Loop
 from kvconform.sim.sim import Sim
 from kvconform.spec import CLAUSES, PROFILES
 
-_BY_PROFILE = {
+CAPABILITIES_BY_PROFILE = {
     profile: {Capability(name) for name in names.split()}
     for profile, names in {
         "reuse": "reuse partial_reuse enable_block_reuse enable_partial_reuse "
@@ -88,5 +88,7 @@ class Case:
         """The last, in the spec's order, of those that its clauses and its needs are in."""
         needs = self.needs
         reached = [CLAUSES[clause].profile for clause in self.clauses]
-        reached += [profile for profile, members in _BY_PROFILE.items() if needs & members]
+        reached += [
+            profile for profile, members in CAPABILITIES_BY_PROFILE.items() if needs & members
+        ]
         return max(reached, key=PROFILES.index, default="core")
