@@ -37,8 +37,9 @@ DRAFT_MODELS = Chapter(
             "MUST",
             "draft_cache",
             "A request reuses a draft layer's KV only if its next token is the same too. It need "
-            "not hit the last block of a match. Snapshots that count from a prompt's end count "
-            "from one token before it.",
+            "not hit the last block of a match, nor a window or state that was kept only before "
+            "another token. Snapshots that count from a prompt's end count from one token before "
+            "it.",
             "Otherwise the draft model guesses from a token that is not there, and fewer of its "
             "drafts are accepted.",
         ),

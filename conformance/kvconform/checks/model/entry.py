@@ -151,6 +151,9 @@ class Entry:
         ledger.must_hit.setdefault(page, clause)
         ledger.maybe_evicted.discard(page)
         ledger.committed_by[page.block] = seq.name, self._state.step
+        if self._state.settings.lookahead:
+            end = page.block.index * self._state.block + len(page.block.keys)
+            ledger.next_keys[page].update(seq.keys[end : end + 1])
 
     def _note_copy(self, page: Page) -> None:
         """No request holds the copy of a partial block or a state, so another request's commit in

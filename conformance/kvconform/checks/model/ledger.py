@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -77,6 +78,8 @@ class Ledger:
         """The pages that a manager must have, each with the clause that says so."""
         self.committed_by: dict[Block, tuple[str, int]] = {}
         """The request that last made each block required, and the step."""
+        self.next_keys: dict[Page, set[int]] = defaultdict(set)
+        """Beside a draft model, the keys that came after each required page in its requests."""
         self.excused: dict[Page, Allowance] = {}
         """The pages of `must_hit` whose absence an allowance excuses."""
         self.maybe_evicted: set[Page] = set()

@@ -313,6 +313,8 @@ class Lookup:
         is_recomputing = length and settings.traits.recomputed_blocks
         if is_recomputing and length > self._required_whole_blocks(self._required):
             return Allowance.RECOMPUTED_BLOCKS
+        if length and settings.lookahead and self._was_kept_for_another_token(length):
+            return Allowance.RECOMPUTED_BLOCKS
         if length % settings.block == 0:
             return None
 
@@ -328,6 +330,21 @@ class Lookup:
         longest = max(siblings, key=len)
         do_diverge = any(longest[: len(keys)] != keys for keys in siblings)
         return Allowance.FORKED_BLOCK if do_diverge else None
+
+    def _was_kept_for_another_token(self, length: int) -> bool:
+        """Whether the window or state at this length comes only from requests that went on with
+        other tokens. Beside a draft model, a manager may key those pages by the next token too."""
+        ledger, following = self._model.ledger, self._keys[length : length + 1]
+        pages = ledger.pages(self._query.last_blocks(length))
+        return any(
+            all(
+                ledger.next_keys[page].isdisjoint(following)
+                for page in pages
+                if page.group == group
+            )
+            for group, rule in enumerate(ledger.rules)
+            if not rule.keeps_all
+        )
 
     def _required_whole_blocks(self, resumable: Mask) -> int:
         return required_whole_blocks(self._settings, self._prompt.media, _lengths(resumable))
