@@ -76,3 +76,24 @@ def test_a_fix_turns_its_known_failures_green(engine):
     )
     script = "first_transfer_frees_both.py"
     engine("vllm").check_that_a_fix_is_seen(script, notes_the_save, waits_for_both)
+
+
+SHELF = (Path(__file__).parents[2] / "examples/connector/vllm_shelf.py").read_text()
+SHELF_OPTIONS = "connector=Shelf", "module=shelf", 'extra={"path": "{store}"}'
+
+
+def run_shelf(project, source, *arguments):
+    project.write("shelf.py", source)
+    options = (f"--impl-option={option}" for option in SHELF_OPTIONS)
+    return project.command("run", "--impl=vllm", "-n1", *options, *arguments)
+
+
+def test_the_example_connector_passes_on_several_ranks(project):
+    ran = run_shelf(project, SHELF, "--clause=STORE-3", "--clause=STORE-4").expect(0, "with Shelf")
+    assert any("rank" in case["id"] and case["outcome"] == "passed" for case in ran.report["cases"])
+
+
+def test_a_connector_that_needs_a_process_group_gets_no_verdict(project):
+    barrier = "import vllm.distributed as groups; groups.get_tp_group().barrier(); self._rank ="
+    ran = run_shelf(project, SHELF.replace("self._rank =", barrier), "--clause=STORE-3")
+    ran.expect(2, "without=ranks")

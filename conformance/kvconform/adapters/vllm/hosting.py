@@ -112,7 +112,7 @@ class Host(SchedulerDriver):
 
     def close(self) -> None:
         for worker in self._workers:
-            worker.connector.shutdown()
+            worker.shutdown()
         super().close()
 
     def _watch_lookup(self, request: Any, num_computed_tokens: int) -> Any:

@@ -20,6 +20,7 @@ from kvconform.adapters.stand_ins import Inert
 from kvconform.adapters.vllm import release
 from kvconform.adapters.vllm.config import with_sections
 from kvconform.adapters.vllm.model import HEAD_SIZE, HEADS, layer_name
+from kvconform.adapters.vllm.process_groups import ProcessGroups
 
 
 class Tensors:
@@ -79,6 +80,8 @@ class Worker:
         self._config.parallel_config.rank = rank
         layers = {name: SimpleNamespace(kv_cache=cache) for name, cache in self._caches.items()}
         self._config.compilation_config.static_forward_context = layers
+        self._groups = ProcessGroups(rank, config.parallel_config.world_size)
+        self._groups.make_current()
         with set_current_vllm_config(self._config):
             role = KVConnectorRole.WORKER
             self.connector = KVConnectorFactory.create_connector(self._config, role, cache_config)
@@ -88,6 +91,7 @@ class Worker:
 
     def start_step(self, step: Any) -> set[int]:
         """Returns the blocks whose load has failed."""
+        self._groups.make_current()
         with self._forward_context(step):
             # Told of no tokens, vLLM's runner stops where the model would begin. So it is its own
             # code that orders the connector's calls and the writes to new blocks.
@@ -99,6 +103,7 @@ class Worker:
         return self._failed
 
     def end_step(self, step: Any) -> Any:
+        self._groups.make_current()
         with self._forward_context(step):
             for name, metadata in self._layers_run(step).items():
                 self.connector.save_kv_layer(name, self._caches[name], metadata)
@@ -106,6 +111,10 @@ class Worker:
         output = self._runner.post_forward(step.finished_req_ids)
         output.invalid_block_ids |= self._failed
         return release.with_held_transfers(self._runner, release.runner_output([], [], output))
+
+    def shutdown(self) -> None:
+        self._groups.make_current()
+        self.connector.shutdown()
 
     def _layers_run(self, step: Any) -> dict[str, object]:
         """Each with its attention metadata, which is empty: no kernel needs any."""
