@@ -19,7 +19,7 @@ def expect_kept(sim: Sim, clause: str, name: str, prompt: list[int], blocks: int
     sim.expect(
         clause,
         sim.required_hit(blocks * sim.block) <= hit <= blocks * sim.block,
-        f"after eviction, the wrong part of the prefix `{name}` is left",
+        f"{name} finds that the wrong blocks of its prefix were evicted",
         expected=f"a hit of {blocks * sim.block} of its {len(prompt)} tokens",
         found=f"a hit of {hit}",
     )
@@ -97,6 +97,24 @@ def prefix_shrinks_from_its_tail(sim: Sim, kept: int) -> None:
     prompt = sim.serve("alice", sim.tokens(blocks=5)).tokens
     sim.leave_room_for(kept)
     expect_kept(sim, "EVICT-2", "alice-again", prompt, kept)
+
+
+@reaches("eviction")
+@lru_case("EVICT-2", block=[4, 16], traits={"eviction": ("lru", "leaf_lru", "by_use")})
+def blocks_that_outlast_an_eviction_are_hit(sim: Sim) -> None:
+    """However much of a prefix goes at once, what stays cached is its head."""
+    prompt = sim.serve("alice", sim.tokens(blocks=5)).tokens
+    filler = sim.take_all_but(3)
+    left = sim.driver.usage()[0].cached
+    sim.abort(filler)
+    hit = sim.visit("alice-again", prompt + sim.tokens(1))
+    sim.expect(
+        "EVICT-2",
+        hit >= sim.required_hit(left * sim.block),
+        f"{left} pages of alice's prompt are still cached, and they are not its first blocks",
+        expected=f"a hit of {left * sim.block}",
+        found=f"a hit of {hit}",
+    )
 
 
 @reaches("hit after eviction")

@@ -45,6 +45,19 @@ for _field, _capability in FIELDS.items():
     )
 
 
+@reaches("hit through a store")
+@case("KV-1", "STORE-1", store=True, pages=12)
+def stored_block_is_no_hit_after_another_prefix(sim: Sim) -> None:
+    """A key that covers only its own block gives bob the KV that alice has computed for it."""
+    heads = [sim.tokens(sim.entry) for _ in range(2)]
+    shared = sim.tokens(2 * sim.entry)
+    for name, prompt in ("alice", heads[0] + shared), ("owner", heads[1]):
+        sim.serve(name, prompt + sim.tokens(2))
+        sim.settle()
+        sim.overwrite_idle_memory()
+    sim.serve("bob", heads[1] + shared + sim.tokens(2))
+
+
 def _changed(sim: Sim, change: str) -> dict[str, Any]:
     """What a second engine on the store is given."""
     sizes = set(sim.subject.declaration.block_sizes or [2 * sim.block]) - {sim.block}

@@ -2,6 +2,7 @@
 
 from functools import partial
 from itertools import count
+from typing import ClassVar
 
 import numpy as np
 
@@ -89,6 +90,17 @@ class HeadGoesFirst(Ranked):
 
     def rank(self, group: int, page: int) -> tuple[int, int]:
         return self.last_held[group, page], self.depth[group, page]
+
+
+@fault("leaf-loses-its-head", "EVICT-2", "blocks_that_outlast_an_eviction_are_hit[block=4]")
+class LeafLosesItsHead(HeadGoesFirst):
+    """Says that it evicts whole leaves. It evicts their first blocks, and keeps the rest."""
+
+    declares: ClassVar = {"eviction": "leaf_lru"}
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.keep_blocks_after_an_evicted_one()
 
 
 @fault("newest-goes-first", "EVICT-1", "oldest_release_goes_first[block=4,policy=per_request]")

@@ -34,6 +34,11 @@ def divert(method: Method, replacement: Method) -> Method:
     return method
 
 
+class _MatcherOfBrokenChains(Matcher):
+    def _candidates(self, path: list[tuple[Node, int]], key: Key) -> Iterator[Match]:
+        return (match for match in super()._candidates(path, key) if NO_PAGE not in match.table)
+
+
 class Hooked(Manager):
     """The adapter's manager, with kvref's inner decisions as methods that a fault can override."""
 
@@ -175,6 +180,12 @@ class Hooked(Manager):
 
     def stop_matching_inside_blocks(self) -> None:
         self._cache._matcher = self._cache._matcher._replace(partial=False)
+
+    def keep_blocks_after_an_evicted_one(self) -> None:
+        """They stay cached, though no lookup gets past the evicted block to them."""
+        self._cache._matcher = _MatcherOfBrokenChains(*self._cache._matcher)
+        for group in self.cached:
+            group.pool.on_evict = partial(self._cache._tree._placement.leave_holes, group)
 
     def start_from(self, request: Request, length: int, table: Pages) -> None:
         """Replace the request's hit by one of this length, on these pages."""

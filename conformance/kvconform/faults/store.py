@@ -151,6 +151,46 @@ class StoreKeysOmitTheScope(Storing):
 
 
 @fault(
+    "store-key-omits-the-salt",
+    "STORE-2",
+    "store_keeps_evicted_caches_apart[field=salt]",
+    base=WITH_TENSORS,
+)
+class StoreKeysOmitTheSalt(Storing):
+    """The names of stored blocks have the adapter, and leave out the salt."""
+
+    def block_names(self, request: Request, length: int) -> list[int]:
+        return super().block_names(in_scope(request, ReuseScope(request.scope.lora_id)), length)
+
+
+@fault(
+    "store-key-omits-the-adapter",
+    "STORE-2",
+    "store_keeps_evicted_caches_apart[field=lora]",
+    base=WITH_TENSORS,
+)
+class StoreKeysOmitTheAdapter(Storing):
+    """The names of stored blocks have the salt, and leave out the adapter."""
+
+    def block_names(self, request: Request, length: int) -> list[int]:
+        return super().block_names(in_scope(request, ReuseScope(salt=request.scope.salt)), length)
+
+
+@fault(
+    "store-key-omits-the-prefix",
+    "KV-1",
+    "stored_block_is_no_hit_after_another_prefix",
+    base=WITH_TENSORS,
+)
+class StoreKeysOmitThePrefix(Storing):
+    """A stored block is named by its own tokens, and not by those before it."""
+
+    def block_names(self, request: Request, length: int) -> list[int]:
+        starts = range(0, len(super().block_names(request, length)) * self.block, self.block)
+        return [hash(tuple(request.tokens[start : start + self.block])) % 2**63 for start in starts]
+
+
+@fault(
     "store-offers-the-last-token",
     "CALL-1",
     "store_gets_nothing_from_a_reverted_step[shape=gemma]",

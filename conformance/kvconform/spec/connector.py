@@ -95,7 +95,8 @@ STORES = Chapter(
             "connector",
             "Once a request has finished and the transfers under way have ended, its prompt's "
             "whole blocks are hit under the same scope and media: by its own manager after an "
-            "eviction, and with `shares_store` by a new one of the same model.",
+            "eviction, and with `shares_store` by a new one of the same model. That includes the "
+            "blocks that it found in the local cache, such as those of an earlier reply.",
             "That is what a store is for.",
         ),
         Clause(

@@ -176,8 +176,8 @@ EVICTION = Chapter(
     "Eviction order",
     "The order of eviction is a backend's own choice. EVICT-1 to EVICT-3 bind only a manager that "
     "declares the trait `eviction=lru`, or, for EVICT-1 and EVICT-3, `leaf_lru`. Under `by_use`, "
-    "EVICT-1 binds it where requests do not overlap. EVICT-4 binds neither `leaf_lru` nor "
-    "`by_use`, which drop whole leaves.",
+    "EVICT-1 binds it where requests do not overlap. `leaf_lru` and `by_use` drop whole leaves, so "
+    "EVICT-2 requires of them only that the tail goes first, and EVICT-4 does not bind them.",
     (
         Clause(
             "EVICT-1",
