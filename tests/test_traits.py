@@ -6,7 +6,7 @@ from kvconform.catalog import catalog
 from kvconform.diagnose.tightening import Search
 from kvconform.driver.config import Subject
 from kvconform.faults import FAULTS, VARIANTS
-from kvconform.protocol import Capability, Traits
+from kvconform.protocol import Capability
 
 SCRIPTS = (
     *("admitted_prompt_is_not_yet_reusable", "last_prompt_token_is_computed"),
@@ -21,7 +21,7 @@ def search(implementation, without=(), **traits):
     declared = replace(declared, capabilities={*declared.capabilities} - {*without})
     found = Search(Subject(implementation, declared, traits=traits), CASES, lambda _, cases: cases)
     found.run()
-    pasted = {"Capability": Capability, "Traits": Traits}
+    pasted = {}
     exec(found.declaration(), pasted)
     return found.failures, pasted["capabilities"], pasted["traits"]
 
@@ -75,3 +75,14 @@ def test_the_search_takes_a_selection_and_tells_its_progress(project):
     command = "kvconform traits --impl=kvconform.faults:unbroken -k "
     project.shell(command + "one_missing_page").expect(0, "Trying 2 cases: as declared")
     project.shell(command + "nothing_is_called_so").expect(2, "No case matches")
+
+
+def test_a_selection_tries_only_the_changes_that_its_cases_are_about():
+    declared = FAULTS["K1"].declare({})
+    declared = replace(declared, capabilities={*declared.capabilities} - {Capability.SALT})
+    chosen = [case for case in CASES if case.id.startswith("repeated_prompt_hits")]
+    left_out = [case for case in CASES if case not in chosen]
+    found = Search(Subject(FAULTS["K1"], declared), chosen, lambda _, cases: cases, left_out)
+    found.run()
+    assert "Capability.SALT" not in found.declaration()
+    assert "Only some cases were tried" in found.declaration()

@@ -36,18 +36,22 @@ def traits(
         from kvconform.gate.subjects import load_subject
 
         with measuring():
-            quick = [
-                case for case in catalog() if not case.is_thorough and case.timeout_factor == 1
+            cases = [
+                case
+                for case in catalog()
+                if not case.is_thorough and case.timeout_factor == 1 and case.profile != "config"
             ]
             matches = matcher(keyword)
-            chosen = [
-                case
-                for case in quick
-                if case.profile != "config" and matches(" ".join([case.id, *case.clauses]))
-            ]
+            chosen, left_out = [], []
+            for case in cases:
+                if matches(" ".join([case.id, *case.clauses])):
+                    chosen.append(case)
+                else:
+                    left_out.append(case)
             if not chosen:
                 raise UsageError(f"No case matches -k={keyword}.")
-            search = Search(load_subject(impl, impl_options or ()), chosen, _announced)
+            subject = load_subject(impl, impl_options or ())
+            search = Search(subject, chosen, _announced, left_out)
             search.run()
         print(search.declaration())
         if search.failures:

@@ -21,8 +21,16 @@ Progress = Callable[[str, Sequence[Case]], Iterable[Case]]
 class Search:
     """Loosens what fails, tightens what passes, and then tries what is not declared."""
 
-    def __init__(self, subject: Subject, cases: Iterable[Case], progress: Progress) -> None:
+    def __init__(
+        self,
+        subject: Subject,
+        cases: Iterable[Case],
+        progress: Progress,
+        left_out: Sequence[Case] = (),
+    ) -> None:
+        """`left_out` are the cases that a selection has passed over."""
         self.subject, self._cases, self._progress = subject, list(cases), progress
+        self._left_out = left_out
         self.traits: dict[str, Any] = {}
         """Those of its first manager, with the changes so far."""
         self.failures: list[CaseResult] = []
@@ -53,6 +61,8 @@ class Search:
         names = [c.name for c in Capability if c in self.subject.declaration.capabilities]
         return "\n".join(
             [
+                "from kvconform.protocol import Capability, Traits",
+                "",
                 "capabilities = [",
                 *(f"    Capability.{name}," for name in names),
                 "]",
@@ -64,6 +74,8 @@ class Search:
         )
 
     def _warnings(self) -> Iterator[str]:
+        if self._left_out:
+            yield "\n# Only some cases were tried. Make a whole run with this declaration."
         for name, result in self.excused.items():
             finding, label = result.findings[0], getattr(name, "value", name)
             yield f"\n# The change of `{label}` hides a failure of {finding.clause} in {result.id}:"
@@ -119,16 +131,25 @@ class Search:
             is_named = change.name in case.needs or change.name in case.traits
             return is_named and not case.is_random
 
-        has_shown = not (isinstance(change.name, Capability) or any(map(is_about, self._cases)))
-        for case in self._progress(str(change), sorted(self._cases, key=is_about, reverse=True)):
+        is_selected = any(map(is_about, self._cases))
+        if self._left_out and not is_selected:
+            return False
+        # A manager that lacks a feature may well pass some of the cases that need it.
+        cases = [*self._cases, *filter(is_about, self._left_out)]
+        has_shown = not (isinstance(change.name, Capability) or is_selected)
+        for case in self._progress(str(change), sorted(cases, key=is_about, reverse=True)):
             if not (has_shown or is_about(case)):
                 return False
-            if _fails(result := run_case(case, subject)):
-                self._cases.insert(0, self._cases.pop(self._cases.index(case)))
+            result = run_case(case, subject)
+            if _fails(result):
+                self._try_first_from_now_on(case)
                 return False
             has_shown |= result.outcome in ("passed", "advisory")
             self._quirks_used.update(result.allowances)
         return has_shown
+
+    def _try_first_from_now_on(self, case: Case) -> None:
+        self._cases.sort(key=lambda other: other is not case)
 
     def _run(self, case: Case) -> CaseResult:
         result = run_case(case, self.subject)
