@@ -4,6 +4,7 @@ import builtins
 import pdb
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,9 +13,11 @@ from unittest.mock import patch
 from kvconform.driver.backend import QUERIES
 from kvconform.driver.config import Subject
 from kvconform.driver.errors import Violation
+from kvconform.jsonfiles import ScenarioError
 from kvconform.protocol import Declaration, Setup
-from kvconform.results import Finding
+from kvconform.results import CaseResult
 from kvconform.runner import run_case
+from kvconform.scenario.loading import as_case, validate
 from kvconform.sim.case import Case
 from kvconform.sim.loop import Failure
 
@@ -22,7 +25,9 @@ _TELLING_QUERIES = {"PAGE-1": {"slots"}, "CALL-2": QUERIES}
 """Otherwise a query only shows what the last change has done. A probe is judged itself."""
 
 
-def debug(case: Case, subject: Subject, finding: Finding) -> None:
+def debug(case: Case, subject: Subject, result: CaseResult) -> None:
+    case = _as_reported(case, result)
+    finding = result.findings[0]
     details = (f"  {label}: {text}" for label, text in finding.details.items())
     print(f"{case.id}\n{finding.clause}: {finding.message}", *details, sep="\n")
     print("In the debugger, `manager` is the manager.")
@@ -34,6 +39,16 @@ def debug(case: Case, subject: Subject, finding: Finding) -> None:
         print(f"It is about to run the last call before that, `{first.calls[telling[-1]]}`.")
         second = _Watched(subject.implementation, stop_at=telling[-1])
         run_case(case, replace(subject, implementation=second))
+
+
+def _as_reported(case: Case, result: CaseResult) -> Case:
+    """The finding of a random case is that of its shrunk scenario."""
+    if case.is_random:
+        with suppress(ScenarioError):
+            scenario = validate(result.scenario)
+            if not scenario.case:
+                return as_case(scenario, case.id)
+    return case
 
 
 class _Watched:

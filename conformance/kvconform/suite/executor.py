@@ -11,7 +11,7 @@ from kvconform.gate.expectations import Gate
 from kvconform.gate.messages import Collected, Failing, Finished, LoadFailed, Message, Started
 from kvconform.gate.selection import AnyCase, Selected
 from kvconform.loading import LoadError
-from kvconform.results import Finding
+from kvconform.results import CaseResult
 from kvconform.server.case import ServerCase
 from kvconform.sim.case import Case
 from kvconform.suite.harness import Deadline, Harness
@@ -49,7 +49,7 @@ class Executor:
         assert isinstance(message, Finished)
         result = self._gate.apply(message.result)
         if self._arguments.pdb and result.outcome == "failed" and result.findings:
-            self._debug(case, result.findings[0])
+            self._debug(case, result)
         end_test(result)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -92,14 +92,14 @@ class Executor:
         case = _case_of(item)
         return self._places[case.id] if case else -1
 
-    def _debug(self, case: AnyCase, finding: Finding) -> None:
+    def _debug(self, case: AnyCase, result: CaseResult) -> None:
         assert isinstance(self._harness, Harness)
         assert isinstance(case, Case)
         capture = self._config.pluginmanager.get_plugin("capturemanager")
         if capture:
             capture.suspend(in_=True)
         try:
-            debug(case, self._harness.subject, finding)
+            debug(case, self._harness.subject, result)
         finally:
             if capture:
                 capture.resume()
