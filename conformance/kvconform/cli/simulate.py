@@ -156,10 +156,9 @@ def simulate(
             f"ceiling  {known.ceiling:,} ({known.ceiling / known.input_tokens:.1%})"
         )
         if totals.refused_requests:
-            print(
-                f"{totals.refused_requests:,} requests found no room, and count as misses.\n"
-                "If a window pool cannot hold a whole step, lower it with --set max_num_tokens=N."
-            )
+            print(f"{totals.refused_requests:,} requests found no room, and count as misses.")
+            if any(layer.kind == "window" for layer in settings.layers):
+                print("A window's pool must hold a whole step. Try --set max_num_tokens=N.")
         if check:
             print("Every read held the right KV.")
 

@@ -19,6 +19,7 @@ EXTRA_BLOCKS = 3
 """A request may leave a partial block, a copy of it, and the state before its last."""
 
 _TOKEN_BYTES = 16
+_TIER_SIZES = "host_cache_size", "disk_cache_size"
 _SIMULATED = re.compile(
     "block_reuse_config|mamba_state|partial_reuse|enable_block_reuse|pool_ratio|tokens_per_block|"
     "host_cache|disk_|offload_min_priority|max_tokens|max_num_tokens|max_seq_len"
@@ -49,11 +50,24 @@ class Settings:
     retention: Sequence[Rule] = ()
 
     def warnings(self) -> list[str]:
-        return [
+        """Raises `NoVerdict` if an assignment is invalid."""
+        cache = self._llm_args()["kv_cache_config"]
+        ignored = [
             f"warning: --set {assignment} is passed on, but an implementation may ignore it."
             for assignment in self.assignments
             if not _SIMULATED.search(assignment)
         ]
+        tiers = [
+            f"warning: {key} holds {int(cache[key]) // self._token_bytes:,} tokens, as a token "
+            f"takes {self._token_bytes} bytes here. In a real model it takes far more."
+            for key in _TIER_SIZES
+            if cache.get(key)
+        ]
+        return ignored + tiers
+
+    @property
+    def _token_bytes(self) -> int:
+        return _TOKEN_BYTES * len(self.layers)
 
     @property
     def is_unbounded(self) -> bool:
@@ -107,13 +121,13 @@ def _check(config: Config, subject: Subject, trace: Survey) -> None:
     if declared.block_sizes and config.block not in declared.block_sizes:
         sizes = sorted(declared.block_sizes)
         raise NoVerdict(f"{declared.name} takes only blocks of {sizes}. Pass --tokens-per-block.")
-    tier_bytes = sum(config.setting(f"{tier}_cache_size") or 0 for tier in ("host", "disk"))
+    tier_bytes = sum(config.setting(key) or 0 for key in _TIER_SIZES)
     tokens = config.setting("max_tokens") + tier_bytes // (_TOKEN_BYTES * len(config.layers))
     if (blocks := blocks_for(tokens, config.block)) > MOST_BLOCKS:
         raise NoVerdict(
             f"the pools would have {blocks:,} blocks, and the limit is {MOST_BLOCKS:,}. Pass a "
-            "smaller --capacity or a larger --tokens-per-block. In a lower tier, a token takes "
-            f"{_TOKEN_BYTES} bytes for each kind of layer."
+            "smaller --capacity, host_cache_size or disk_cache_size, or a larger "
+            f"--tokens-per-block. A token takes {_TOKEN_BYTES} bytes for each kind of layer."
         )
     if len(config.setting("pool_ratio") or config.layers) != len(config.layers):
         raise NoVerdict(f"pool_ratio needs {len(config.layers)} entries, one for each of --layers.")
