@@ -1,4 +1,4 @@
-# Gates mypkg on kvconform. Copy this to .github/workflows/, and set the repository variable
+# Gates mypkg on kvconform. This file belongs in .github/workflows/. Set the repository variable
 # KVCONFORM_SOURCE to what pip should install kvconform from, such as git+URL@COMMIT.
 name: conformance
 

@@ -42,7 +42,7 @@ def test_every_key_has_a_span_and_a_type():
     ("entry", "phrase"),
     [
         ("onboard_blocks: true", "1.0.0 to 1.2.1 (not known for 1.3.0rc0 to 1.3.0rc10)"),
-        (FLAT, "1.3.0rc24 had renamed it to kv_cache_config.block_reuse_config.policy"),
+        (FLAT, "By 1.3.0rc24, it was renamed to kv_cache_config.block_reuse_config.policy"),
         ("free_gpu_memory_fraction: null", "1.0.0 to 1.1.0"),
         ("cold_tier_offload_min_priority: 30", "1.4.0rc2 and later"),
         ("mixed_precision_first_n: 256", "1.4.0rc2 and later"),
@@ -117,10 +117,10 @@ def test_release_takes(config, release, entry):
 @pytest.mark.parametrize(
     ("release", "entry", "phrase"),
     [
-        ("1.3.0", "onboard_blocks: true", "1.3.0rc11 had removed it"),
-        ("1.3.0rc24", FLAT, "had renamed it to kv_cache_config.block_reuse_config.policy"),
+        ("1.3.0", "onboard_blocks: true", "It was removed by 1.3.0rc11"),
+        ("1.3.0rc24", FLAT, "was renamed to kv_cache_config.block_reuse_config.policy"),
         ("1.3.0rc23", NESTED, "it has kv_cache_config.block_reuse_policy"),
-        ("1.2.1", NESTED, "does not take this key yet. Releases that take it: 1.3.0rc24 and later"),
+        ("1.2.1", NESTED, "is too old for this key. Releases that take it: 1.3.0rc24 and later"),
         ("1.2.1", "use_kv_cache_manager_v2: auto", "this key yet"),
         ("1.3.0rc12", "use_kv_cache_manager_v2: auto", "this value yet"),
         ("1.3.0", "block_reuse_config: {swa_endpoint_rewind_tokens: 8}", "1.4.0rc1 and later"),
@@ -281,7 +281,7 @@ def test_migrating_back_undoes_migrating_forward(config, dump):
 @pytest.mark.parametrize(
     ("release", "text", "phrase"),
     [
-        ("1.2.1", block(FLAT), "does not take this key yet"),
+        ("1.2.1", block(FLAT), "is too old for this key"),
         ("1.3.0", block("block_reuse_config: {enable_branch_snapshot: true}"), "yet"),
         ("1.3.0rc12", block("onboard_blocks: true", "pool_ratio: [1]"), "yaml:3: error"),
         ("1.3.0rc23", block("block_reuse_config: {policy: x, max_num_turns: 2}"), "yet"),

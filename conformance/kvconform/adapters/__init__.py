@@ -19,12 +19,16 @@ def untried(backend: str, version: str, *tried: str) -> list[str]:
 
 
 def check_options(
-    backend: str, given: Mapping[str, str], known: Mapping[str, Sequence[str]]
+    backend: str,
+    given: Mapping[str, str],
+    known: Mapping[str, Sequence[str]],
+    checked_elsewhere: Sequence[str] = (),
 ) -> None:
     """Among the known values, `N` stands for any number."""
     for key, value in given.items():
         if value == "N" or ("N" if value.isdecimal() else value) not in known.get(key, ()):
-            takes = "; ".join(f"{name}={'|'.join(values)}" for name, values in known.items())
+            choices = [f"{name}={'|'.join(values)}" for name, values in known.items()]
+            takes = "; ".join([*choices, *checked_elsewhere])
             raise ValueError(f"{backend} has no option {key}={value}. It takes: {takes or 'none'}")
 
 

@@ -27,12 +27,16 @@ class ConnectorOptions:
     """A folder or a `redis://` URL, if its entries are not in `{store}`."""
 
     @classmethod
+    def names(cls) -> list[str]:
+        return [field.name for field in fields(cls)]
+
+    @classmethod
     def take(
         cls, options: Mapping[str, str], **defaults: str
     ) -> tuple["ConnectorOptions", dict[str, str]]:
         """Also returns the other options. Raises `ValueError` for a bad value."""
-        names = {field.name for field in fields(cls)}
-        taken = cls(**defaults | {key: options[key] for key in names & options.keys()})
+        names = cls.names()
+        taken = cls(**defaults | {key: options[key] for key in options.keys() & names})
         for key in ("shared", "threads"):
             if (value := getattr(taken, key)) not in ("yes", "no"):
                 raise ValueError(f"{key}={value} should be yes or no")

@@ -71,7 +71,8 @@ class PageCheck:
                 groups = zip(layout.groups, self._state.rules, strict=True)
                 slides = any(group.pool == index and not rule.keeps_all for group, rule in groups)
                 clause = "HYB-3" if slides and usage.in_use > most else "PAGE-4"
-                expected = f"from {least} to {most} pages in use"
+                bounds = f"exactly {least}" if least == most else f"from {least} to {most}"
+                expected = f"{bounds} pages in use"
             else:
                 continue
             message = f"`usage()` has the wrong page counts for pool {index}"

@@ -1,5 +1,6 @@
 """`kvconform canary`."""
 
+import shlex
 from enum import Enum
 from pathlib import Path
 from typing import Annotated
@@ -40,4 +41,6 @@ def canary(
     except FolderError as error:
         refuse(error)
     echo(f"Wrote the {family.value} canary in {folder}, as safetensors and as model.gguf.")
-    echo("Next, serve it, and run: kvconform run --impl=http://127.0.0.1:PORT")
+    model = shlex.quote(str(folder / "model.gguf"))
+    echo(f"Next, serve it, for example with: llama-server -m {model}")
+    echo("Once the server is ready, test its address: kvconform run --impl=http://127.0.0.1:8080")

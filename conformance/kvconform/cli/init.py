@@ -51,6 +51,7 @@ def init(
     echo(
         f"Then put your own manager in the place of PagedCache, in {package}/kvconform_adapter.py."
     )
+    echo("The workflow installs kvconform from the repository variable KVCONFORM_SOURCE.")
 
 
 def _create(path: Path, text: str) -> bool:

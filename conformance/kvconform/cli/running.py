@@ -31,8 +31,10 @@ def run_and_report(
         report = no_verdict(arguments, str(error))
     else:
         report = merge(shards, arguments) if shards else run(arguments, partial(_meter, arguments))
-    report, report_folder = publish(report, report_folder)
-    show(report, PlainConsole(), PlainConsole(stderr=True), report_folder)
+    report, folder = publish(report, report_folder)
+    if report_folder is not None:
+        print(f"Wrote the report to {report_folder / 'index.html'}.")
+    show(report, PlainConsole(), PlainConsole(stderr=True), folder)
     return report.exit_status
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from kvconform.gate.baseline import Baseline, KnownFailure, index_cases, index_symptoms
 from kvconform.loading import is_address
 from kvconform.report.model import Mismatch, Report
+from kvconform.report.outline import counted
 from kvconform.results import OUTSIDE_ANY_CASE, CaseResult
 
 _SYMPTOMS_SHOWN = 3
@@ -112,8 +113,8 @@ def remarks(baseline: Baseline, report: Report) -> Iterator[str]:
         yield f"The baseline was recorded with kvconform {baseline.suite.version}."
     if vague := sum(entry.symptoms is None for entry in baseline.known_failures):
         yield (
-            f"Entries of the baseline that excuse any violation of their clause: {vague}. "
-            "--update-baseline records their symptoms."
+            f"The baseline lists {counted(vague, 'case')} without symptoms, so any violation of "
+            "the listed clause is excused there. --update-baseline records the symptoms."
         )
     if unexplained := sum(not entry.reason.strip() for entry in baseline.known_failures):
-        yield f"Entries of the baseline that have no reason yet: {unexplained}."
+        yield f"The baseline lists {counted(unexplained, 'case')} with an empty `reason`."

@@ -67,7 +67,11 @@ def select(arguments: Arguments, baseline: Baseline | None = None) -> Selected:
             "-k": [arguments.keyword] if arguments.keyword else [],
         }
         flags = [f"{flag}={value}" for flag, values in asked.items() for value in values]
-        raise UsageError(f"No case matches {' '.join(flags)}.")
+        subject = "a running server" if arguments.is_for_a_server else "a cache manager"
+        raise UsageError(
+            f"No case matches {' '.join(flags)}, among those for {subject}. "
+            "--impl names a server only if it begins with http:// or https://."
+        )
     if arguments.shard is not None:
         index, count = parse_shard(arguments.shard)
         if count > len(cases):

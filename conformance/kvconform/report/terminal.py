@@ -56,10 +56,22 @@ def _by_profile(report: Report) -> Table:
     table = Table("profile", box=box.SIMPLE_HEAD, show_edge=False)
     for outcome in outcomes:
         table.add_column(outcome.replace("_", " "), justify="right")
-    for profile, counts in outline.by_profile(report).items():
+    for profile, counts in _with_unsupported_profiles_folded(outline.by_profile(report)).items():
         cells = (Text(str(counts[o]), STYLES[o] if counts[o] else "dim") for o in outcomes)
         table.add_row(profile, *cells)
     return table
+
+
+def _with_unsupported_profiles_folded(
+    profiles: Mapping[str, Counter[Outcome]],
+) -> Mapping[str, Counter[Outcome]]:
+    """Profiles of which no case was supported share one row."""
+    idle = [name for name, counts in profiles.items() if counts.total() == counts["unsupported"]]
+    if len(idle) < 2:
+        return profiles
+    rows = {name: counts for name, counts in profiles.items() if name not in idle}
+    rows[f"{len(idle)} other profiles"] = sum((profiles[name] for name in idle), Counter())
+    return rows
 
 
 def _show_hits(report: Report, console: Console) -> None:
@@ -191,7 +203,8 @@ def _verdict_line(report: Report) -> Text:
     if not counts:
         return line.append(f" on {subject.name}: no case was run")
     outcomes = ", ".join(_outcomes(counts[o], o) for o in outline.OUTCOMES if counts[o])
-    line.append(f" {subject.name} {subject.version}: {outcomes}")
+    connector = f" with {report.connector}" if report.connector else ""
+    line.append(f" {subject.name} {subject.version}{connector}: {outcomes}")
     if report.baseline and report.baseline.mismatches:
         line.append("; the baseline does not match", "red")
     if report.requires_little:

@@ -80,7 +80,7 @@ class Runner:
         symptoms = list(dict.fromkeys(violation.finding.clause for violation in found))
         if self._stopped_in:
             symptoms.append(f"{clause} (the server has stopped)")
-            details["came again"] = "is not known, as the server has stopped serving"
+            details["came again"] = "not tried, as the server has stopped serving"
         finding = failure.violation.finding
         return replace(
             result,

@@ -42,7 +42,7 @@ def _require_device(setup: Setup) -> None:
 
 def _declare_connector(given: Mapping[str, str]) -> Declaration:
     options, others = ConnectorOptions.take(given)
-    check_options("kvref with a connector", others, {})
+    check_options("kvref with a connector", others, {}, options.names())
     trtllm.load_classes(options.module, options.connector)
     engine = Declaration("kvref", __version__, hosting.CAPABILITIES, warnings=[hosting.IMITATION])
     return options.declare(engine)

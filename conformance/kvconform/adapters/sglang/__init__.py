@@ -99,7 +99,8 @@ class Implementation:
         from kvconform.adapters.sglang.hicache import REPLACED
 
         connector, others = ConnectorOptions.take(options)
-        check_options("sglang", others | {"connector": connector.connector}, _OPTIONS)
+        others["connector"] = connector.connector
+        check_options("sglang with a connector", others, _OPTIONS, connector.names())
         warnings += [_RESTATED[_driver(options)], REPLACED]
         return connector.declare(Declaration("sglang", version, _WITH_HICACHE, warnings=warnings))
 

@@ -54,8 +54,9 @@ _WITH_WORKERS = {
     *(Capability.DTYPE, Capability.LAYOUTS, Capability.RANKS, Capability.LORA_NAMES),
 }
 _OF_THE_SCHEDULER = (
-    "The adapter sets each step's budget of tokens, has `schedule` pass over idle requests, and "
-    "reports a step's token late. NumPy stands in for the kernel that maps positions to slots."
+    "vLLM's scheduler is driven differently than in a server: the suite's adapter sets each step's "
+    "token budget, hides requests that the suite leaves idle, and reports each sampled token late. "
+    "NumPy stands in for the kernel that maps positions to slots."
 )
 _OF_THE_MANAGER = (
     "The adapter makes the scheduler's calls on `KVCacheManager`, and reads its tables there."
@@ -98,7 +99,8 @@ class Implementation:
         from kvconform.adapters.vllm.hosting import takes_hybrids
 
         connector, others = _connector(options)
-        check_options("vllm with a connector", others, _OPTIONS | {"driver": ("scheduler",)})
+        known = _OPTIONS | {"driver": ("scheduler",)}
+        check_options("vllm with a connector", others, known, connector.names())
         if not connector.module and connector.connector in registry.NOT_RUN:
             raise ValueError(f"{connector.connector}: {registry.NOT_RUN[connector.connector]}")
         # A connector's events and hits are about its own store.

@@ -28,6 +28,10 @@ def _longest(resumable: Mask) -> int:
     return int(np.flatnonzero(resumable)[-1])
 
 
+def _at_most(length: int) -> str:
+    return f"a hit of {length} or fewer" if length else "no hit"
+
+
 class Lookup:
     """The bounds on a hit for one prompt, as things stand now.
 
@@ -101,17 +105,20 @@ class Lookup:
         if not hit or (self._has_store and not model.store.knows_contents):
             return
         if not self._settings.reuse and not self._has_store:
-            raise self._violation("REUSE-4", "has a hit although reuse is off", 0, hit)
+            raise self._violation("REUSE-4", "has a hit although reuse is off", _at_most(0), hit)
         if hit > len(self._keys) or not self._committed[hit]:
             clause, what = cause_of_long_hit(model, self._query, hit, has_store=self._has_store)
             valid = _longest(self._committed[:hit])
-            raise self._violation(clause, f"has a hit on {what}", f"{valid} or fewer", hit)
+            violation = self._violation(clause, f"has a hit on {what}", _at_most(valid), hit)
+            if clause == "SCOPE-1":
+                violation.finding.details["its scope"] = str(self._prompt.scope)[:300]
+            raise violation
         if self._has_store or self._may_end_at(hit):
             return
         if self._is_cut_back(hit) and model.allowances.use(Allowance.CUT_INSIDE_A_BLOCK):
             return
         message = "has a hit that ends inside a block, without partial reuse"
-        raise self._violation("PART-2", message, hit - hit % self._settings.block, hit)
+        raise self._violation("PART-2", message, _at_most(hit - hit % self._settings.block), hit)
 
     def unlisted(self, hit: int) -> Violation | None:
         """The violation, if a hit on committed tokens needs a page that is not listed."""
@@ -119,7 +126,7 @@ class Lookup:
             return None
         clause = "PROBE-1" if self._who == PROBE else "REUSE-7"
         message = "has a hit on pages that `cached_pages()` does not list with that KV"
-        return self._violation(clause, message, f"{_longest(self._possible[:hit])} or fewer", hit)
+        return self._violation(clause, message, _at_most(_longest(self._possible[:hit])), hit)
 
     def miss(self, hit: int, required: int) -> Violation:
         """The violation for a hit that is too short, with what is known of the missed pages."""
@@ -127,7 +134,7 @@ class Lookup:
         is_stored = hit < self._stored
         clause = "STORE-1" if is_stored else clause_of_short_hit(model, self._query, hit, required)
         message = "misses tokens that were committed and should still be cached"
-        violation = self._violation(clause, message, f"at least {required}", hit)
+        violation = self._violation(clause, message, f"a hit of at least {required}", hit)
 
         details, pages = violation.finding.details, self._pages_for(required)
         if pages:
@@ -248,17 +255,17 @@ class Lookup:
                 pages += [Page(block, group) for block in blocks]
         return [page for page in pages if page in self._model.ledger.must_hit]
 
-    def _violation(self, clause: str, message: str, expected: object, hit: int) -> Violation:
+    def _violation(self, clause: str, message: str, expected: str, hit: int) -> Violation:
         name, scope = self._who, self._prompt.scope
         if name == PROBE:  # Probes have no ids, so a digest of what they ask stands in.
             name = f"probe {digest(scope.lora_id, scope.salt, self._keys) % 2**24:06x}"
-        size = self._settings.block
+        sought = f"its first {len(self._keys)} tokens in blocks of {self._settings.block}"
         return Violation(
             clause,
             f"{self._who} {message}",
             gist=f"{name}, hit {hit}",
-            request=f"{self._who}, looking up {len(self._keys)} tokens in blocks of {size}",
-            expected=f"a hit of {expected}",
+            request=f"{self._who}, looking up {sought}",
+            expected=expected,
             found=f"a hit of {hit}",
         )
 

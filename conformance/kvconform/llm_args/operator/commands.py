@@ -50,10 +50,11 @@ def check_files(
             if release is None and _range_is_telling(verdict):
                 print(_printable(f"{verdict.file}: {who_takes('all its keys', verdict.spans)}"))
             print(_printable(f"{verdict.file}: {_summary(verdict)}"))
-        print(
-            f"KV-cache settings were judged for TensorRT-LLM {_scope(release)}, by its "
-            "documentation and source. It was not run, and its other settings were not judged."
-        )
+        if any(verdict.blocks for verdict in verdicts):
+            print(
+                f"Only KV-cache settings were judged, for TensorRT-LLM {_scope(release)}. "
+                "The rules come from its documentation and source, and no server was started."
+            )
     return max((verdict.exit_status for verdict in verdicts), default=0)
 
 

@@ -81,7 +81,7 @@ def deprecations(settings: Section, release: Version | None) -> Iterator[Problem
         path = (BLOCK, *rule.at.split("."))
         since = DEPRECATED_SINCE[dotted(path)]
         if release is None:
-            yield Problem("warning", path, f"{rule.message} That holds from {since} on.")
+            yield Problem("warning", path, f"From {since} on: {rule.message}")
         elif release >= since:
             yield Problem("warning", path, rule.message)
 
@@ -129,7 +129,7 @@ def misfits(site: Site, release: Version) -> Iterator[Problem]:
         if use.span.ended_by(release):
             message = f"{release} no longer takes {use.subject}. {takers}{_fate(use)}"
         else:
-            message = f"{release} does not take {use.subject} yet. {takers}"
+            message = f"{release} is too old for {use.subject}. {takers}"
         yield Problem("error", use.path, message + _edit_for(use, release))
 
 
@@ -140,8 +140,8 @@ def _fate(use: Use) -> str:
     if rename is None or use.span.after is None:
         return ""
     if rename.new is None:
-        return f" {use.span.after} had removed it."
-    return f" {use.span.after} had renamed it to {dotted(rename.new)}."
+        return f" It was removed by {use.span.after}."
+    return f" By {use.span.after}, it was renamed to {dotted(rename.new)}."
 
 
 def _edit_for(use: Use, release: Version) -> str:
