@@ -1,4 +1,4 @@
-"""Hit rates on the agentic trace at equal memory: the tables and plots of docs/workloads.md."""
+"""Hit rates on the agentic trace at equal memory: the tables and plots of docs/hit-rates.md."""
 
 import argparse
 import json

@@ -69,8 +69,8 @@ GENERATED: dict[str, Callable[[], str]] = {
     "docs/config.md": config_page,
     "README.md": with_table("README.md", results_page.summary),
     "docs/results.md": results_page.page,
-    "docs/connectors.md": with_table(
-        "docs/connectors.md", lambda: connector_table.table(ROOT / "backends/connectors")
+    "docs/real-connectors.md": with_table(
+        "docs/real-connectors.md", lambda: connector_table.table(ROOT / "backends/connectors")
     ),
     "schemas/kv_cache_config.schema.json": as_json(config.cache_schema),
     "schemas/llm_args.schema.json": as_json(config.llm_args_schema),

@@ -45,7 +45,10 @@ def page() -> str:
     ]
     head = [f"`{profile}`" for profile in MANAGER_PROFILES]
     parts = [_INTRODUCTION, "## Engines\n", markdown([["", *head], *engines])]
-    parts += ["## Connectors\n", "Only the cases with a store run on [these](connectors.md).\n"]
+    parts += [
+        "## Connectors\n",
+        "Only the cases with a store run on [these](real-connectors.md).\n",
+    ]
     parts += [markdown([["", *head], *connectors]), *_servers(), *_by_release()]
     return "\n".join(parts)
 
