@@ -53,7 +53,9 @@ def test_listed_failures_pass_as_known_even_with_exit_first(project):
     project.adapter(RAISES)
     save_baseline(project, entry(FIRST), entry(SECOND), entry(THIRD))
     ran = project.command(*GATED, "-x", *only(FIRST, SECOND, WITHOUT_ALICE))
-    ran.expect(0, "KNOWN FAILURE CALL-1: no room yet", "2 known failures", "of their clause: 3")
+    ran.expect(
+        0, "KNOWN FAILURE CALL-1: no room yet", "2 known failures", "3 cases without symptoms"
+    )
     assert ran.outcomes == ["known_failure", "known_failure", "passed"]
     assert "FAILED" not in ran.output
     fits(ran.report, "report")
@@ -96,7 +98,9 @@ def test_an_entry_that_passes_or_cannot_run_and_a_dropped_declaration_each_fail(
 def test_an_update_keeps_reasons_and_gives_a_baseline_that_passes(project):
     project.adapter(RAISES, declares="capabilities=set(), block_sizes={4}")
     path = save_baseline(project, entry(FIRST, reason="café"), entry("renamed"))
-    project.command(*GATED, "--update-baseline").expect(0, "Wrote", "no such case", "no reason yet")
+    project.command(*GATED, "--update-baseline").expect(
+        0, "Wrote", "no such case", "an empty `reason`"
+    )
     written = json.loads(path.read_bytes())
     fits(written, "baseline")
     reasons = {known["case"]: known["reason"] for known in written["known_failures"]}

@@ -30,8 +30,8 @@ PUBLIC = {
     """,
     "kvref.config": """
         UPSTREAM_VERSION BlockReuseConfig ConfigWarning CpConfig KvCacheConfig
-        KvCacheConnectorConfig KvEventsConfig LlmArgs MambaStateConfig MooncakeStoreConfig Problem
-        parse problems
+        KvCacheConnectorConfig KvEventsConfig KvPoolRebalanceConfig LlmArgs MambaStateConfig
+        MooncakeStoreConfig Problem parse problems
     """,
     "kvref.connectors": """
         KvCacheConnectorScheduler KvCacheConnectorWorker KvCacheLayout RequestData RequestInfo

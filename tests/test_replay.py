@@ -16,7 +16,8 @@ def test_an_unmet_expectation_fails_and_can_be_rerun(project):
     step = {"op": "admit", "request": "a", "tokens": [[0, 8]], "expect": {"reused": 4}}
     file = project.scenario("it's [odd].json", steps=[step])
     ran = project.command("replay", file, LISTED).expect(1, "FAILED")
-    assert project.shell(ran.report["cases"][0]["rerun"]).expect(1).output == ran.output
+    again = project.shell(ran.report["cases"][0]["rerun"]).expect(1)
+    assert again.output == ran.output.partition("index.html.\n")[2]
 
 
 @pytest.mark.parametrize("command", ["replay r/scenarios/*", "run --scenarios=r/scenarios"])

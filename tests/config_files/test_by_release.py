@@ -49,7 +49,7 @@ def test_every_key_has_a_span_and_a_type():
         ("dtype: MIXED_nvfp4_fp8", "1.4.0rc4 and later"),
         ("block_reuse_config: {enable_branch_snapshot: true}", "1.4.0rc4 and later"),
         ("defer_generation_only_release: true", "only in development builds"),
-        ("mamba_state_cache_interval: 256", "from 1.3.0rc24 on"),
+        ("mamba_state_cache_interval: 256", "From 1.3.0rc24 on"),
     ],
 )
 @pytest.mark.parametrize("options", [[], ["--allow-unknown"]])
@@ -121,8 +121,8 @@ def test_release_takes(config, release, entry):
         ("1.3.0rc24", FLAT, "was renamed to kv_cache_config.block_reuse_config.policy"),
         ("1.3.0rc23", NESTED, "it has kv_cache_config.block_reuse_policy"),
         ("1.2.1", NESTED, "is too old for this key. Releases that take it: 1.3.0rc24 and later"),
-        ("1.2.1", "use_kv_cache_manager_v2: auto", "this key yet"),
-        ("1.3.0rc12", "use_kv_cache_manager_v2: auto", "this value yet"),
+        ("1.2.1", "use_kv_cache_manager_v2: auto", "too old for this key"),
+        ("1.3.0rc12", "use_kv_cache_manager_v2: auto", "too old for this value"),
         ("1.3.0", "block_reuse_config: {swa_endpoint_rewind_tokens: 8}", "1.4.0rc1 and later"),
         ("1.2.0", "free_gpu_memory_fraction: null", "no longer takes this value"),
         ("1.0.0", "tokens_per_block: 32", "1.1.0 and later"),
@@ -201,7 +201,7 @@ def test_blocks_that_share_no_release_are_not_valid(config):
 )
 def test_connector_is_judged_by_release(config, release, connector):
     config.holding(f"kv_connector_config: {connector}\n")
-    assert "yet" in config.only_problem("--release", release, status=1)["message"]
+    assert "too old" in config.only_problem("--release", release, status=1)["message"]
     assert config.check("--release", "1.3.0", status=0)["verdict"] == "valid"
 
 
@@ -282,9 +282,9 @@ def test_migrating_back_undoes_migrating_forward(config, dump):
     ("release", "text", "phrase"),
     [
         ("1.2.1", block(FLAT), "is too old for this key"),
-        ("1.3.0", block("block_reuse_config: {enable_branch_snapshot: true}"), "yet"),
+        ("1.3.0", block("block_reuse_config: {enable_branch_snapshot: true}"), "too old"),
         ("1.3.0rc12", block("onboard_blocks: true", "pool_ratio: [1]"), "yaml:3: error"),
-        ("1.3.0rc23", block("block_reuse_config: {policy: x, max_num_turns: 2}"), "yet"),
+        ("1.3.0rc23", block("block_reuse_config: {policy: x, max_num_turns: 2}"), "too old"),
         ("1.3.0rc23", block(FLAT, NESTED), "Conflicts with"),
         ("1.3.0rc23", "a: &a {policy: x}\n" + block("block_reuse_config: *a"), "by hand"),
         ("1.3.0rc23", block("block_reuse_config:", "  # why", "  policy: x"), "by hand"),

@@ -48,7 +48,8 @@ def spoil_an_entry(monkeypatch):
     def spoiled(self, request, tokens, span, adapter):
         is_hit = request not in seen and span.start > 1
         if is_hit or (batch and span.start > 1):
-            self._entries[4][self._slots(request, 4, 1, 2), 0, 0] ^= next(errors)
+            slot = self._slots(request, 4, 1, 2)
+            self.memory.write(4, 0, slot, self.memory.read(4, 0, slot) ^ next(errors))
         seen.add(request)
         batch.append(request)
         return forward(self, request, tokens, span, adapter)

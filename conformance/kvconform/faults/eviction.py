@@ -10,6 +10,7 @@ from kvconform import protocol
 from kvconform.faults.bases import held
 from kvconform.faults.hooks import Hooked, divert
 from kvconform.faults.registry import fault
+from kvconform.faults.variants import EVICTS_LEAVES
 from kvconform.protocol import Reason, Setup
 from kvref.cache import Growth
 from kvref.group import Group, blocks_for
@@ -92,7 +93,12 @@ class HeadGoesFirst(Ranked):
         return self.last_held[group, page], self.depth[group, page]
 
 
-@fault("leaf-loses-its-head", "EVICT-2", "blocks_that_outlast_an_eviction_are_hit[block=4]")
+@fault(
+    "leaf-loses-its-head",
+    "EVICT-2",
+    "blocks_that_outlast_an_eviction_are_hit[block=4]",
+    base=EVICTS_LEAVES,
+)
 class LeafLosesItsHead(HeadGoesFirst):
     """Says that it evicts whole leaves. It evicts their first blocks, and keeps the rest."""
 

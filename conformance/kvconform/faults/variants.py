@@ -312,6 +312,7 @@ WITHOUT_POLICIES = Variant("without-policies", WithoutPolicies, _OF_POLICIES)
 SNAPSHOTS_REPLIES = Variant("snapshots-replies", SnapshotsReplies, _OF_POLICIES)
 CLEARS_STATES = Variant("clears-states", ClearsStates, frozenset({Capability.TENSORS}))
 SKIPS_AHEAD = Variant("skips-ahead", SkipsAhead, _ALL_BUT_PLAIN_REUSE)
+EVICTS_LEAVES = Variant("evicts-leaves", EvictsLeaves, _ALL_BUT_PLAIN_REUSE - _OF_PARTIAL_REUSE)
 COUNTS_TOKENS = Variant(
     "counts-tokens", CountsTokens, PREEMPTS.lacks - {Capability.STATS} | {Capability.REVERT}
 )
@@ -340,7 +341,7 @@ PARTS = _by_id(
     Variant("publishes-after-prefill", PublishesAfterPrefill, _OF_POLICIES),
     Variant("recomputes-in-place", RecomputesInPlace, _ALL_BUT_PLAIN_REUSE),
     Variant("recomputes-last-block", RecomputesLastBlock, _ALL_BUT_PLAIN_REUSE),
-    Variant("evicts-leaves", EvictsLeaves, _ALL_BUT_PLAIN_REUSE - _OF_PARTIAL_REUSE),
+    EVICTS_LEAVES,
     Variant("holds-spare-pages", HoldsSparePages, frozenset({Capability.SUSPEND})),
 )
 """Variants that can be mixed with others, and are also run alone."""
