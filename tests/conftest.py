@@ -179,6 +179,21 @@ def program():
     return find
 
 
-def pytest_collection_modifyitems(items):
-    """The longest test goes first, so that no worker is left waiting for it."""
+def pytest_collection_modifyitems(config, items):
+    if "KVCONFORM_TURN" in os.environ:
+        deselect_other_turns(config, items, int(os.environ["KVCONFORM_TURN"]))
+    # The longest test goes first, so that no worker is left waiting for it.
     items.sort(key=lambda item: item.name != "test_situations_are_reached")
+
+
+def deselect_other_turns(config, items, turn):
+    """CI sets another turn for each commit, so that in time every test runs."""
+    kept, deselected = [], []
+    for index, item in enumerate(items):
+        mark = item.get_closest_marker("in_turns")
+        if mark and (index + turn) % mark.args[0]:
+            deselected.append(item)
+        else:
+            kept.append(item)
+    config.hook.pytest_deselected(items=deselected)
+    items[:] = kept

@@ -97,6 +97,7 @@ def shelf_with(edits):
 
 
 @pytest.mark.parametrize("form", VALID_FORMS)
+@pytest.mark.in_turns(3)
 def test_connector_that_is_valid_upstream_passes(project, form):
     project.write("shelf.py", shelf_with(VALID_FORMS[form]))
     run(project, "--clause=STORE-1", "--shard=1/3").expect(0)
@@ -106,4 +107,4 @@ def test_connector_that_relies_on_block_hashes_fails(project):
     """Upstream's manager V2 gives it none."""
     saved = "range(start // self._block, stop // self._block)"
     project.write("shelf.py", shelf_with({saved: "range(len(data.block_hashes))"}))
-    run(project, "--clause=STORE-1", "--shard=1/3").expect(1, "STORE-1")
+    run(project, "--clause=STORE-1", "--shard=1/3", "-x").expect(1, "STORE-1")

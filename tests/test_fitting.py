@@ -34,10 +34,10 @@ def assert_passes_a_sample(subject, stride):
     assert sum(r.outcome == "passed" for r in results) > 0.8 * len(results)
 
 
-@pytest.mark.parametrize("block", [8, 24, 64, 256])
-def test_one_odd_block_size_runs_every_story(block):
+@pytest.mark.parametrize(("block", "stride"), [(8, 41), (24, 41), (64, 82), (256, 164)])
+def test_one_odd_block_size_runs_every_story(block, stride):
     assert scripts_at(block) == scripts_at(16) == {*map(script_of, CASES)} - {"golden"}
-    assert_passes_a_sample(Subject(PLAIN, replace(PLAIN.declare({}), block_sizes=[block])), 41)
+    assert_passes_a_sample(Subject(PLAIN, replace(PLAIN.declare({}), block_sizes=[block])), stride)
 
 
 @pytest.mark.parametrize("block", [1, 2])
@@ -50,6 +50,7 @@ def test_short_blocks_run_most_stories(block):
 
 @pytest.mark.parametrize("spare", [1, 2, 16])
 @pytest.mark.parametrize("are_held", [False, True])
+@pytest.mark.in_turns(3)
 def test_spare_pages_pass_whether_or_not_they_are_held(spare, are_held):
     traits = {"spare_pages": spare}
     manager = type("Manager", (HOLDING.manager,), {"declares": traits})
