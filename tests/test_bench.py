@@ -5,6 +5,7 @@ import json
 import pytest
 from rich.console import Console
 
+import speed
 from kvconform.perf.bench.results import tables
 
 SMALL = "--tokens=64 --tokens-per-block=16 --rounds=1 --capacity=150000 --reply-tokens=2"
@@ -180,3 +181,15 @@ def test_exception_of_a_backend_is_a_violation(project):
 def test_bad_option(project, options, complaint):
     project.adapter(declares="block_sizes=[4]")
     bench(project, options).expect(2, complaint)
+
+
+def test_published_ratios_leave_out_stand_ins_and_span_the_runs(tmp_path):
+    load = {"operation": "request", "tokens": 1024, "requests": 8}
+    files = [tmp_path / "1.json", tmp_path / "2.json"]
+    for file, own in zip(files, (100, 200), strict=True):
+        ours = load | {"impl": "kvref", "microseconds": own}
+        theirs = load | {"impl": "peer", "microseconds": 900}
+        theirs["without_stand_in"] = {"microseconds": 300}
+        file.write_text(json.dumps({"results": [ours, theirs]}))
+    *_, row = speed.table(speed.read_times(files))
+    assert row == "| 1,024 | 8 | 150 | 1.5 to 3.0 |"

@@ -1,6 +1,7 @@
 """A maintainer's day: tracebacks, prints, the debugger, coverage, own scenarios and comparing."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -114,3 +115,11 @@ def test_compare_fails_only_if_a_case_got_worse(project):
     project.shell("kvconform compare K7 unbroken/report.json").expect(0, "Better: 1", case)
     project.shell("kvconform compare K7 K7").expect(0, "No case has changed")
     project.shell("kvconform compare K7 nowhere").expect(2, "nowhere: No such file")
+
+
+def test_pdb_on_a_random_case_stops_in_the_lookup_of_its_shrunk_scenario(project):
+    case = "random_walks[about=reuse,block=4]"
+    run = f"kvconform run --impl=kvconform.faults:never-hits --case='{case}' --pdb"
+    ran = project.shell(f"printf 'p request.id, len(request.tokens) - 1\\nc\\n' | {run}").expect(1)
+    name, length = re.search(r"request: (\w+), looking up its first (\d+)", ran.output).groups()
+    assert f"(Pdb) ('{name}', {length})" in ran.output

@@ -168,6 +168,11 @@ def test_bad_option(command, option, complaint):
     assert complaint in command("simulate", MOONCAKE, option, status=2)
 
 
+def test_the_size_of_a_tier_is_told_in_tokens(command):
+    options = "--capacity=4K", "--layers=full,window:64", "--set=host_cache_size=65536"
+    assert "host_cache_size holds 2,048 tokens" in command("simulate", MOONCAKE, *options)
+
+
 def test_settings_that_would_be_overridden_or_ignored(command):
     assert "--capacity alone" in command("sweep", MOONCAKE, "--set=max_tokens=3000", status=2)
     policy = "--set=block_reuse_config.policy=per_request"
