@@ -9,8 +9,10 @@ from kvconform.sim.presets import POLICIES
 from kvconform.sim.sim import Sim
 
 BY_AGE = {"eviction": ("lru", "leaf_lru")}
+_ANY_KNOWN_ORDER = {"eviction": ("lru", "leaf_lru", "by_use")}
+
 lru_case = partial(case, needs=[Capability.REUSE], traits=BY_AGE, pages=16)
-use_case = partial(lru_case, traits={"eviction": ("lru", "leaf_lru", "by_use")}, uneven=True)
+use_case = partial(lru_case, traits=_ANY_KNOWN_ORDER, uneven=True)
 tail_case = partial(lru_case, traits={"eviction": "lru"})
 
 
@@ -100,7 +102,7 @@ def prefix_shrinks_from_its_tail(sim: Sim, kept: int) -> None:
 
 
 @reaches("eviction")
-@lru_case("EVICT-2", block=[4, 16], traits={"eviction": ("lru", "leaf_lru", "by_use")})
+@lru_case("EVICT-2", block=[4, 16], traits=_ANY_KNOWN_ORDER)
 def blocks_that_outlast_an_eviction_are_hit(sim: Sim) -> None:
     """However much of a prefix goes at once, what stays cached is its head."""
     prompt = sim.serve("alice", sim.tokens(blocks=5)).tokens

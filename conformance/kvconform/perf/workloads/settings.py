@@ -52,22 +52,19 @@ class Settings:
     def warnings(self) -> list[str]:
         """Raises `NoVerdict` if an assignment is invalid."""
         cache = self._llm_args()["kv_cache_config"]
+        token_bytes = _bytes_of_a_token(self.layers)
         ignored = [
             f"warning: --set {assignment} is passed on, but an implementation may ignore it."
             for assignment in self.assignments
             if not _SIMULATED.search(assignment)
         ]
         tiers = [
-            f"warning: {key} holds {int(cache[key]) // self._token_bytes:,} tokens, as a token "
-            f"takes {self._token_bytes} bytes here. In a real model it takes far more."
+            f"warning: {key} holds {int(cache[key]) // token_bytes:,} tokens, as a token "
+            f"takes {token_bytes} bytes here. In a real model it takes far more."
             for key in _TIER_SIZES
             if cache.get(key)
         ]
         return ignored + tiers
-
-    @property
-    def _token_bytes(self) -> int:
-        return _TOKEN_BYTES * len(self.layers)
 
     @property
     def is_unbounded(self) -> bool:
@@ -110,6 +107,10 @@ class Settings:
         return llm_args
 
 
+def _bytes_of_a_token(layers: Sequence[Layer]) -> int:
+    return _TOKEN_BYTES * len(layers)
+
+
 def _require(needs: set[Capability], subject: Subject) -> None:
     declared = subject.declaration
     if lacking := sorted(need.value for need in needs - set(declared.capabilities)):
@@ -122,7 +123,7 @@ def _check(config: Config, subject: Subject, trace: Survey) -> None:
         sizes = sorted(declared.block_sizes)
         raise NoVerdict(f"{declared.name} takes only blocks of {sizes}. Pass --tokens-per-block.")
     tier_bytes = sum(config.setting(key) or 0 for key in _TIER_SIZES)
-    tokens = config.setting("max_tokens") + tier_bytes // (_TOKEN_BYTES * len(config.layers))
+    tokens = config.setting("max_tokens") + tier_bytes // _bytes_of_a_token(config.layers)
     if (blocks := blocks_for(tokens, config.block)) > MOST_BLOCKS:
         raise NoVerdict(
             f"the pools would have {blocks:,} blocks, and the limit is {MOST_BLOCKS:,}. Pass a "
