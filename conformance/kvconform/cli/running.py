@@ -32,9 +32,10 @@ def run_and_report(
     else:
         report = merge(shards, arguments) if shards else run(arguments, partial(_meter, arguments))
     report, folder = publish(report, report_folder)
+    console = PlainConsole()
     if report_folder is not None:
-        print(f"Wrote the report to {report_folder / 'index.html'}.")
-    show(report, PlainConsole(), PlainConsole(stderr=True), folder)
+        console.print(f"Wrote the report to {report_folder / 'index.html'}.", soft_wrap=True)
+    show(report, console, PlainConsole(stderr=True), folder)
     return report.exit_status
 
 
