@@ -34,10 +34,11 @@ def assert_passes_a_sample(subject, stride):
     assert sum(r.outcome == "passed" for r in results) > 0.8 * len(results)
 
 
-@pytest.mark.parametrize(("block", "stride"), [(8, 41), (24, 41), (64, 82), (256, 164)])
-def test_one_odd_block_size_runs_every_story(block, stride):
+@pytest.mark.parametrize("block", [8, 24, 64, 256])
+@pytest.mark.in_turns(2)
+def test_one_odd_block_size_runs_every_story(block):
     assert scripts_at(block) == scripts_at(16) == {*map(script_of, CASES)} - {"golden"}
-    assert_passes_a_sample(Subject(PLAIN, replace(PLAIN.declare({}), block_sizes=[block])), stride)
+    assert_passes_a_sample(Subject(PLAIN, replace(PLAIN.declare({}), block_sizes=[block])), 41)
 
 
 @pytest.mark.parametrize("block", [1, 2])
