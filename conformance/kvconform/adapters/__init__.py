@@ -24,7 +24,10 @@ def check_options(
     known: Mapping[str, Sequence[str]],
     checked_elsewhere: Sequence[str] = (),
 ) -> None:
-    """Among the known values, `N` stands for any number."""
+    """Raise `ValueError` for an option or a value that is not `known`. `N` stands for any number.
+
+    `checked_elsewhere` names the backend's other options, so that the error lists them too.
+    """
     for key, value in given.items():
         if value == "N" or ("N" if value.isdecimal() else value) not in known.get(key, ()):
             choices = [f"{name}={'|'.join(values)}" for name, values in known.items()]

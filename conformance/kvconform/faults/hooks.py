@@ -35,6 +35,8 @@ def divert(method: Method, replacement: Method) -> Method:
 
 
 class _MatcherOfBrokenChains(Matcher):
+    """Ends a hit before the first block that has no page, in any kind of group."""
+
     def _candidates(self, path: list[tuple[Node, int]], key: Key) -> Iterator[Match]:
         return (match for match in super()._candidates(path, key) if NO_PAGE not in match.table)
 
@@ -182,7 +184,7 @@ class Hooked(Manager):
         self._cache._matcher = self._cache._matcher._replace(partial=False)
 
     def keep_blocks_after_an_evicted_one(self) -> None:
-        """They stay cached, though no lookup gets past the evicted block to them."""
+        """Have an eviction leave a prefix's later blocks cached, where no lookup can reach them."""
         self._cache._matcher = _MatcherOfBrokenChains(*self._cache._matcher)
         for group in self.cached:
             group.pool.on_evict = partial(self._cache._tree._placement.leave_holes, group)

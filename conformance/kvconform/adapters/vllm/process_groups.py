@@ -12,7 +12,10 @@ _OF_ONE_RANK = "_PP", "_DP", "_DCP", "_PCP"
 
 
 class _Group(parallel_state.GroupCoordinator):  # type: ignore[misc]
-    """Knows its ranks, and cannot reach them. In a group of one, vLLM's collectives need not."""
+    """A process group that reports its ranks, and refuses to communicate between them.
+
+    A group of one rank still works, because vLLM's collectives then return at once.
+    """
 
     def __init__(self, rank: int, ranks: list[int]) -> None:
         self.rank = self.local_rank = self.device_index = rank
@@ -38,7 +41,7 @@ class _Group(parallel_state.GroupCoordinator):  # type: ignore[misc]
 
 
 class ProcessGroups:
-    """Of one tensor-parallel rank."""
+    """All the process groups of one tensor-parallel rank."""
 
     def __init__(self, rank: int, count: int) -> None:
         everyone, alone = _Group(rank, list(range(count))), _Group(rank, [rank])
