@@ -15,7 +15,12 @@ from tempfile import TemporaryDirectory
 
 ROOT = Path(__file__).resolve().parents[1]
 TARGET = "--python-version=3.12 --platform=manylinux_2_28_x86_64 --platform=manylinux2014_x86_64"
-TESTS = [f"tests/reference/test_{name}.py" for name in ("copy_order", "flex_attention", "tensors")]
+TESTS = [
+    "tests/reference/test_copy_order.py",
+    "tests/reference/test_faults_on_device.py",
+    "tests/reference/test_flex_attention.py",
+    "tests/reference/test_tensors.py",
+]
 
 
 def checks(device: str, workers: int, more: list[str]) -> dict[str, list[str]]:
