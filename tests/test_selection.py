@@ -56,6 +56,11 @@ def test_a_selection_that_matches_no_case(project, core_cases):
     project.command("run", "--profile=reuse", *core_cases(1)).expect(2, "No case matches")
 
 
+def test_an_argument_that_is_not_utf8_is_refused_by_name(project):
+    ran = project.shell(r"kvconform run --shard=1/900 --report=$'caf\xe9'")
+    ran.expect(2, r"'--report=caf\udce9' is not valid UTF-8")
+
+
 def test_an_unknown_case_gets_the_nearest_name(project):
     case = catalog()[0].id
     project.command("run", f"--case=x{case}").expect(2, f"The nearest is {case!r}")

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -37,6 +37,8 @@ def run(arguments: Arguments, meter: Meter) -> Report:
         arguments.check()
         # This comes before `begin`, as `--fuzz` selects cases for each worker.
         arguments = replace(arguments, workers=_workers(arguments))
+        if arguments.workers:
+            _require_utf8([*sys.argv, str(Path.cwd())])
         progress = begin(arguments)
     except (UsageError, BaselineError) as error:
         return no_verdict(arguments, str(error))
@@ -60,6 +62,18 @@ def _workers(arguments: Arguments) -> int:
     if arguments.fuzz:
         return cores
     return max(1, min(cores, len(select(arguments).cases) // _CASES_TO_A_WORKER))
+
+
+def _require_utf8(texts: Iterable[str]) -> None:
+    """xdist sends the command line and the current folder between processes, as UTF-8 only."""
+    for text in texts:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise UsageError(
+                f"{text!a} is not valid UTF-8, so it cannot be passed to a worker. "
+                "Change it, or run with -n 0."
+            ) from None
 
 
 def _run_in_workers(progress: Progress, meter: Meter) -> None:
