@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+_PROBLEMS_SHOWN = 5
 
 
 class UnreadableError(Exception):
@@ -46,7 +47,7 @@ def explain(error: ValidationError, document: Any) -> str:
         if problem["type"] == "missing":
             place += f".{problem['loc'][-1]}"
         problems.setdefault(place.lstrip(".") or "the document", problem["msg"])
-    return "; ".join(f"{place}: {text}" for place, text in list(problems.items())[:5])
+    return "; ".join(f"{place}: {text}" for place, text in list(problems.items())[:_PROBLEMS_SHOWN])
 
 
 def why_undecodable(error: UnicodeDecodeError) -> str:

@@ -11,12 +11,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from kvconform.jsonfiles import DIALECT, UnreadableError, read_json
+from kvconform.jsonfiles import DIALECT, UnreadableError, explain, read_json
 from kvconform.report.files import replace_file
 from kvconform.report.model import Identity
 
 MAX_BYTES = 16 * 2**20
-PROBLEMS_SHOWN = 5
 
 
 class BaselineError(Exception):
@@ -132,14 +131,8 @@ def _validate(document: object) -> Baseline:
     try:
         baseline = Baseline.model_validate_json(json.dumps(document))
     except ValidationError as error:
-        problems = [f"{_place(item['loc'])}: {item['msg']}" for item in error.errors()]
-        raise BaselineError("; ".join(problems[:PROBLEMS_SHOWN])) from None
+        raise BaselineError(explain(error, document)) from None
     for case, count in Counter(entry.case for entry in baseline.known_failures).items():
         if count > 1:
             raise BaselineError(f"the case {case} is listed twice")
     return baseline
-
-
-def _place(keys: Iterable[int | str]) -> str:
-    steps = (f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys)
-    return "".join(steps).lstrip(".") or "the document"

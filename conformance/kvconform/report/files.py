@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from kvconform.jsonfiles import UnreadableError, read_json
+from kvconform.jsonfiles import UnreadableError, explain, read_json
 from kvconform.report.model import Report
 
 _MAX_BYTES = 2**29
@@ -23,13 +23,13 @@ def report_file(path: Path) -> Path:
 def read_report(path: Path) -> Report:
     file = report_file(path)
     try:
-        return Report.model_validate(read_json(file, _MAX_BYTES))
+        document = read_json(file, _MAX_BYTES)
+        return Report.model_validate(document)
     except UnreadableError as error:
         raise ReportError(f"{file}: {error}.") from None
     except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"]))
-        raise ReportError(f"{file} is no report of version 1: {where}: {first['msg']}.") from None
+        problems = explain(error, document)
+        raise ReportError(f"{file} is no report of version 1: {problems}.") from None
 
 
 def replace_file(path: Path, text: str) -> None:
