@@ -44,7 +44,7 @@ def traits(
             matches = matcher(keyword)
             chosen, left_out = [], []
             for case in cases:
-                if matches(" ".join([case.id, *case.clauses])):
+                if matches(case.id, case.clauses):
                     chosen.append(case)
                 else:
                     left_out.append(case)

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from kvconform.gate.arguments import UsageError
 
@@ -15,8 +15,11 @@ def _has(text: str, word: str) -> bool:
     return re.search(re.escape(word) + (r"(?!\d)" if ends_with_a_number else ""), text) is not None
 
 
-def matcher(expression: str) -> Callable[[str], bool]:
-    """A word matches a text that has it, in any case. It may hold `=`, `,` and brackets."""
+def matcher(expression: str) -> Callable[[str, Iterable[str]], bool]:
+    """Return a function that says whether a case's id and clauses match the expression.
+
+    A word matches if they contain it, in upper or lower case. It may hold `=`, `,` and brackets.
+    """
     tokens = re.findall(r"[()]|[^\s()]+", expression) or [""]
     # Python parses it. Each word becomes a tuple, as two strings side by side would be joined.
     source = " ".join(token if token in _SYNTAX else f"({token.casefold()!r},)" for token in tokens)
@@ -40,4 +43,4 @@ def matcher(expression: str) -> Callable[[str], bool]:
             f"-k takes words joined by `and`, `or`, `not` and parentheses, not {expression!r}."
         )
         raise UsageError(message) from None
-    return lambda text: holds(tree, text.casefold())
+    return lambda case_id, clauses: holds(tree, " ".join([case_id, *clauses]).casefold())

@@ -57,21 +57,10 @@ def select(arguments: Arguments, baseline: Baseline | None = None) -> Selected:
         and _admits(arguments.profiles, [case.profile])
         and _admits(arguments.cases, _names(case))
         and (not arguments.quick or _is_quick(case) or case.is_asked_for)
-        and (not arguments.keyword or matches(" ".join([case.id, *case.clauses])))
+        and (not arguments.keyword or matches(case.id, case.clauses))
     }
     if not cases:
-        asked = {
-            "--clause": arguments.clauses,
-            "--profile": arguments.profiles,
-            "--case": arguments.cases,
-            "-k": [arguments.keyword] if arguments.keyword else [],
-        }
-        flags = [f"{flag}={value}" for flag, values in asked.items() for value in values]
-        subject = "a running server" if arguments.is_for_a_server else "a cache manager"
-        raise UsageError(
-            f"No case matches {' '.join(flags)}, among those for {subject}. "
-            "--impl names a server only if it begins with http:// or https://."
-        )
+        raise UsageError(_why_nothing_matches(arguments))
     if arguments.shard is not None:
         index, count = parse_shard(arguments.shard)
         if count > len(cases):
@@ -80,6 +69,25 @@ def select(arguments: Arguments, baseline: Baseline | None = None) -> Selected:
             )
         cases = dict(list(cases.items())[index - 1 :: count])
     return Selected(cases, own.files, whole=cases.keys() >= {case.id for case in usual})
+
+
+def _why_nothing_matches(arguments: Arguments) -> str:
+    asked = {
+        "--clause": arguments.clauses,
+        "--profile": arguments.profiles,
+        "--case": arguments.cases,
+        "-k": [arguments.keyword] if arguments.keyword else [],
+    }
+    flags = [f"{flag}={value}" for flag, values in asked.items() for value in values]
+    if arguments.quick:
+        flags.append("--quick")
+    start = f"No case matches {' '.join(flags)}"
+    if arguments.is_for_a_server:
+        return f"{start}, among those for a running server."
+    return (
+        f"{start}, among those for a cache manager. "
+        "--impl names a server only if it begins with http:// or https://."
+    )
 
 
 def _catalog_for(arguments: Arguments) -> Sequence[AnyCase]:
