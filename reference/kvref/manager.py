@@ -358,6 +358,9 @@ class PlainManager:
         instance("a time", seconds, Real)
         if not seconds >= self._now:
             raise InvalidRequestError(f"the time cannot go back from {self._now} to {seconds}")
+        link = self._lifecycle.link
+        if link and link.steps:
+            raise InvalidRequestError("call set_time between steps: a reserved step has yet to run")
         self._now = seconds
         for group in self.groups:
             group.pool.set_time(seconds)

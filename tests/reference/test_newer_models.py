@@ -89,3 +89,12 @@ def test_time_names_who_begins_again(monkeypatch):
     assert manager.reserve({"a": 8}).granted == {"a": range(8)}
     with pytest.raises(kvref.InvalidRequestError, match="between steps"):
         manager.set_time(2)
+
+
+def test_time_that_is_refused_leaves_the_clock_alone():
+    manager = manager_of(FULL, connector=(Offering(None), Stalled(None)))
+    step = manager.reserve({})
+    with pytest.raises(kvref.InvalidRequestError, match="between steps"):
+        manager.set_time(10)
+    manager.computed(step)
+    assert manager.set_time(5) == set()

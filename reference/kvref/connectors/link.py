@@ -230,8 +230,6 @@ class ConnectorLink:
 
     def cancel_overdue(self, now: float) -> None:
         """Give up each offer and each transfer whose time is over. A load then counts as failed."""
-        if self.steps:
-            raise InvalidRequestError("the time is told between steps, and one is reserved")
         for request in self._deadlines.advance(now, self._is_waiting):
             self.worker.cancel(request.id)
             if self.saving.pop(request.id, None) is None or request.id in self.loading:
