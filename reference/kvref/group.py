@@ -70,7 +70,8 @@ class Group:
         if self.kernel_blocks == 1:
             return physical
         parts = physical[..., None] * self.kernel_blocks + np.arange(self.kernel_blocks)
-        return parts.reshape(*physical.shape[:-1], -1).astype(np.int32)
+        width = physical.shape[-1] * self.kernel_blocks
+        return parts.reshape(*physical.shape[:-1], width).astype(np.int32)
 
     def stale(self, position: int) -> range:
         """Return the blocks that no token from `position` on will read."""

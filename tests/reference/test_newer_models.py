@@ -47,6 +47,12 @@ def test_table_and_slots_count_in_the_layers_own_blocks():
     assert slots.tolist() == [2 * table[position // 2] + position % 2 for position in range(7)]
 
 
+@pytest.mark.parametrize("manager_class", [kvref.PlainManager, kvref.KVCacheManager])
+def test_empty_step_has_an_empty_table_of_the_layers_own_blocks(manager_class):
+    manager = manager_class(LLM_ARGS, [kvref.Layer(tokens_per_block=2)], device="cpu")
+    assert manager.block_table(manager.reserve({})).shape == (0, 0)
+
+
 def test_last_position_is_reused_once_its_next_token_is_known():
     manager = manager_of(FULL, DRAFT)
     prefill(manager, "a", range(8))
