@@ -4,7 +4,7 @@ from enum import Enum
 
 import numpy as np
 import pytest
-from serving import forward, make, serve
+from serving import forward, make, prefill, serve
 
 import kvref
 from kvref import Media, ReuseScope
@@ -70,6 +70,22 @@ def test_id_gets_another_adapter_only_with_new_weights(tmp_path):
     reader.update_weights("m2")
     assert serve(reader, "c", PROMPT, scope=LORA) == 0
     assert serve(reader, "d", PROMPT, OTHER_KV, scope=ReuseScope(2)) == 12
+
+
+@pytest.mark.parametrize(
+    ("saved_with", "loaded_with", "hit"), [(None, 2, 0), (2, None, 0), (2, 2, 12), (None, 4, 12)]
+)
+def test_layers_own_block_size_is_part_of_the_key(tmp_path, saved_with, loaded_with, hit):
+    """A page that is a run of smaller blocks has its keys and values in another order."""
+
+    def manager_with(tokens_per_block):
+        cache = {"tokens_per_block": 4, "max_tokens": 64}
+        llm_args = {"kv_cache_config": cache, "kv_connector_config": folder_config(tmp_path)}
+        layers = [kvref.Layer(tokens_per_block=tokens_per_block)]
+        return kvref.KVCacheManager(llm_args, layers, device="cpu", model="m")
+
+    prefill(manager_with(saved_with), "a", PROMPT)
+    assert manager_with(loaded_with).admit("b", PROMPT) == hit
 
 
 class Masked(str):

@@ -94,6 +94,10 @@ class _Folder:
         layout_and_rank = (self.storage.kv_layout, layout.rank)
         if layout_and_rank != ("NHD", (0, 1)):
             identity += layout_and_rank
+        # A page that is a run of smaller blocks has its bytes in another order.
+        for group in layout.groups:
+            if group.kernel_blocks > 1:
+                identity += (group.layers, group.kernel_blocks)
         digest = sha256(repr(identity).encode()).hexdigest()
         name = f"v{FORMAT_VERSION}-{digest[:32]}"
 
