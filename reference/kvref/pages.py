@@ -93,7 +93,7 @@ class PagePool:
     """The pages of one group, in all tiers. Its arrays are indexed by page id."""
 
     def __init__(
-        self, group: int, tier_sizes: Sequence[int], copies: list[Copy], least_offloaded: int = 0
+        self, group: int, tier_sizes: Sequence[int], copies: list[Copy], least_offloaded: int
     ) -> None:
         """The pool moves no data. It appends to `copies`, for the storage to carry out in order.
 

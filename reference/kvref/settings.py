@@ -6,7 +6,7 @@ from typing import Any
 from kvref.config import LlmArgs, parse
 from kvref.config.section import Section
 from kvref.errors import InvalidSetupError
-from kvref.layers import Layer, Recurrent
+from kvref.layers import Layer
 from kvref.notices import Notice
 from kvref.sizing import ELEMENT_BYTES, lower_tiers
 
@@ -112,7 +112,7 @@ def _snapshot_warnings(llm_args: LlmArgs, layers: Sequence[Layer]) -> Iterator[s
     """Warn if a recurrent model has no snapshot points, or if another model has some."""
     config = llm_args.kv_cache_config
     has_points = config.mamba_state_config.has_points
-    has_state = any(isinstance(layer.kind, Recurrent) for layer in layers)
+    has_state = any(layer.kind.is_recurrent for layer in layers)
     if has_state and config.enable_block_reuse and not has_points:
         yield (
             "nothing will be reused: the model has recurrent layers and no snapshot points. Set "

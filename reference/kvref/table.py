@@ -23,7 +23,7 @@ class BlockTable:
         groups: Sequence[Group],
         hit: Match,
         priority: int,
-        retention: Sequence[RetentionRange] = (),
+        retention: Sequence[RetentionRange],
     ) -> None:
         """Start with the pages of a hit, and lock those that the request will still read.
 

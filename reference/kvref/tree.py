@@ -25,7 +25,7 @@ Duplicates = tuple[Group, Pages]
 class PrefixTree:
     """Maps prefixes of tokens to their pages. It locks none: a pool evicts by calling `remove`."""
 
-    def __init__(self, groups: Sequence[Group], on_remove: OnRemove | None = None) -> None:
+    def __init__(self, groups: Sequence[Group], on_remove: OnRemove | None) -> None:
         self._groups = groups
         self._tokens_per_block = groups[0].tokens_per_block
         self._block_bytes = self._tokens_per_block * TOKEN_BYTES

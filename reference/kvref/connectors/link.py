@@ -1,7 +1,7 @@
 """The manager's side of a connector: what it has been told, and which transfers are under way."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -188,15 +188,16 @@ class ConnectorLink:
             # A later step was reserved while this one ran, and the worker has that one's metadata.
             self.worker.bind_connector_meta(self.steps[0].metadata)
         self.worker.wait_for_save(self.stream)
-        self._drop_step(self.steps.popleft)
+        self.steps.popleft()
+        self._bind_newest_step()
 
     def cancel_step(self) -> None:
         """Forget the newest step, which has been reverted."""
-        self._drop_step(self.steps.pop)
+        self.steps.pop()
+        self._bind_newest_step()
 
-    def _drop_step(self, drop: Callable[[], object]) -> None:
-        """Call `drop` to remove a step, and bind the worker to the newest step that is left."""
-        drop()
+    def _bind_newest_step(self) -> None:
+        """Give the worker the metadata of the newest reserved step, if there is one."""
         if self.steps:
             self.worker.bind_connector_meta(self.steps[-1].metadata)
 
@@ -315,14 +316,13 @@ class ConnectorLink:
             unchanged = _common_length(old_table, table)
             first_new_block.append(unchanged)
             new_block_ids.append(table[unchanged:])
-        without_drafts = len(request.tokens) - request.drafts
         return RequestData(
             request_id=request.id,
             first_new_block=first_new_block,
             new_block_ids=new_block_ids,
             computed_position=span.start - request.external,
             scheduled=span,
-            block_hashes=self._hashes(request, min(span.stop, without_drafts)),
+            block_hashes=self._hashes(request, span.stop),
         )
 
     def _tables(self, request: Request, length: int) -> Tables:
@@ -337,7 +337,7 @@ class ConnectorLink:
         return tables
 
     def _hashes(self, request: Request, length: int) -> list[int]:
-        """Return the hashes of the whole blocks among the request's first `length` tokens."""
+        """Return the hashes of the whole blocks in the first `length` tokens, without drafts."""
         size = self._tokens_per_block
         length = min(length, request.keyed)
         return request.block_hashes(length - length % size, size)
