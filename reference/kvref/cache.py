@@ -12,7 +12,7 @@ import numpy as np
 
 from kvref.config import KvCacheConfig
 from kvref.conversations import CommittedBlockRecord
-from kvref.duplicates import Twins
+from kvref.duplicates import MergeWaiters
 from kvref.errors import RequestTooLongError
 from kvref.events import EventLog
 from kvref.group import Group, blocks_for
@@ -46,7 +46,7 @@ class PrefixCache:
         self.events = EventLog(cached, capacity) if capacity else None
         on_remove = self.events.removed if self.events else None
         self._tree = PrefixTree(cached, on_remove)
-        self._twins = Twins(groups)
+        self._waiters = MergeWaiters(groups)
         partial = config.enable_partial_reuse and len(cached) == len(groups)
         self._matcher = Matcher(cached, partial, config.copy_on_partial_reuse)
         # Each piece of media takes at least one token, so no more pieces than this can be cached.
@@ -124,7 +124,7 @@ class PrefixCache:
         child.table = BlockTable(self._groups, hit, child.priority, child.retention)
         block, offset = divmod(hit.length, self._tokens_per_block)
         child.borrowed = block if offset else None
-        self._twins.wait_like(parent, child)
+        self._waiters.wait_like(parent, child)
         if any(group.kind.is_recurrent for group in self._groups):
             # Attention only appends to a block, so the parent could go on in place. A recurrent
             # state is overwritten, so here the parent too must copy the block before it writes.
@@ -212,11 +212,11 @@ class PrefixCache:
         """Unlock all the pages of a request that has ended."""
         # A duplicate page cannot be merged while a fork shares it, so the cached page with the
         # same contents may have been evicted. This is the last chance to put the duplicate there.
-        if request in self._twins.awaited and self._stored(request).length < request.committed:
+        if request in self._waiters.awaited and self._stored(request).length < request.committed:
             self._offer_whole_blocks(request)
         held = request.table.pages[:, : request.table.extent].copy()
         request.table.truncate(0)
-        self._twins.wait(request)  # With no duplicates given, this ends the request's wait.
+        self._waiters.wait(request)  # With no duplicates given, this ends the request's wait.
         self._merge_idle_duplicates(held)
 
     def record(self, request: Request) -> CommittedBlockRecord | None:
@@ -231,7 +231,7 @@ class PrefixCache:
 
     def clear(self) -> None:
         """Forget every cached prefix. A page that a request holds is freed when it is unlocked."""
-        self._twins = Twins(self._groups)
+        self._waiters = MergeWaiters(self._groups)
         self._tree.clear()
 
     def _stored(self, request: Request) -> Match:
@@ -248,7 +248,7 @@ class PrefixCache:
         """
         table = table[: len(self._cached)]
         after = None
-        if known and request not in self._twins.awaited:
+        if known and request not in self._waiters.awaited:
             after = self._tree.node_ending_with(table[:, known - 1])
         first = known if after else 0
         key = request.key(length, first * self._tokens_per_block)
@@ -257,7 +257,7 @@ class PrefixCache:
         )
         with announcing:
             duplicates = self._tree.insert(request.root, key, table[:, first:], after)
-        self._twins.wait(request, duplicates)
+        self._waiters.wait(request, duplicates)
 
     def _merge_idle_duplicates(self, unlocked: Pages) -> None:
         """Let the requests that hold duplicates of these just unlocked pages merge with them.
@@ -265,7 +265,7 @@ class PrefixCache:
         Such a request has committed its later blocks beneath the cached page. If that page stayed
         idle, it could be evicted, and would take those blocks out of the tree with it.
         """
-        for waiting_request in self._twins.heirs(unlocked):
+        for waiting_request in self._waiters.waiting_for(unlocked):
             self._offer_whole_blocks(waiting_request)
 
     def _offer_whole_blocks(self, request: Request) -> None:

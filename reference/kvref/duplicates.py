@@ -14,7 +14,7 @@ from kvref.request import Request
 from kvref.tree import Duplicates
 
 
-class Twins:
+class MergeWaiters:
     """Records which requests wait for which cached pages to be unlocked.
 
     Of each run of cached pages, a request waits only for the last, which would be evicted first.
@@ -49,7 +49,7 @@ class Twins:
             awaited.add((group_index, page))
             self._waiting[group_index][page][child] = None
 
-    def heirs(self, table: Pages) -> Iterator[Request]:
+    def waiting_for(self, table: Pages) -> Iterator[Request]:
         """Yield the requests that wait for a page in `table`, until one has locked that page.
 
         The caller must offer each request's pages to the tree before it asks for the next. That

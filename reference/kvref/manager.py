@@ -345,7 +345,7 @@ class PlainManager:
             self._lifecycle.link.rename_model(checked_model(model))
         self._lora_names = lora_names
         for request, shared_scope in scopes.items():
-            request.move_to(shared_scope)
+            request.set_shared_scope(shared_scope)
         self._lifecycle.clear()
 
     def set_time(self, seconds: float) -> set[RequestId]:

@@ -39,7 +39,7 @@ class Placement:
     def forget(self, node: Node) -> None:
         del self._nodes[node.number]
 
-    def hang(self, group: Group, node: Node, columns: Pages) -> None:
+    def add_pages(self, group: Group, node: Node, columns: Pages) -> None:
         """Record as cached the group's pages in these columns of the node's table."""
         pages = node.pages[group.index][columns]
         self._owners[group.index][pages] = node.number

@@ -124,7 +124,7 @@ class Request:
                 tail_hash.append(digest)
         return hashes[first:whole_blocks] + tail_hash
 
-    def move_to(self, shared_scope: SharedScope) -> None:
+    def set_shared_scope(self, shared_scope: SharedScope) -> None:
         """Replace the shared scope, as new weights may rename an adapter, and forget old hashes."""
         self.shared_scope = shared_scope
         self._hashes = []

@@ -185,7 +185,7 @@ class PrefixTree:
             holes = blocks[is_hole]
             if len(holes):
                 stored[holes] = offered[holes]
-                self._placement.hang(group, node, holes)
+                self._placement.add_pages(group, node, holes)
                 blocks = blocks[~is_hole]
 
             # A merge changes the page id in this request's table only. So the request must be the
@@ -212,7 +212,7 @@ class PrefixTree:
             node = self._new_node(node, node.start + node.blocks, key, table)
         for group in self._groups:
             blocks_with_page = (table[group.index] != NO_PAGE).nonzero()[0]
-            self._placement.hang(group, node, first_new + blocks_with_page)
+            self._placement.add_pages(group, node, first_new + blocks_with_page)
         return node
 
     def _add_tail(self, node: Node, key: Key, table: Pages) -> None:

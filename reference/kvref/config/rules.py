@@ -45,7 +45,7 @@ _MIXED_LENGTHS = ("mixed_precision_first_n", "mixed_precision_last_n")
 _MOONCAKE = PRESETS["mooncake-store"].connector_module
 
 
-def _idle(paths: Iterable[str], unless: str, *when: Condition) -> list[Rule]:
+def _no_effect_if_used(paths: Iterable[str], unless: str, *when: Condition) -> list[Rule]:
     """Return a "no effect" warning for each setting, for when it is in use and `when` holds."""
     return [_no_effect(path, unless, in_use(path), *when) for path in paths]
 
@@ -190,8 +190,10 @@ _CACHE_WARNINGS = (
     ),
     _no_effect(_POLICY, "enable_block_reuse is true", none_of(_POLICY, "all_reusable"), _NO_REUSE),
     _no_effect(_POLICY, "use_kv_cache_manager_v2 is true", none_of(_POLICY, "all_reusable"), _V1),
-    *_idle((_INTERVAL, _ALIAS, *_EXTRA_SNAPSHOTS), "enable_block_reuse is true", _NO_REUSE),
-    *_idle(
+    *_no_effect_if_used(
+        (_INTERVAL, _ALIAS, *_EXTRA_SNAPSHOTS), "enable_block_reuse is true", _NO_REUSE
+    ),
+    *_no_effect_if_used(
         (
             "disk_cache_size",
             "host_cache_bind_to_gpu_numa_node",
@@ -200,15 +202,17 @@ _CACHE_WARNINGS = (
         "use_kv_cache_manager_v2 is true",
         _V1,
     ),
-    *_idle(("disk_cache_path", "disk_prefetch_num_reqs"), "disk_cache_size is above 0", _NO_DISK),
-    *_idle(_DISK_COPIES, "enable_block_reuse is true", _NO_REUSE),
+    *_no_effect_if_used(
+        ("disk_cache_path", "disk_prefetch_num_reqs"), "disk_cache_size is above 0", _NO_DISK
+    ),
+    *_no_effect_if_used(_DISK_COPIES, "enable_block_reuse is true", _NO_REUSE),
     _no_effect(
         "disk_protected_copy_fraction",
         "disk_keep_copy_after_restore or disk_write_through is true",
         _COPIES_ARE_LIMITED,
         *(one_of(name, False) for name in _DISK_COPIES),
     ),
-    *_idle(
+    *_no_effect_if_used(
         ("mamba_state_config.cold_tier_states_per_request",),
         "enable_block_reuse is true",
         _NO_REUSE,
@@ -225,8 +229,8 @@ _CACHE_WARNINGS = (
         Computed(("kv_pool_rebalance_config",), _departs_from_defaults),
         one_of("enable_kv_pool_rebalance", False),
     ),
-    *_idle(("avg_seq_len",), "pool_ratio is null", in_use("pool_ratio")),
-    *_idle(
+    *_no_effect_if_used(("avg_seq_len",), "pool_ratio is null", in_use("pool_ratio")),
+    *_no_effect_if_used(
         ("mamba_ssm_stochastic_rounding",),
         "mamba_ssm_cache_dtype is float16",
         none_of("mamba_ssm_cache_dtype", "auto", "float16"),

@@ -13,7 +13,7 @@ from kvref.keys import TokenArray
 from kvref.pages import PhysicalBlocks
 
 
-class _Foreseen(NamedTuple):
+class _NextArrays(NamedTuple):
     """The slots and tables of a step, provided that no row begins a block in it."""
 
     step: int
@@ -52,7 +52,7 @@ class DecodeBatch:
         self._steps_to_a_block = -granted.stops % tokens_per_block
         """For each row, after how many steps it first begins a block."""
         self._steps_with_new_blocks = set(self._steps_to_a_block.tolist())
-        self._foreseen: dict[int, _Foreseen] = {}
+        self._next_arrays: dict[int, _NextArrays] = {}
         """By group, for those that have a slot for each token."""
 
     def step(self, rows: Ints, sampled: TokenArray) -> Granted | None:
@@ -69,7 +69,7 @@ class DecodeBatch:
                 return None
             blocks = starts[beginning] // self._tokens_per_block
             self._all_rows.add_blocks(self._rows[beginning], blocks)
-            self._foreseen.clear()
+            self._next_arrays.clear()
         self._steps += 1
         self._sampled += sampled
         self._last = self._last.followed_by(self._rows.copy(), starts)
@@ -90,15 +90,16 @@ class DecodeBatch:
 
     def arrays(self, group: Group) -> StepArrays:
         """For the step that was reserved last."""
-        granted, foreseen = self._last, self._foreseen.get(group.index)
-        if foreseen and foreseen.step == self._steps:
-            slots, tables = foreseen.slots, foreseen.tables
+        granted = self._last
+        prepared = self._next_arrays.get(group.index)
+        if prepared and prepared.step == self._steps:
+            slots, tables = prepared.slots, prepared.tables
             arrays = StepArrays(granted.rows, granted.starts, granted.stops, slots, tables)
         else:
             arrays = granted.arrays(group, {})
         if group.slots_per_page == self._tokens_per_block:
             next_slots = arrays.slots + 1
-            self._foreseen[group.index] = _Foreseen(self._steps + 1, next_slots, arrays.tables)
+            self._next_arrays[group.index] = _NextArrays(self._steps + 1, next_slots, arrays.tables)
         return arrays
 
     def write_back(self) -> None:

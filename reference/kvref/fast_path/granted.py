@@ -50,7 +50,7 @@ class Granted(Mapping[Any, range]):
         """A later step with one position for each of the same requests."""
         return Granted(self.all_rows, rows, starts, starts + 1, self._time, self._requests)
 
-    def take_off_fast_path(self, is_doubtful: NDArray[np.bool_]) -> dict[int, Grant]:
+    def take_off_fast_path(self, is_out_of_turn: NDArray[np.bool_]) -> dict[int, Grant]:
         """Take off the requests that need the plain manager, and return their grants by index.
 
         Those are the ones that the caller doubts, and the ones that have not been on the fast path
@@ -58,7 +58,7 @@ class Granted(Mapping[Any, range]):
         """
         has_left = self.all_rows.entered[self.rows] > self._time
         grants = {}
-        for place in (has_left | is_doubtful).nonzero()[0].tolist():
+        for place in (has_left | is_out_of_turn).nonzero()[0].tolist():
             request = self._requests[place]
             self.all_rows.leave(request)
             grants[place] = Grant(request, self.starts.item(place), self.stops.item(place))

@@ -134,12 +134,12 @@ class KVCacheManager(PlainManager):
             self._batch.write_back()
             self._batch = None
 
-    def _take_off_fast_path(self, granted: Granted, is_out_of_turn: np.ufunc) -> dict[int, Grant]:
-        """`is_out_of_turn` compares each row's history with the start of its grant."""
+    def _take_off_fast_path(self, granted: Granted, compare: np.ufunc) -> dict[int, Grant]:
+        """`compare` compares each row's history with the start of its grant."""
         if self._batch:
             self._batch.write_back()
-        is_doubtful = is_out_of_turn(self._rows.history[granted.rows], granted.starts)
-        grants = granted.take_off_fast_path(is_doubtful)
+        is_out_of_turn = compare(self._rows.history[granted.rows], granted.starts)
+        grants = granted.take_off_fast_path(is_out_of_turn)
         if grants:
             self._batch = None
         return grants
