@@ -57,8 +57,7 @@ class CommittedBlockRecord:
 class _Turn(NamedTuple):
     record: CommittedBlockRecord
     tokens: bytes
-    """Those that the record is of, as the prefix tree compares them. Only under
-    `drop_extended_turns`."""
+    """The turn's committed tokens as a key of the tree. Empty without `drop_extended_turns`."""
 
 
 @dataclass
@@ -132,11 +131,14 @@ class Conversations:
             turn.record.release()
 
     def _key(self, scope: ReuseScope, name: str) -> tuple[ReuseScope, str]:
-        """Clients choose the ids, so two tenants may use the same one."""
+        """Return a conversation's key. It has the scope, as two tenants may choose the same id."""
         return scope, name
 
     def _add_turn(self, turns: list[_Turn], request: Request, record: CommittedBlockRecord) -> None:
-        """The new record lists its pages already, so those that older ones list too are kept."""
+        """Add the request's turn, and release the records of the turns that it outdates.
+
+        The new record lists its pages already, so a page that it shares with an old one is kept.
+        """
         tokens = b""
         if self._drops_extended:
             tokens = request.root[1] + bytes(request.key(request.committed))

@@ -13,10 +13,11 @@ from kvref.config import KvCacheConfig
 from kvref.pages import NO_PAGE, Copy, PagePool, Pages, Tier, present
 
 _FIRST_RANK, _LAST_RANK = 0, 255
+"""The ranks that are evicted before, and after, every idle page."""
 
 
 class PoolWithDiskCopies(PagePool):
-    """Its last tier is the disk. Only a cached page that lies in another tier has a copy."""
+    """A pool whose last tier is the disk. Only a cached page in another tier can have a copy."""
 
     def __init__(
         self, group: int, tier_sizes: Sequence[int], copies: list[Copy], config: KvCacheConfig
@@ -34,7 +35,7 @@ class PoolWithDiskCopies(PagePool):
         self._copy_count = 0
 
     def withdraw(self, pages: Pages) -> None:
-        """A page that has left the tree may be written to, which would make its copy stale."""
+        """Drop the pages' copies too, since a page that has left the tree may be written to."""
         self._drop_copies(pages)
         super().withdraw(pages)
 

@@ -32,7 +32,7 @@ class Group:
     pool: PagePool
     page_bytes: int
     kernel_blocks: int
-    """Into how many blocks a page divides for the layers' kernels, which may take smaller ones."""
+    """How many of the kernels' blocks a page holds: 1, unless the layers have smaller blocks."""
 
     @cached_property
     def slots_per_page(self) -> int:
@@ -66,7 +66,7 @@ class Group:
         return slots
 
     def for_kernels(self, physical: PhysicalBlocks) -> PhysicalBlocks:
-        """Return a table of physical blocks, along its last axis, as one of the kernels' blocks."""
+        """Replace each physical block, along the last axis, with the kernel blocks inside it."""
         if self.kernel_blocks == 1:
             return physical
         parts = physical[..., None] * self.kernel_blocks + np.arange(self.kernel_blocks)

@@ -103,7 +103,7 @@ def token_array(tokens: Tokens) -> TokenArray:
     ids = array("I")
     try:
         if isinstance(tokens, list):
-            ids.fromlist(tokens)  # It raises for what is no integer, is negative or has 33 bits.
+            ids.fromlist(tokens)  # It raises unless each is an integer in [0, 2**32).
         elif isinstance(tokens, (array, np.ndarray)):
             _extend_from_array(ids, np.asarray(tokens))
         else:
@@ -156,8 +156,13 @@ Root = tuple[ReuseScope, bytes]
 def root_of(
     scope: ReuseScope, tokens: TokenArray, symbols: Mapping[int, int], lookahead: int
 ) -> Root:
-    """Beside a draft model each position is keyed by the next token, which leaves out the first."""
-    return scope, bytes(encode(tokens, lookahead, symbols)) if lookahead else b""
+    """Return the root of the tree that holds prefixes of these tokens.
+
+    With a draft model each position is keyed by the next token. The first token is then in no key,
+    so it is part of the root.
+    """
+    before_keys = bytes(encode(tokens, lookahead, symbols)) if lookahead else b""
+    return scope, before_keys
 
 
 class MediaSymbols:

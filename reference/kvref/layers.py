@@ -91,7 +91,7 @@ class SlidingWindow(Kind):
 class UncachedWindow(SlidingWindow):
     """A window that begins afresh at a request's hit, such as the state of a compressor.
 
-    A model that has one is hit only on block boundaries.
+    Its KV is never reused. In a model that has such a layer, hits end only on block boundaries.
     """
 
     is_cached = False
@@ -122,11 +122,11 @@ class Layer:
     head_dim: int = 64
     planes: int = 2
     """How many tensors a slot has: 2 for keys and values, 1 for keys alone or for a state."""
-    # The folder store's names come from the `repr`, which these would change for every model.
+    # The next two fields are left out of the `repr`, which names the folder store's directories.
     tokens_per_block: int | None = field(default=None, repr=False)
-    """The smaller blocks that its kernel takes, if any. Each page is then a run of such blocks."""
+    """The block size of the layer's kernel, if smaller. A page is then a run of such blocks."""
     is_draft: bool = field(default=False, repr=False)
-    """Whether it is a draft model's, whose KV at a position depends on the next token too."""
+    """Whether the layer is a draft model's, whose KV at a position depends on the next token."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.kind, Kind):

@@ -16,6 +16,7 @@ from kvref.stats import StatsBook
 from kvref.step import Grant
 
 _FEWEST_CONVERSATIONS = 1024
+"""This many conversations can be tracked, however small the pools are."""
 
 
 class Lifecycle:
@@ -93,7 +94,7 @@ class Lifecycle:
         return self._allocate(request, range(start, stop))
 
     def advance(self, request: Request, history: int) -> None:
-        """The request has this much KV now: commit what is due, and let go of what is stale."""
+        """Note that `history` tokens have their KV, commit what is due, and unlock stale pages."""
         request.history = history
         request.external = 0
         settled = request.settled
@@ -142,7 +143,7 @@ class Lifecycle:
             self._restart(request)
 
     def set_time(self, now: float) -> set[RequestId]:
-        """Give up what is overdue, and return the live requests that begin again."""
+        """Cancel overdue offers and transfers, and return the live requests that begin again."""
         if self.link is None:
             return set()
         self.link.cancel_overdue(now)
@@ -159,7 +160,7 @@ class Lifecycle:
         return {request.id: span for request, span in granted.items() if request.id not in failed}
 
     def end_step(self, grants: Collection[Grant]) -> set[RequestId]:
-        """Returns the requests whose load has failed, and for which the step counts for nothing."""
+        """Advance the requests of a step that has run. Skip and return those whose load failed."""
         failed = self._end_transfers(self.link, grants) if self.link else set()
         for grant in grants:
             if grant.request.id not in failed:
@@ -255,7 +256,7 @@ class Lifecycle:
 
 
 def _end_of_next_step(request: Request) -> int:
-    """No step passes a commit point or the end of the prompt."""
+    """Return how far the next step may go: not past a commit point, nor the prompt's end."""
     start = request.reserved
     end = request.prompt_length if start < request.prompt_length else len(request.tokens)
     next_point = bisect_right(request.commit_points, start)

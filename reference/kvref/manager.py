@@ -63,7 +63,7 @@ class PlainManager:
         transfer_timeout: float | None = None,
         on_notice: Callable[[Notice], None] = log,
     ) -> None:
-        """With `tensors=False` the manager only keeps the books, and never imports torch.
+        """With `tensors=False` the manager holds no KV, and never imports torch.
 
         `kv_layout` says whether a page has its slots (N) or its heads (H) outermost in memory.
         `connector` is a scheduler and a worker, to use in place of `kv_connector_config`. The keys
@@ -231,7 +231,7 @@ class PlainManager:
 
     @contextmanager
     def layer(self, index: int) -> Iterator["torch.Tensor"]:
-        """Run one layer of a step inside this. Gives its pages, and calls a connector's hooks."""
+        """Wrap one layer's forward pass: yield its pages, between a connector's layer hooks."""
         link = self._lifecycle.link
         pages = self.storage.kv(index)
         if link:
@@ -241,7 +241,7 @@ class PlainManager:
             link.worker.save_kv_layer(index, link.stream)
 
     def computed(self, step: Step) -> set[RequestId]:
-        """The model has run this step, which is the oldest that was reserved.
+        """Report that the model has run this step, which must be the oldest reserved one.
 
         Returns the requests whose load has failed. Discard their output: they begin again.
         """
@@ -330,10 +330,10 @@ class PlainManager:
         self._lifecycle.clear()
 
     def update_weights(self, model: str | None = None) -> None:
-        """The model's or a LoRA adapter's weights have changed. Live requests begin again from 0.
+        """Forget all KV, because the model's or a LoRA adapter's weights have changed.
 
-        With a connector, `model` must be a new name for them, and `lora_name` is asked again.
-        A load that is under way counts as failed when it ends.
+        Live requests begin again from position 0, and `lora_name` is asked again. With a connector,
+        `model` must be a new name for the weights, and a load under way counts as failed.
         """
         requests = [self._request_for_call(request_id) for request_id in self._live]
         for request in requests:
@@ -349,11 +349,11 @@ class PlainManager:
         self._lifecycle.clear()
 
     def set_time(self, seconds: float) -> set[RequestId]:
-        """Tell the time between two steps, on any clock that never goes back and all ranks share.
+        """Set the clock, between steps. The time must not go back, nor differ between ranks.
 
         Priorities that have run out return to the default. Offers and transfers that are older than
-        `transfer_timeout` are cancelled. Returns the live requests that begin again for that, as
-        after a failed load.
+        `transfer_timeout` are cancelled. Returns the live requests that must begin again because
+        their load was cancelled.
         """
         instance("a time", seconds, Real)
         if not seconds >= self._now:
@@ -448,7 +448,7 @@ class PlainManager:
         except KeyError:
             raise UnknownRequestError(f"request {request_id!r} is not live") from None
         except TypeError:
-            raise UnknownRequestError(f"{request_id!r} cannot be hashed, so it is no id") from None
+            raise UnknownRequestError(f"{request_id!r} is not hashable, as an id must be") from None
 
     def _grants(self, step: Step) -> list[Grant]:
         instance("a step", step, Step)
@@ -493,7 +493,7 @@ class PlainManager:
     def _check_connector_expects(
         self, grants: Collection[Grant], which: Literal["oldest", "newest"]
     ) -> None:
-        """A step must be reported as it was reserved, as a connector saves what it planned then."""
+        """Raise unless a step is reported as reserved, since a connector saves what it planned."""
         link = self._lifecycle.link
         if link is None:
             return
@@ -508,7 +508,7 @@ class PlainManager:
                 )
 
     def _misplaced(self, request: Request, problem: str) -> KVCacheError:
-        """The error for a grant that is not where the call says. Its request may have ended."""
+        """Return the error for a grant that does not fit its request, which may have ended."""
         if request.id not in self._live:
             return UnknownRequestError(f"request {request.id!r} is not live")
         return InvalidRequestError(f"request {request.id!r} {problem}")

@@ -193,11 +193,12 @@ class PagePool:
         self.unlock(pages)
 
     def set_time(self, now: float) -> None:
-        """Return to the default priority the cached pages whose own has run out."""
+        """Give the default priority to each cached page whose priority has run out."""
         self._now = now
         if self._expiries:
             due = self._expiries.take_due(now)
             due = due[self.cached[due]]
+            # Locking and unlocking makes the idle pages queue again, at their new rank.
             self.lock(due)
             self.priorities[due] = DEFAULT_PRIORITY
             self.unlock(due)

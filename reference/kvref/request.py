@@ -76,7 +76,7 @@ class Request:
 
     @property
     def keyed(self) -> int:
-        """For how many positions all the tokens are known on which their KV depends."""
+        """How many positions have a key: all the tokens that their KV depends on are final."""
         return len(self.tokens) - self.drafts - self.lookahead
 
     @property

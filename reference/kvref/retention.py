@@ -76,7 +76,7 @@ class Expiries:
         self._count = 0
 
     def note(self, pages: Pages, held: NDArray[np.uint8], priority: int, end: float) -> None:
-        """A request gives these pages a priority until `end`. `held` are their present ones.
+        """Note that a request gives these pages a priority until `end`. `held` has their old ones.
 
         The higher priority wins, and of two equal ones the later end. A new page has none yet.
         """
@@ -91,7 +91,10 @@ class Expiries:
         self._ends[pages] = inf
 
     def take_due(self, now: float) -> Pages:
-        """Return the pages whose priority has run out, those to evict first at the end."""
+        """Return the pages whose priority has run out, in the order that `PagePool.unlock` takes.
+
+        The page that should be evicted first comes last.
+        """
         due = np.flatnonzero(self._ends <= now)
         self.forget(due)
         return due[np.argsort(-self._order[due])]

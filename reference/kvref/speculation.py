@@ -14,7 +14,7 @@ from kvref.step import SlotCopy
 
 
 class Move(NamedTuple):
-    """An accepted draft goes from the position at which it was computed to an earlier one."""
+    """The position at which an accepted draft was computed, and the earlier one that it gets."""
 
     source: int
     target: int

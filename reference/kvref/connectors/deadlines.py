@@ -1,4 +1,4 @@
-"""How long each request has waited for its connector, by the clock that the engine tells."""
+"""How long each request has waited for its connector, by the clock that `set_time` sets."""
 
 from collections.abc import Callable
 from numbers import Real

@@ -151,7 +151,7 @@ class KvCacheConnectorWorker(_Half, ABC):
         return (), ()
 
     def cancel(self, request_id: RequestId) -> None:
-        """The manager gives up the request's offer or transfer, as its `transfer_timeout` is over.
+        """Cancel the request's offer or transfer, which has outlasted `transfer_timeout`.
 
         Return only once nothing more is read or written for it, and do not report its end.
         A worker that transfers nothing in the background has nothing to do.

@@ -233,7 +233,8 @@ class ConnectorLink:
         """Give up each offer and each transfer whose time is over. A load then counts as failed."""
         for request in self._deadlines.advance(now, self._is_waiting):
             self.worker.cancel(request.id)
-            if self.saving.pop(request.id, None) is None or request.id in self.loading:
+            was_saving = self.saving.pop(request.id, None) is not None
+            if not was_saving or request.id in self.loading:
                 self._spoiled.add(request.id)
             self.loading.pop(request.id, None)
             self._new_saves = [other for other in self._new_saves if other != request.id]

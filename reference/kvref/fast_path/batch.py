@@ -14,7 +14,7 @@ from kvref.pages import PhysicalBlocks
 
 
 class _NextArrays(NamedTuple):
-    """The slots and tables of a step, provided that no row begins a block in it."""
+    """The slots and tables of the next step. They hold only if no row begins a block in it."""
 
     step: int
     slots: Ints
@@ -34,17 +34,21 @@ class DecodeBatch:
         self._tokens_per_block = tokens_per_block
         self._last = granted
         # A caller may change the arrays of a step that has run, so these are copies.
-        self._rows = rows = granted.rows.copy()
+        rows = granted.rows.copy()
+        self._rows = rows
         self._first_stops = granted.stops.copy()
         self._key = rows.dtype, rows.tobytes()
         self._steps = 0
-        """How many steps it has granted after the first."""
+        """How many steps the batch has granted after its first."""
         self._most_steps = int((all_rows.end[rows] - granted.stops).min())
         self._sampled = array("I")
         """The tokens that have not been written back, step after step."""
 
         self._tracks_reports = bool((all_rows.history[rows] == granted.starts).all())
-        """Not if an earlier step was still pending. The rows then check each report themselves."""
+        """Whether `report` can recognise the batch's steps as they are passed to `computed`.
+
+        It cannot if an earlier step was still pending. Each is then checked against the rows.
+        """
         self._pending = deque([granted] if self._tracks_reports else [])
         self._reported = 0
         """How many steps have been reported, and not written back."""
@@ -53,7 +57,7 @@ class DecodeBatch:
         """For each row, after how many steps it first begins a block."""
         self._steps_with_new_blocks = set(self._steps_to_a_block.tolist())
         self._next_arrays: dict[int, _NextArrays] = {}
-        """By group, for those that have a slot for each token."""
+        """The next step's arrays by group, for the groups that have a slot for each token."""
 
     def step(self, rows: Ints, sampled: TokenArray) -> Granted | None:
         """Append a token to each row and grant it, or change nothing and return `None`."""
@@ -89,7 +93,7 @@ class DecodeBatch:
         return granted is self._last and bool(self._pending)
 
     def arrays(self, group: Group) -> StepArrays:
-        """For the step that was reserved last."""
+        """Return the group's arrays for the step that was reserved last."""
         granted = self._last
         prepared = self._next_arrays.get(group.index)
         if prepared and prepared.step == self._steps:

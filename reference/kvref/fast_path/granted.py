@@ -47,14 +47,14 @@ class Granted(Mapping[Any, range]):
         self._requests = all_rows.requests[rows] if requests is None else requests
 
     def followed_by(self, rows: Ints, starts: Ints) -> "Granted":
-        """A later step with one position for each of the same requests."""
+        """Return the grants of a later step, with one position for each of the same requests."""
         return Granted(self.all_rows, rows, starts, starts + 1, self._time, self._requests)
 
     def take_off_fast_path(self, is_out_of_turn: NDArray[np.bool_]) -> dict[int, Grant]:
-        """Take off the requests that need the plain manager, and return their grants by index.
+        """Take off the fast path the requests whose grants the plain manager must handle.
 
-        Those are the ones that the caller doubts, and the ones that have not been on the fast path
-        ever since the step was reserved.
+        Those are the requests that `is_out_of_turn` marks, and any that have not stayed on the fast
+        path since the step was reserved. Returns their grants, by their place in the step.
         """
         has_left = self.all_rows.entered[self.rows] > self._time
         grants = {}
@@ -65,7 +65,10 @@ class Granted(Mapping[Any, range]):
         return grants
 
     def arrays(self, group: Group, plain: Mapping[int, Grant]) -> StepArrays:
-        """For a step that is yet to run. `plain` is what `take_off_fast_path` has returned."""
+        """Return the group's arrays for this step, which is yet to run.
+
+        `plain` is what `take_off_fast_path` has returned.
+        """
         tables = self.all_rows.tables_of(self.rows)[:, group.index]
         runs = {
             place: request.table.slots(group, start, stop)
@@ -82,7 +85,7 @@ class Granted(Mapping[Any, range]):
         return StepArrays(self.rows, self.starts, self.stops, slots, group.for_kernels(tables))
 
     def _with_runs(self, first_slots: Ints, runs: Mapping[int, Ints]) -> Ints:
-        """Each request's one slot, or in its place the run of slots that it has."""
+        """Return the step's slots: each request's run if it is in `runs`, or else its one slot."""
         counts = self.stops - self.starts
         slots = first_slots.repeat(counts)
         ends = counts.cumsum()
@@ -109,7 +112,7 @@ class Granted(Mapping[Any, range]):
 
 
 def _joined(runs: list[Ints]) -> Ints:
-    """A single run, as of one long prompt, is not copied."""
+    """Concatenate runs of slots. A single run, as of one long prompt, is not copied."""
     if len(runs) == 1:
         return runs[0]
     return np.concatenate([np.empty(0, np.int64), *runs])

@@ -35,7 +35,7 @@ class KVCacheManager(PlainManager):
         return Rows(self.groups, self._lifecycle.stats)
 
     def rows(self, request_ids: Iterable[RequestId]) -> Ints:
-        """The number by which the calls on arrays name each request, for as long as it is live."""
+        """Return each request's row number, for `step`. A request keeps it while it is live."""
         try:
             request_ids = list(request_ids)
             try:
@@ -44,7 +44,7 @@ class KVCacheManager(PlainManager):
                 self._give_rows_to(request_ids)
                 return self._numbers(request_ids)
         except TypeError:
-            raise InvalidRequestError(f"{request_ids!r} is no list of request ids") from None
+            raise InvalidRequestError(f"{request_ids!r} is not a list of request ids") from None
 
     def append(self, sampled: Mapping[Any, int]) -> None:
         instance("the sampled tokens", sampled, Mapping)
@@ -57,7 +57,7 @@ class KVCacheManager(PlainManager):
         return self._reserve(self.rows(wanted), counts)
 
     def step(self, rows: Ints, counts: ArrayLike = 1, *, sampled: Tokens | None = None) -> Step:
-        """`reserve` on arrays, after an `append` of `sampled`, one token a row, if it is given."""
+        """Append a `sampled` token to each row, if they are given, and then act as `reserve`."""
         tokens = None if sampled is None else token_array(sampled)
         if tokens and type(counts) is int and counts == 1 and self._batch:
             granted = self._batch.step(rows, tokens)
@@ -97,7 +97,7 @@ class KVCacheManager(PlainManager):
         return super().take_stats()
 
     def arrays(self, step: Step, group: int = 0) -> StepArrays:
-        """On the host, the slots and block tables of a step that is yet to run."""
+        """Return, on the host, the slots and block tables of a step that is yet to run."""
         granted = self._from_the_fast_path(step)
         if self._batch and self._batch.is_last_and_pending(granted):
             return self._batch.arrays(self._group(group))
@@ -135,7 +135,11 @@ class KVCacheManager(PlainManager):
             self._batch = None
 
     def _take_off_fast_path(self, granted: Granted, compare: np.ufunc) -> dict[int, Grant]:
-        """`compare` compares each row's history with the start of its grant."""
+        """Take off the fast path the requests of a step that need the plain manager's checks.
+
+        A grant is out of turn if `compare(history, start)` holds for its row. Returns the grants
+        of the requests that are off the fast path, by their place in the step.
+        """
         if self._batch:
             self._batch.write_back()
         is_out_of_turn = compare(self._rows.history[granted.rows], granted.starts)
@@ -167,6 +171,7 @@ class KVCacheManager(PlainManager):
         self._rows.append(rows, tokens)
 
     def _append_and_enter(self, requests: Sequence[Request], tokens: list[int]) -> None:
+        """Append as the plain manager does, and put on the fast path each request that may go."""
         for request in requests:
             self._rows.leave(request)
         self._lifecycle.append(requests, tokens)
@@ -176,7 +181,7 @@ class KVCacheManager(PlainManager):
                 self._rows.enter(request, end)
 
     def _end_of_fast_path(self, request: Request) -> int:
-        """Up to this length, the request's steps leave nothing to commit, to copy or to free."""
+        """Return the length up to which the request's steps need no commit, copy or freeing."""
         # A connector is told of every request at every step.
         if self._lifecycle.link or request.history < request.prompt_length:
             return 0
@@ -210,7 +215,7 @@ class KVCacheManager(PlainManager):
         return Step(granted, self._run_copies())
 
     def _from_the_fast_path(self, step: Step) -> Granted | None:
-        """The step's arrays, if this manager's fast path has made it."""
+        """Return the step's grants if this manager's fast path made the step, or else `None`."""
         granted = step.granted if isinstance(step, Step) else None
         if type(granted) is Granted and granted.all_rows is self._rows:
             return granted

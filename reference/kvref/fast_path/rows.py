@@ -18,6 +18,7 @@ Ints = NDArray[np.int64]
 Item = TypeVar("Item", bound=np.generic)
 
 _LOGGED_TOKENS = 1024
+"""About how many tokens a row buffers. When its logs are full, it is written back."""
 _FIRST_ROWS = 4
 _NEVER = sys.maxsize
 
@@ -28,14 +29,15 @@ class Reserved(NamedTuple):
     starts: Ints
     stops: Ints
     others: list[int]
-    """The places of the rows to which it has granted nothing."""
+    """The indices, among those rows, of the ones that were granted nothing."""
 
 
 class Rows:
-    """While a request only decodes, it is *on the fast path*.
+    """The state of live requests as arrays, with a row for each request.
 
-    Its row then has its current lengths, and buffers its new tokens and pages. Its `Request` is
-    out of date until `leave` writes the row back to it.
+    While a request only decodes, it is *on the fast path*. Its row then has its current lengths,
+    and buffers its new tokens and pages in two *logs*. Its `Request` is out of date until `leave`
+    writes the row back to it.
     """
 
     def __init__(self, groups: Sequence[Group], stats: StatsBook) -> None:
@@ -57,17 +59,17 @@ class Rows:
         self.length = np.empty(0, np.int64)
         """The number of the request's tokens, or 0 off the fast path."""
         self.end = np.empty(0, np.int64)
-        """The length up to which it may stay on the fast path, or 0 off it."""
+        """The length up to which the request may stay on the fast path, or 0 off it."""
         self.history = np.empty(0, np.int64)
         self._reserved = np.empty(0, np.int64)
         self.entered = np.empty(0, np.int64)
-        """The `time` at which it entered the fast path. Off the path, it is `_NEVER`."""
+        """The `time` at which the request entered the fast path, or `_NEVER` off it."""
         self._new_blocks = np.empty(0, np.int64)
         self._token_log = np.empty((0, self._logged_tokens), np.uint32)
         self._page_log = np.empty((0, self._logged_blocks, len(groups)), np.int64)
         self._tables = np.empty((0, len(groups), 0), np.int32)
         self._has_table = np.empty(0, np.bool_)
-        """Whether its table is up to date. Only the fast path keeps it so."""
+        """Whether the row's part of `_tables` is up to date. Only the fast path keeps it so."""
         self._grow(_FIRST_ROWS)
 
     def add(self, request: Request) -> None:
@@ -88,7 +90,7 @@ class Rows:
             self._vacant.append(row)
 
     def checked(self, rows: Ints) -> Ints:
-        """A copy of the rows that a caller has given, as it may reuse its array."""
+        """Return a copy of a caller's rows, or raise unless they are distinct and in use."""
         with suppress(TypeError, ValueError, MemoryError):
             rows = np.array(rows)
             uses = np.bincount(rows, minlength=len(self.requests))
@@ -166,11 +168,11 @@ class Rows:
         self._reserved[rows] += len(tokens)
 
     def room(self) -> int:
-        """How many rows can begin a block."""
+        """Return how many more blocks the pools have pages for."""
         return min([group.pool.available for group in self._groups])
 
     def tables_of(self, rows: Ints) -> PhysicalBlocks:
-        """The physical block by row, group and block. It is up to date for these rows."""
+        """Return the physical blocks by row, group and block, up to date for these rows."""
         for row in rows[~self._has_table[rows]].tolist():
             self._write_table(row)
         return self._tables
