@@ -28,7 +28,8 @@ def hold_chat(runner: Runner, tokenizer: Any, *, reuse: bool) -> list[Reply]:
     manager = KVCacheManager(
         {"kv_cache_config": cache}, runner.layers, device=str(runner.model.device)
     )
-    messages, replies = [{"role": "system", "content": SYSTEM}], []
+    messages = [{"role": "system", "content": SYSTEM}]
+    replies = []
     for question in QUESTIONS:
         messages.append({"role": "user", "content": question})
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]

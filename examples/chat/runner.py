@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -18,18 +18,22 @@ class Batch:
     """One step as a paged kernel sees it. The requests' tokens are packed into one row."""
 
     def __init__(self, manager: KVCacheManager, step: Step, parents: Sequence[int] = ()) -> None:
-        """With `parents`, the step is one request's last token and then a tree of drafts."""
+        """With `parents`, the step is one request's last token and then a tree of drafts.
+
+        `parents` has, for each draft, the index of the draft that it follows, or -1.
+        """
         self.manager = manager
         self.tokens_per_block = manager.llm_args.kv_cache_config.tokens_per_block
         self.spans = list(step.granted.values())
-        self.sees = [torch.ones(len(s), len(s), dtype=torch.bool).tril() for s in self.spans]
-        """For each request, which of the step's tokens each of them follows, or is."""
+        lengths = [len(span) for span in self.spans]
+        self.masks = [torch.ones(length, length, dtype=torch.bool).tril() for length in lengths]
+        """For each request, the attention mask among its tokens in this step."""
         for draft, parent in enumerate(parents, 1):
-            self.sees[0][draft, :draft] = self.sees[0][1 + parent, :draft]
-        pairs = zip(self.spans, self.sees, strict=True)
-        self.positions = [span.start + sees.sum(dim=1) - 1 for span, sees in pairs]
-        ends = accumulate(map(len, self.spans))
-        self.parts = [slice(end - len(s), end) for s, end in zip(self.spans, ends, strict=True)]
+            self.masks[0][draft, :draft] = self.masks[0][1 + parent, :draft]
+        pairs = zip(self.spans, self.masks, strict=True)
+        self.positions = [span.start + mask.sum(dim=1) - 1 for span, mask in pairs]
+        self.parts = [slice(start, stop) for start, stop in pairwise([0, *accumulate(lengths)])]
+        """For each request, where its tokens lie in the packed row."""
         self.group_of = {layer: group for group in manager.groups for layer in group.layers}
         self.block_tables = [manager.block_table(step, group.index) for group in manager.groups]
         self.slot_mappings = [manager.slot_mapping(step, group.index) for group in manager.groups]
@@ -49,19 +53,20 @@ def paged_attention(
     """Q, K and V come as `[1, head, token, head_dim]`, with their positions already applied."""
     if any(options.get(name) is not None for name in ("softcap", "s_aux")):
         raise ValueError("this runner has neither soft-capped attention nor learned sinks")
-    group, size = batch.group_of[module.layer_idx], batch.tokens_per_block
+    group = batch.group_of[module.layer_idx]
+    size = batch.tokens_per_block
     tables, slots = batch.block_tables[group.index], batch.slot_mappings[group.index]
     outputs = []
     with batch.manager.layer(module.layer_idx) as pages:
         pages[slots // size, :, slots % size] = torch.cat((key, value)).permute(2, 0, 1, 3)
-        requests = zip(tables, batch.spans, batch.parts, batch.positions, batch.sees, strict=True)
-        for table, span, part, positions, sees in requests:
+        requests = zip(tables, batch.spans, batch.parts, batch.positions, batch.masks, strict=True)
+        for table, span, part, positions, mask in requests:
             window = group.kind.window if isinstance(group.kind, SlidingWindow) else span.stop
             read = torch.arange(max(0, span.start + 1 - window), span.stop, device=pages.device)
             keys, values = pages[table[read // size], :, read % size].permute(1, 2, 0, 3)
             read[-len(span) :] = positions  # A draft's place in the table is not its position.
             visible = read[-len(span) :, None] - read < window
-            visible[:, -len(span) :] &= sees.to(visible.device)
+            visible[:, -len(span) :] &= mask.to(visible.device)
             outputs.append(
                 scaled_dot_product_attention(
                     query[:, :, part],
@@ -107,7 +112,8 @@ class PagedDeltaNet(torch.nn.Module):
 
     def _advance(self, hidden_states: Tensor, page: Tensor) -> tuple[Tensor, Tensor]:
         # The mixer takes its state only from a transformers cache, so it gets one for this call.
-        cache, index = DynamicCache(config=self.config), self.mixer.layer_idx
+        cache = DynamicCache(config=self.config)
+        index = self.mixer.layer_idx
         conv, state = torch.split(page, self.sizes, dim=1)
         cache.update_conv_state(conv.view(self.conv_shape), index)
         cache.update_recurrent_state(state.view(self.state_shape), index)
@@ -129,7 +135,10 @@ class Reply:
 
 
 class Runner:
-    """Takes a model over. Give `layers` to a `KVCacheManager` of the model's device and dtype."""
+    """Changes a model in place so that its layers read and write kvref's pages.
+
+    Give `layers` to a `KVCacheManager` with the model's device and dtype.
+    """
 
     def __init__(self, model: Any) -> None:
         self.model = model.eval()
@@ -164,8 +173,10 @@ class Runner:
                     raise MemoryError("the pool cannot hold this batch, and nothing here preempts")
                 logits = self.forward(manager, step, live, keep_logits) if step.granted else {}
                 failed = manager.computed(step)
-                for request in (request for request in step.granted if request not in failed):
-                    reply, span = live[request], step.granted[request]
+                for request, span in step.granted.items():
+                    if request in failed:
+                        continue
+                    reply = live[request]
                     if request not in started:
                         # What `admit` promised is too much if a connector's load then fails.
                         reply.reused = span.start
@@ -174,7 +185,8 @@ class Runner:
                         reply.logits.extend(logits[request])
                     if span.stop < len(reply.prompt):
                         continue
-                    reply.tokens.append(token := int(logits[request][-1].argmax()))
+                    token = int(logits[request][-1].argmax())
+                    reply.tokens.append(token)
                     if len(reply.tokens) == 1:
                         reply.seconds_to_first_token = time.perf_counter() - began
                     if token == stop_token or len(reply.tokens) >= max_new_tokens:
@@ -196,6 +208,7 @@ class Runner:
         every_position: bool,
         parents: Sequence[int] = (),
     ) -> dict[int, Tensor]:
+        """Run a step. Return each request's logits: for every position, or for its last alone."""
         batch = Batch(manager, step, parents)
         tokens: list[int] = []
         for request, span in step.granted.items():
@@ -212,10 +225,15 @@ class Runner:
         return dict(zip(step.granted, logits.split([len(rows) for rows in wanted]), strict=True))
 
     def _adopt(self, index: int) -> Layer:
-        config, block = self.model.config, self.model.model.layers[index]
-        window = getattr(config, "sliding_window", None)
-        types = getattr(config, "layer_types", None)
-        name = types[index] if types else "sliding_attention" if window else "full_attention"
+        """Describe one of the model's layers to kvref, and wrap it if it is a delta net."""
+        config = self.model.config
+        block = self.model.model.layers[index]
+        if getattr(config, "layer_types", None):
+            name = config.layer_types[index]
+        elif getattr(config, "sliding_window", None):
+            name = "sliding_attention"
+        else:
+            name = "full_attention"
         if name == "linear_attention" and hasattr(block, "linear_attn"):
             block.linear_attn = PagedDeltaNet(block.linear_attn, config)
             return Layer(Recurrent(), heads=1, head_dim=sum(block.linear_attn.sizes), planes=1)

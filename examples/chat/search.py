@@ -16,20 +16,25 @@ Tree = tuple[list[int], list[int]]
 def beam_search(
     runner: Runner, manager: KVCacheManager, prompt: Sequence[int], *, width: int, length: int
 ) -> list[Reply]:
-    """The best first. Each new beam is a fork of an old one, and the old ones then all end."""
+    """Return the beams, best first. At each step, forks of the old beams replace them all."""
     ids = count(1)
-    beams, scores = {0: Reply(prompt, reused=manager.admit(0, prompt))}, torch.zeros(1)
+    hit = manager.admit(0, prompt)
+    beams = {0: Reply(prompt, reused=hit)}
+    scores = torch.zeros(1)
     for _ in range(length):
         _compute(runner, manager, beams)
         logits = torch.stack([beam.logits[-1] for beam in beams.values()]).cpu()
         scores, best = (scores[:, None] + logits.log_softmax(dim=1)).flatten().topk(width)
-        old, beams = beams, {}
-        for row, token in (divmod(choice, logits.shape[1]) for choice in best.tolist()):
-            parent, beam = list(old.items())[row]
-            manager.fork(parent, child := next(ids))
+        old = list(beams.items())
+        beams = {}
+        for choice in best.tolist():
+            row, token = divmod(choice, logits.shape[1])
+            parent, beam = old[row]
+            child = next(ids)
+            manager.fork(parent, child)
             manager.append({child: token})
             beams[child] = replace(beam, tokens=[*beam.tokens, token], logits=beam.logits[:])
-        for request in old:
+        for request, _ in old:
             manager.release(request)
     for request in beams:
         manager.release(request)
@@ -44,7 +49,7 @@ def speculate(
     *,
     steps: int,
 ) -> Reply:
-    """Each step keeps the path of `guess`'s tree that the model would have generated itself."""
+    """Decode greedily, keeping of each tree from `guess` the path that the model agrees with."""
     reply = Reply(prompt, reused=manager.admit(0, prompt))
     _compute(runner, manager, {0: reply})
     reply.tokens.append(int(reply.logits[-1].argmax()))
@@ -57,26 +62,33 @@ def speculate(
         logits = runner.forward(manager, step, {0: with_drafts}, True, parents)[0]
         manager.computed(step)
         edges = {edge: draft for draft, edge in enumerate(zip(parents, drafts, strict=True))}
-        path, last = [], -1
+        path = []
+        last = -1
         while True:
             reply.logits.append(logits[1 + last])
-            reply.tokens.append(int(logits[1 + last].argmax()))
-            if (last, reply.tokens[-1]) not in edges:
+            token = int(logits[1 + last].argmax())
+            reply.tokens.append(token)
+            if (last, token) not in edges:
                 break
-            path.append(last := edges[last, reply.tokens[-1]])
+            last = edges[last, token]
+            path.append(last)
         manager.accept_path(0, path)
     manager.release(0)
     return reply
 
 
 def _compute(runner: Runner, manager: KVCacheManager, live: Mapping[int, Reply]) -> None:
-    """All that each request has left. A snapshot point may cut that into several steps."""
-    while wanted := {
-        request: left
-        for request, r in live.items()
-        if (left := len(r.prompt) + len(r.tokens) - r.reused - len(r.logits))
-    }:
-        if not (step := manager.reserve(wanted)).granted:
+    """Compute the tokens that each request has left. A snapshot point may take an extra step."""
+    while True:
+        wanted = {}
+        for request, reply in live.items():
+            left = len(reply.prompt) + len(reply.tokens) - reply.reused - len(reply.logits)
+            if left:
+                wanted[request] = left
+        if not wanted:
+            return
+        step = manager.reserve(wanted)
+        if not step.granted:
             raise MemoryError("the pool cannot hold this batch, and nothing here preempts")
         for request, rows in runner.forward(manager, step, live, True).items():
             live[request].logits.extend(rows)

@@ -21,13 +21,15 @@ from tensorrt_llm._torch.pyexecutor.connectors.kv_cache_connector import (
 @dataclass
 class Plan:
     loads: list[tuple[bytes, int]] = field(default_factory=list)
+    """A block's contents, and the page that gets them."""
     saves: list[tuple[Path, int]] = field(default_factory=list)
+    """A block's file, and the page that holds it."""
 
 
 @dataclass
 class Tracked:
     identity: str
-    """All that its KV depends on, besides the tokens and the media."""
+    """All that the request's KV depends on, besides the tokens and the media."""
     media: list[tuple[int, int, list[int]]]
     found: dict[int, bytes] = field(default_factory=dict)
     """By block, the contents that are yet to be loaded."""
@@ -52,17 +54,19 @@ class Scheduler(KvCacheConnectorScheduler):  # type: ignore[misc]
         media = list(zip(*(column or () for column in columns), strict=True))
         tracked = Tracked(repr((self._form, request.lora_task_id, request.cache_salt)), media)
         self._requests[request.request_id] = tracked
-        tokens, end = request.get_tokens(0), num_computed
+        tokens = request.get_tokens(0)
+        end = num_computed
         with suppress(OSError):
             for block in range(num_computed // self._block, (len(tokens) - 1) // self._block):
                 data = self._path(tracked, tokens, block).read_bytes()
                 if data[:32] != sha256(data[32:]).digest():
                     break
-                tracked.found[block], end = data[32:], (block + 1) * self._block
+                tracked.found[block] = data[32:]
+                end = (block + 1) * self._block
         return end - num_computed, False
 
     def update_state_after_alloc(self, request: Any, block_ids: list[int]) -> None:
-        """The pages come with the first step too."""
+        """Nothing to do: `build_connector_meta` gets the same pages with the first step."""
 
     def build_connector_meta(self, scheduler_output: Any) -> Plan:
         plan = Plan()
@@ -108,7 +112,8 @@ class Worker(KvCacheConnectorWorker):  # type: ignore[misc]
     def wait_for_save(self, stream: Any) -> None:
         stream.synchronize()
         for path, page in self._metadata.saves:
-            content, draft = self._pages[page].cpu().numpy().tobytes(), path.with_name(uuid4().hex)
+            content = self._pages[page].cpu().numpy().tobytes()
+            draft = path.with_name(uuid4().hex)
             draft.write_bytes(sha256(content).digest() + content)
             draft.replace(path)
 

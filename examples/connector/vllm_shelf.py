@@ -88,7 +88,7 @@ class Shelf(KVConnectorBase_V1):  # type: ignore[misc]
         return False, None
 
     def _names(self, request: Any) -> Iterator[str]:
-        """Each name covers all that the block's KV depends on."""
+        """Yield a name for each whole block of the prompt, from all that its KV depends on."""
         adapter = request.lora_request.lora_name if request.lora_request else None
         name = repr((self._form, adapter, request.cache_salt))
         media = [

@@ -1,4 +1,4 @@
-"""torch's FlexAttention on kvref's pages, where they lie: no key or value is gathered."""
+"""Runs torch's FlexAttention on kvref's pages in place, without gathering keys or values."""
 
 from collections.abc import Callable
 
@@ -26,7 +26,8 @@ def attend(
     # A page holds all layers, so one layer's blocks lie at a fixed distance in one long sequence.
     stride = kv.stride(0) // kv.stride(1)
     blocks = (pages - 1) * stride + 1
-    shape, strides = (1, heads, blocks * size, head_dim), (0, head_dim, heads * head_dim, 1)
+    shape = (1, heads, blocks * size, head_dim)
+    strides = (0, head_dim, heads * head_dim, 1)
     key, value = (kv[:, plane].as_strided(shape, strides) for plane in (0, 1))
 
     requests, _, tokens, _ = query.shape
