@@ -22,7 +22,8 @@ class RecordingManager(KVCacheManager):
         self.steps: list[Step] = []
 
     def reserve(self, wanted) -> Step:
-        self.steps.append(step := super().reserve(wanted))
+        step = super().reserve(wanted)
+        self.steps.append(step)
         return step
 
 
@@ -39,7 +40,7 @@ class Round:
         return [reply.reused for reply in self.replies]
 
     def groups_copied(self, *, from_host: bool, to_host: bool) -> set[int]:
-        """The host's physical blocks are numbered after the device's."""
+        """The groups that had such a copy. The host's blocks are numbered after the device's."""
         return {
             copy.group
             for step in self.steps

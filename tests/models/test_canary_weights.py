@@ -1,4 +1,4 @@
-"""transformers, given the canary's files, says what the integers say."""
+"""Run by transformers, the canary's weights give the tokens that its integer function gives."""
 
 import os
 import random
@@ -18,7 +18,7 @@ LEAST_MARGIN = 25
 
 
 def tokens_of(length):
-    """Of every mode, in any order."""
+    """A start token, and then random words of every mode."""
     return [vocabulary.STARTS[7], *random.Random(0).choices(vocabulary.WORDS, k=length - 1)]
 
 

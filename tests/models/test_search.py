@@ -20,7 +20,7 @@ def manager_for(subject):
 
 
 def with_wrong_branches_first(subject):
-    """Returns the greedy tokens too. Every accepted draft has to move."""
+    """Returns a `guess` whose accepted drafts all have to move, and the greedy tokens."""
     manager = manager_for(subject)
     (greedy,) = subject.runner.generate(manager, [subject.text[:18]], max_new_tokens=13)
 

@@ -29,7 +29,7 @@ def make(layers=FULL, *, block=4, pages=16, policy="all_reusable", plain=False, 
 
 
 def prefill(manager, name, tokens, **details):
-    """Keeps the books alone. Returns every step."""
+    """Admits a prompt and reports it as computed, without writing any KV. Returns its steps."""
     position, steps = manager.admit(name, tokens, **details), []
     while position < len(tokens):
         steps.append(manager.reserve({name: len(tokens)}))

@@ -1,4 +1,4 @@
-"""The calls on arrays."""
+"""The calls that take and return arrays: `rows`, `step` and `arrays`."""
 
 import numpy as np
 import pytest
@@ -7,19 +7,21 @@ from serving import make, prefill
 import kvref
 
 
-def read(manager, step, group):
-    rows, _, stops, slots, tables = manager.arrays(step, group)
-    return slots.tolist(), [
-        tables[r, : -(-n // 4)].tolist() for r, n in zip(rows, stops, strict=True)
-    ]
+def from_arrays(manager, step):
+    """The step's slots and each request's block table, as `arrays` gives them."""
+    rows, _, stops, slots, tables = manager.arrays(step)
+    used = [tables[row, : -(-stop // 4)].tolist() for row, stop in zip(rows, stops, strict=True)]
+    return slots.tolist(), used
 
 
-def ask(manager, step, group):
-    spans, size = step.granted.items(), manager.groups[group].slots_per_page
-    slots = [slot for i, s in spans for slot in manager.slots(i, group, s.start, s.stop)]
-    return slots, [
-        (manager.slots(i, group, 0, s.stop)[::4] // size).clip(0).tolist() for i, s in spans
-    ]
+def from_slots(manager, step):
+    """The step's slots and each request's block table, as `slots` gives them."""
+    slots, tables = [], []
+    for name, span in step.granted.items():
+        slots += manager.slots(name, 0, span.start, span.stop).tolist()
+        first_slots = manager.slots(name, 0, 0, span.stop)[::4]
+        tables.append((first_slots // 4).clip(0).tolist())
+    return slots, tables
 
 
 def test_a_reply_longer_than_the_log_of_its_row_is_cached_whole():
@@ -42,7 +44,7 @@ def test_a_step_has_prefills_and_decodes_in_the_order_of_its_rows():
     manager.admit("b", range(10, 19))
     step = manager.step(manager.rows("ba"), [6, 1])
     assert step.granted == {"b": range(6), "a": range(5, 6)}
-    assert read(manager, step, 0) == ask(manager, step, 0)
+    assert from_arrays(manager, step) == from_slots(manager, step)
 
 
 @pytest.mark.parametrize("rows", [[0, 0], [1], [-1], [99], [0.0], [[0]]])
@@ -67,7 +69,7 @@ def test_a_step_keeps_its_rows_when_the_caller_reuses_the_array():
         prefill(manager, name, range(5))
     step = manager.step(rows := manager.rows("a"), sampled=[7])
     rows[:] = manager.rows("b")
-    assert read(manager, step, 0) == ask(manager, step, 0)
+    assert from_arrays(manager, step) == from_slots(manager, step)
 
 
 def test_a_caller_may_change_the_arrays_of_a_step_that_has_run():

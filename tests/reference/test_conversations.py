@@ -1,4 +1,4 @@
-"""A conversation belongs to its scope, where the protocol closes an id in all of them."""
+"""kvref closes a conversation in one scope. The suite's protocol closes its id in every scope."""
 
 import pytest
 from serving import make, prefill

@@ -41,7 +41,7 @@ class Queue:
 
 
 class LateStreams(Streams):
-    """The late ones run their work only when an event forces them to, and the others at once."""
+    """Simulated streams. A late one runs its work only when forced to, and the others at once."""
 
     def __init__(self, *late):
         self.model, self.copies, self.offloads, self.host_waits = Queue(), Queue(), Queue(), 0

@@ -28,7 +28,7 @@ while_live = precondition(lambda self: self.tokens)
 
 
 class FastAndPlain(RuleBasedStateMachine):
-    """The two may give a request different pages, so each is asked for its own."""
+    """Makes the same calls on both managers. Their pages may differ, so slots are not compared."""
 
     @initialize(
         layers=st.sampled_from(MODELS), policy=st.sampled_from(["all_reusable", "per_request"])

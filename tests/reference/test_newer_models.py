@@ -1,4 +1,4 @@
-"""What the suite's cases do not reach of draft models, uneven groups and deadlines."""
+"""Draft models, layers with smaller blocks, and timeouts, where the suite has no case."""
 
 import pytest
 from serving import prefill

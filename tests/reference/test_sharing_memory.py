@@ -30,7 +30,7 @@ def serve_in_chunks(manager, tokens):
 
 
 def windowed(rewind):
-    """It has 16 window pages."""
+    """Returns a manager with 16 window pages."""
     reuse = {"swa_endpoint_rewind_tokens": rewind}
     return make(WINDOWED, pages=128, pool_ratio=[15 / 16, 1 / 16], block_reuse_config=reuse)
 

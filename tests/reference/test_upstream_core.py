@@ -15,7 +15,7 @@ def hybrid(points, **settings):
 
 
 def copies_in(manager, steps):
-    """With those that the last commit left for the next step."""
+    """Counts the page copies of these steps, and those that the last commit left for the next."""
     return sum(len(copy.sources) for step in [*steps, manager.reserve({})] for copy in step.copies)
 
 
