@@ -38,6 +38,12 @@ def test_a_missed_hit_says_who_committed_the_tokens_and_when():
     assert details_of("never-hits")["committed"] == "by alice, after step 3"
 
 
+def test_a_hit_across_scopes_names_the_scope_of_each_request():
+    finding = failure(FAULTS["K1"], FAULTS["K1"].case).findings[0]
+    assert "whose scope is Scope(" in finding.message
+    assert finding.details["its scope"].startswith("Scope(")
+
+
 def test_an_empty_grant_for_a_fully_cached_prompt_cites_the_reuse_clause():
     class SkipsCachedPrompts(VARIANTS["looks-up-when-scheduled"].manager):
         def reserve(self, wanted):

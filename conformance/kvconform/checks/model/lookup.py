@@ -107,11 +107,10 @@ class Lookup:
         if not self._settings.reuse and not self._has_store:
             raise self._violation("REUSE-4", "has a hit although reuse is off", _at_most(0), hit)
         if hit > len(self._keys) or not self._committed[hit]:
-            clause, what = cause_of_long_hit(model, self._query, hit, has_store=self._has_store)
-            valid = _longest(self._committed[:hit])
-            violation = self._violation(clause, f"has a hit on {what}", _at_most(valid), hit)
-            if clause == "SCOPE-1":
-                violation.finding.details["its scope"] = str(self._prompt.scope)[:300]
+            cause = cause_of_long_hit(model, self._query, hit, has_store=self._has_store)
+            expected = _at_most(_longest(self._committed[:hit]))
+            violation = self._violation(cause.clause, f"has a hit on {cause.hit_on}", expected, hit)
+            violation.finding.details.update(cause.details)
             raise violation
         if self._has_store or self._may_end_at(hit):
             return

@@ -11,9 +11,13 @@ from kvconform.protocol import Scope
 
 
 class Cause(NamedTuple):
+    """Why a hit is too long."""
+
     clause: str
     hit_on: str
     """Completes the message "the request has a hit on ..."."""
+    details: tuple[tuple[str, str], ...] = ()
+    """Further lines for the finding, each a label and a text."""
 
 
 def clause_of_short_hit(model: CacheModel, query: Query, hit: int, required: int) -> str:
@@ -59,7 +63,8 @@ def cause_of_long_hit(model: CacheModel, query: Query, hit: int, *, has_store: b
     in_scope = [seq for seq in granted if seq.scope == scope]
     if not in_scope:
         owners = {seq.scope: f"{seq}, whose scope is {seq.scope}"[:300] for seq in granted}
-        return Cause("SCOPE-1", "the KV of " + ", or of ".join([*owners.values()][-4:]))
+        what = "the KV of " + ", or of ".join([*owners.values()][-4:])
+        return Cause("SCOPE-1", what, details=(("its scope", str(scope)[:300]),))
 
     same = [seq for seq in in_scope if query.shares_prefix_with(seq, hit)]
     if not same:
