@@ -16,6 +16,7 @@ from kvconform.driver.forms import first_problem
 from kvconform.driver.raising import raised
 from kvconform.driver.state import Slots
 from kvconform.driver.validation import brief, malformed
+from kvconform.protocol.messages import target_pool_of
 
 T = TypeVar("T")
 
@@ -94,8 +95,7 @@ class Backend:
 
     def check_copies(self, call: str, copies: Sequence[protocol.Copy]) -> None:
         for copy in copies:
-            target_pool = copy.pool if copy.target_pool is None else copy.target_pool
-            for pool, first in (copy.pool, copy.source or 0), (target_pool, copy.target):
+            for pool, first in (copy.pool, copy.source or 0), (target_pool_of(copy), copy.target):
                 if pool >= len(self.slot_counts) or first + copy.count > self.slot_counts[pool]:
                     raise malformed(call, "copies that lie within their pools", copy)
 

@@ -9,6 +9,7 @@ from kvconform.driver.fingerprints import Fingerprints
 from kvconform.driver.state import Slots
 from kvconform.driver.validation import malformed
 from kvconform.protocol import Copy, Layer, ReadingTiers
+from kvconform.protocol.messages import target_pool_of
 
 Plane = tuple[int, int]
 """A layer, and 0 for its keys, 1 for its values, or 2 and 3 for their scales."""
@@ -40,7 +41,7 @@ class SuiteMemory:
 
     def apply(self, copies: Sequence[Copy]) -> None:
         for copy in copies:
-            target = self._pools[copy.pool if copy.target_pool is None else copy.target_pool]
+            target = self._pools[target_pool_of(copy)]
             cells = target[:, copy.target : copy.target + copy.count]
             if copy.source is None:
                 cells[:] = 0

@@ -14,6 +14,11 @@ Measures = Mapping[str, int] | None
 """What an operation has measured, under the names that its `expect` uses."""
 
 
+def no_pending_step(driver: Driver) -> str | None:
+    """The precondition that every reserved step has run."""
+    return "a reserved step has to run first" if driver.pending else None
+
+
 @dataclass(frozen=True)
 class Op:
     __pydantic_config__ = ConfigDict(extra="forbid", strict=True)
@@ -50,4 +55,4 @@ class RequestOp(Op):
         return [self.request]
 
     def precondition(self, driver: Driver) -> str | None:
-        return "a reserved step has to run first" if driver.pending else None
+        return no_pending_step(driver)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from kvconform.driver.driver import Driver
-from kvconform.ops.base import Op
+from kvconform.ops.base import Op, no_pending_step
 from kvconform.ops.fields import Positive
 from kvconform.ops.walk import Walk, move
 from kvconform.protocol import Capability
@@ -18,7 +18,7 @@ class Wait(Op):
     op: Literal["wait"] = "wait"
 
     def precondition(self, driver: Driver) -> str | None:
-        return "a reserved step has to run first" if driver.pending else None
+        return no_pending_step(driver)
 
     def apply(self, driver: Driver) -> None:
         driver.set_time(driver.connector.now + self.seconds)

@@ -24,6 +24,7 @@ from kvconform.ops.fields import (
 from kvconform.ops.steps import Append, Reserve, Run, Step, advance, draw_wanted
 from kvconform.ops.walk import Walk, move
 from kvconform.protocol import Capability, Reason, Request
+from kvconform.protocol.messages import DEFAULT_PRIORITY
 
 RELEASES: dict[str, Reason] = {"finish": "finished", "abort": "aborted", "preempt": "preempted"}
 _MOST_LIVE = 5
@@ -36,7 +37,7 @@ class Admit(Lookup):
     prefill_only: bool = False
     external: Annotated[Count, Field(description="How many leading tokens the connector has.")] = 0
     load: Literal["synchronous", "asynchronous", "failing"] = "synchronous"
-    priority: Priority = 35
+    priority: Priority = DEFAULT_PRIORITY
     max_tokens: Positive | None = None
     retention: Sequence[RetentionRange] = ()
     expect: Annotated[Any, expectation("reused")] = None
@@ -77,8 +78,7 @@ class Admit(Lookup):
     @move(10)
     @staticmethod
     def draw(walk: Walk) -> None:
-        if len(walk.driver.live) >= _MOST_LIVE:
-            Release.draw.make(walk)
+        _release_if_crowded(walk)
         chats = [None, "chat", "chat", "other"] if walk.driver.settings.max_turns else [None]
         chat = walk.random.pick(chats)
         _admit(walk, walk.prompts.draw(walk.last_turns.get(chat)), chat)
@@ -94,16 +94,14 @@ class Admit(Lookup):
     @move(8, Capability.MAX_TOKENS)
     @staticmethod
     def draw_with_max_tokens(walk: Walk) -> None:
-        if len(walk.driver.live) >= _MOST_LIVE:
-            Release.draw.make(walk)
+        _release_if_crowded(walk)
         prompt, limit = walk.prompts.draw(), 1 + walk.random.below(3 * walk.driver.block)
         walk.do(Admit(**vars(prompt), request=next(walk.names), max_tokens=limit))
 
     @move(10, Capability.RETENTION_RANGES)
     @staticmethod
     def draw_with_retention(walk: Walk) -> None:
-        if len(walk.driver.live) >= _MOST_LIVE:
-            Release.draw.make(walk)
+        _release_if_crowded(walk)
         prompt, random = walk.prompts.draw(), walk.random
         length = len(prompt.tokens)
         bounds = sorted({0, random.below(length), random.below(length), length})
@@ -117,12 +115,16 @@ class Admit(Lookup):
     @move(6, Capability.DISAGGREGATED, suits=lambda driver: driver.config.connector)
     @staticmethod
     def draw_from_a_prefill_server(walk: Walk) -> None:
-        if len(walk.driver.live) >= _MOST_LIVE:
-            Release.draw.make(walk)
+        _release_if_crowded(walk)
         prompt, name = walk.prompts.draw(), next(walk.names)
         external = len(prompt.tokens) - 1
         walk.do(Admit(**vars(prompt), request=name, external=external, load="asynchronous"))
         walk.do(Step({name: 1}))
+
+
+def _release_if_crowded(walk: Walk) -> None:
+    if len(walk.driver.live) >= _MOST_LIVE:
+        Release.draw.make(walk)
 
 
 def _are_in_order(ranges: Sequence[protocol.RetentionRange], prompt_length: int) -> bool:
@@ -179,8 +181,7 @@ class Prefill(RequestOp):
     def draw_turn(walk: Walk) -> None:
         """In one conversation and scope: a new prompt, or one that goes on from an earlier one."""
         driver, random = walk.driver, walk.random
-        if len(driver.live) >= _MOST_LIVE:
-            Release.draw.make(walk)
+        _release_if_crowded(walk)
         earlier = [seq.request.tokens for seq in driver.admitted[-6:] if not seq.media]
         stem = list(random.pick(earlier)) if earlier and random.chance(0.7) else []
         if random.chance(0.3):

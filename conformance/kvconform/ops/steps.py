@@ -10,7 +10,7 @@ from kvconform.driver import events
 from kvconform.driver.driver import MOST_IDLE_STEPS, Driver
 from kvconform.driver.errors import NoRoom
 from kvconform.driver.state import Seq
-from kvconform.ops.base import Op
+from kvconform.ops.base import Op, no_pending_step
 from kvconform.ops.fields import Name, Positive, Token
 from kvconform.ops.prompts import ALPHABET
 from kvconform.ops.walk import Walk, move
@@ -49,7 +49,7 @@ class Batch(Op):
     wanted: Mapping[Name, Positive]
 
     def precondition(self, driver: Driver) -> str | None:
-        return "an earlier step has to run first" if driver.pending else None
+        return no_pending_step(driver)
 
 
 def draw_wanted(walk: Walk) -> dict[str, int]:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from kvconform.driver import events
 from kvconform.driver.driver import Driver
-from kvconform.ops.base import Measures, Op
+from kvconform.ops.base import Measures, Op, no_pending_step
 from kvconform.ops.fields import Count
 from kvconform.ops.steps import Step
 
@@ -18,7 +18,7 @@ class Settle(Op):
     op: Literal["settle"] = "settle"
 
     def precondition(self, driver: Driver) -> str | None:
-        return "a reserved step has to run first" if driver.pending else None
+        return no_pending_step(driver)
 
     def apply(self, driver: Driver) -> None:
         while driver.is_transferring:

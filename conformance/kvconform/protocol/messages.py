@@ -8,6 +8,7 @@ from typing import Literal
 from kvconform.protocol.bounds import Signed
 
 Reason = Literal["finished", "aborted", "preempted"]
+DEFAULT_PRIORITY = 35
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ class Request:
     """The id of the conversation in which this request is a turn."""
     prefill_only: bool = False
     """True if no token will be appended to the request."""
-    priority: int = 35
+    priority: int = DEFAULT_PRIORITY
     """From 0 to 100. Pages of a lower priority are evicted first."""
     max_tokens: int | None = None
     """The most tokens that will be appended, drafts included, or `None` if that is not known. Each
@@ -129,6 +130,10 @@ class Copy:
     `granted`."""
 
 
+def target_pool_of(copy: Copy) -> int:
+    return copy.pool if copy.target_pool is None else copy.target_pool
+
+
 @dataclass(frozen=True)
 class CachedPage:
     """One cached page, as `cached_pages` lists it."""
@@ -145,9 +150,9 @@ class CachedPage:
         """Return where the page's contents lie while these copies have yet to run."""
         page = self
         for copy in reversed(copies):
-            target_pool = copy.pool if copy.target_pool is None else copy.target_pool
             offset = page.slot - copy.target
-            if copy.source is not None and target_pool == page.pool and 0 <= offset < copy.count:
+            fills_page = target_pool_of(copy) == page.pool and 0 <= offset < copy.count
+            if copy.source is not None and fills_page:
                 page = replace(page, slot=copy.source + offset, pool=copy.pool)
         return page
 

@@ -7,6 +7,7 @@ from math import inf
 from kvconform.checks.allowances import Allowance, Allowances
 from kvconform.driver.rules import Rule, blocks_for
 from kvconform.driver.state import Seq, State
+from kvconform.protocol.messages import DEFAULT_PRIORITY
 
 # The state that a step reads, the one that it writes, and a snapshot on its way in or out.
 _STATE_PAGES = 3
@@ -55,7 +56,7 @@ class Budget:
         """Once some page may be dropped for its priority, only the device surely keeps any."""
         priorities = [seq.request.priority]
         for item in seq.request.retention:
-            priorities += [item.priority, 35] if item.seconds else [item.priority]
+            priorities += [item.priority, DEFAULT_PRIORITY] if item.seconds else [item.priority]
         if self._state.config.setting("block_reuse_config.swa_endpoint_rewind_tokens"):
             priorities.append(0)  # That of the window pages which it does not spare.
         is_low = min(priorities) < self._state.config.least_offloaded_priority
