@@ -38,7 +38,8 @@ def watch(state: State, contents: ContentCheck, notes: Notes, stores: Stores) ->
     ]
     observers += [model.store] if state.config.store else []
     if notes.situations is not None:
-        observers.append(situations := Situations(model))
+        situations = Situations(model)
+        observers.append(situations)
         notes.situations.append(situations.shown)
     state.watch(*(observer.observe for observer in observers))
     return model

@@ -67,7 +67,8 @@ class ConnectorCheck:
             message = f"{seq} is granted a step before its load has ended"
             raise Violation("CONN-6", message, request=seq)
         offered = self._connector.offered(seq.name)
-        if start != (expected := offered.stop if offered else seq.hit):
+        expected = offered.stop if offered else seq.hit
+        if start != expected:
             raise Violation(
                 "CONN-2",
                 f"{seq} does not begin where its local hit and the connector's tokens end",
@@ -79,6 +80,7 @@ class ConnectorCheck:
     def _check_table(self, group: int, access: Access) -> None:
         size, width = self._state.block, self._state.page_widths[group]
         tables, blocks = self._connector.tables[access.seq.name], access.positions // size
-        if (differ := access.slots // width != tables.pages(group, blocks)).any():
+        differ = access.slots // width != tables.pages(group, blocks)
+        if differ.any():
             block, slot = blocks[differ.argmax()], access.slots[differ.argmax()]
             raise tables.mismatch(access.seq.name, group, block, f"page {slot // width}")

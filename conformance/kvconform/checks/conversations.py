@@ -22,10 +22,9 @@ class OverlapCheck:
         given = {name: sum(name in text for text in warnings) for name in owed}
         is_silent = any(given[name] < owed[name] for name in owed)
         surplus = len(warnings) - owed.total() - turns.optional_warnings
-        expected = f"a warning that names the conversation, for each of {turns.overlaps}"
-        message = "overlapping turns and warnings do not match"
-        violation = Violation("CONV-4", message, expected=expected, found=warnings)
         if is_silent or surplus > turns.warnings_by_quirk:
-            raise violation
+            expected = f"a warning that names the conversation, for each of {turns.overlaps}"
+            message = "overlapping turns and warnings do not match"
+            raise Violation("CONV-4", message, expected=expected, found=warnings)
         if surplus > 0:
             self._allowances.use(Allowance.TURN_AT_EACH_ATTEMPT)

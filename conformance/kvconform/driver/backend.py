@@ -76,7 +76,8 @@ class Backend:
         self.slot_counts = [(p.pages + p.reserved) * p.slots_per_page for p in self.layout.pools]
 
     def call(self, method: str, *arguments: object) -> Any:
-        self.changes += method not in QUERIES
+        if method not in QUERIES:
+            self.changes += 1
         answer = guarded(method, getattr(self._manager, method), *arguments)
         if method not in validation.ANSWERS:
             return answer

@@ -138,8 +138,9 @@ class Config:
 
         A `max_seq_len` that was out of reach in the pools as asked is then raised, to stay so.
         """
-        longest, reach = self.llm_args["max_seq_len"], _POOLS_IN_A_REQUEST * pages * self.block
-        if not _POOLS_IN_A_REQUEST * self.setting("max_tokens") <= longest < reach:
+        reach_as_asked = _POOLS_IN_A_REQUEST * self.setting("max_tokens")
+        reach = _POOLS_IN_A_REQUEST * pages * self.block
+        if not reach_as_asked <= self.llm_args["max_seq_len"] < reach:
             return self
         return replace(self, llm_args={**self.llm_args, "max_seq_len": reach})
 
@@ -148,23 +149,23 @@ class Config:
         if folder and self.setting("disk_cache_size"):
             llm_args["kv_cache_config"]["disk_cache_path"] = str(folder)
         return Setup(
-            llm_args,
-            self.layers,
-            dict(subject.options),
-            subject.device,
-            connector if self.connector else None,
-            self.model,
-            folder if self.store else None,
-            self.max_drafts,
-            self.books_only,
-            self.padded_states,
-            self.other_layout,
-            self.ranks,
-            self.store_blocks,
-            self.replicas,
-            self.lora_prefix,
-            self.transfer_timeout,
-            tuple(self.rank_bytes),
+            llm_args=llm_args,
+            layers=self.layers,
+            options=dict(subject.options),
+            device=subject.device,
+            connector=connector if self.connector else None,
+            model=self.model,
+            store=folder if self.store else None,
+            max_drafts=self.max_drafts,
+            books_only=self.books_only,
+            padded_states=self.padded_states,
+            other_layout=self.other_layout,
+            ranks=self.ranks,
+            store_blocks=self.store_blocks,
+            replicas=self.replicas,
+            lora_prefix=self.lora_prefix,
+            transfer_timeout=self.transfer_timeout,
+            rank_bytes=tuple(self.rank_bytes),
         )
 
     def needs(self) -> set[Capability]:

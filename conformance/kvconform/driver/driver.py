@@ -70,7 +70,8 @@ class Driver(State):
             self._start(seq, self._local_hit(seq, answer))
 
     def reserve(self, wanted: Mapping[str, int]) -> None:
-        seqs = [seq for name in wanted if (seq := self.live.get(name)) and seq.remaining]
+        live = [self.live[name] for name in wanted if name in self.live]
+        seqs = [seq for seq in live if seq.remaining]
         loads_before = set(self.connector.loads)
         writes = {seq: self._pending_writes(seq) for step in self.pending for seq in step.granted}
         answer = self.backend.reserve({s.name: min(wanted[s.name], s.remaining) for s in seqs})
@@ -119,7 +120,8 @@ class Driver(State):
         failed += self._take_cancellations()
         self.store.end_step(was_empty=not granted)
         # A manager may look these up again before it commits the rest of the step.
-        for seq in (restarted := dict.fromkeys(tainted + failed)):
+        restarted = dict.fromkeys(tainted + failed)
+        for seq in restarted:
             self._requeue(seq, has_wrong_kv=True)
         for seq, span in granted.items():
             if seq not in restarted:
@@ -189,7 +191,8 @@ class Driver(State):
         return True
 
     def usage(self) -> Sequence[Usage]:
-        self.emit(events.Measured(usages := self.backend.usage(), None, {}))
+        usages = self.backend.usage()
+        self.emit(events.Measured(usages, step=None, pages_read={}))
         return usages
 
     def poll(self) -> None:
@@ -265,7 +268,8 @@ class Driver(State):
 
     def _local_hit(self, seq: Seq, told: int) -> int:
         """The hit that a manager tells may count the connector's tokens."""
-        return offered.start if (offered := self.connector.offered(seq.name)) else told
+        offered = self.connector.offered(seq.name)
+        return offered.start if offered else told
 
     def _start(self, seq: Seq, hit: int, rivals: Sequence[Seq] = ()) -> None:
         self._require_a_token(seq, hit)

@@ -10,9 +10,9 @@ from kvconform.driver.backend import Backend
 from kvconform.driver.draft_model import DraftModel
 from kvconform.driver.events import Beginning, Read, Wrote
 from kvconform.driver.fingerprints import Fingerprints, plane_mask
-from kvconform.driver.memory import BackendMemory, SuiteMemory
+from kvconform.driver.memory import BackendMemory, Plane, SuiteMemory
 from kvconform.driver.state import Access, Grants, Seq, Slots, State
-from kvconform.protocol import Capability, Copy
+from kvconform.protocol import Capability, Copy, Layer
 
 
 class Plan(NamedTuple):
@@ -30,14 +30,7 @@ class Forward:
         layers = state.config.layers
         owned = Capability.TENSORS in state.capabilities or state.config.books_only
         self.memory = BackendMemory(backend, layers) if owned else SuiteMemory(backend, layers)
-        self._models = [
-            [
-                (is_draft, own)
-                for is_draft in (False, True)
-                if (own := [plane for plane in planes if layers[plane[0]].is_draft == is_draft])
-            ]
-            for planes in self.memory.planes
-        ]
+        self._models = [_by_model(planes, layers) for planes in self.memory.planes]
         """By group, the planes of the target model and those of any draft model."""
 
     def run(self, running: Iterable[Seq], granted: Grants) -> dict[int, int]:
@@ -137,6 +130,13 @@ class Forward:
                 access = self.access(seq, group, span[-1:])
                 found = [self.memory.read(p, access.slots) for p in self.memory.planes[group]]
                 self._state.emit(Beginning(group, access, found))
+
+
+def _by_model(planes: Sequence[Plane], layers: Sequence[Layer]) -> list[tuple[bool, list[Plane]]]:
+    """For each model that has some of these planes, whether it is the draft model, and those."""
+    target = [(layer, plane) for layer, plane in planes if not layers[layer].is_draft]
+    draft = [(layer, plane) for layer, plane in planes if layers[layer].is_draft]
+    return [(is_draft, own) for is_draft, own in ((False, target), (True, draft)) if own]
 
 
 def _joined(accesses: Sequence[Access]) -> tuple[Slots, Fingerprints]:

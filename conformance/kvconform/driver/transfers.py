@@ -39,7 +39,8 @@ class Transfers:
 
     def pages_being_loaded(self) -> set[tuple[int, int]]:
         """By pool and number, those to which an asynchronous load may still write."""
-        size, pages = self._state.block, set[tuple[int, int]]()
+        size = self._state.block
+        pages: set[tuple[int, int]] = set()
         for name, span in self._connector.loads.items():
             blocks = np.arange(span.start // size, blocks_for(span.stop, size))
             for index, group in enumerate(self._state.layout.groups):
@@ -59,7 +60,7 @@ class Transfers:
         """Make the synchronous loads. Returns the requests that a failed one spoils."""
         spoiled: list[Access] = []
         for seq, span in granted.items():
-            self._address(seq, span)
+            self._emit_addressed(seq, span)
             if seq in self._due and self._connector.next_load.pop(seq.name, "") == "failing":
                 spoiled += self.fail(seq, self._due.pop(seq))
             self.load_if_due(seq)
@@ -143,7 +144,7 @@ class Transfers:
             for span in self._state.rules[0].reads(step.start)
         )
 
-    def _address(self, seq: Seq, step: range) -> None:
+    def _emit_addressed(self, seq: Seq, step: range) -> None:
         news_from = self._connector.tables[seq.name].news_from
         for group, rule in enumerate(self._state.rules):
             first = news_from.pop(group, step.start) * self._state.block
@@ -156,7 +157,8 @@ class Transfers:
         pool = state.layout.pools[state.layout.groups[group].pool]
         blocks, offsets = np.divmod(np.arange(span.start, span.stop), state.block)
         pages, width = tables.pages(group, blocks), pool.slots_per_page
-        if (unknown := (pages < 0) | (pages >= pool.pages + pool.reserved)).any():
+        unknown = (pages < 0) | (pages >= pool.pages + pool.reserved)
+        if unknown.any():
             raise tables.mismatch(seq.name, group, blocks[unknown.argmax()], "a page of the pool")
         slots = pages * width + offsets * width // state.block
         return self._forward.access(seq, group, span, slots)

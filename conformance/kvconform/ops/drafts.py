@@ -86,10 +86,11 @@ class Accept(RequestOp):
         return super().precondition(driver)
 
     def apply(self, driver: Driver) -> None:
+        seq = driver.live[self.request]
         driver.backend.call("accept", self.request, self.count)
-        driver.live[self.request].keep_drafts(range(self.count))
-        driver.draft_model.note_new_tokens(driver.live[self.request])
-        driver.emit(events.Accepted(driver.live[self.request]))
+        seq.keep_drafts(range(self.count))
+        driver.draft_model.note_new_tokens(seq)
+        driver.emit(events.Accepted(seq))
 
     @move(8, suits=lambda driver: driver.config.max_drafts)
     @staticmethod
@@ -110,12 +111,14 @@ class AcceptPath(RequestOp):
         return [Capability.TREE_DRAFTS]
 
     def precondition(self, driver: Driver) -> str | None:
-        if self.draft >= (seq := driver.live[self.request]).drafts - seq.remaining:
+        seq = driver.live[self.request]
+        if self.draft >= seq.drafts - seq.remaining:
             return f"{seq} has not computed that draft"
         return super().precondition(driver)
 
     def apply(self, driver: Driver) -> None:
-        path = (seq := driver.live[self.request]).path_to(self.draft)
+        seq = driver.live[self.request]
+        path = seq.path_to(self.draft)
         copies = driver.backend.call("accept_path", self.request, list(path))
         driver.backend.check_copies("accept_path", copies)
         driver.forward.copy(copies)

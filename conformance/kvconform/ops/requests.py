@@ -287,7 +287,8 @@ class Suspend(RequestOp):
         return [Capability.SUSPEND]
 
     def precondition(self, driver: Driver) -> str | None:
-        if (seq := driver.live[self.request]).drafts or not seq.first_step:
+        seq = driver.live[self.request]
+        if seq.drafts or not seq.first_step:
             return f"{seq} has drafts to settle, or has not begun to run"
         return super().precondition(driver)
 

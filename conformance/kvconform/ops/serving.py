@@ -54,7 +54,9 @@ class UpdateWeights(Op):
     op: Literal["update-weights"] = "update-weights"
 
     def needs(self) -> Iterable[Capability]:
-        return [Capability.WEIGHT_UPDATES, *[Capability.LORA] * (self.lora_id is not None)]
+        yield Capability.WEIGHT_UPDATES
+        if self.lora_id is not None:
+            yield Capability.LORA
 
     def precondition(self, driver: Driver) -> str | None:
         is_busy = any(map(driver.transfers.involve, driver.holders()))
@@ -71,4 +73,5 @@ class UpdateWeights(Op):
     @move(2, Capability.WEIGHT_UPDATES)
     @staticmethod
     def draw(walk: Walk) -> None:
-        walk.do(UpdateWeights(seq.scope.lora_id if (seq := walk.any_live()) else None))
+        seq = walk.any_live()
+        walk.do(UpdateWeights(seq.scope.lora_id if seq else None))

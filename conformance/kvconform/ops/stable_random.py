@@ -23,8 +23,7 @@ class StableRandom:
         return options[self.below(len(options))]
 
     def weighted(self, weights: Mapping[T, int]) -> T:
-        left = self.below(sum(weights.values()))
-        return next(option for option, weight in weights.items() if (left := left - weight) < 0)
+        return self.pick([option for option, weight in weights.items() for _ in range(weight)])
 
     def some(self, options: Sequence[T]) -> list[T]:
         """One or more of them, if there are any, in any order."""

@@ -157,6 +157,8 @@ def advance(
         yield Step(wanted)
         # A manager that preempts may grant the same positions for ever.
         reached = progress()
-        stalls = 0 if reached > furthest else stalls + (not driver.store.waits)
-        furthest = max(furthest, reached)
+        if reached > furthest:
+            furthest, stalls = reached, 0
+        elif not driver.store.waits:
+            stalls += 1
     raise NoRoom(f"no room for {', '.join(map(str, seqs))}: the pool is too small")

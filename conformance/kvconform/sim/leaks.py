@@ -46,7 +46,8 @@ def _fill(driver: Driver) -> set[tuple[int, int]]:
         name = f"leak-probe-{number}"
         if backend.call("admit", Request(name, [_FIRST_TOKEN + number])) is Admission.REFUSED:
             break
-        if name not in (granted := backend.reserve({name: 1}).granted):
+        granted = backend.reserve({name: 1}).granted
+        if name not in granted:
             break
         for index, group in enumerate(driver.layout.groups):
             slot = int(backend.slots(name, index, range(1))[0])

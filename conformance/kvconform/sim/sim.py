@@ -53,7 +53,8 @@ def simulating(
         if config.uses_folder and not loop.folder:
             loop.folder = Path(cleanup.enter_context(TemporaryDirectory(prefix="kvconform-")))
         try:
-            yield (sim := (make or Sim)(loop, config, name))
+            sim = (make or Sim)(loop, config, name)
+            yield sim
             if not sim.driver.is_closed:
                 sim.check_for_leaks()
                 sim.do(Shutdown())
@@ -125,7 +126,8 @@ class Sim:
         return self.live.get(name)
 
     def admit(self, name: str, tokens: Sequence[int], **details: Any) -> Seq:
-        if (seq := self.try_admit(name, tokens, **details)) is None:
+        seq = self.try_admit(name, tokens, **details)
+        if seq is None:
             raise NoRoom(f"{name} was refused: the pool is too small")
         return seq
 
@@ -141,17 +143,20 @@ class Sim:
         return False
 
     def prefill(self, name: str, tokens: Sequence[int], **details: Any) -> Seq:
-        self.advance(seq := self.admit(name, tokens, **details))
+        seq = self.admit(name, tokens, **details)
+        self.advance(seq)
         return seq
 
     def try_prefill(self, name: str, tokens: Sequence[int], **details: Any) -> Seq | None:
         """A request for which there is no room is withdrawn."""
-        if (seq := self.try_admit(name, tokens, **details)) and not self.try_advance(seq):
+        seq = self.try_admit(name, tokens, **details)
+        if seq and not self.try_advance(seq):
             self.abort(seq)
         return self.live.get(name)
 
     def serve(self, name: str, tokens: Sequence[int], **details: Any) -> Seq:
-        self.finish(seq := self.prefill(name, tokens, **details))
+        seq = self.prefill(name, tokens, **details)
+        self.finish(seq)
         return seq
 
     def sample(self, *seqs: Seq) -> None:
@@ -199,7 +204,8 @@ class Sim:
         """Learn a prompt's hit and withdraw it, computing as little as the manager allows."""
         if Capability.PROBE in self.driver.capabilities:
             self.probe(tokens[:-1], **details)
-        if (seq := self.admit(name, tokens, **details)).hit is None:
+        seq = self.admit(name, tokens, **details)
+        if seq.hit is None:
             self.advance(seq, count=1)
         self.abort(seq)
         return seq.hit or 0
@@ -214,7 +220,8 @@ class Sim:
         admitted, taken = self.driver.admitted, self.live | self.driver.leaving
         first = _FILLER_TOKENS + sum(seq.prompt_length for seq in admitted)
         longest = self.config.llm_args["max_seq_len"] - 1  # Its first output counts too.
-        name = next(name for n in count_from(len(admitted)) if (name := f"filler-{n}") not in taken)
+        names = (f"filler-{number}" for number in count_from(len(admitted)))
+        name = next(name for name in names if name not in taken)
         chunk, self.chunk = self.chunk, None
         tokens = range(first, first + min(blocks * self.block, longest))
         seq = self.try_prefill(name, tokens, **details)
@@ -341,13 +348,15 @@ class Sim:
 
     def expect_hit(self, clause: str, seq: Seq, least: int, most: int | None = None) -> None:
         """A wrong hit puts the expectation into the log, so that the scenario fails alike."""
-        most, log = least if most is None else most, self.loop.log
-        cached, least = least, self.required_hit(least)
-        if least <= (seq.hit or 0) <= most:
+        if most is None:
+            most = least
+        required = self.required_hit(least)
+        if required <= (seq.hit or 0) <= most:
             return
+        log = self.loop.log
         for index, op in reversed(list(enumerate(log))):
             if isinstance(op, Admit) and op.request == seq.name:
-                bounds = {"reused": {"min": cached, "max": most}, "clause": clause}
+                bounds = {"reused": {"min": least, "max": most}, "clause": clause}
                 log[index] = replace(op, expect=bounds)
                 break
         Violation(
@@ -355,6 +364,6 @@ class Sim:
             f"request `{seq}` reuses the wrong number of tokens",
             gist=f"{seq}, hit {seq.hit or 0}",
             request=f"{seq}, with {seq.prompt_length} tokens in blocks of {self.block}",
-            expected=f"a hit of {least}" + (f" to {most}" if most > least else ""),
+            expected=f"a hit of {required}" + (f" to {most}" if most > required else ""),
             found=f"a hit of {seq.hit}",
         ).raise_or_note(self.loop.notes)

@@ -54,7 +54,8 @@ class ConversationModel:
         self._forget_evicted()
         match event:
             case events.Computed(seq) if seq.position >= seq.prompt_length:
-                if (name := seq.request.conversation) and self._cache.turns.end_prefill(seq):
+                name = seq.request.conversation
+                if name and self._cache.turns.end_prefill(seq):
                     self._end_turn(name, seq)
             case events.ConversationClosed(name):
                 self._release_records(name, self._records[name])
