@@ -1,4 +1,4 @@
-"""The only door to the implementation. Whatever a call raises or returns is checked here."""
+"""Makes every call on a manager, and checks whatever the call raises or returns."""
 
 from bdb import BdbQuit
 from collections.abc import Callable, Sequence
@@ -35,9 +35,11 @@ QUERIES = {
     "is_transferring",
     "store_entries",
 }
+"""The methods whose calls change nothing about which pages are held or cached."""
 
 
 def guarded(name: str, function: Callable[..., T], *arguments: object) -> T:
+    """Call the backend's code, and turn its exceptions into the ways in which a case ends."""
     try:
         return function(*arguments)
     except (Violation, KeyboardInterrupt):
@@ -101,7 +103,7 @@ class Backend:
                     raise malformed(call, "copies that lie within their pools", copy)
 
     def slots(self, request: str, group: int, span: range) -> Slots:
-        """Asked for so often, and so large, that NumPy validates it."""
+        """The slot of each position. NumPy validates this answer, as pydantic would be too slow."""
         answer = self.call("slots", request, group, span.start, span.stop)
         slots = guarded("slots", np.asarray, answer)
         if (

@@ -21,7 +21,7 @@ GIVEN_FIELDS = (
     "replicas",
     "transfer_timeout",
 )
-"""The fields of `Config` that stories and scenarios give under these same names."""
+"""The fields of `Config` that stories and scenarios set directly, by the field's name."""
 _BRANCH_SNAPSHOTS = "block_reuse_config.enable_branch_snapshot"
 _DROP_EXTENDED = "block_reuse_config.drop_extended_turns"
 _LEAST_OFFLOADED = "cold_tier_offload_min_priority"
@@ -31,17 +31,21 @@ _POOLS_IN_A_REQUEST = 4
 
 @dataclass(frozen=True)
 class Subject:
+    """The implementation under test, with the options of the run."""
+
     implementation: protocol.Implementation
     declaration: protocol.Declaration
     options: Mapping[str, str] = field(default_factory=dict)
     device: str | None = None
     seed: int = 0
     traits: Mapping[str, Any] = field(default_factory=dict)
-    """These stand in for what its managers declare."""
+    """Traits that override those which its managers declare."""
 
 
 @dataclass(frozen=True)
 class Config:
+    """The model and the settings that a case asks for. A manager gets them as a `Setup`."""
+
     llm_args: Mapping[str, Any]
     layers: tuple[Layer, ...]
     connector: bool = False
@@ -101,7 +105,10 @@ class Config:
 
     @property
     def least_offloaded_priority(self) -> int:
-        """If that setting is given under neither name, TensorRT-LLM's default."""
+        """The lowest priority at which an evicted page moves to a lower tier.
+
+        The setting has two names. If neither is given, this is TensorRT-LLM's default.
+        """
         given = self.setting(_LEAST_OFFLOADED), self.setting("secondary_offload_min_priority")
         return next((int(priority) for priority in given if priority is not None), 30)
 
@@ -123,7 +130,7 @@ class Config:
         return replace(self, llm_args={**self.llm_args, "kv_cache_config": cache})
 
     def with_more_pages(self, pages: int) -> "Config":
-        """For every group, so the shares of a `pool_ratio` are dropped."""
+        """Add this many pages to every group. A `pool_ratio` is dropped, so that each gets them."""
         if not pages:
             return self
         cache = {k: v for k, v in self.llm_args["kv_cache_config"].items() if k != "pool_ratio"}
@@ -134,9 +141,10 @@ class Config:
         return replace(self, llm_args=llm_args, rank_bytes=rank_bytes)
 
     def for_pools_of(self, pages: int) -> "Config":
-        """Cases size their requests by the pools, which a manager may make larger than it must.
+        """Raise `max_seq_len` to suit a manager whose pools are larger than the case asked for.
 
-        A `max_seq_len` that was out of reach in the pools as asked is then raised, to stay so.
+        Cases size their requests by the pools, so a limit that no request could reach might
+        otherwise come within reach. A limit that was within reach already is kept.
         """
         reach_as_asked = _POOLS_IN_A_REQUEST * self.setting("max_tokens")
         reach = _POOLS_IN_A_REQUEST * pages * self.block
@@ -209,12 +217,13 @@ class Config:
 
 @dataclass(frozen=True)
 class Settings:
-    """A switch that the backend has not declared has no effect on it."""
+    """The settings in effect in a manager. A switch whose capability it lacks is ignored."""
 
     block: int
     reuse: bool
     partial: bool
     copies: bool
+    """Whether a partly matched block is copied. If not, it is taken over."""
     policy: str | None
     """`None` for a backend without policies, whose `publishes` trait decides."""
     traits: Traits
@@ -226,7 +235,7 @@ class Settings:
     drops_extended_turns: bool
     branch_snapshots: bool
     lookahead: int
-    """By how many tokens a draft model's key runs ahead, and a prompt's last snapshot lies back."""
+    """1 with a draft model, whose KV depends on the next token too, and otherwise 0."""
 
     @classmethod
     def of(cls, config: Config, declared: Collection[Capability], traits: Traits) -> "Settings":

@@ -43,7 +43,7 @@ class KnownTables:
 
 @dataclass
 class _Unheard:
-    """The ends that one rank has yet to report."""
+    """The transfers that have ended on one rank, and that the rank has yet to report."""
 
     saved: set[str] = field(default_factory=set)
     loaded: set[str] = field(default_factory=set)
@@ -58,24 +58,25 @@ class ScriptedConnector:
 
         # The script, by request id.
         self.offers: dict[str, int] = {}
-        """How many of its leading tokens the store has."""
+        """How many of the request's leading tokens the store has."""
         self.next_load: dict[str, str] = {}
-        """Whether its load is `synchronous`, `asynchronous` or `failing`."""
+        """Whether the request's load is `synchronous`, `asynchronous` or `failing`."""
         self.saving: set[str] = set()
-        """It is saved when it ends."""
+        """The requests that are to be saved when they end."""
 
         # What the manager has said.
         self.tokens_per_block: int | None = None
         self.questions: dict[str, tuple[Request, int]] = {}
-        """The last question about each request, with its local hit."""
+        """The arguments of the last `get_num_new_matched_tokens` for each request."""
         self.unfinished: set[str] = set()
-        """The requests that it has asked about, and of whose end it has not told."""
+        """The requests that the manager has asked about, and whose end it has not reported."""
         self.tables: dict[str, KnownTables] = defaultdict(KnownTables)
         self.loads: dict[str, range] = {}
         """The asynchronous loads that are under way."""
         self.saves: dict[str, KnownTables] = {}
         self.cancelled: dict[str, int | None] = {}
-        """Since the driver last looked, each with the age of its transfer if that had begun."""
+        """The requests that were cancelled since the driver last looked, each with the age of its
+        transfer, or `None` if that had not begun."""
 
         self._asked_at: dict[str, int] = {}
         self._begun_at: dict[str, int] = {}
@@ -94,7 +95,7 @@ class ScriptedConnector:
         return [request for request in self.spoiled if request not in self.loads]
 
     def offered(self, request: str) -> range:
-        """The tokens with which the last question about this request was answered."""
+        """The positions that the connector offered to load when last asked about this request."""
         if request not in self.questions:
             return range(0)
         asked, local = self.questions[request]
@@ -118,7 +119,7 @@ class ScriptedConnector:
         return self.now - self._begun_at[request]
 
     def end(self, transfer: str, request: str, rank: int | None) -> None:
-        """On this rank, or on all on which it is still under way."""
+        """End a `load` or a `save` on one rank, or with `None` on all the remaining ranks."""
         ahead = self.ended_on.pop((transfer, request), None)
         ranks = [r for r in range(len(self._unheard)) if r != ahead] if rank is None else [rank]
         if rank is not None:
@@ -130,7 +131,10 @@ class ScriptedConnector:
                 report.loaded.add(request)
 
     def fail(self, request: str, pages: list[int], rank: int | None = None) -> None:
-        """Before the load's `end`. By default on the last rank on which it is under way."""
+        """Mark a load as failed, before `end` is called for it.
+
+        By default it fails on the last rank on which it is still under way.
+        """
         ahead = self.ended_on.get(("load", request))
         last = max(r for r in range(len(self._unheard)) if r != ahead)
         report = self._unheard[last if rank is None else rank]

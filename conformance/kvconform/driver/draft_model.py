@@ -23,7 +23,7 @@ class _Mark(NamedTuple):
 
 
 class DraftModel:
-    """Managers on one store share one, as they may read what another has written."""
+    """The marks and their meanings. Managers on one store share them, as they share their KV."""
 
     def __init__(self) -> None:
         serial = count()

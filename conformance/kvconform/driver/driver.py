@@ -45,7 +45,7 @@ class Driver(State):
         self._polled_after = 0
 
     def follow_evictions(self) -> None:
-        """From now on, ask after each call what it takes to tell which pages are evicted."""
+        """From here on, have `poll` read the usage and, if it can, the list of cached pages."""
         self.polls = self.settings.reuse
         # A connector that is the subject moves pages at times that the suite does not know.
         is_untimed = self.tests_connector
@@ -196,6 +196,7 @@ class Driver(State):
         return usages
 
     def poll(self) -> None:
+        """Read the usage and the list of cached pages, if a call may have changed them."""
         if self.polls and not self.is_closed and self._polled_after != self.backend.changes:
             before, self.polled = self.polled, list(self.backend.usage())
             self._polled_after = self.backend.changes
@@ -237,7 +238,10 @@ class Driver(State):
         return seqs
 
     def _read_list(self) -> Listed | None:
-        """A page that a step or a load has yet to write may be listed with its old contents."""
+        """Read the list of cached pages, unless a step is pending. Pages under a load are left out.
+
+        A page that a step or a load has yet to write may be listed with its old contents.
+        """
         if not self.asks_for_list or self.pending:
             return None
         pages = self.backend.call("cached_pages")
@@ -267,7 +271,7 @@ class Driver(State):
         return tainted
 
     def _local_hit(self, seq: Seq, told: int) -> int:
-        """The hit that a manager tells may count the connector's tokens."""
+        """The hit in the manager's own cache. The `told` hit may include the connector's tokens."""
         offered = self.connector.offered(seq.name)
         return offered.start if offered else told
 
@@ -293,7 +297,7 @@ class Driver(State):
             self.transfers.first_grant(seq)
 
     def _skip_ahead(self, seq: Seq, start: int) -> None:
-        if start > seq.reserved == seq.position:  # Or else its grant is refused.
+        if start > seq.reserved == seq.position:  # Otherwise `_take_grant` judges the grant.
             self._require_a_token(seq, start)
             self.emit(events.SkippingAhead(seq, start))
             seq.position = seq.reserved = seq.last_start = start
@@ -329,7 +333,7 @@ class Driver(State):
         return [self.forward.plan(seq, group, span).written for group in range(len(self.rules))]
 
     def _abandon(self, seq: Seq, writes: Sequence[list[Access]]) -> None:
-        """Nobody waits for the request's pending step any more, if it has one."""
+        """Take the request out of its pending step, if it has one. Its writes still take place."""
         if writes:
             step = self.pending[0]
             self.store.start_step()

@@ -8,9 +8,10 @@ class Violation(Exception):
     """The implementation broke a clause."""
 
     def __init__(self, clause: str, message: str, *, gist: str = "", **details: object) -> None:
-        """`gist` tells it from other violations of the clause in a case: by default, its request.
+        """`gist` tells apart the violations of one clause in a case. It defaults to the request.
 
-        Baselines keep a digest of it. So it has no page number, step number or wording of ours.
+        Baselines keep a digest of the gist, so it must hold no page number, step number or wording
+        of the suite's.
         """
         super().__init__(f"{clause}: {message}")
         self.finding = Finding(clause, message, {key: str(text) for key, text in details.items()})
@@ -26,7 +27,7 @@ class Violation(Exception):
             raise self
 
     def is_passed_over(self, notes: Notes) -> bool:
-        """Notes it as a symptom, and says whether the case is to go on in spite of it."""
+        """Note the violation as a symptom, and return whether the case goes on in spite of it."""
         notes.add_symptom(self.found_as, self.gist)
         notes.violations_to_pass -= 1
         return notes.violations_to_pass >= 0

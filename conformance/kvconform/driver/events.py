@@ -21,7 +21,7 @@ class Denied(NamedTuple):
 
 
 class Displacing(NamedTuple):
-    """One reservation is about to preempt or swap out all of these."""
+    """One reservation is about to preempt or swap out these requests."""
 
     victims: Sequence[Seq]
 
@@ -32,7 +32,7 @@ class LookedUp(NamedTuple):
     seq: Seq
     hit: int
     rivals: Sequence[Seq] = ()
-    """Those that may have been given pages just before, in the same reservation."""
+    """The requests that may have been given pages just before, in the same reservation."""
 
 
 class Scheduled(NamedTuple):
@@ -40,7 +40,7 @@ class Scheduled(NamedTuple):
 
     granted: Grants
     loads: Sequence[range]
-    """The asynchronous loads that it has started."""
+    """The asynchronous loads that the reservation has started."""
     passes_on: Collection[Seq] = ()
     """The requests whose new KV may be copied for a later one in the same step."""
 
@@ -68,11 +68,14 @@ class Reserved(NamedTuple):
     """Every grant of a reservation has been taken."""
 
     waiting: Sequence[Seq]
-    """Those that asked for tokens and got none, though no transfer holds them up."""
+    """The requests that asked for tokens and got none, though no transfer holds them up."""
 
 
 class Addressed(NamedTuple):
-    """Before a step: slots that it writes, or about which the connector has had news."""
+    """Slots that the connector's copy of a table must agree with, before a step runs.
+
+    They are those that the step writes, and those that it reads in blocks that have changed.
+    """
 
     group: int
     access: Access
@@ -82,7 +85,7 @@ class Wrote(NamedTuple):
     group: int
     accesses: Sequence[Access]
     writer: str
-    """Empty where each request writes its own."""
+    """Who wrote, for messages. It is empty if each request wrote its own KV."""
     is_garbage: bool
     planes: Sequence[tuple[int, int]]
     """The layers and planes that were written."""
@@ -94,12 +97,12 @@ class Read(NamedTuple):
     slots: Slots
     values: Fingerprints
     found: Mapping[tuple[int, int], Fingerprints]
-    """By layer and plane, what the slots held in place of `values`, or those themselves."""
+    """By layer and plane, what the slots held. It should equal `values`."""
     is_save: bool
 
 
 class Beginning(NamedTuple):
-    """A step from position 0 is about to go on from what its state page holds."""
+    """A step from position 0 is about to start from whatever its recurrent state's page holds."""
 
     group: int
     access: Access
@@ -130,7 +133,7 @@ class Measured(NamedTuple):
     step: Grants | None
     """The step whose forward pass has just run, if one has."""
     pages_read: Mapping[int, int]
-    """By pool, how many that pass has read."""
+    """By pool, how many pages that pass has read."""
 
 
 class Computed(NamedTuple):
@@ -170,7 +173,8 @@ class Requeueing(NamedTuple):
 
     seq: Seq
     has_wrong_kv: bool
-    """As after a failed load, or new weights. The manager may then look it up at once."""
+    """True after a failed or cancelled load, or new weights. The manager may then look the request
+    up at once."""
 
 
 class Released(NamedTuple):
@@ -207,7 +211,7 @@ class Transferring(NamedTuple):
 
 
 class Settled(NamedTuple):
-    """It has none, and has had a moment for what it does not tell of."""
+    """The backend's own connector has no transfer under way, and has had time to finish writing."""
 
 
 class Cancelled(NamedTuple):
@@ -218,17 +222,17 @@ class Cancelled(NamedTuple):
 
 
 class Damaged(NamedTuple):
-    """Entries of its store have been cut short or removed."""
+    """Entries of the backend's own store have been cut short or removed."""
 
 
 class Emptied(NamedTuple):
     """The cache has been reset, or the weights have changed."""
 
     lora_id: int | None = None
-    """If only this adapter's have. The KV of other scopes may then stay."""
+    """Set if only this LoRA adapter's weights have changed. The KV of other scopes may stay."""
 
 
 _OfSteps = Scheduled | Skipping | Granted | Reserved | Computed | Reverted | Accepted | LoadEnded
 _OfRequests = Denied | LookedUp | SkippingAhead | Forked | Suspended | Requeueing | Released
 Change = _OfSteps | _OfRequests | ConversationClosed | Emptied | Transferring
-"""After one of these the cache may hold something else."""
+"""The events after which the contents of the cache may have changed."""

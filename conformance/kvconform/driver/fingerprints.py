@@ -33,7 +33,7 @@ def token_keys(tokens: Sequence[int], media: Sequence[Media]) -> list[int]:
 
 
 def fingerprints(model: str, scope: Scope, keys: Sequence[int]) -> Fingerprints:
-    """One for each position, over the model, the scope and every token key up to it.
+    """A fingerprint for each position, over the model, the scope and every token key up to it.
 
     This is a running sum of mixed terms. A polynomial hash modulo 2**64 would not do: Thue-Morse
     sequences of 1,024 tokens collide under it.
@@ -45,5 +45,5 @@ def fingerprints(model: str, scope: Scope, keys: Sequence[int]) -> Fingerprints:
 
 @cache
 def plane_mask(layer: int, plane: int) -> np.uint64:
-    """XORed into a fingerprint, it tells the layers apart, and keys from values."""
+    """A mask that is XORed into fingerprints, to tell the layers apart and keys from values."""
     return np.uint64(digest(layer, plane))

@@ -54,7 +54,7 @@ class Forward:
     def run_in_turn(
         self, running: Sequence[Seq], granted: Grants, copies: Sequence[Copy]
     ) -> dict[int, int]:
-        """As `run`, with a pass for each request, and each of these copies after its own."""
+        """As `run`, but with one pass for each request. A copy follows the pass that it names."""
         for seq, span in granted.items():
             if seq in running:
                 self.run([seq], {seq: span})
@@ -100,7 +100,7 @@ class Forward:
     def write(
         self, group: int, accesses: Sequence[Access], writer: str = "", *, garbage: bool = False
     ) -> None:
-        """Garbage is what a failed load writes, and any step that builds on one."""
+        """Write the fingerprints, or with `garbage` their complements, as a failed load does."""
         for is_draft, planes in self._models[group] if accesses else ():
             written = self._of_draft_model(accesses) if is_draft else accesses
             if garbage:
@@ -133,7 +133,7 @@ class Forward:
 
 
 def _by_model(planes: Sequence[Plane], layers: Sequence[Layer]) -> list[tuple[bool, list[Plane]]]:
-    """For each model that has some of these planes, whether it is the draft model, and those."""
+    """Split the planes between the target model and any draft model, as `(is_draft, planes)`."""
     target = [(layer, plane) for layer, plane in planes if not layers[layer].is_draft]
     draft = [(layer, plane) for layer, plane in planes if layers[layer].is_draft]
     return [(is_draft, own) for is_draft, own in ((False, target), (True, draft)) if own]

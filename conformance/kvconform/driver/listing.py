@@ -20,7 +20,7 @@ def fingerprints_in(
     memory: SuiteMemory | BackendMemory,
     unwritten: Collection[tuple[int, int]],
 ) -> Listed:
-    """The pages that are `unwritten`, by pool and number, are left out."""
+    """Read the listed pages, except the `unwritten` ones, which are given by pool and number."""
     groups, pools = backend.layout.groups, backend.layout.pools
     slots: dict[tuple[int, int], list[int]] = defaultdict(list)
     for page in pages:

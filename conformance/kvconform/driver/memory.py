@@ -16,7 +16,10 @@ Plane = tuple[int, int]
 
 
 class SuiteMemory:
-    """A listed copy moves all of a group's layers, so the first of each model stands for all."""
+    """The suite's own arrays, for a manager without `tensors`.
+
+    A listed copy moves all of a group's layers, so only the first layer of each model is kept.
+    """
 
     def __init__(self, backend: Backend, layers: Sequence[Layer]) -> None:
         models = 2 if any(layer.is_draft for layer in layers) else 1
@@ -64,7 +67,7 @@ class BackendMemory:
         self._backend.call("write", *plane, slots, values)
 
     def read_pool(self, group: int, pool: int, slots: Slots) -> Fingerprints:
-        """The group's first plane, in its own pool or in another."""
+        """Read the group's first plane, in its own pool or in another."""
         layer, plane = self.planes[group][0]
         if pool == self._backend.layout.groups[group].pool:
             return self.read((layer, plane), slots)

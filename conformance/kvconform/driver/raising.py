@@ -17,7 +17,10 @@ _DISK_IS_FULL = errno.ENOSPC, errno.EDQUOT
 
 
 def raised(who: str, error: BaseException, **details: str) -> Violation | NoVerdict:
-    """`who` is a call of the protocol, or a thread. The traceback begins in its caller."""
+    """Turn an exception from `who`, a call of the protocol or a thread, into the case's ending.
+
+    The first frame of the traceback is that of the caller, and is left out.
+    """
     below = error.__traceback__ and error.__traceback__.tb_next
     frames = traceback.extract_tb(below or error.__traceback__)
     last = frames[-1]
@@ -44,7 +47,7 @@ def raised(who: str, error: BaseException, **details: str) -> Violation | NoVerd
 
 
 def what_the_machine_lacks(error: BaseException) -> str | None:
-    """Says so if a failed import or a full disk has caused this error."""
+    """A message if a failed import or a full disk has caused this error, and otherwise None."""
     for cause in error, error.__cause__ or error.__context__:
         if isinstance(cause, ImportError):
             return f"The backend cannot be judged, as an import has failed: {cause}"

@@ -23,11 +23,11 @@ class Rule:
     recent: int = sys.maxsize
     sinks: int = 0
     stride: int = 1
-    """Only the last position of each run of this many has a slot."""
+    """Of each run of this many positions, only the last has a slot."""
     is_state: bool = False
-    """A step writes one value: the state after its last token."""
+    """Whether a step writes only one value: the state after its last token."""
     is_cached: bool = True
-    """If not, a token reads nothing from before its request's hit."""
+    """False if a token reads nothing from before its request's hit."""
 
     @classmethod
     def of(cls, layer: Layer) -> "Rule":
@@ -43,7 +43,7 @@ class Rule:
 
     @classmethod
     def of_group(cls, layers: Iterable[Layer]) -> "Rule":
-        """Its layers may differ in their sinks."""
+        """The rule of a group. Its layers may differ in their sinks, and the most sinks count."""
         return max(map(cls.of, layers), key=lambda rule: rule.sinks)
 
     @property

@@ -41,7 +41,7 @@ class Prompt:
 
 
 class Seq:
-    """One admission of a request. If it is admitted again after a release, that is another."""
+    """One admission of a request. A request that is released and admitted again has a new `Seq`."""
 
     def __init__(self, request: Request, model: str) -> None:
         self.request = request
@@ -53,11 +53,11 @@ class Seq:
         self.longest = 0 if request.max_tokens is None else len(self.tokens) + request.max_tokens
         """The length that its `max_tokens` lets it reach, or 0 if it has none."""
         self.most_granted = 0
-        """The furthest that it has been granted. Preemption does not lower this."""
+        """The end of its furthest grant. Preemption does not lower this."""
         self.drafts = 0
         """How many of its last tokens may yet be rejected."""
         self.parents: Sequence[int] = ()
-        """If they form a tree, the index of the draft that each follows, or -1."""
+        """If the drafts form a tree, the index of the draft that each follows, or -1."""
         self.suspended = False
         self.use_weights(model)
         self.queue()
@@ -77,23 +77,23 @@ class Seq:
         return child
 
     def queue(self, *, unseen: bool = False) -> None:
-        """It holds no page, and the manager will look it up."""
+        """Mark the request as queued: it holds no page, and the manager has yet to look it up."""
         self.start_at(0)
         self.hit: int | None = None
         """How many tokens it reused, from the connector too. `None` while it is queued."""
         self.is_looked_up_unseen = unseen
-        """Whether nothing will tell its local hit: with a store, or after a failed load."""
+        """Whether the suite will not learn its local hit: with a store, or after a failed load."""
         self.first_step: int | None = None
         """The step in which it first ran. Until then its slots need not be readable."""
         self.position_when_granted: int | None = None
         """Its position at its latest grant, which lags further if steps are reserved ahead."""
         self.shares_last_block = False
-        """Whether it may, because it has yet to run since it forked or skipped ahead."""
+        """Whether it may share its last block, as it has not run since a fork or a skip ahead."""
 
     def start_at(self, hit: int) -> None:
         self.hit = self.local_hit = hit
         self.length_when_looked_up = len(self.tokens)
-        """Its prompt, and after a preemption what it had generated too."""
+        """The length of its prompt, plus what it had generated if it was preempted."""
         self.position = hit
         """How many tokens have their KV."""
         self.reserved = hit
@@ -107,7 +107,10 @@ class Seq:
 
     @property
     def is_readable(self) -> bool:
-        """In a step that is not its own. A fork's copy comes only with the step that it is for."""
+        """Whether its slots must hold its KV even in a step in which it computes nothing.
+
+        A fork's copy of its last block is made only with the step that needs it.
+        """
         awaits_copy = self.shares_last_block and self.reserved > self.position
         return bool(self.first_step and not (self.suspended or awaits_copy))
 
@@ -170,6 +173,8 @@ class Access(NamedTuple):
 
 
 class State:
+    """All that checks may know of one manager, and the observers of its events."""
+
     def __init__(
         self, config: Config, declared: Declaration, layout: Layout, connector: ScriptedConnector
     ) -> None:
@@ -183,7 +188,7 @@ class State:
         self.tests_connector = declared.connector is not None
         self.has_threads = declared.has_threads
         self.is_transferring = False
-        """Whether that connector may hold pages, or hold up requests."""
+        """Whether the backend's own connector may hold pages, or hold up requests."""
         self.layout, self.connector, self.block = layout, connector, config.block
         self.settings = Settings.of(config, capabilities, layout.traits)
         self.rules = [Rule.of_group(config.layers[i] for i in g.layers) for g in layout.groups]
@@ -202,7 +207,7 @@ class State:
         self.polls = False
         """Whether `usage` is read after each call."""
         self.asks_for_list = False
-        """Whether `cached_pages` is too, unless a step is pending."""
+        """Whether `cached_pages` is read after each call too, unless a step is pending."""
         self.listed: Listed | None = None
         """What the manager had cached after its last call, if it has said."""
         self.is_ending = False
@@ -230,7 +235,7 @@ class State:
         return f"{weights} after updates {versions}" if any(versions) else weights
 
     def tokens_left(self, seq: Seq) -> int:
-        """How many more may be appended to the request."""
+        """How many more tokens may be appended to the request."""
         limit: int = self.config.llm_args["max_seq_len"]
         return min(limit, seq.longest or limit) - len(seq.tokens)
 
@@ -238,7 +243,7 @@ class State:
         return [*self.live.values(), *self.leaving.values()]
 
     def watch(self, *observers: Callable[[Any], None]) -> None:
-        """Each hears of the events that its argument `event` is annotated with."""
+        """Register each observer for the events with which its argument `event` is annotated."""
         for observe in observers:
             heard = observe.__annotations__["event"]
             for kind in get_args(heard) or [heard]:

@@ -25,13 +25,16 @@ class Store:
         self._failed_pages: list[int] | None = None
 
     def start_step(self) -> list[int]:
-        """Once for the oldest reserved step, before anything is written for it."""
+        """Have the connector make the loads of the oldest reserved step, unless it has already.
+
+        Returns the pages whose load has failed. Call it before anything is written for that step.
+        """
         if self._state.tests_connector and self._failed_pages is None:
             self._failed_pages = list(self._backend.call("start_step"))
         return self._failed_pages or []
 
     def follow(self) -> None:
-        """After a call that may begin a transfer. It counts as under way until a step has run."""
+        """Ask whether a call has begun a transfer. One counts as under way until a step has run."""
         if self._state.tests_connector and self._backend.call("is_transferring"):
             self._state.is_transferring = True
             self._state.emit(events.Transferring())

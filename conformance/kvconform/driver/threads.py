@@ -12,7 +12,7 @@ from kvconform.driver.raising import raised
 
 @contextmanager
 def thread_errors() -> Iterator[list[Violation | NoVerdict]]:
-    """Gives a list, which grows as threads raise. Of nested uses, the innermost hears of each."""
+    """Collect the errors of threads in a list. If uses are nested, only the innermost gets them."""
     errors: list[Violation | NoVerdict] = []
 
     def note(ending: threading.ExceptHookArgs) -> None:
@@ -27,7 +27,7 @@ def thread_errors() -> Iterator[list[Violation | NoVerdict]]:
 
 
 def exit_on_thread_errors() -> None:
-    """For a process that can tell of them only by its exit status."""
+    """End the process with status 1 when a thread raises, where it cannot be reported otherwise."""
 
     def exit_at_once(ending: threading.ExceptHookArgs) -> None:
         if error := _error_of(ending):
@@ -38,6 +38,6 @@ def exit_on_thread_errors() -> None:
 
 
 def _error_of(ending: threading.ExceptHookArgs) -> BaseException | None:
-    """A plain `sys.exit()` is how a thread ends itself when all is well."""
+    """The thread's exception, or None for a plain `sys.exit()`, which is a normal ending."""
     error = ending.exc_value
     return None if isinstance(error, SystemExit) and not error.code else error

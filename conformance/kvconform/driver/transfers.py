@@ -17,28 +17,30 @@ class Transfers:
         self._due: dict[Seq, range] = {}
         """The synchronous loads that come with each request's first step."""
         self._landed: set[Seq] = set()
+        """The requests whose asynchronous load has written its data, until their first grant."""
         self._outdated: set[Seq] = set()
-        """Those whose load brings the KV of earlier weights."""
+        """The requests whose load brings the KV of earlier weights."""
         self._expired: set[Seq] = set()
-        """Those whose synchronous load was granted after its lease had run out."""
+        """The requests whose synchronous load was granted after its lease had run out."""
 
     def outdate(self) -> None:
+        """The weights have changed: withdraw all offers, and mark the loads that are under way."""
         self._connector.offers.clear()
         self._due.clear()
         self._outdated |= {s for s in self._state.live.values() if s.name in self._connector.loads}
 
     def forget(self, seqs: Sequence[Seq]) -> None:
-        """Their loads have been cancelled."""
+        """Forget the loads of these requests, which have been cancelled."""
         for seq in seqs:
             self._due.pop(seq, None)
             self._landed.discard(seq)
 
     def involve(self, seq: Seq) -> bool:
-        """Whether it has a transfer under way, or waits for its first grant after a load."""
+        """Whether the request is in a transfer, or waits for its first grant after a load."""
         return seq in self._landed or self._connector.is_busy_with(seq.name)
 
     def pages_being_loaded(self) -> set[tuple[int, int]]:
-        """By pool and number, those to which an asynchronous load may still write."""
+        """By pool and number, the pages to which an asynchronous load may still write."""
         size = self._state.block
         pages: set[tuple[int, int]] = set()
         for name, span in self._connector.loads.items():
@@ -67,7 +69,7 @@ class Transfers:
         return self._spread(spoiled, granted)
 
     def built_on(self, pages: list[int], granted: Grants) -> list[Seq]:
-        """The same for a failed load of the backend's own, which has left these pages unwritten."""
+        """Returns the requests that are spoiled as the backend's own load of these pages failed."""
         state = self._state
         reads = (
             self._forward.access(seq, 0, span)
@@ -89,7 +91,7 @@ class Transfers:
         self._landed.add(seq)
 
     def fail(self, seq: Seq, loaded: range, rank: int | None = None) -> list[Access]:
-        """All but the last block arrives. The store has lost the request's tokens after that."""
+        """Fail a load: its last block gets garbage, and the store forgets the request's tokens."""
         self._write(seq, loaded)
         last_block = (loaded.stop - 1) // self._state.block * self._state.block
         spoiled = self._write(seq, range(max(loaded.start, last_block), loaded.stop), garbage=True)
@@ -123,7 +125,10 @@ class Transfers:
         return written[0]
 
     def _spread(self, spoiled: list[Access], granted: Grants) -> list[Seq]:
-        """What is computed from garbage is garbage. A sharer's window may hold nothing else."""
+        """Write garbage for each request whose step reads garbage, and return those requests.
+
+        This repeats, as a request's window may hold only what another computes in the same step.
+        """
         tainted: list[Seq] = []
         while readers := [
             seq for seq in granted if seq not in tainted and self._reads(seq, granted[seq], spoiled)

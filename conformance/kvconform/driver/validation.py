@@ -36,7 +36,7 @@ _FORMS = Forms(
     {
         Mapping[str, range]: Annotated[_Grants, BeforeValidator(_read_whole)],
         protocol.Admission: InstanceOf[protocol.Admission],
-        # An event hands these back from a request. The check of events judges their fields.
+        # A KV event only repeats these from a request, and `KvEventCheck` judges their fields.
         protocol.Scope: protocol.Scope,
         Sequence[protocol.Media]: Sequence[protocol.Media],
     }
@@ -49,7 +49,7 @@ ANSWERS: dict[str, TypeAdapter[Any]] = {
     for name, method in methods_of(*ALL_INTERFACES, protocol.Parsing).items()
     if method.__annotations__["return"] is not None and name not in _JUDGED_BY_THE_CALLER
 }
-"""Each gives a copy of the answer, so the backend may go on using its own containers."""
+"""The validator of each call's answer. It returns a copy, so the backend may reuse its own."""
 
 
 def malformed(call: str, expected: str, found: object) -> Violation:
