@@ -55,7 +55,7 @@ class Allowance(Enum):
 
 
 class Allowances:
-    """Those of one manager."""
+    """The allowances that one manager has. Each use is counted for the report."""
 
     def __init__(self, traits: Traits, notes: Notes) -> None:
         self._quirks, self._notes = traits.quirks, notes
@@ -64,7 +64,7 @@ class Allowances:
         return not allowance.is_quirk or str(allowance) in self._quirks
 
     def use(self, allowance: Allowance) -> bool:
-        """The manager needs this allowance for what it has just done. False if it lacks it."""
+        """Count a use of this allowance, and return True. Return False if the manager lacks it."""
         if not self.has(allowance):
             return False
         self._notes.allowances[str(allowance)] += 1

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvconform.checks.timeline import BadRead, Entry, timeline
+from kvconform.checks.timeline import BadRead, Logged, timeline
 from kvconform.driver import events
 from kvconform.driver.errors import Violation
 from kvconform.driver.fingerprints import plane_mask
@@ -19,7 +19,7 @@ _MOST_SLOTS_KEPT = 2**20
 _PLANES = "keys", "values", "scales of keys", "scales of values"
 
 
-def _slots_in(entry: Entry) -> int:
+def _slots_in(entry: Logged) -> int:
     return sum(len(access.slots) for access in entry.event.accesses)
 
 
@@ -38,8 +38,8 @@ class ContentCheck:
     def __init__(self, state: State, *, remembered: int | None = None) -> None:
         """`remembered` limits the past reads and writes that are kept to explain a failure."""
         self._state = state
-        self._writes: deque[Entry] = deque(maxlen=remembered)
-        self._reads: deque[Entry] = deque()
+        self._writes: deque[Logged] = deque(maxlen=remembered)
+        self._reads: deque[Logged] = deque()
         self._slots_in_reads = 0
         self._most_reads = remembered or inf
         self._endings: deque[tuple[tuple[int, str], str]] = deque(maxlen=remembered)
@@ -56,9 +56,9 @@ class ContentCheck:
                 how = "suspended" if isinstance(event, events.Suspended) else "queued again"
                 self._endings.append(((step, seq.name), f"{seq} is {how}"))
             case events.Wrote():
-                self._writes.append(Entry(step, event))
+                self._writes.append(Logged(step, event))
             case events.Read():
-                self._remember(Entry(step, event))
+                self._remember(Logged(step, event))
                 for plane, found in event.found.items():
                     if found.tobytes() != event.values.tobytes():
                         raise self._explain(event, plane, int((found != event.values).argmax()))
@@ -76,14 +76,14 @@ class ContentCheck:
             for page in np.unique(access.slots // widths[event.group]).tolist()
         }
 
-    def _remember(self, read: Entry) -> None:
+    def _remember(self, read: Logged) -> None:
         """Keep a read, and drop the oldest ones. Each step reads all earlier positions again."""
         self._reads.append(read)
         self._slots_in_reads += _slots_in(read)
         while self._slots_in_reads > _MOST_SLOTS_KEPT or len(self._reads) > self._most_reads:
             self._slots_in_reads -= _slots_in(self._reads.popleft())
 
-    def _history(self) -> list[Entry]:
+    def _history(self) -> list[Logged]:
         return sorted([*self._writes, *self._reads], key=lambda entry: entry.step)
 
     def _require_zeros(self, event: events.Beginning) -> None:
@@ -149,7 +149,7 @@ class ContentCheck:
         return description, writer, seen.step if slot in seen.access.slots else -1
 
     def _sightings(self, bits: np.uint64) -> Iterator[_Sighting]:
-        """The newest come first."""
+        """The past writes of these bits, newest first."""
         for step, write in reversed(self._writes):
             assert isinstance(write, events.Wrote)
             for access in reversed(write.accesses):

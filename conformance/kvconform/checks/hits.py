@@ -162,7 +162,7 @@ class HitCheck:
     def _judge(
         self, lookup: Lookup, hit: int, floor: int | None, *, is_unbounded: bool = False
     ) -> None:
-        """With `is_unbounded`, the suite does not know all that the hit may cover."""
+        """Hold a hit to its bounds. With `is_unbounded`, the suite does not know the upper one."""
         if not is_unbounded:
             lookup.check_may_hit(hit)
         if not lookup.matches_anything:
@@ -195,5 +195,5 @@ def _least(lookup: Lookup, floor: int | None) -> int:
 
 
 def _prompt_of(seq: Seq) -> Prompt:
-    """Its last token is always computed, so it is not looked up."""
+    """What is looked up for a request: all but its last token, which is always computed."""
     return Prompt(seq.tokens[:-1], seq.scope, seq.media)

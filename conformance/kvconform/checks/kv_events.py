@@ -25,6 +25,7 @@ class KvEventCheck:
         self._allowances = model.allowances
         self._index = Ledger(self._block, model.state.rules)
         self._copies: Counter[Page] = Counter()
+        """How many times each page has been announced as stored, and not as removed."""
         self._chains: dict[Hashable, list[Block]] = {}
         """For each block id, the blocks from the first of its prompt up to that one."""
 

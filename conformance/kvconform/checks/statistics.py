@@ -28,6 +28,7 @@ class StatsCheck:
         """How far each quirk may move the counts."""
         self._counters = model.settings.counters
         self._commits = 0
+        """How many steps and releases there have been, each of which may have committed pages."""
         self._commits_at_lookup: dict[Seq, int] = {}
         self._queried: dict[Seq, int] = {}
         """The length of each request at its first grant, until that step has run."""

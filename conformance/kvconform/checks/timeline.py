@@ -13,12 +13,15 @@ Place = tuple[int, int]
 Endings = Mapping[tuple[int, str], str]
 """Each release, suspension or preemption, by the step before it and the request's name."""
 Names = dict[Place, dict[int, dict[str, None]]]
+"""By page and step, the names of the requests that used the page, in order."""
 
 _MOST_STEPS = _MOST_PAGES = 14
 _MOST_NAMES = 4
 
 
-class Entry(NamedTuple):
+class Logged(NamedTuple):
+    """A past read or write."""
+
     step: int
     event: events.Read | events.Wrote
 
@@ -32,7 +35,7 @@ class BadRead(NamedTuple):
 
 
 def timeline(
-    state: State, history: Iterable[Entry], endings: Endings, bad_read: BadRead | None
+    state: State, history: Iterable[Logged], endings: Endings, bad_read: BadRead | None
 ) -> Timeline | None:
     steps = list(range(1, state.step + 1)[-_MOST_STEPS:])
     owners: Names = defaultdict(lambda: defaultdict(dict))

@@ -36,11 +36,11 @@ class Op:
         return ()
 
     def requests(self) -> Iterable[str]:
-        """Those that have to be live."""
+        """The requests that have to be live."""
         return ()
 
     def precondition(self, driver: Driver) -> str | None:
-        """What is not met, once its requests are known to be live."""
+        """Why the operation cannot be applied, or None. Its requests are known to be live."""
         return None
 
     def apply(self, driver: Driver) -> Measures:

@@ -33,7 +33,7 @@ def _stored_as(form: Any, load: Callable[[Any], object], dump: Callable[[Any], o
 
 
 class _Ranges:
-    """A short file may stand for many long lists, so they are expanded only when they are used."""
+    """A scenario's list of tokens. It is expanded only when used, as ranges can be very long."""
 
     def __init__(self, items: list[int | tuple[int, int]]) -> None:
         self._ranges = [range(x, x + 1) if isinstance(x, int) else range(*x) for x in items]

@@ -8,9 +8,9 @@ from kvconform.ops.stable_random import StableRandom
 from kvconform.protocol import Capability, Media, Scope
 
 ALPHABET = (0, 1, 2, 2**16 + 1)
-"""So few that independent prompts and replies often coincide."""
+"""The token ids of walks. They are so few that independent prompts and replies often coincide."""
 _PLACEHOLDER = ALPHABET[1]
-"""A model never sees the ids under media, so a manager need not tell different ones apart."""
+"""The one id under all media. A model never sees it, so a manager need not tell two apart."""
 _LONGEST_BLOCKS = 9
 _WAYS = ("repeat", "extend", "extend", "cut", "fork", "fork", "cross", "change")
 _MEDIA = [(length, sha256(bytes([length, n])).digest()) for length in (1, 3) for n in range(2)]
@@ -25,11 +25,11 @@ class Prompts:
         self._scopes = [Scope(lora_id, salt) for lora_id in lora_ids for salt in salts]
 
     def tokens(self, count: int) -> list[int]:
-        """One letter and then a run of another, so that wide blocks coincide as often."""
+        """One id and then a run of another, so that long blocks coincide as often as short ones."""
         return [self._random.pick(ALPHABET), *[self._random.pick(ALPHABET)] * (count - 1)][:count]
 
     def draw(self, parent: Seq | None = None) -> Prompt:
-        """With `parent`, usually its next turn."""
+        """A random prompt. With `parent`, it is usually that request's next turn."""
         earlier = self._state.admitted[-8:]
         if not earlier or self._random.chance(0.08):
             return Prompt(self.tokens(self._length(4)), Scope())

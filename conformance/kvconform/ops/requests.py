@@ -172,14 +172,14 @@ class Prefill(RequestOp):
     @move(6)
     @staticmethod
     def draw(walk: Walk) -> None:
-        """A whole request at once, so that a short walk has a full cache and long conversations."""
+        """Serve a whole request, so that a short walk has a full cache and long conversations."""
         Admit.draw.make(walk)
         _serve_newest(walk)
 
     @move(9, Capability.REUSE)
     @staticmethod
     def draw_turn(walk: Walk) -> None:
-        """In one conversation and scope: a new prompt, or one that goes on from an earlier one."""
+        """Serve a turn of one conversation: a new prompt, or one that continues an earlier one."""
         driver, random = walk.driver, walk.random
         _release_if_crowded(walk)
         earlier = [seq.request.tokens for seq in driver.admitted[-6:] if not seq.media]

@@ -28,7 +28,9 @@ class Fork(RequestOp):
         if seq.remaining or seq.drafts or seq.suspended or seq.request.prefill_only:
             return f"{seq} has tokens to compute, is suspended, or may have no more"
         if driver.config.has_draft_model:
-            return "a draft model's last entry has a token that only one of two forks goes on with"
+            return (
+                "a request cannot fork with a draft model, whose last KV depends on the next token"
+            )
         return super().precondition(driver)
 
     def apply(self, driver: Driver) -> None:

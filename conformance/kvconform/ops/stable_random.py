@@ -26,5 +26,5 @@ class StableRandom:
         return self.pick([option for option, weight in weights.items() for _ in range(weight)])
 
     def some(self, options: Sequence[T]) -> list[T]:
-        """One or more of them, if there are any, in any order."""
+        """One or more of the options, if there are any, in a random order."""
         return sorted(options, key=lambda _: self._next())[: 1 + self.below(len(options))]

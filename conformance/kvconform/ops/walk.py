@@ -1,4 +1,4 @@
-"""What operations draw themselves from: one random walk, and the moves that it can make."""
+"""The state of one random walk, and the moves that it can make."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -40,6 +40,8 @@ MOVES: list[Move] = []
 def move(
     weight: int, *needs: Capability, suits: Callable[[Driver], object] = bool
 ) -> Callable[[Callable[[Walk], None]], Move]:
+    """Register a move. A walk makes it only with these capabilities, and if `suits(driver)`."""
+
     def register(make: Callable[[Walk], None]) -> Move:
         MOVES.append(Move(make, weight, needs, suits))
         return MOVES[-1]

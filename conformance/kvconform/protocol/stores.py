@@ -1,4 +1,4 @@
-"""The further calls on a manager whose connector is the subject: see `Declaration.connector`."""
+"""The further calls on a manager whose own connector is under test (`Declaration.connector`)."""
 
 from collections.abc import Collection, Iterable
 from pathlib import Path

@@ -9,9 +9,9 @@ from kvconform.protocol.manager import Setup
 class Timed(Protocol):
     """A full-attention cache, driven with the backend's own calls and no others.
 
-    It may have `device_bytes_per_token`: what it keeps on the host here, and on a GPU in a server.
-    It may have `stand_in_nanoseconds`: a running total of the time spent in CPU code that stands
-    in for a GPU kernel.
+    It may have two attributes. `device_bytes_per_token` is the memory that it keeps on the host
+    here, but on a GPU in a server. `stand_in_nanoseconds` is a running total of the time spent in
+    CPU code that stands in for a GPU kernel.
     """
 
     def prefill(self, request: str, tokens: list[int]) -> int:
@@ -30,8 +30,11 @@ class Timed(Protocol):
 
 @runtime_checkable
 class TimedWithSlots(Protocol):
-    """A `Timed` with these methods also has rows that end when a kernel could start: the step's
-    slots and block tables are ready, and its copies are issued. A request gets one kind of call."""
+    """Further methods of a `Timed`, which give further rows in the benchmark.
+
+    Each returns only when a kernel could start: the step's slots and block tables are ready, and
+    its copies are issued. A request is driven with these methods or with the plain ones, not both.
+    """
 
     def prefill_with_slots(self, request: str, tokens: list[int]) -> int: ...
 

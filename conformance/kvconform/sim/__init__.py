@@ -1,1 +1,1 @@
-"""The one loop, and the helpers with which cases read as stories."""
+"""The loop that applies operations, and the helpers with which cases are written."""

@@ -34,7 +34,7 @@ CAPABILITIES_BY_PROFILE = {
         "retention_ranges disk_copies config_1_4",
     }.items()
 }
-"""A case that needs a capability is in its profile at least, so `core` needs none.
+"""A case that needs one of these capabilities is in that profile or a later one, never in `core`.
 
 A released profile gains no capability, as `--require` would then fail an adapter that it passed.
 """
@@ -47,12 +47,12 @@ class Case:
     config: Config
     script: Callable[[Sim], None]
     capabilities: frozenset[Capability] = frozenset()
-    """What it needs beyond what its configuration does."""
+    """The capabilities that it needs, beyond those that its configuration needs."""
     traits: Mapping[str, object] = field(default_factory=dict)
     """The traits that its manager must have. A tuple gives a choice."""
     chunk: int | None = None
     seed: int | None = None
-    """In place of the run's."""
+    """A seed to use in place of the run's."""
     is_random: bool = False
     """Whether its steps are drawn at random, so that a failure is worth shrinking."""
     is_thorough: bool = False
@@ -60,16 +60,17 @@ class Case:
     has_fixed_pool: bool = False
     """Whether its pool stays as it is for a manager with `spare_pages`."""
     is_asked_for: bool = False
-    """Whether it runs with any subject, as a user's scenario and `--fuzz` do."""
+    """Whether the user has asked for it, as for a scenario or `--fuzz`. It then runs under
+    `--quick` too, and in a run that tests a connector."""
     timeout_factor: int = 1
     """Its time-out is this many times the run's."""
     fit: "Callable[[Declaration], Case] | None" = None
     """Gives the form of the case that suits a backend's block sizes and capabilities."""
     sim: Callable[[Loop, Config, str], Sim] = Sim
     redeclare: Callable[[Subject], Subject] | None = None
-    """Makes it run as if the adapter had declared something else."""
+    """Changes the subject, so that the case runs as if the adapter had declared something else."""
     conditions: str = ""
-    """What a finding should say of the form in which the case ran."""
+    """The conditions under which its story runs, for the line `conditions` of a finding."""
 
     def __str__(self) -> str:
         return self.id
@@ -85,7 +86,7 @@ class Case:
 
     @property
     def profile(self) -> str:
-        """The last, in the spec's order, of those that its clauses and its needs are in."""
+        """Of the profiles of its clauses and its capabilities, the last in the spec's order."""
         needs = self.needs
         reached = [CLAUSES[clause].profile for clause in self.clauses]
         reached += [

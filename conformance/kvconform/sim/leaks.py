@@ -13,7 +13,10 @@ _FIRST_TOKEN = 2**30
 
 
 def name_lost_pages(violation: Violation, driver: Driver, contents: ContentCheck) -> None:
-    """The manager is called directly, as the checks would only find the same again."""
+    """Add the lost pages, each with its last holder, to the finding of a leak.
+
+    The manager is called directly, as the checks would only report the same leak again.
+    """
     is_leak = violation.finding.clause in ("PAGE-3", "PAGE-4")
     if not is_leak or driver.pending or driver.leaving or driver.room > _MOST_PAGES:
         return

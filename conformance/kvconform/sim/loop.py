@@ -12,7 +12,7 @@ from kvconform.results import Notes, Timeline
 
 
 class Loop:
-    """For managers that share a folder, by name. The first has the empty name."""
+    """Applies operations to the managers of a case, by name. The first has the empty name."""
 
     def __init__(self, subject: Subject, notes: Notes | None = None) -> None:
         self.subject, self.notes = subject, notes or Notes()
@@ -46,7 +46,7 @@ class Loop:
         return measures
 
     def forget_history(self) -> None:
-        """For a run that is too long to be kept."""
+        """Drop the log and the past requests, for a run that is too long to keep in memory."""
         self.log.clear()
         for driver in self.drivers.values():
             driver.admitted.clear()

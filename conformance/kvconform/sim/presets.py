@@ -50,7 +50,7 @@ SHAPES: dict[str, Callable[[int], tuple[Layer, ...]]] = {
 
 
 def _in_blocks_of(layer: Layer, block: int, parts: int) -> Layer:
-    """With the manager's blocks divided by `parts`, or by the most of it that divides them."""
+    """The layer, with the block size divided by the greatest common divisor of it and `parts`."""
     return replace(layer, tokens_per_block=block // gcd(block, parts))
 
 
@@ -64,19 +64,19 @@ UNEVEN_SHAPES: dict[str, Callable[[int], tuple[Layer, ...]]] = {
     ),
     "uncached-window": lambda block: (replace(_window(block), is_cached=False), FULL),
 }
-"""Those that need `group_block_sizes`."""
+"""The shapes that need `group_block_sizes`."""
 DRAFT_SHAPES: dict[str, Callable[[int], tuple[Layer, ...]]] = {
     "eagle": lambda block: (FULL, replace(FULL, is_draft=True)),
     "eagle-on-windows": lambda block: (_window(2 * block), FULL, replace(FULL, is_draft=True)),
     "eagle-on-states": lambda block: (STATE, FULL, replace(FULL, is_draft=True)),
 }
-"""Those that need `draft_cache`."""
+"""The shapes that need `draft_cache`."""
 SIZED_SHAPES: dict[str, Callable[[int], tuple[Layer, ...]]] = {
     "unequal-heads": lambda block: (FULL, replace(FULL, heads=4), replace(FULL, heads=2)),
     "wide-windows": lambda block: (FULL, replace(_window(2 * block), heads=3), _window(2 * block)),
     "large-state": lambda block: (replace(STATE, heads=2 * block), FULL),
 }
-"""Those that need `byte_budget`."""
+"""The shapes that need `byte_budget`."""
 ALL_SHAPES = SHAPES | UNEVEN_SHAPES | DRAFT_SHAPES | SIZED_SHAPES
 
 _SETTINGS = {
@@ -110,7 +110,7 @@ FORMS: dict[str, tuple[Capability, dict[str, Any]]] = {
 """The ways in which KV can lie in a backend's tensors, with the parameters that choose each."""
 
 BUDGETS = {"one-rank": (1,), "first-has-more": (2, 1), "last-has-more": (1, 1, 3)}
-"""How many times the memory for a case's pool each rank has."""
+"""Each rank's memory, as a multiple of the bytes that the case's pool takes."""
 
 SNAPSHOTS: dict[str, Callable[[int], dict[str, Any]]] = {
     "usual": lambda block: {
@@ -143,7 +143,10 @@ def _uneven_shares(layers: tuple[Layer, ...], block: int) -> list[float]:
 
 
 def take_config(arguments: dict[str, Any], layers: tuple[Layer, ...] = ()) -> Config:
-    """Removes the arguments that it uses. Without `layers`, they name a shape."""
+    """Build a `Config` from named parameters, and remove those from `arguments`.
+
+    Without `layers`, the parameter `shape` chooses them.
+    """
     pages = arguments.pop("pages", 48)
     if most_tokens := arguments.pop("most_tokens", None):
         pages = min(pages, most_tokens // arguments["block"])

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 def in_another_process(function: Callable[[], T], hash_seed: int) -> T:
-    """The function and its result are pickled, and with it any subject that it is bound to."""
+    """Call the function in a new process. It is pickled with its subject, and so is its result."""
     variables = {"PYTHONHASHSEED": str(hash_seed), "PYTHONPATH": os.pathsep.join(sys.path)}
     with TemporaryDirectory(prefix="kvconform-") as folder:
         call, result = Path(folder, "call"), Path(folder, "result")

@@ -47,7 +47,7 @@ def simulating(
     name: str = "",
     make: "Callable[[Loop, Config, str], Sim] | None" = None,
 ) -> Iterator["Sim"]:
-    """A story that runs to its end is checked for leaks. The manager is closed whatever happens."""
+    """Start a manager, and check it for leaks after the story. It is closed whatever happens."""
     with ExitStack() as cleanup:
         sim = None
         if config.uses_folder and not loop.folder:
@@ -72,7 +72,7 @@ def simulating(
 
 
 def _require_disk_space(folder: Path | None) -> None:
-    """A store or a disk tier that cannot write rightly misses, or raises."""
+    """Give no verdict on a full disk, as a store or a disk tier then rightly misses or raises."""
     if folder and shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:
         raise NoVerdict(
             f"The backend cannot be judged on this machine: the disk of {folder.parent} is full."
@@ -148,7 +148,7 @@ class Sim:
         return seq
 
     def try_prefill(self, name: str, tokens: Sequence[int], **details: Any) -> Seq | None:
-        """A request for which there is no room is withdrawn."""
+        """Admit and prefill a request. If there is no room, withdraw it and return None."""
         seq = self.try_admit(name, tokens, **details)
         if seq and not self.try_advance(seq):
             self.abort(seq)
@@ -177,7 +177,7 @@ class Sim:
             self.do(Settle())
 
     def release(self, reason: Reason, *seqs: Seq | None, save: bool = False) -> None:
-        """`None` is a request that found no room, and is passed over."""
+        """Release these requests. `None` stands for one that found no room, and is skipped."""
         op: Any = next(op for op in RELEASES if RELEASES[op] == reason)
         for seq in filter(None, seqs):
             self.do(Release(seq.name, op, save))
@@ -229,6 +229,7 @@ class Sim:
         return seq
 
     def take_all_but(self, blocks: int, **details: Any) -> Seq | None:
+        """Prefill a filler that takes all of the pool but this many blocks."""
         unused = self.spare_pages - self._spare_pages_held if blocks else 0
         return self.filler(self.pool_blocks - blocks + unused, **details)
 
@@ -256,7 +257,7 @@ class Sim:
 
     @cached_property
     def _spare_pages_held(self) -> int:
-        """Of those that are declared, by a request of whole blocks."""
+        """How many of the declared `spare_pages` a request of whole blocks really holds."""
         if not self.spare_pages:
             return 0
         with simulating(Loop(self.subject), replace(self.config, store=False)) as other:
@@ -265,7 +266,10 @@ class Sim:
             return max(0, other.in_use() // sum(other.driver.pages_per_block) - 1)
 
     def overwrite_idle_memory(self, but: int = 0) -> None:
-        """A freed page still holds the right fingerprint. This shows who still reads one."""
+        """Overwrite the pages that no request holds, except `but` blocks.
+
+        A freed page still holds the right fingerprint, so only this shows who still reads one.
+        """
         blocks, seq = self.idle_blocks() - but, None
         while blocks > 0 and not (seq := self.filler(blocks)):
             blocks -= blocks_for(blocks, 8)
@@ -275,7 +279,7 @@ class Sim:
         self.abort(*self.live.values())
 
     def end_transfers(self) -> None:
-        """Those of requests that have ended. A transfer may outlast every request."""
+        """End the transfers of the requests that have been released."""
         driver = self.driver
         if driver.leaving:
             self.idle()
@@ -288,7 +292,7 @@ class Sim:
             self.idle()
 
     def check_for_leaks(self) -> None:
-        """How every story ends: see the spec's chapter on pages."""
+        """End a story: overwrite idle memory, release every request, and fill the pool again."""
         driver = self.driver
         while driver.pending:
             self.do(Run())
@@ -313,7 +317,7 @@ class Sim:
 
     @contextmanager
     def blame(self, clause: str, *instead_of: str) -> Iterator[None]:
-        """Here the case knows a more exact cause for what a check would call something else."""
+        """Within this context, report a violation of any clause in `instead_of` under `clause`."""
         try:
             yield
         except (Violation, Failure) as error:
@@ -323,7 +327,7 @@ class Sim:
             raise
 
     def meets(self, *premises: Premise) -> bool:
-        """Whether an expectation that rests on these applies. A story is written to meet them."""
+        """Whether these premises hold. They always do, unless the story runs under conditions."""
         return True
 
     def expect(
@@ -347,7 +351,10 @@ class Sim:
         return cached
 
     def expect_hit(self, clause: str, seq: Seq, least: int, most: int | None = None) -> None:
-        """A wrong hit puts the expectation into the log, so that the scenario fails alike."""
+        """Require a hit from `least` to `most`, which defaults to `least`. Traits may lower it.
+
+        A wrong hit puts the expectation into the log, so that the scenario fails in the same way.
+        """
         if most is None:
             most = least
         required = self.required_hit(least)

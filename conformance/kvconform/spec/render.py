@@ -1,4 +1,4 @@
-"""docs/spec.md."""
+"""Renders the clauses as docs/spec.md."""
 
 from textwrap import fill
 

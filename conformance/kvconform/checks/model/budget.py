@@ -24,7 +24,7 @@ class Budget:
             Allowance.DRAFT_WINDOWS: state.config.max_drafts,
         }
         self.allowed = [a for a in applies if applies[a] and allowances.has(a)]
-        """The allowances under which its requests may hold more pages."""
+        """The allowances under which this manager's requests may hold more pages."""
         self.spent = 0
         """The most pages that each group can have allocated so far. Frees are not subtracted."""
         self.attempts = 0
@@ -53,12 +53,12 @@ class Budget:
         return self._has_run_out or self._has_overflowed or self.spent > self.capacity
 
     def admit(self, seq: Seq) -> None:
-        """Once some page may be dropped for its priority, only the device surely keeps any."""
+        """Note a request's priorities. If one is too low to offload, lower tiers stop counting."""
         priorities = [seq.request.priority]
         for item in seq.request.retention:
             priorities += [item.priority, DEFAULT_PRIORITY] if item.seconds else [item.priority]
         if self._state.config.setting("block_reuse_config.swa_endpoint_rewind_tokens"):
-            priorities.append(0)  # That of the window pages which it does not spare.
+            priorities.append(0)  # Under that setting, window pages may have the priority 0.
         is_low = min(priorities) < self._state.config.least_offloaded_priority
         if is_low and self._room_below:
             self.capacity = self._state.room
@@ -140,7 +140,7 @@ class Budget:
         return needed + self._may_copy(seq) + spare
 
     def _stale(self, seq: Seq, rule: Rule, allowed: Collection[Allowance]) -> int:
-        """How many window pages it must have given back. A manager may do so one step late."""
+        """How many window pages the request must have given back, allowing one step's delay."""
         if rule.keeps_all or Allowance.KEEPS_WINDOWS in allowed:
             return 0
         settled, block = seq.last_start, self._settings.block

@@ -106,7 +106,7 @@ class CacheModel:
                 self.ledger.clear(lora_id)
 
     def note_possible_evictions(self) -> None:
-        """Any page that no request holds may have been a victim."""
+        """Mark every required page that no request holds as possibly evicted."""
         unsuspected = self.ledger.must_hit.keys() - self.ledger.maybe_evicted
         if unsuspected:
             self.ledger.note_possible_eviction(unsuspected - self.surely_held())
@@ -190,7 +190,7 @@ class CacheModel:
             self.budget.attempts += whole
 
     def _granted(self, seq: Seq, span: range) -> None:
-        """Any grant may evict, as spare pages and states may be taken at any step."""
+        """Count a grant's pages. Any grant may evict, as it may take spare pages and states."""
         size = self.settings.block
         new_pages = blocks_for(span.stop, size) - blocks_for(span.start, size)
         # The copies that were counted at its admission may be made only now.
@@ -208,7 +208,7 @@ class CacheModel:
         self._allocated(2 * self._copies_for(parent.position) + self._pages_ahead(child))
 
     def _stops_short(self, seq: Seq, blocks: int) -> bool:
-        """Whether a hit of this many blocks has left out one that full attention may have."""
+        """Whether a hit of this many blocks ends before one whose full-attention page may exist."""
         committed = self.ledger.presence(seq.scope, seq.keys[:-1])[COMMITTED]
         end_of_next = (blocks + 1) * self.settings.block
         return end_of_next < len(seq.keys) and any(

@@ -20,9 +20,9 @@ class Commit:
     """The clause under which these tokens must now be reusable. `None` if they only may be."""
     _: KW_ONLY
     windows: Windows
-    """Which window pages it keeps. `last` is those that a request resuming at its end reads."""
+    """Which window pages are kept. `last` means those that a request reads to resume there."""
     has_state: bool
-    """Whether it keeps the recurrent state at its end."""
+    """Whether the recurrent state after those tokens is kept."""
 
 
 def snapshot_points(snapshots: Mapping[str, Any], policy: str | None, prompt: int) -> list[int]:

@@ -64,7 +64,8 @@ class ConversationModel:
                 self._released.clear()
 
     def _end_turn(self, name: str, seq: Seq) -> None:
-        """The model has one list of records for an id. A manager may have one for each scope."""
+        """Make the turn's record, and release those that it displaces."""
+        # The model has one list of records for an id, and a manager may have one for each scope.
         self._is_exact &= self._scopes.setdefault(name, seq.scope) == seq.scope
         self._is_exact &= self._cache.turns.is_certain
         records, extended = self._records[name], []
@@ -150,7 +151,7 @@ class ConversationModel:
             self._forbid_hits(record)
 
     def _stop_requiring(self, record: Record) -> None:
-        """A manager may keep one page for similar siblings, so those may be freed as well."""
+        """Stop requiring the record's pages, and those of similar siblings that may share them."""
         ledger, held = self._cache.ledger, self._cache.surely_held()
         for page in record.optional.union(record.retained):
             for other in _similar_pages(page):

@@ -24,16 +24,18 @@ class Holdings:
     may_hit_up_to: int = 0
     """How many of the request's tokens may be reusable."""
     must_hit_up_to: int = 0
-    """How many of the request's tokens must be."""
+    """How many of the request's tokens must be reusable."""
     excuse: Allowance | None = None
     """If it is set, no page that the request commits is required, for this reason."""
 
     def committed_so_far(self, commit: Commit) -> int:
-        """How many tokens it has already committed as firmly as this commit would."""
+        """How many tokens the request has already committed as firmly as this commit would."""
         return self.must_hit_up_to if commit.required_by else self.may_hit_up_to
 
 
 class Entry:
+    """Enters in the ledger the pages that requests commit."""
+
     def __init__(
         self,
         state: State,

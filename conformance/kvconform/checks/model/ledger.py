@@ -36,9 +36,9 @@ class Block:
     parent: Block | None = None
     index: int = -1
     children: dict[int, dict[tuple[int, ...], Block]] = field(default_factory=dict)
-    """By their first key, and then by all their keys."""
+    """The blocks that follow this one, by their first key and then by all their keys."""
     pages: tuple[Page, ...] = ()
-    """One for each group."""
+    """The block's page in each group."""
 
     def children_with_prefix(self, keys: Sequence[int]) -> list[Block]:
         alike = self.children.get(keys[0], {}).values()
@@ -46,7 +46,7 @@ class Block:
 
     @property
     def is_longest(self) -> bool:
-        """Whether no sibling extends its keys. The page of one that did would serve it too."""
+        """Whether no sibling extends this block's keys. Such a sibling's page would serve both."""
         return not self.parent or len(self.parent.children_with_prefix(self.keys)) == 1
 
     def ancestors(self) -> Iterator[Block]:
@@ -56,7 +56,7 @@ class Block:
             yield block
 
     def similar_siblings(self) -> list[Block]:
-        """Itself, and the siblings with the same first key. They may share one page."""
+        """This block, and its siblings with the same first key. They may share one page."""
         return self.parent.children_with_prefix(self.keys[:1]) if self.parent else []
 
 
@@ -79,7 +79,7 @@ class Ledger:
         self.committed_by: dict[Block, tuple[str, int]] = {}
         """The request that last made each block required, and the step."""
         self.next_keys: dict[Page, set[int]] = defaultdict(set)
-        """Beside a draft model, the keys that came after each required page in its requests."""
+        """With a draft model, the token keys that have followed each required page."""
         self.excused: dict[Page, Allowance] = {}
         """The pages of `must_hit` whose absence an allowance excuses."""
         self.maybe_evicted: set[Page] = set()
@@ -112,7 +112,7 @@ class Ledger:
         return page in self.must_hit and not (page in self.excused or page in self.maybe_evicted)
 
     def is_needed_by_longer_hits(self, page: Page) -> bool:
-        """Whether every hit that goes past its block needs it: so for full attention and sinks."""
+        """Whether every hit past the page's block needs the page, as in full attention or sinks."""
         rule = self.rules[page.group]
         return rule.keeps_all or page.block.index * self._block < rule.sinks
 
@@ -142,7 +142,7 @@ class Ledger:
             self.excused[page] = allowance
 
     def clear(self, lora_id: int | None) -> None:
-        """Nothing is required any more. Given a LoRA id, the pages of other scopes may stay."""
+        """Require no page, and forget all blocks or, given a LoRA id, those of its scopes."""
         for scope in list(self._roots):
             if lora_id is None or scope.lora_id == lora_id:
                 del self._roots[scope]

@@ -116,8 +116,10 @@ class ListingModel:
         return sum(page.block.is_longest for page in reachable)
 
     def _useless_without(self, victims: set[Page], missing: set[Page]) -> set[Page]:
-        """A hit needs every group, so the others may drop their pages of a victim's prefix, and of
-        what follows it."""
+        """The missing pages of other groups that lie at, before or after a victim's block.
+
+        A hit needs every group, so a manager may drop those with the victim.
+        """
         useless: set[Page] = set()
         for group in {victim.group for victim in victims}:
             blocks = {victim.block for victim in victims if victim.group == group}

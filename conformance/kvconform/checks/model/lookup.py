@@ -20,7 +20,7 @@ PROBE = "a probe"
 
 
 def _lengths(resumable: Mask) -> list[int]:
-    """Longest first. The last is 0."""
+    """The lengths in the mask, longest first. The last is 0."""
     return list(np.flatnonzero(resumable)[::-1].tolist())
 
 
@@ -120,7 +120,7 @@ class Lookup:
         raise self._violation("PART-2", message, _at_most(hit - hit % self._settings.block), hit)
 
     def unlisted(self, hit: int) -> Violation | None:
-        """The violation, if a hit on committed tokens needs a page that is not listed."""
+        """The violation if a hit on committed tokens needs a page that is not listed, or None."""
         if not self._has_list or self._possible[hit]:
             return None
         clause = "PROBE-1" if self._who == PROBE else "REUSE-7"
@@ -281,7 +281,7 @@ class Lookup:
         return offset in block_sizes or (is_in_place and size in block_sizes)
 
     def _is_cut_back(self, length: int) -> bool:
-        """Whether a partial block ends there, inside a block that the lookup matches to its end."""
+        """Whether a partial block ends at this length, within a block that matches to its end."""
         size = self._settings.block
         is_hybrid = not all(rule.keeps_all for rule in self._model.rules)
         if not (is_hybrid and self._query.knows_parent_of(length)):

@@ -16,7 +16,7 @@ class Stores:
 
     def __init__(self) -> None:
         self.ledgers: dict[str, dict[Hashable, Ledger]] = {}
-        """By weights, and then by the form in which a manager keeps their KV."""
+        """What has been saved, by weights and then by the form in which a manager keeps its KV."""
         self.perhaps_damaged: set[Page] = set()
         """All that was stored when entries were damaged. A store need not save these again."""
         self.has_unseen_writers = False

@@ -21,13 +21,15 @@ class Turns:
         self._told_early: set[Seq] = set()
         """The requests whose hit was reported at their admission."""
         self._may_have_lost_turn: set[Seq] = set()
-        """Those that were waiting when the cache was emptied, or their conversation closed."""
+        """The requests that were queued when the cache was emptied or their conversation closed."""
         self._active: dict[Seq, bool] = {}
         """The requests that may be active turns, each with whether it certainly is."""
         self.overlaps: list[Seq] = []
         """The requests that certainly overlap a turn. The manager must warn of each."""
         self.optional_warnings = 0
+        """How many further warnings the manager may give, as it may have seen an overlap."""
         self.warnings_by_quirk = 0
+        """How many more it may give under the quirk `turn_at_each_attempt`."""
         self.is_certain = True
         """Whether the suite has known of every request whether it was the active turn."""
 

@@ -32,7 +32,7 @@ class WaitingModel:
                 self.cached_throughout = dict.fromkeys(self.cached_throughout, self._nothing())
 
     def forget_started_requests(self) -> None:
-        """Only those that are still queued are kept."""
+        """Stop following the requests that are no longer queued."""
         queued = {seq for seq in self._state.live.values() if seq.hit is None}
         for seq in self.cached_throughout.keys() - queued:
             del self.cached_throughout[seq]
