@@ -8,7 +8,6 @@ from typing import Literal
 from kvconform.protocol.bounds import Signed
 
 Reason = Literal["finished", "aborted", "preempted"]
-DEFAULT_PRIORITY = 35
 
 
 @dataclass(frozen=True)
@@ -93,7 +92,7 @@ class Request:
     """The id of the conversation in which this request is a turn."""
     prefill_only: bool = False
     """True if no token will be appended to the request."""
-    priority: int = DEFAULT_PRIORITY
+    priority: int = 35
     """From 0 to 100. Pages of a lower priority are evicted first."""
     max_tokens: int | None = None
     """The most tokens that will be appended, drafts included, or `None` if that is not known. Each
@@ -101,6 +100,9 @@ class Request:
     retention: Sequence[RetentionRange] = ()
     """Priorities for ranges of the request's tokens, in place of `priority`. The ranges are in
     order, and do not overlap."""
+
+
+DEFAULT_PRIORITY = Request.priority
 
 
 class Admission(Enum):
