@@ -5,8 +5,11 @@ from kvconform.spec.clause import Chapter, Clause
 STATISTICS = Chapter(
     "Statistics",
     "Blocks are counted in each attention group, and summed. For a backend that declares `stats`, "
-    "the counts are checked after every step of every case, until a load fails or a request "
-    "ends with a step pending. A loaded block may count as reused, as missed or as neither.",
+    "the counts are checked after every step. A loaded block may count as reused, as missed or as "
+    "neither. The checks stop for the rest of a case once a load fails or is cancelled, the "
+    "weights change under a live request, or a request has `max_tokens`, skips ahead, or ends or "
+    "is preempted with a step pending. They do not run on a model with a layer that has a block "
+    "size of its own or is never cached.",
     (
         Clause(
             "STAT-1",
