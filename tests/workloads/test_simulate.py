@@ -168,6 +168,19 @@ def test_bad_option(command, option, complaint):
     assert complaint in command("simulate", MOONCAKE, option, status=2)
 
 
+@pytest.mark.parametrize("policy", ["foo", "["])
+def test_bad_policy_is_refused_before_the_trace_is_read(command, policy):
+    refusal = command("sweep", "absent.jsonl", f"--policy={policy}", status=2)
+    assert "--policy takes one of all_reusable, per_request, per_conversation" in refusal
+    assert repr(policy) in refusal
+
+
+def test_largest_default_capacity_holds_the_replies_too(command):
+    trace = [{"input_length": 100, "output_length": 300, "hash_ids": [1]}] * 2
+    largest = command("sweep", trace, "--decode", "--policy=all_reusable", "--json")["results"][-1]
+    assert (largest["refused_requests"], largest["reused_tokens"]) == (0, 99)
+
+
 def test_the_size_of_a_tier_is_told_in_tokens(command):
     options = "--capacity=4K", "--layers=full,window:64", "--set=host_cache_size=65536"
     assert "host_cache_size holds 2,048 tokens" in command("simulate", MOONCAKE, *options)

@@ -206,7 +206,9 @@ def sweep(
     tokens_per_block: TokensPerBlock = 32,
     capacities: Annotated[
         list[str] | None,
-        Option("--capacity", metavar="TOKENS", help="Repeatable. By default five powers of two."),
+        Option(
+            "--capacity", metavar="TOKENS", help="Repeatable. By default up to five powers of two."
+        ),
     ] = None,
     policies: Annotated[
         list[str] | None, Option("--policy", metavar="NAME", help="Repeatable. By default all.")
@@ -240,9 +242,14 @@ def sweep(
         from kvconform.perf.workloads.plotfile import check_plot_file
         from kvconform.perf.workloads.retention import parse_rules
         from kvconform.perf.workloads.settings import Settings, parse_layers
-        from kvconform.perf.workloads.sweep import TURNS, Grid, capacities_for, run_sweep
+        from kvconform.perf.workloads.sweep import (
+            TURNS,
+            Grid,
+            capacities_for,
+            parse_policies,
+            run_sweep,
+        )
         from kvconform.report.console import PlainConsole
-        from kvconform.sim.presets import POLICIES
 
         with measuring():
             if picture:
@@ -252,6 +259,7 @@ def sweep(
                 parse_layers(layers), tokens_per_block, None, assignments or (), rules
             )
             sizes = [parse_capacity(text) for text in capacities or ()]
+            chosen_policies = parse_policies(policies or ())
             for warning in settings.warnings():
                 print(warning)
             reading = Options(sessions, hash_block, context_mode, subagent_times, subagent_ids)
@@ -259,7 +267,7 @@ def sweep(
             _warn_of_unknown_overlap(trace)
             _warn_of_single_turns(known)
             subjects = {impl: load_subject(impl) for impl in impls or ["kvref"]}
-            grid = Grid(sizes or capacities_for(known), policies or POLICIES, turns or TURNS)
+            grid = Grid(sizes or capacities_for(known), chosen_policies, turns or TURNS)
             points = list(grid.points(subjects, settings, known))
             with tracked_passes("sweep", trace.turns, len(points)) as passes:
                 results = run_sweep(points, passes, known, decode=decode)

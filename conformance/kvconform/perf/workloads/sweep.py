@@ -11,6 +11,7 @@ from kvconform.perf.workloads.retention import Rule
 from kvconform.perf.workloads.settings import Settings
 from kvconform.perf.workloads.survey import Survey
 from kvconform.protocol import Capability
+from kvconform.sim.presets import POLICIES
 
 TURNS = (1, 2, 4)
 
@@ -58,9 +59,17 @@ class Grid(NamedTuple):
                 yield policy, None
 
 
+def parse_policies(names: Sequence[str]) -> Sequence[str]:
+    """Return the policies that `--policy` names, or all of them if it names none."""
+    for name in names:
+        if name not in POLICIES:
+            raise NoVerdict(f"--policy takes one of {', '.join(POLICIES)}, not {name!r}.")
+    return names or POLICIES
+
+
 def capacities_for(trace: Survey) -> list[int]:
     """Powers of two, up to the first that holds every distinct token of the trace."""
-    top = (trace.input_tokens - trace.ceiling - 1).bit_length()
+    top = (trace.distinct_tokens - 1).bit_length()
     least = min(top, (trace.longest - 1).bit_length())
     return [2**power for power in range(max(least, top - 4), top + 1)]
 
