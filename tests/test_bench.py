@@ -173,6 +173,7 @@ def test_exception_of_a_backend_is_a_violation(project):
     [
         ("--capacity=1000", "need --capacity="),
         ("--fill-tokens=100000", "need --capacity=200000"),
+        ("--capacity=4096 --requests=1 --reply-tokens=9000 --no-parts", "need --capacity=9096"),
         ("--impl=kvref,memory=none", "takes memory=tensors"),
         ("--trace=nothing.jsonl", "nothing.jsonl"),
         ("--impl=mine", "only blocks of [4]"),

@@ -46,13 +46,15 @@ class Plan:
     @property
     def whole_requests(self) -> list[tuple[int, int]]:
         """Each prompt length with each batch size, 1 included, that the pool has room for."""
-        extra = self.reply_tokens + 2 * max(self.block_sizes)
         return [
             (length, batch)
             for length in self.prompts
             for batch in sorted({1, *self.batches})
-            if batch * (length + extra) <= self.pool
+            if batch * self._room_for_request(length) <= self.pool
         ]
+
+    def _room_for_request(self, prompt_length: int) -> int:
+        return prompt_length + self.reply_tokens + 2 * max(self.block_sizes)
 
     def _trace_lengths(self) -> list[int]:
         return sorted(turn.prompt.length + turn.output for turn in self.trace)
@@ -64,7 +66,8 @@ class Plan:
     def check(self, subjects: Mapping[str, Subject]) -> None:
         decoding = max(self.batches) * (self.longest_decode + 2 * max(self.block_sizes))
         tracing = sum(self._trace_lengths()[-TRACE_BATCH:]) + TRACE_BATCH * max(self.block_sizes)
-        least = max(decoding, tracing, 2 * max(self.prompts), 2 * self.fill_tokens)
+        one_request = self._room_for_request(max(self.prompts))
+        least = max(decoding, tracing, one_request, 2 * max(self.prompts), 2 * self.fill_tokens)
         if self.pool < least:
             raise NoVerdict(f"these operations need --capacity={least} or more")
         if self.pool > MOST_BLOCKS * min(self.block_sizes):
