@@ -18,6 +18,7 @@ from kvconform.llm_args.operator.models import BLOCK
 from kvconform.llm_args.operator.releases import READ, RELEASES, takers, who_takes
 
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+_NO_BLOCK = f"no {BLOCK} block found"
 _IS_VALID: dict[Outcome, bool | None] = {
     "valid": True,
     "unconfirmed": None,
@@ -97,7 +98,7 @@ def _problem_record(finding: Finding) -> dict[str, object]:
 
 def _summary(verdict: Verdict) -> str:
     if verdict.outcome == "no settings":
-        return f"no {BLOCK} block found"
+        return _NO_BLOCK
     if verdict.blocks:
         return f"{verdict.outcome} ({', '.join(verdict.blocks)})"
     return verdict.outcome
@@ -127,7 +128,7 @@ def _migrate_file(name: str, write: bool, release: Version | None) -> int:
         takers_of_result = who_takes("the known keys of the result", migration.spans)
         _tell(f"{name}: {takers_of_result}")
     if not migration.moves:
-        outcome = "nothing to migrate" if migration.has_block else f"no {BLOCK} block found"
+        outcome = "nothing to migrate" if migration.has_block else _NO_BLOCK
         _tell(f"{name}: {outcome}")
         return 0
     diff = "".join(_diff(name, file.bom + file.text, file.bom + migration.text))

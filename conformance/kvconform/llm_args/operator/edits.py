@@ -45,13 +45,13 @@ class Editor:
         return [Edit(self.start, inner.key.end, self._key(name)), Edit(self._end(inner), self.end)]
 
     def move(self, target: Mapping, name: str) -> list[Edit]:
-        """Between block mappings, the comment at the end of the line goes along."""
-        end = self.end if self.owner.flow or target.flow else self.source.line_end(self.end)
+        """Appends this entry to `target` under a new name, and removes it from its owner."""
+        end = self._end_of_moved_text(target)
         return self._append(target, self._spelt(name, end)) + self._remove(end)
 
     def move_to_new_section(self, target: Mapping, parent: str, name: str, step: int) -> list[Edit]:
         """Appends to `target` a new mapping that holds this entry."""
-        end = self.end if self.owner.flow or target.flow else self.source.line_end(self.end)
+        end = self._end_of_moved_text(target)
         if target.flow:
             section = f"{self._key(parent)}: {{{self._spelt(name, end)}}}"
         else:
@@ -66,6 +66,12 @@ class Editor:
 
     def remove(self) -> list[Edit]:
         return self._remove(self.end)
+
+    def _end_of_moved_text(self, target: Mapping) -> int:
+        """Between block mappings, the comment at the end of the line moves with the entry."""
+        if self.owner.flow or target.flow:
+            return self.end
+        return self.source.line_end(self.end)
 
     def _spelt(self, name: str, end: int) -> str:
         """The entry's text up to `end`, under a new name."""

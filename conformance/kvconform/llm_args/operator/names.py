@@ -6,6 +6,9 @@ from functools import lru_cache
 
 from kvconform.llm_args.operator.models import BLOCK, BLOCKS, ServerArgs
 
+CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
+DOTTED_KEY_MESSAGE = "The server does not read dotted keys. Write each part as a key of its own."
+
 OTHER_SECTIONS = frozenset(
     {
         "attention_dp_config",

@@ -6,6 +6,8 @@ from kvconform.llm_args.operator.findings import Finding
 from kvconform.llm_args.operator.models import BLOCK, BLOCKS
 from kvconform.llm_args.operator.names import (
     CACHE_SETTINGS,
+    CONFIG_SUFFIXES,
+    DOTTED_KEY_MESSAGE,
     OTHER_SECTIONS,
     SERVER_ARGUMENTS,
     block_meant_by,
@@ -78,9 +80,8 @@ def _misspelt_blocks(place: Site, anchored: set[Mapping]) -> Iterator[Finding]:
         value = resolve(entry.value)
         if name in SERVER_ARGUMENTS or value in anchored:
             continue
-        if name.partition(".")[0] in BLOCKS and not name.endswith((".yaml", ".yml", ".json")):
-            message = "The server does not read dotted keys. Write each part as a key of its own."
-            yield place.finding("error", (name,), message)
+        if name.partition(".")[0] in BLOCKS and not name.endswith(CONFIG_SUFFIXES):
+            yield place.finding("error", (name,), DOTTED_KEY_MESSAGE)
         elif isinstance(value, Mapping):
             meant = _block_meant(place, name, value)
             if meant:

@@ -11,7 +11,7 @@ from kvconform.llm_args.operator.findings import (
     excerpt,
 )
 from kvconform.llm_args.operator.models import BLOCK, BLOCKS, ServerArgs
-from kvconform.llm_args.operator.names import block_meant_by
+from kvconform.llm_args.operator.names import CONFIG_SUFFIXES, block_meant_by
 from kvconform.llm_args.operator.nodes import Mapping, Node, Scalar, Sequence, descend, resolve
 from kvconform.llm_args.operator.parsing import Budget, parse
 from kvconform.llm_args.operator.sources import Source, StringSource
@@ -21,7 +21,6 @@ _MENTION = re.compile(rf"\b({'|'.join(BLOCKS)})\b")
 _UNCOMMENTED = re.compile(r"^[^#\n]+", re.MULTILINE)
 # As in YAML, in JSON, or in a command line's `kv_cache_config.dtype=fp8`.
 _KEY = re.compile(r"(?<![\w-])([\w-]{10,32})([\\\"']* *:|\.[\w.]{1,100}=)")
-_YAML_NAMES = (".yaml", ".yml", ".json")
 _DISAGGREGATED = ("context_servers", "generation_servers")
 
 
@@ -145,7 +144,7 @@ class Survey:
             raise
         except FileError as error:
             # Any other string that does not parse is more likely a script than broken YAML.
-            if path and str(path[-1]).endswith(_YAML_NAMES):
+            if path and str(path[-1]).endswith(CONFIG_SUFFIXES):
                 self._note(Finding("error", error.finding.line, dotted(path), str(error)))
                 return
             roots = []

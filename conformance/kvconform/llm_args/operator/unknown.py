@@ -6,7 +6,7 @@ from packaging.version import Version
 
 from kvconform.llm_args.operator.findings import Finding
 from kvconform.llm_args.operator.models import ServerArgs
-from kvconform.llm_args.operator.names import SERVER_ARGUMENTS
+from kvconform.llm_args.operator.names import DOTTED_KEY_MESSAGE, SERVER_ARGUMENTS
 from kvconform.llm_args.operator.releases import COMPLETE
 from kvconform.llm_args.operator.search import Site
 from kvref.config.problem import dotted
@@ -42,7 +42,7 @@ def _correction(section: type[Section], key: str) -> str | None:
     if key in SERVER_ARGUMENTS:
         return f"It belongs at the top level, beside {section.location[0]}. Move it there."
     if "." in key:
-        return "The server does not read dotted keys. Write each part as a key of its own."
+        return DOTTED_KEY_MESSAGE
     near = get_close_matches(key[:100].lower(), section.model_fields, n=1, cutoff=_SURELY_A_TYPO)
     if near:
         return f"Did you mean {near[0]}?"
