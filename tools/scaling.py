@@ -26,12 +26,14 @@ _names = count()
 
 
 class Server:
-    """Every prompt is `prefix` and then tokens of its own."""
+    """A manager that has served `cached` prompts, which share their first `prefix` tokens."""
 
     def __init__(self, pool: int, cached: int, *, prefix: int = 0, chats: bool = False) -> None:
         reuse = {"policy": "per_conversation" if chats else "all_reusable"}
         cache = {"tokens_per_block": BLOCK, "max_tokens": pool, "block_reuse_config": reuse}
-        layers = [kvref.Layer(), kvref.Layer(kvref.SlidingWindow(64))][: 1 + chats]
+        layers = [kvref.Layer()]
+        if chats:
+            layers.append(kvref.Layer(kvref.SlidingWindow(64)))
         self.manager = kvref.KVCacheManager({"kv_cache_config": cache}, layers, tensors=False)
         self._prefix = list(range(prefix))
         for _ in range(cached):
@@ -176,7 +178,8 @@ def main() -> int:
         print(f"{what}: {', '.join(f'{name} {ratio:.2f}x' for name, ratio in ratios.items())}")
         worst = max(worst, *ratios.values())
     for what, (job, size) in JOBS.items():
-        print(f"{what}: {(ratio := slowdown_of(job, size)):.2f}x")
+        ratio = slowdown_of(job, size)
+        print(f"{what}: {ratio:.2f}x")
         worst = max(worst, ratio)
     return int(worst > 2 or peaks[-1] > 1.05 * peaks[0])
 

@@ -46,7 +46,8 @@ RENAMED = {
 }
 
 
-# The expected verdicts are for one commit's keys, and call a file without a block valid.
+# These override expected.json, which judges by one commit's keys and calls a file without a block
+# valid.
 VERDICTS = {
     "dynamo-llava-encode.yaml": "no settings",
     "srt-dsv4-flat-policy-excerpt.yaml": "valid",

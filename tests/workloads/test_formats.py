@@ -1,4 +1,4 @@
-"""What each format's fields mean, and how files combine. Every count is worked out on paper."""
+"""What each format's fields mean, and how files combine."""
 
 import gzip
 import json

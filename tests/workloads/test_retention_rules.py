@@ -37,7 +37,7 @@ def test_retention_decides_whether_a_parent_outlasts_its_subagent(reused, rule, 
 
 @pytest.mark.parametrize(("seconds", "expected"), [(3, 512), (1, 0)])
 def test_timestamps_in_milliseconds_drive_the_clock(reused, seconds, expected):
-    """The second prompt's head has run out or not, when the third needs one block."""
+    """The third prompt evicts the first only if the priority of the first has run out."""
     prompts = [(0, [1]), (2000, [2, 3]), (2000, [4]), (2000, [1, 5])]
     trace = [{"timestamp": t, "input_length": 512 * len(x), "hash_ids": x} for t, x in prompts]
     rule = f"--retention=priority=80,seconds={seconds},stop=512"

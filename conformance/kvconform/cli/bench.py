@@ -33,18 +33,31 @@ def bench(
         Option("--fill-tokens", metavar="N", min=2, help="Prompts this long fill the pool."),
     ] = 2048,
     rounds: Annotated[
-        int, Option("--rounds", metavar="N", min=1, help="Turns of 5 prompts or 16 decode steps.")
+        int,
+        Option("--rounds", metavar="N", min=1, help="How many turns each implementation takes."),
     ] = 8,
     reply_tokens: Annotated[
         int,
-        Option("--reply-tokens", metavar="N", min=0, max=2**16, help="Of a whole request."),
+        Option(
+            "--reply-tokens",
+            metavar="N",
+            min=0,
+            max=2**16,
+            help="How many tokens a whole request decodes.",
+        ),
     ] = 128,
     trace: Annotated[
         Path | None,
         Option("--trace", metavar="FILE", help="Also serve this trace, 32 requests at a time."),
     ] = None,
     trace_requests: Annotated[
-        int, Option("--trace-requests", metavar="N", min=1, help="How many of the trace to serve.")
+        int,
+        Option(
+            "--trace-requests",
+            metavar="N",
+            min=1,
+            help="How many of the trace's requests to serve.",
+        ),
     ] = 1000,
     times_parts: Annotated[
         bool, Option("--parts/--no-parts", help="Also time each part of a request on its own.")

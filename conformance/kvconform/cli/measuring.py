@@ -20,7 +20,7 @@ _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
 
 @contextmanager
 def measuring() -> Iterator[None]:
-    """Backends run in this process, so what they print is kept out of the results."""
+    """Run backends with their output on standard error, and turn errors into exit statuses."""
     # On tensors this small, torch's threads can cost a backend ten times what its work does.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     try:
@@ -37,7 +37,7 @@ def measuring() -> Iterator[None]:
 
 @contextmanager
 def _output_on_stderr() -> Iterator[None]:
-    """Native code and child processes write to the descriptor, and not to `sys.stdout`."""
+    """Redirect both `sys.stdout` and its descriptor, to which native code and children write."""
     stdout = sys.stdout
     stdout.flush()
     descriptor = os.dup(_STDOUT)
@@ -49,7 +49,8 @@ def _output_on_stderr() -> Iterator[None]:
         stdout.flush()
         os.dup2(descriptor, _STDOUT)
         os.close(descriptor)
-        # The last handler runs first: before a backend's own, and before C flushes its buffers.
+        # A backend's exit handlers and C's buffers may still write as the process ends. This
+        # handler is registered last, so it runs first and sends that to standard error too.
         atexit.register(_end_results)
 
 

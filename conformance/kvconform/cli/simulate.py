@@ -48,7 +48,12 @@ Assignments = Annotated[
     Option("--set", metavar="PATH=VALUE", help="Set a field of llm_args. Repeatable."),
 ]
 Layers = Annotated[
-    str, Option("--layers", metavar="KIND,...", help="Of full, window:TOKENS and recurrent.")
+    str,
+    Option(
+        "--layers",
+        metavar="KIND,...",
+        help="The model's kinds of layer, from full, window:TOKENS and recurrent.",
+    ),
 ]
 Sessions = Annotated[
     int | None,
@@ -132,28 +137,28 @@ def simulate(
             for warning in settings.warnings():
                 print(warning)
             reading = Options(sessions, hash_block, context_mode, subagent_times, subagent_ids)
-            trace, known = _read(paths, reading, decode=decode)
+            trace, survey = _read(paths, reading, decode=decode)
             if not settings.is_unbounded:
                 _warn_of_unknown_overlap(trace)
             if any("per_conversation" in text for text in settings.assignments):
-                _warn_of_single_turns(known)
+                _warn_of_single_turns(survey)
             subject = load_subject(impl, impl_options or ())
             with tracked_passes(impl, trace.turns) as passes:
                 if settings.is_unbounded:
                     totals = replay_unbounded(
-                        subject, settings, passes, known, check=check, decode=decode
+                        subject, settings, passes, survey, check=check, decode=decode
                     )
                 else:
-                    config = settings.config(subject, known)
+                    config = settings.config(subject, survey)
                     replay = Replay(subject, config, rules, check=check, decode=decode)
                     totals = replay.run(passes())
         if as_json:
-            print(json.dumps({"version": 1, **asdict(totals), "ceiling_tokens": known.ceiling}))
+            print(json.dumps({"version": 1, **asdict(totals), "ceiling_tokens": survey.ceiling}))
             return
         print(
             f"{totals.requests:,} requests with {totals.input_tokens:,} input tokens\n"
             f"reused   {totals.reused_tokens:,} ({totals.hit_rate:.1%})\n"
-            f"ceiling  {known.ceiling:,} ({known.ceiling / known.input_tokens:.1%})"
+            f"ceiling  {survey.ceiling:,} ({survey.ceiling / survey.input_tokens:.1%})"
         )
         if totals.refused_requests:
             print(f"{totals.refused_requests:,} requests found no room, and count as misses.")
@@ -166,15 +171,15 @@ def simulate(
 def _read(paths: list[Path], reading: "Options", *, decode: bool) -> tuple["Trace", "Survey"]:
     from kvconform.cli.terminal import tracked_passes
     from kvconform.perf.workloads.files import files_at
-    from kvconform.perf.workloads.survey import survey
+    from kvconform.perf.workloads.survey import survey_of
     from kvconform.perf.workloads.trace import read_trace
 
     with tracked_passes("reading files", files_at(paths)) as passes:
         trace = read_trace(passes(), reading)
-        known = survey(trace.turns, decode=decode)
+        survey = survey_of(trace.turns, decode=decode)
     for warning in trace.warnings:
         print(warning)
-    return trace, known
+    return trace, survey
 
 
 def _warn_of_unknown_overlap(trace: "Trace") -> None:
@@ -186,8 +191,8 @@ def _warn_of_unknown_overlap(trace: "Trace") -> None:
         )
 
 
-def _warn_of_single_turns(known: "Survey") -> None:
-    if not known.has_conversations:
+def _warn_of_single_turns(survey: "Survey") -> None:
+    if not survey.has_conversations:
         print(
             "warning: the trace has no conversations of more than one turn, so it says nothing "
             "about per_conversation and max_num_turns."
@@ -263,14 +268,14 @@ def sweep(
             for warning in settings.warnings():
                 print(warning)
             reading = Options(sessions, hash_block, context_mode, subagent_times, subagent_ids)
-            trace, known = _read(paths, reading, decode=decode)
+            trace, survey = _read(paths, reading, decode=decode)
             _warn_of_unknown_overlap(trace)
-            _warn_of_single_turns(known)
+            _warn_of_single_turns(survey)
             subjects = {impl: load_subject(impl) for impl in impls or ["kvref"]}
-            grid = Grid(sizes or capacities_for(known), chosen_policies, turns or TURNS)
-            points = list(grid.points(subjects, settings, known))
+            grid = Grid(sizes or capacities_for(survey), chosen_policies, turns or TURNS)
+            points = list(grid.points(subjects, settings, survey))
             with tracked_passes("sweep", trace.turns, len(points)) as passes:
-                results = run_sweep(points, passes, known, decode=decode)
+                results = run_sweep(points, passes, survey, decode=decode)
         if as_json:
             print(json.dumps(results, indent=2))
         else:

@@ -1,1 +1,1 @@
-"""The configuration surface: its golden files, and tools for operators."""
+"""The manifest and schemas of `llm_args`, and the commands that check and migrate config files."""

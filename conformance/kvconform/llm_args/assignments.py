@@ -11,9 +11,10 @@ from kvref.config.renames import INTERVAL_ALIAS
 
 
 def assign(llm_args: dict[str, Any], assignments: Iterable[str]) -> None:
-    """Raises a `ValueError` for a malformed one, or if the settings end up invalid.
+    """Apply each `PATH=VALUE` to `llm_args`, in place.
 
-    A path may leave out a leading `kv_cache_config`. A value is YAML.
+    A path may leave out a leading `kv_cache_config`. A value is YAML. Raises a `ValueError` if an
+    assignment is malformed, or if the settings end up invalid.
     """
     for assignment in assignments:
         path, equals, text = (part.strip() for part in assignment.partition("="))
@@ -27,7 +28,8 @@ def assign(llm_args: dict[str, Any], assignments: Iterable[str]) -> None:
         *sections, name = keys
         section = llm_args
         for key in sections:
-            if not isinstance(section := section.setdefault(key, {}), dict):
+            section = section.setdefault(key, {})
+            if not isinstance(section, dict):
                 raise ValueError(f"--set {assignment}: {key} is no section.")
         try:
             section[name] = YAML(typ="safe").load(text)

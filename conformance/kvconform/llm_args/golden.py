@@ -9,7 +9,7 @@ from kvconform.llm_args.manifest import Manifest, Row, build
 from kvref.config import UPSTREAM_VERSION, KvCacheConfig, LlmArgs
 from kvref.config.section import Section
 
-_SIGNS = {
+_BOUND_TEXTS = {
     "exclusiveMinimum": "> {}",
     "minimum": ">= {}",
     "exclusiveMaximum": "< {}",
@@ -25,7 +25,7 @@ def manifest() -> Manifest:
 
 
 def llm_args_schema() -> dict[str, Any]:
-    """Open at the top level, where a server's file has many arguments that are not ours."""
+    """The schema allows unknown top-level keys, as a server has many other arguments."""
     return {**_schema(LlmArgs), "additionalProperties": True}
 
 
@@ -59,7 +59,7 @@ def field_tables() -> str:
 def ignored_settings(acted_on: tuple[str, ...]) -> str:
     """The part of docs/config.md that lists the settings on which kvref does not act.
 
-    `acted_on` has the paths of the others, or of their sections, each with a final dot.
+    `acted_on` has the paths of the settings and sections that it acts on, each with a final dot.
     """
     names_by_section: dict[str, list[str]] = {}
     for row in manifest().fields:
@@ -93,8 +93,11 @@ def _field_lines(section: type[Section], rows: dict[str, Row]) -> Iterator[str]:
 def _type(row: Row) -> str:
     allowed = ", ".join(f"`{json.dumps(value)}`" for value in row.allowed_values)
     text = row.type.replace("none", "null").replace("|", " or ").replace("literal", allowed)
-    bounds = [_SIGNS[key.removeprefix("items.")].format(at) for key, at in row.bounds.items()]
-    return ", ".join([text, *bounds]) + " †" * row.added_bounds
+    bounds = [
+        _BOUND_TEXTS[key.removeprefix("items.")].format(limit) for key, limit in row.bounds.items()
+    ]
+    mark = " †" if row.added_bounds else ""
+    return ", ".join([text, *bounds]) + mark
 
 
 def _rule_lines(section: type[Section]) -> Iterator[str]:

@@ -38,6 +38,8 @@ def build(model: type[BaseModel], upstream: str | None = None) -> Manifest:
 
 
 class _WithEveryDefault(GenerateJsonSchema):
+    """Also records the defaults that pydantic leaves out of a schema, such as a factory's."""
+
     ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
 
     def handle_invalid_for_json_schema(self, schema: Any, error_info: str) -> Schema:
@@ -57,6 +59,8 @@ class _WithEveryDefault(GenerateJsonSchema):
 
 @dataclass
 class _Leaf:
+    """The bounds and allowed values that `_Walk._type` collects for one field."""
+
     bounds: dict[str, Any] = field(default_factory=dict)
     allowed: list[Any] = field(default_factory=list)
 
@@ -68,7 +72,10 @@ class _Walk:
     sections: list[SectionRow] = field(default_factory=list)
 
     def visit(self, path: str, schema: Schema, *, required: bool, above: tuple[int, ...]) -> None:
-        """`above` holds the sections being visited, at which a recursive model stops."""
+        """Add the rows for `schema` and for all that it contains.
+
+        `above` has the `id` of each enclosing model's schema, so that a recursive model ends.
+        """
         choices = list(self._choices(schema))
         models = [c for c in choices if "properties" in c and id(c) not in above]
         nulls = [choice for choice in choices if choice.get("type") == "null"]

@@ -78,11 +78,16 @@ def _row_changes(old: Row, new: Row) -> Iterator[Change]:
         yield Change(new.path, "narrowed" if new.required else "widened", detail)
     if not (old.required or new.required):
         yield from (Change(new.path, "new default", detail) for detail in differ("default"))
-    for names, keeps in (
+    for names, accepts_all in (
         (("type", "allowed_values"), _takes_values_of),
         (("bounds",), _takes_range_of),
     ):
-        kind = "narrowed" if not keeps(new, old) else "restated" if keeps(old, new) else "widened"
+        if not accepts_all(new, old):
+            kind = "narrowed"
+        elif accepts_all(old, new):
+            kind = "restated"
+        else:
+            kind = "widened"
         if details := [detail for name in names for detail in differ(name)]:
             yield Change(new.path, kind, "; ".join(details))
     for name in ("status", "former_names", "added_bounds"):
@@ -126,7 +131,9 @@ def _tightness(key: str, limit: Any) -> tuple[str, tuple[Any, ...]]:
     subject = key.replace("exclusiveM", "m")
     sign = {"min": 1, "max": -1}.get(subject.rpartition(".")[2][:3])
     is_ranked = sign and isinstance(limit, int | float)
-    return subject, (sign * limit, subject != key) if is_ranked else ()
+    is_exclusive = subject != key
+    rank = (sign * limit, is_exclusive) if is_ranked else ()
+    return subject, rank
 
 
 def _section_changes(old: Manifest, new: Manifest) -> Iterator[Change]:
@@ -135,7 +142,7 @@ def _section_changes(old: Manifest, new: Manifest) -> Iterator[Change]:
         yield Change(path, "removed", "the whole section")
     for path, section in after.items():
         if path in before:
-            yield from _one_sections_changes(before[path], section)
+            yield from _section_row_changes(before[path], section)
             yield from _new_rules(old, before[path], section)
         elif section.required and _binds_old_files(path, old, new):
             yield Change(path, "narrowed", "is a new and required section")
@@ -143,7 +150,7 @@ def _section_changes(old: Manifest, new: Manifest) -> Iterator[Change]:
             yield Change(path, "added", "a section")
 
 
-def _one_sections_changes(old: SectionRow, new: SectionRow) -> Iterator[Change]:
+def _section_row_changes(old: SectionRow, new: SectionRow) -> Iterator[Change]:
     for name, strict in (("required", True), ("nullable", False), ("accepts_unknown_keys", False)):
         if (now := getattr(new, name)) != getattr(old, name):
             kind = "narrowed" if now == strict else "widened"
@@ -165,7 +172,7 @@ def _new_rules(manifest: Manifest, old: SectionRow, new: SectionRow) -> Iterator
 
 
 def _was_refused(trigger: Trigger, old: Manifest, ruled: SectionRow) -> bool:
-    """Whether no file that `old` took has this trigger of a rule of the section `ruled`."""
+    """Whether `old` refused every file that has this trigger. Its rule belongs to `ruled`."""
     sections = {section.path: section for section in old.sections}
     parent = sections.get(trigger.path.rpartition(".")[0])
     # JSON Schema's `required` holds of null, so a null section has every key that a rule asks for.

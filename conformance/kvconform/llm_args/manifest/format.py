@@ -20,7 +20,7 @@ class _Record(BaseModel):
 
 
 class Row(_Record):
-    """A leaf."""
+    """One setting: a field that is not a section."""
 
     path: str
     type: str
@@ -56,7 +56,7 @@ class SectionRow(_Record):
     rules: dict[str, str]
     """The cross-field rules in its schema: a digest of each condition, and its message."""
     triggers: dict[str, list[Trigger]] = Field(default={}, exclude=True)
-    """Those of each rule, by its digest. They are known for a built manifest, and not saved."""
+    """Each rule's triggers, by its digest. Only `build` gives them, as they are not saved."""
 
 
 class Manifest(_Record):

@@ -1,4 +1,4 @@
-"""Judging one file: the models' problems, placed at their lines, and what YAML adds to them."""
+"""Checks one file: the problems in its settings and in its YAML, each with its line."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path

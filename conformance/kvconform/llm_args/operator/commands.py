@@ -1,4 +1,4 @@
-"""The two commands as the terminal sees them. Each gives its exit status."""
+"""What `config check` and `config migrate` print, and their exit statuses."""
 
 import difflib
 import json
@@ -48,7 +48,7 @@ def check_files(
         for verdict in verdicts:
             for finding in verdict.problems:
                 print(_problem_line(verdict.file, finding))
-            if release is None and _range_is_telling(verdict):
+            if release is None and _shows_release_range(verdict):
                 print(_printable(f"{verdict.file}: {who_takes('all its keys', verdict.spans)}"))
             print(_printable(f"{verdict.file}: {_summary(verdict)}"))
         if any(verdict.blocks for verdict in verdicts):
@@ -59,8 +59,11 @@ def check_files(
     return max((verdict.exit_status for verdict in verdicts), default=0)
 
 
-def _range_is_telling(verdict: Verdict) -> bool:
-    """The range leaves out unknown keys, so with those it tells only if it is empty."""
+def _shows_release_range(verdict: Verdict) -> bool:
+    """Whether to print which releases take the file's keys.
+
+    That range ignores unknown keys, so for an unconfirmed file it is reliable only if it is empty.
+    """
     if verdict.outcome == "unconfirmed":
         return not takers(verdict.spans)
     return verdict.outcome == "valid"

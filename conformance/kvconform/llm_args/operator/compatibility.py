@@ -55,7 +55,7 @@ class Use(NamedTuple):
 
 
 def uses(site: Site, path: tuple[str, ...] = ()) -> Iterator[Use]:
-    """A section comes before its keys, and a key before its value."""
+    """Yield the known keys and values. A section precedes its keys, and a key its value."""
     section = descend(site.mapping, path)[1]
     if not isinstance(section, Mapping):
         return
@@ -97,7 +97,10 @@ def narrow_uses(site: Site) -> Iterator[Problem]:
 
 
 def clashes(site: Site) -> Iterator[Problem]:
-    """Ranges that meet in pairs have a release in common, so pairs are enough."""
+    """An error for the first two keys that no release takes together.
+
+    Pairs are enough: if every two ranges of releases overlap, all have a release in common.
+    """
     for one, other in combinations({use.span: use for use in uses(site)}.values(), 2):
         if any(all_cover((one.span, other.span), release) is not False for release in RELEASES):
             continue
@@ -134,6 +137,7 @@ def misfits(site: Site, release: Version) -> Iterator[Problem]:
 
 
 def _fate(use: Use) -> str:
+    """A sentence that says that the key was renamed, removed or never released, if it was."""
     if use.span.first is None:
         return " It was seen only in development builds."
     rename = RENAMED.get(use.path)

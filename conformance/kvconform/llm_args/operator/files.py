@@ -61,7 +61,10 @@ def _read_bytes(path: Path) -> bytes:
 
 
 def is_unrelated(path: Path) -> bool:
-    """Whether a file of any size or encoding names no block, even misspelt. A pipe is unread."""
+    """Whether a file of any size or encoding names no block, even misspelt.
+
+    A pipe can be read only once, so it is left for the check and counts as related.
+    """
     with contextlib.suppress(OSError):
         if path.is_file():
             with path.open("rb") as stream:
@@ -115,7 +118,7 @@ def _replace(target: Path, old: bytes, new: bytes) -> None:
 
 def _copy_owner(status: os.stat_result, draft: Path) -> None:
     if hasattr(os, "chown"):
-        # Apart, because a user who may not give a file away may still set its group.
+        # Two calls, because a user who may not give a file away may still set its group.
         for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
             with contextlib.suppress(OSError):
                 os.chown(draft, owner, group)

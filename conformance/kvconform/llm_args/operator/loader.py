@@ -28,7 +28,10 @@ class _PlacingLoader(yaml.SafeLoader):
 
 
 def loader_refusals(file: TextFile, sites: list[Site]) -> Iterator[Finding]:
-    """For each text that itself has a block, which leaves out a manifest around such a text."""
+    """Yield PyYAML's errors for each text that has a block of its own.
+
+    A file that has blocks only inside strings, such as a ConfigMap, is not loaded itself.
+    """
     for source in dict.fromkeys(site.source for site in sites):
         if not isinstance(source, StringSource) and not file.encoding.startswith("utf-8"):
             message = f"The server cannot read {file.encoding.upper()}. Save the file as UTF-8."

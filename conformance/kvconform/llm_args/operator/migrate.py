@@ -66,7 +66,8 @@ def migrate(text: str, release: Version | None = None) -> Migration:
             moves.append(Move(index, rename, site.line(rename.old), dotted(site.path + rename.old)))
     if _has_error(findings):
         return Migration(text, has_block, [], findings)
-    if moves and (found := _DISPUTED_LINE_END.search(text)):
+    found = _DISPUTED_LINE_END.search(text)
+    if moves and found:
         raise FileError(
             f"YAML loaders disagree on the line separator U+{ord(found[0]):04X}. "
             "Remove or escape it, and run again.",

@@ -110,7 +110,7 @@ def _holds_block(node: Node) -> bool:
 
 
 def _mappings_of_blocks(survey: Survey) -> Iterator[Mapping]:
-    """What blocks are made of. An anchor's own key may have any name."""
+    """Yield each block and the mappings that it merges in, whose own keys may have any name."""
     for site in survey.sites:
         for name in site.mapping.entries.keys() & BLOCKS:
             block = resolve(site.mapping.entries[name].value)

@@ -14,7 +14,10 @@ _DATA = yaml.safe_load(Path(__file__).with_suffix(".yaml").read_text(encoding="u
 
 @dataclass(frozen=True)
 class Span:
-    """Seen in `first` and `last`, and seen to be absent from `before` and `after`."""
+    """The releases that take a key.
+
+    The key was seen in `first` and `last`, and seen to be absent from `before` and `after`.
+    """
 
     before: Version | None = None
     first: Version | None = None
@@ -22,7 +25,7 @@ class Span:
     after: Version | None = None
 
     def covers(self, release: Version) -> bool | None:
-        """None where that is not known."""
+        """Whether `release` takes the key, or None if that is not known."""
         if (self.before and release <= self.before) or self.ended_by(release):
             return False
         if self.first and self.first <= release <= (self.last or release):
@@ -54,9 +57,10 @@ RELEASES = sorted(
     _FINALS + [each for last in _DATA["last_candidates"] for each in _candidates_to(Version(last))]
 )
 READ = sorted(Version(name) for name in _DATA["sources"])
+"""The releases whose documentation was read."""
 NEWEST_FINAL = max(_FINALS)
 SPANS = _read_spans()
-"""By dotted path from the top level, or by `path=value`."""
+"""The span of each key by its dotted path from the top level, and of a value by `path=value`."""
 COMPLETE = {section: set(map(Version, names)) for section, names in _DATA["complete"].items()}
 """For each section, the releases whose keys were all read."""
 DEPRECATED_SINCE = {key: Version(name) for key, name in _DATA["deprecated"].items()}
@@ -80,10 +84,13 @@ def parse_release(text: str) -> Version:
 
 def all_cover(spans: Collection[Span], release: Version) -> bool | None:
     answers = {span.covers(release) for span in spans}
-    return False if False in answers else None if None in answers else True
+    if False in answers:
+        return False
+    return None if None in answers else True
 
 
 def takers(spans: Collection[Span]) -> list[Version]:
+    """The releases that are known to take the keys of all `spans`."""
     return [release for release in RELEASES if all_cover(spans, release)]
 
 

@@ -10,7 +10,10 @@ from kvref.config.renames import BRANCH_ALIAS, RENAMES, Rename
 
 
 def renames_for(release: Version) -> Iterator[Rename]:
-    """Forwards where the release has the new key, and back where it has only the old one."""
+    """Yield the renames and removals to make for `release`.
+
+    A rename is reversed if the release has only the old key.
+    """
     for rename in RENAMES:
         takes_old = _takes(release, rename.old)
         if rename.new is None:
@@ -26,7 +29,11 @@ def renames_for(release: Version) -> Iterator[Rename]:
 
 
 def renames_beside(kept: Collection[Span]) -> Iterator[Rename]:
-    """With no release named: no removal, and no new key that no release takes with `kept`."""
+    """Yield the renames to make when no release is named. No key is removed.
+
+    `kept` has the spans of the old keys that stay. A rename is left out if no release takes its new
+    key together with them.
+    """
     for rename in RENAMES:
         if rename.new is None:
             continue

@@ -45,7 +45,7 @@ def is_true(scalar: Scalar) -> bool:
 
 
 def surprise_in(scalar: Scalar) -> str | None:
-    """Says so if a readable number is not the one that it looks like."""
+    """A warning if YAML 1.1 reads this number in base 8 or 60, and otherwise None."""
     if _kind(scalar) not in ("int", "float"):
         return None
     if ":" in scalar.text:
@@ -69,5 +69,6 @@ def _kind(scalar: Scalar) -> str:
     if scalar.style:
         return "str"
     tag = _LOADER.resolve(yaml.ScalarNode, scalar.text, (True, False))
+    kind = str(tag).removeprefix(_STANDARD_TAG)
     # `<<` and `=` have tags of their own, which mean something only as keys.
-    return kind if (kind := str(tag).removeprefix(_STANDARD_TAG)) in _KINDS else "str"
+    return kind if kind in _KINDS else "str"

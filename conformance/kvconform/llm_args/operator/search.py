@@ -1,4 +1,4 @@
-"""Finding every place in a file that holds keys of our surface."""
+"""Finding every place in a file that holds KV-cache settings."""
 
 import re
 from dataclasses import dataclass
@@ -61,7 +61,7 @@ def first_setting(text: str) -> int | None:
 
 
 def judged_keys(mapping: Mapping) -> list[str]:
-    """Names such as max_batch_size are ours only beside a block: other tools use them too."""
+    """A key such as max_batch_size is judged only beside a block, as other tools use it too."""
     if mapping.entries.keys().isdisjoint(BLOCKS):
         return []
     return [name for name in mapping.entries if name in ServerArgs.model_fields]
@@ -89,7 +89,7 @@ class Survey:
         return list(self._faults.values())
 
     def _note(self, fault: Finding) -> None:
-        # Aliases lead to one fault by several paths. Keep the first, or the first that is ours.
+        # Aliases lead to one fault by several paths. Keep the first, or the first error.
         known = self._faults.setdefault((fault.line, fault.message), fault)
         if known.severity == "warning" and fault.severity == "error":
             self._faults[fault.line, fault.message] = fault
@@ -100,27 +100,30 @@ class Survey:
         for index, root in enumerate(roots):
             # Text such as a command line parses as itself, and would be searched without end.
             if not isinstance(root, Scalar):
-                self._search(source, root, (*path, index) if len(roots) > 1 else path, ours=False)
+                root_path = (*path, index) if len(roots) > 1 else path
+                self._search(source, root, root_path, in_block=False)
         return roots
 
-    def _search(self, source: Source, node: Node, path: KeyPath, *, ours: bool) -> None:
+    def _search(self, source: Source, node: Node, path: KeyPath, *, in_block: bool) -> None:
         node = resolve(node)
         if isinstance(node, Mapping):
-            self._search_mapping(source, node, path, ours=ours)
+            self._search_mapping(source, node, path, in_block=in_block)
         elif isinstance(node, Sequence):
             for index, item in enumerate(node.items):
-                self._search(source, item, (*path, index), ours=ours)
-        elif isinstance(node, Scalar) and not ours and first_setting(node.text) is not None:
+                self._search(source, item, (*path, index), in_block=in_block)
+        elif isinstance(node, Scalar) and not in_block and first_setting(node.text) is not None:
             self._search_string(source, node, path)
 
-    def _search_mapping(self, source: Source, node: Mapping, path: KeyPath, *, ours: bool) -> None:
+    def _search_mapping(
+        self, source: Source, node: Mapping, path: KeyPath, *, in_block: bool
+    ) -> None:
         judged = judged_keys(node)
         for first, second in node.duplicates():
             hidden = resolve(first.value)
             hides_block = _MENTION.search(source.text, hidden.start, hidden.end)
             self._note(
                 Finding(
-                    "error" if ours or first.name in judged or hides_block else "warning",
+                    "error" if in_block or first.name in judged or hides_block else "warning",
                     source.file_line(second.key.start),
                     dotted((*path, second.name)),
                     f"Duplicate key {excerpt(first.name)!r}: it silently replaces the one on "
@@ -128,13 +131,13 @@ class Survey:
                 )
             )
         site = Site(source, path, node, node in self._roots)
-        if not ours:
+        if not in_block:
             self.mappings.append(site)
         blocks = [name for name in BLOCKS if name in node.entries]
         for name, entry in node.entries.items():
-            if not ours and blocks and name == blocks[0]:
+            if not in_block and blocks and name == blocks[0]:
                 self.sites.append(site)
-            self._search(source, entry.value, (*path, name), ours=ours or name in BLOCKS)
+            self._search(source, entry.value, (*path, name), in_block=in_block or name in BLOCKS)
 
     def _search_string(self, source: Source, scalar: Scalar, path: KeyPath) -> None:
         sites_before = len(self.sites)

@@ -18,7 +18,10 @@ def too_deep(line: int) -> NoVerdictError:
 
 
 def refuse_oversized(source: Source, count: int) -> None:
-    """`count` values came before this text. Passing proves nothing: the parser still counts."""
+    """Raise if the text is over a limit. `count` values of the file came before it.
+
+    A text that passes may still be over one, so the parser counts too.
+    """
     if not yaml.__with_libyaml__:
         return
     sizes: dict[str | None, int] = {}
@@ -41,7 +44,7 @@ def refuse_oversized(source: Source, count: int) -> None:
 
 
 def _events(source: Source) -> Iterator[yaml.Event]:
-    """As far as the text is valid. The parser has the better words for why it is not."""
+    """Yield libyaml's events up to the first syntax error, which the parser explains better."""
     try:
         yield from yaml.parse(source.text, Loader=yaml.CSafeLoader)
     except yaml.MarkedYAMLError as error:

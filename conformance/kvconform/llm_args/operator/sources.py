@@ -131,7 +131,10 @@ def _unescape(spelt: str) -> str:
 
 
 def _align(kept: str, blanks: list[_Spelling], following: int) -> list[int]:
-    """Pairs from the right, because what a scalar drops is the left part of its indentation."""
+    """The offset in the parent of each blank in `kept`. `following` is that of the next character.
+
+    They are paired from the right, because a scalar drops the left part of its indentation.
+    """
     offsets = []
     for character in reversed(kept):
         while blanks:

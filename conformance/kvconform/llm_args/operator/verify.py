@@ -33,7 +33,8 @@ class _Comparison:
             self._collect(mapping.entries[BLOCK].value)
 
     def _collect(self, node: Node) -> None:
-        if isinstance(node := resolve(node), Mapping):
+        node = resolve(node)
+        if isinstance(node, Mapping):
             for mapping in node.lineage():
                 self.templates.add(mapping)
                 for entry in mapping.written:
@@ -68,7 +69,9 @@ class _Comparison:
 
     def _same_site(self, old: Mapping, new: Mapping) -> bool:
         source, destination = self.changes.get(old, ((BLOCK,), (BLOCK,)))
-        touched = {BLOCK, source[0], *(destination or ())[:1]}
+        touched = {BLOCK, source[0]}
+        if destination:
+            touched.add(destination[0])
         expected, found = (
             {name: _plain(entry.value) for name, entry in side.entries.items() if name in touched}
             for side in (old, new)

@@ -41,9 +41,10 @@ def full_cache(
     requests: int,
     copies: bool = True,
 ) -> Timed:
-    """Distinct prompts of `fill_tokens` take its `pool` tokens, so that every allocation evicts.
+    """Create a cache of `pool` tokens and fill it, so that every allocation evicts.
 
-    Without `copies` it is asked to reuse only whole blocks, so that no step needs a copy.
+    It is filled with distinct prompts of `fill_tokens`. Without `copies` it is asked to reuse only
+    whole blocks, so that no step needs a copy.
     """
     config = {"tokens_per_block": block, "max_tokens": pool}
     if not copies and Capability.ENABLE_PARTIAL_REUSE in subject.declaration.capabilities:

@@ -28,7 +28,7 @@ class _Mallinfo2(ctypes.Structure):
 def bytes_per_block(
     impl: str, block_sizes: Sequence[int], pool: int, fill_tokens: int
 ) -> dict[int, int]:
-    """By block size. Empty unless the C library is glibc 2.33 or later."""
+    """The host bytes of a cached block, by block size. Empty without glibc 2.33 or later."""
     if not hasattr(ctypes.CDLL(None), "mallinfo2"):
         return {}
     child = subprocess.run(
@@ -57,7 +57,8 @@ def _measure(impl: str, pool: int, fill_tokens: int, block: int) -> int:
     filled = partial(
         full_cache, subject, block, fill_tokens=fill_tokens, longest=fill_tokens + 1, requests=1
     )
-    filled(max(_WARM_UP_TOKENS, 2 * fill_tokens))  # What is made once is no block's.
+    # A first cache takes the allocations that happen only once, such as those of imports.
+    filled(max(_WARM_UP_TOKENS, 2 * fill_tokens))
     before = _in_use()
     cache = filled(pool)
     on_device: int = getattr(cache, "device_bytes_per_token", 0)

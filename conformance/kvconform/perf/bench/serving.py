@@ -16,7 +16,7 @@ class Request(NamedTuple):
 
 class Call(NamedTuple):
     method: str
-    """Of a `TimedWithSlots`."""
+    """The name of a method of `TimedWithSlots`."""
     arguments: tuple[Any, ...]
 
 

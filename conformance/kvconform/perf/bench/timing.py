@@ -23,11 +23,11 @@ T = TypeVar("T")
 _PROMPTS_PER_TURN = 5
 _CALLS_PER_TURN = 200
 _WITH_SLOTS = "_with_slots"
-"""Ends the name of an operation, and that of its method."""
+"""The suffix of the operations and methods that also work out slots and block tables."""
 
 
 class Series(NamedTuple):
-    """What a list of samples is of."""
+    """What one list of samples measures."""
 
     impl: str
     operation: str
@@ -51,9 +51,9 @@ class Stopwatch:
         self.floor: dict[int, list[float]] = defaultdict(list)
         """By the length of a prompt, the time that it takes just to make an array of it."""
         self.direct = {name for name, s in subjects.items() if isinstance(s.implementation, Timing)}
-        """Those whose time is their backend's alone, without an adapter's."""
+        """The implementations that are timed without their adapter."""
         self.hits: dict[Series, int] = {}
-        """The shortest hit seen, or all of a trace's. A cache that misses does other work."""
+        """The shortest hit, or for a trace the sum of all hits. A miss is other work than a hit."""
 
     @property
     def total_rounds(self) -> int:
@@ -83,7 +83,11 @@ class Stopwatch:
                 yield
 
     def _full_caches(self, block: int, *, with_slots: bool) -> dict[str, Timed]:
-        """A row with slots includes the step's copies, and there are no tensors to copy."""
+        """A full cache for each implementation that can be timed in this way.
+
+        With slots, partial reuse is off: its copies would belong to the time, but a cache without
+        tensors cannot make them.
+        """
         plan = self._plan
         caches = {
             name: full_cache(
@@ -119,8 +123,8 @@ class Stopwatch:
         return list(serving.continuous_batching(requests, batch, self._random))
 
     def _serve_trace(self, caches: Mapping[str, Timed], block: int) -> None:
-        """The last token that a request samples is never computed."""
         trace = self._plan.trace
+        # The last token that a request samples is never computed.
         requests = (
             serving.Request(turn.prompt.tokens(), max(0, turn.output - 1)) for turn in trace
         )
@@ -137,7 +141,7 @@ class Stopwatch:
             self._share_out(series, samples=len(self.samples[series]), requests=len(trace))
 
     def _share_out(self, series: Series, samples: int, requests: int) -> None:
-        """Replace the last samples by one: their sum, for each of the requests that they cover."""
+        """Replace the last `samples` samples by one: their sum divided by `requests`."""
         for times in self.samples, self.without_stand_in:
             if series in times:
                 times[series][-samples:] = [sum(times[series][-samples:]) / requests]

@@ -16,7 +16,7 @@ _PIECE_BYTES = 8
 
 
 def pieces_of(tokens: Sequence[int], lengths: Sequence[int]) -> Pieces:
-    """Leaves out those of length 0."""
+    """Pieces of length 0 are left out."""
     pieces = np.empty((len(tokens), 2), np.int32)
     pieces[:, 0] = tokens
     pieces[:, 1] = lengths
@@ -32,12 +32,12 @@ class Prompt:
         self.parent = parent
         self._packed = packed
         self._children: dict[bytes, Prompt] = {}
-        """By their first piece."""
+        """Each child, by its first piece."""
         self.length: int = int(_unpack(packed)[:, 1].sum()) + (parent.length if parent else 0)
         """In tokens."""
 
     def followed_by(self, pieces: Pieces) -> "Prompt":
-        """Equal prompts are the same node."""
+        """The node for this prompt and then `pieces`. Equal prompts are the same node."""
         packed = pieces.tobytes()
         node, offset = self, 0
         while offset < len(packed):

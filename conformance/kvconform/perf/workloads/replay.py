@@ -29,7 +29,7 @@ class Totals:
     input_tokens: int = 0
     reused_tokens: int = 0
     refused_requests: int = 0
-    """Those for which the manager found no room. They count as reusing nothing."""
+    """Requests for which the manager found no room. They count as reusing nothing."""
 
     @property
     def hit_rate(self) -> float:
@@ -65,7 +65,7 @@ class Replay:
         return self.totals
 
     def serve(self, turn: Turn) -> int:
-        """Returns how many tokens it reused."""
+        """Returns how many tokens the request reused."""
         self.totals.requests += 1
         name = f"request-{self.totals.requests}"
         seconds = int(turn.time) - self._driver.connector.now

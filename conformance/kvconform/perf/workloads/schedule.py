@@ -32,7 +32,7 @@ class _Next(NamedTuple):
 
     arrival: float
     position: int
-    """Of that request in the trace. It decides between equal arrivals."""
+    """That request's position in the trace. It decides between equal arrivals."""
     shift: float
     """How much later than its recorded times the session runs."""
     later: deque[int]
@@ -51,7 +51,10 @@ def in_arrival_order(
 
 
 def on_one_clock(turns: Iterable[Turn], seconds_per_unit: float) -> Iterator[Turn]:
-    """Where times go back, as they do at a session that has its own, no time passes."""
+    """Give each turn its seconds since the first.
+
+    Where times go back, as they do when a session counts from its own start, no time passes.
+    """
     seconds, previous = 0.0, inf
     for turn in turns:
         seconds += max(0, turn.time - previous) * seconds_per_unit

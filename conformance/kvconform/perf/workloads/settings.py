@@ -70,26 +70,27 @@ class Settings:
     def is_unbounded(self) -> bool:
         return not self._llm_args()["kv_cache_config"].get("max_tokens")
 
-    def config(self, subject: Subject, trace: Survey, room: int = 0) -> Config:
-        """Raises `NoVerdict` if it is invalid, or needs what the subject has not declared.
+    def config(self, subject: Subject, survey: Survey, room: int = 0) -> Config:
+        """The manager's configuration for this trace.
 
         If the settings are unbounded, each kind of layer gets space for `room` computed tokens.
+        Raises `NoVerdict` if they are invalid, or need what the subject has not declared.
         """
         llm_args = self._llm_args()
         cache = llm_args["kv_cache_config"]
         block = cache.setdefault("tokens_per_block", self.tokens_per_block)
-        room += EXTRA_BLOCKS * block * trace.requests
+        room += EXTRA_BLOCKS * block * survey.requests
         # Divided by a tiny share, a float would overflow before the limit on the pools is checked.
         smallest_share = Fraction(min(cache.get("pool_ratio") or [1]) * len(self.layers))
         cache["max_tokens"] = cache.get("max_tokens") or ceil(room / min(1, smallest_share))
         if cache.get("max_gpu_total_bytes") or self.capacity not in (None, cache["max_tokens"]):
             raise NoVerdict("give the size of the pool with --capacity alone.")
-        defaults = {"max_seq_len": trace.longest + 1, "max_batch_size": 1, "max_num_tokens": 8192}
+        defaults = {"max_seq_len": survey.longest + 1, "max_batch_size": 1, "max_num_tokens": 8192}
         llm_args |= {key: llm_args.get(key) or value for key, value in defaults.items()}
         config = Config(llm_args, self.layers)
         needs = config.needs() | ({Capability.RETENTION_RANGES} if self.retention else set())
         _require(needs, subject)
-        _check(config, subject, trace)
+        _check(config, subject, survey)
         return config
 
     def _llm_args(self) -> dict[str, Any]:
@@ -97,7 +98,7 @@ class Settings:
         if self.capacity:
             cache["max_tokens"] = self.capacity
         if any(layer.kind == "recurrent" for layer in self.layers):
-            # In these traces a next turn often leaves a prompt just before its end.
+            # In real traces, a turn often differs from the last prompt just before that one ends.
             cache["mamba_state_config"] = {"additional_snapshot_offsets_from_end": [0, 512]}
         llm_args: dict[str, Any] = {"kv_cache_config": cache}
         try:
@@ -117,7 +118,7 @@ def _require(needs: set[Capability], subject: Subject) -> None:
         raise NoVerdict(f"these settings need {', '.join(lacking)}, which {declared.name} lacks.")
 
 
-def _check(config: Config, subject: Subject, trace: Survey) -> None:
+def _check(config: Config, subject: Subject, survey: Survey) -> None:
     declared = subject.declaration
     if declared.block_sizes and config.block not in declared.block_sizes:
         sizes = sorted(declared.block_sizes)
@@ -132,5 +133,5 @@ def _check(config: Config, subject: Subject, trace: Survey) -> None:
         )
     if len(config.setting("pool_ratio") or config.layers) != len(config.layers):
         raise NoVerdict(f"pool_ratio needs {len(config.layers)} entries, one for each of --layers.")
-    if config.llm_args["max_seq_len"] < trace.longest:
-        raise NoVerdict(f"the trace needs a max_seq_len of {trace.longest} or more.")
+    if config.llm_args["max_seq_len"] < survey.longest:
+        raise NoVerdict(f"the trace needs a max_seq_len of {survey.longest} or more.")

@@ -22,7 +22,7 @@ class Survey(NamedTuple):
     """Whether any request is a second turn."""
 
 
-def survey(turns: Sequence[Turn], *, decode: bool) -> Survey:
+def survey_of(turns: Sequence[Turn], *, decode: bool) -> Survey:
     cache = _UnboundedCache()
     ceiling = 0
     for turn in turns:
@@ -46,12 +46,16 @@ def survey(turns: Sequence[Turn], *, decode: bool) -> Survey:
 
 
 class _UnboundedCache:
-    """Two prompts go on together only after equal amounts of the same piece."""
+    """The hits of a cache that keeps every token.
+
+    If two prompts have pieces of the same token but of different lengths, their common prefix ends
+    with the shorter piece.
+    """
 
     def __init__(self) -> None:
         self._prompts: set[Prompt] = set()
         self._longest_piece: dict[tuple[Prompt, int], int] = {}
-        """By the prompt that it follows, and by its token."""
+        """The length of the longest piece so far, by the prompt that it follows and its token."""
 
     def add(self, prompt: Prompt) -> int:
         """Returns how many of its leading tokens were there before."""

@@ -33,7 +33,7 @@ class Grid(NamedTuple):
     turns: Sequence[int]
 
     def points(
-        self, subjects: Mapping[str, Subject], settings: Settings, trace: Survey
+        self, subjects: Mapping[str, Subject], settings: Settings, survey: Survey
     ) -> Iterator[Point]:
         if any("policy" in text or "max_num_turns" in text for text in settings.assignments):
             raise NoVerdict("a sweep takes these as --policy and --max-num-turns, not from --set.")
@@ -44,7 +44,7 @@ class Grid(NamedTuple):
                 assignments = [*settings.assignments, *pairs]
                 for capacity in sorted(set(self.capacities)):
                     sized = replace(settings, capacity=capacity, assignments=assignments)
-                    config = sized.config(subject, trace)
+                    config = sized.config(subject, survey)
                     yield Point(impl, subject, policy, turns, capacity, config, sized.retention)
 
     def _choices(self, subject: Subject) -> Iterator[tuple[str | None, int | None]]:
@@ -67,15 +67,15 @@ def parse_policies(names: Sequence[str]) -> Sequence[str]:
     return names or POLICIES
 
 
-def capacities_for(trace: Survey) -> list[int]:
+def capacities_for(survey: Survey) -> list[int]:
     """Powers of two, up to the first that holds every distinct token of the trace."""
-    top = (trace.distinct_tokens - 1).bit_length()
-    least = min(top, (trace.longest - 1).bit_length())
+    top = (survey.distinct_tokens - 1).bit_length()
+    least = min(top, (survey.longest - 1).bit_length())
     return [2**power for power in range(max(least, top - 4), top + 1)]
 
 
 def run_sweep(
-    points: Iterable[Point], passes: Passes, known: Survey, *, decode: bool
+    points: Iterable[Point], passes: Passes, survey: Survey, *, decode: bool
 ) -> dict[str, Any]:
     rows = []
     for impl, subject, policy, turns, capacity, config, retention in points:
@@ -84,7 +84,7 @@ def run_sweep(
         rows.append(where | asdict(totals) | {"hit_rate": totals.hit_rate})
     return {
         "version": 1,
-        "input_tokens": known.input_tokens,
-        "ceiling_tokens": known.ceiling,
+        "input_tokens": survey.input_tokens,
+        "ceiling_tokens": survey.ceiling,
         "results": rows,
     }

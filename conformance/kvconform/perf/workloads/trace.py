@@ -33,7 +33,7 @@ def read_trace(files: Iterable[Path], options: Options) -> Trace:
         raise NoVerdict("the trace has no requests")
     format_ = format_of(first)
     reader = format_.reader(options)
-    _warn_of_idle_options(reader, first, format_)
+    _warn_of_unused_options(reader, first, format_)
     for row in chain([first], rows):
         other = format_of(row)
         if other is not format_:
@@ -70,7 +70,7 @@ def _check(options: Options) -> None:
         raise NoVerdict("--subagent-ids takes own or parent.")
 
 
-def _warn_of_idle_options(reader: Reader, row: Row, format_: Format) -> None:
+def _warn_of_unused_options(reader: Reader, row: Row, format_: Format) -> None:
     for name, value in reader.options._asdict().items():
         if value is not None and name not in format_.options:
             flag = name.replace("_", "-")

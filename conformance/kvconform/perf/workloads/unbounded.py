@@ -15,26 +15,29 @@ def replay_unbounded(
     subject: Subject,
     settings: Settings,
     passes: Passes,
-    trace: Survey,
+    survey: Survey,
     *,
     check: bool,
     decode: bool,
 ) -> Totals:
-    """The pool first has room for the distinct tokens. A manager that keeps several copies of what
-    it computes again may fill that, and then the replay starts over on a pool twice as large."""
-    room = trace.distinct_tokens + trace.longest
-    every_token = trace.input_tokens + trace.output_tokens
+    """Replay the trace without evicting anything.
+
+    The pool first has room for the distinct tokens. A manager that caches several copies of some
+    tokens may fill that, and then the replay starts over on a pool twice as large.
+    """
+    room = survey.distinct_tokens + survey.longest
+    every_token = survey.input_tokens + survey.output_tokens
     while room < every_token:
-        config = settings.config(subject, trace, room)
+        config = settings.config(subject, survey, room)
         replay = Replay(subject, config, check=check, decode=decode)
-        has_ended = _serve_while_there_is_room(replay, passes(), config.block)
+        served_all = _serve_while_there_is_room(replay, passes(), config.block)
         replay.close()
-        if has_ended:
+        if served_all:
             return replay.totals
         del replay
         gc.collect()  # Or both pools would be in memory at once.
         room *= 2
-    config = settings.config(subject, trace, every_token)
+    config = settings.config(subject, survey, every_token)
     return Replay(subject, config, check=check, decode=decode).run(passes())
 
 

@@ -44,7 +44,7 @@ def plot(results: Results, path: Path) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    # Labels are users' text, and the same results give the same file.
+    # Labels are users' text and not math, and the same results must give the same SVG.
     with rc_context({"text.parse_math": False, "svg.hashsalt": "", "svg.fonttype": "none"}):
         figure = Figure(figsize=(10, 6), layout="constrained")
         axes = figure.subplots()
@@ -79,14 +79,15 @@ def _capacities(results: Results) -> list[int]:
 def _curves(results: Results) -> Curves:
     curves: Curves = {}
     for row in results["results"]:
-        turns = row["max_num_turns"] and f"max_num_turns={row['max_num_turns']}"
+        turns = f"max_num_turns={row['max_num_turns']}" if row["max_num_turns"] else None
         label = " ".join(filter(None, (row["impl"], row["policy"], turns)))
         curves.setdefault(label, {})[row["capacity"]] = row
     return curves
 
 
 def _cell(row: Mapping[str, Any]) -> str:
-    return f"{row['hit_rate']:.1%}" + "*" * bool(row["refused_requests"])
+    mark = "*" if row["refused_requests"] else ""
+    return f"{row['hit_rate']:.1%}{mark}"
 
 
 def _bar(rate: float, ceiling: float) -> Bar:

@@ -19,7 +19,7 @@ class Format(NamedTuple):
     options: tuple[str, ...]
     """The fields of `Options` that mean something to it."""
     seconds_per_unit: float = 1
-    """Of its times."""
+    """The unit of its times, in seconds."""
 
 
 _MILLISECOND = 0.001

@@ -51,8 +51,11 @@ class Agentic(Reader):
             self.turns.append(turn)
 
     def _prompts(self, row: Row, session: _Session, requests: Sequence[Entry]) -> list[Prompt]:
-        """A partial last block without an id is taken to be the beginning of the block that the
-        next request to go further has there."""
+        """The prompt of each request.
+
+        A partly filled last block may have no id. Its tokens are then taken from the next request
+        that has a block after the same id.
+        """
         block = self.choose(row, "block_size", session.block_size, self.options.hash_block) or 64
         vocabulary = self.vocabulary if session.hash_id_scope == "global" else self.new_vocabulary()
         successors = self.new_vocabulary()
@@ -71,7 +74,7 @@ class Agentic(Reader):
         return prompts[::-1]
 
     def _length(self, row: Row, session: _Session, request: Entry, block: int) -> int:
-        """A session that gives its block size may have any number of ids, as in AIPerf."""
+        """The prompt's length. As in AIPerf, its ids need not fit it if the block size is given."""
         length, ids = request.length, len(request.hash_ids)
         if length is None:
             raise row.error(f"a request of session {session.id} has no `in`")

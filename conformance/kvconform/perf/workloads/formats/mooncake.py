@@ -33,9 +33,9 @@ class _Session:
     mode: str
     last: Turn | None = None
     timestamp: float = -inf
-    """The last that one of its rows had."""
+    """The timestamp of its last row that had one."""
     first_tokens: set[int] = field(default_factory=set)
-    """Those with which its rows have begun."""
+    """The first token of each of its rows."""
 
 
 class Mooncake(RequestReader):

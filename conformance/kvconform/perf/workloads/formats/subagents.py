@@ -31,7 +31,7 @@ class Entry(Fields):
     requests: list["Entry"] | None = None
 
 
-class Timed(NamedTuple):
+class TimedRequest(NamedTuple):
     request: Entry
     conversation: str
     seconds: float
@@ -40,8 +40,8 @@ class Timed(NamedTuple):
 
 def timed_requests(
     row: Row, entries: Sequence[Entry], session: str, stated: str | None
-) -> list[Timed]:
-    """In the order of their arrival. `stated` is the value of `--subagent-times`."""
+) -> list[TimedRequest]:
+    """A session's requests in order of arrival. `stated` is the value of `--subagent-times`."""
     is_relative = _has_relative_times(row, entries, stated)
     timed = _flatten(entries, session, start=0, is_relative=is_relative)
     return sorted(timed, key=lambda request: request.seconds)
@@ -57,14 +57,14 @@ def _has_relative_times(row: Row, entries: Sequence[Entry], stated: str | None) 
     """kv-cache-tester's files have relative times, and later captures absolute ones."""
     # For a sub-agent that begins at 0, the two readings agree.
     subagents = [entry for entry in walk(entries) if entry.t and _inner_times(entry)]
-    signs = {_sign_of_times(subagent) for subagent in subagents}
-    if "relative" in signs:
+    implied = {_implied_basis(subagent) for subagent in subagents}
+    if "relative" in implied:
         if stated == "absolute":
             raise row.error("a sub-agent's request precedes it, so its times are not absolute")
         return True
     if stated:
         return stated == "relative"
-    if signs == {None}:
+    if implied == {None}:
         raise row.error(
             "its sub-agents' times may count from the session's start, or from each sub-agent's "
             "own. Pass --subagent-times=absolute or --subagent-times=relative."
@@ -72,8 +72,8 @@ def _has_relative_times(row: Row, entries: Sequence[Entry], stated: str | None) 
     return False
 
 
-def _sign_of_times(subagent: Entry) -> SubagentTimes | None:
-    """The reading that this sub-agent's times point to, if any."""
+def _implied_basis(subagent: Entry) -> SubagentTimes | None:
+    """Whether this sub-agent's times look absolute or relative, or None if they may be either."""
     start, times = subagent.t or 0, _inner_times(subagent)
     if min(times) < start - _ROUNDING_SECONDS:
         return "relative"
@@ -90,13 +90,13 @@ def _inner_times(entry: Entry) -> list[float]:
 
 def _flatten(
     entries: Sequence[Entry], conversation: str, *, start: float, is_relative: bool
-) -> Iterator[Timed]:
+) -> Iterator[TimedRequest]:
     seconds = start
     for index, entry in enumerate(entries):
         if entry.t is not None:
             seconds = start + entry.t if is_relative else entry.t
         if entry.requests is None:
-            yield Timed(entry, conversation, seconds)
+            yield TimedRequest(entry, conversation, seconds)
         else:
             name = f"{conversation}/{index}"
             yield from _flatten(entry.requests, name, start=seconds, is_relative=is_relative)
