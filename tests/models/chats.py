@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 from runner import Reply
-from subjects import Subject
+from subjects import DEVICE, Subject
 
 from kvref import KVCacheManager, Stats, Step
 from kvref.connectors.folder import folder_config
@@ -73,7 +73,7 @@ class Chats:
             },
         }
         llm_args = {"kv_cache_config": cache, "kv_connector_config": folder_config(self.folder)}
-        self.manager = RecordingManager(llm_args, layers, device="cpu", model=self.subject.name)
+        self.manager = RecordingManager(llm_args, layers, device=DEVICE, model=self.subject.name)
         for index in range(len(layers)):
             # Reading a slot that nothing has written must show in the logits.
             self.manager.storage.kv(index).fill_(torch.nan)

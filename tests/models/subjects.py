@@ -15,6 +15,8 @@ from transformers import (
     Qwen3_5TextConfig,
 )
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+"""Where the served model and its pages are. The stock model stays on the CPU."""
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY = {
     "vocab_size": 256,
@@ -78,7 +80,7 @@ class Subject:
         """The largest difference from one stock pass with no cache. NaN counts as infinite."""
         tokens = torch.tensor([[*reply.prompt, *reply.tokens[:-1]]])
         expected = self.stock(tokens, use_cache=False).logits[0, reply.reused :]
-        found = torch.stack(reply.logits)
+        found = torch.stack(reply.logits).cpu()
         assert found.shape == expected.shape
         return (found - expected).abs().nan_to_num(nan=torch.inf).max().item()
 
@@ -92,4 +94,5 @@ def load(name: str) -> Subject:
     else:
         seeded = torch.Generator().manual_seed(0)
         text = torch.randint(TINY["vocab_size"], (2000,), generator=seeded).tolist()
-    return Subject(name, Runner(BUILDERS[name]()), BUILDERS[name]().eval(), text)
+    served, stock = BUILDERS[name]().to(DEVICE), BUILDERS[name]().eval()
+    return Subject(name, Runner(served), stock, text)

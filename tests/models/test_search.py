@@ -4,7 +4,7 @@ import pytest
 import torch
 from chats import TOLERANCE
 from search import beam_search, speculate
-from subjects import BUILDERS, load
+from subjects import BUILDERS, DEVICE, load
 
 from kvref import KVCacheManager
 
@@ -13,7 +13,7 @@ ATTENTION_ONLY = ["smollm", "sliding_window"]
 
 def manager_for(subject):
     cache = {"dtype": "float32", "tokens_per_block": 4, "max_tokens": 128}
-    manager = KVCacheManager({"kv_cache_config": cache}, subject.runner.layers, device="cpu")
+    manager = KVCacheManager({"kv_cache_config": cache}, subject.runner.layers, device=DEVICE)
     for index in range(len(subject.runner.layers)):
         manager.storage.kv(index).fill_(torch.nan)
     return manager
