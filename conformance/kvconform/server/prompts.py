@@ -39,6 +39,16 @@ def cut(prompt: Prompt, length: int) -> Prompt:
     return tuple(pieces)
 
 
+def fork(prompt: Prompt, at: int, name: str, tail: int = 1) -> Prompt:
+    """The first `at` tokens of a prompt, then `tail` words of the named text, then a question."""
+    return cut(prompt, at) + text(name, tail) + QUESTION
+
+
+def answered(prompt: Prompt) -> Prompt:
+    """The prompt, followed by a reply of the default length."""
+    return prompt + reply(sweep_length(prompt))
+
+
 def sweep_length(prompt: Prompt) -> int:
     """How many tokens of reply it takes to read every position in reach of the prompt's mode."""
     for index, piece in reversed(list(enumerate(prompt))):
