@@ -1,4 +1,4 @@
-"""The address that `--impl` gives, the key, and the options that go with them."""
+"""A server's address, its API key, and the keys of `--impl-option` that apply to a server."""
 
 import os
 import re
@@ -28,9 +28,9 @@ class Options(BaseModel):
     pool: int | None = Field(default=None, ge=SHORTEST_CONTEXT, le=2**20)
     """How many tokens the server's cache holds. Loads are sized to overflow it."""
     cached_tokens: Literal["judge", "ignore"] = "judge"
-    """A decode server may count as cached what a prefill server has sent it."""
+    """Whether to check that count. A decode server may include what a prefill server sent it."""
     aborts: bool = True
-    """A bug that an abort meets only now and then has no place in a baseline."""
+    """Whether to abort requests. A baseline cannot list a bug that aborts trigger only at times."""
     note: str | None = None
     """What the report should say about the server, such as which kernels were replaced."""
 
@@ -46,7 +46,7 @@ def options_of(given: Mapping[str, str]) -> Options:
 
 
 def root_of(address: str) -> str:
-    """What comes before `/v1`."""
+    """Validate a server's address, and return the part of it that comes before `/v1`."""
     if without_secrets(address) != address:
         raise LoadError(f"An address takes no password or query. Put a key in {KEY_VARIABLE}.")
     try:

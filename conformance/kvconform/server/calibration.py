@@ -1,7 +1,8 @@
 """Finds out which canary a server serves and what it offers, before any case runs.
 
-Only lone, cold requests are judged here. If those go wrong the cache may be blameless, so the run
-gets no verdict.
+The only replies that are judged here are those to lone, cold requests: each is sent by itself, and
+shares no prefix with another. If those are wrong the cache may be blameless, so the run gets no
+verdict.
 """
 
 import random
@@ -32,12 +33,16 @@ from kvconform.server.load import SECONDS_TO_COMMIT, send_alone
 from kvconform.server.subject import Feature, Fields, HitRule, Server
 
 _COLD_REQUESTS = 24
+_REPEATS = 8
 _REPLY = 8
 _PROMPT = WINDOW - _REPLY - 1
-"""So short that no window slides and no prefill is chunked. Those are for the cases to judge."""
+"""The length of a cold prompt: so short that no window slides and no prefill is chunked."""
 _FORKS = (511, 301, 256, 173, 128, 93)
-"""Rounded down to any usual block size, these lengths have no larger common divisor. Two of them
-end a block, which shows a server that always computes a shared token again."""
+"""The lengths of the shared prefixes with which hits are measured.
+
+Rounded down to any usual block size, they have that size as their greatest common divisor. Two of
+them end a block, which reveals a server that always recomputes the last shared token.
+"""
 _CONTEXTS_IN_A_POOL = 2
 _USAGE_IN_STREAMS = {"stream_options": {"include_usage": True}}
 _APIS: tuple[Api, ...] = ("completions", "chat")
@@ -46,7 +51,11 @@ _WRITE_IT = "Write the model with `kvconform canary DIR`, and serve that."
 
 
 def calibrate(address: str, given: Mapping[str, str], patience: float, warm_up: float) -> Server:
-    """`warm_up` is the patience for a server's first replies. Raises `LoadError`."""
+    """Probe the server at this address. Raises `LoadError` if it cannot be tested.
+
+    The server may be silent for `warm_up` seconds during its first requests, and for `patience`
+    seconds after those.
+    """
     options = options_of(given)
     endpoint = Endpoint(root_of(address), api_key())
     listing = read_listing(endpoint, options.model, patience)
@@ -72,10 +81,11 @@ def calibrate(address: str, given: Mapping[str, str], patience: float, warm_up: 
         probes.features.add("aborts")
     probes.try_choices()
     adapters = probes.try_adapters(listing, family)
-    judges_hits, hit_rule = options.cached_tokens == "judge", None
+    judges_hits = options.cached_tokens == "judge"
     if judges_hits:
         probes.try_cached_tokens(server.longest)
-    # Where windows and states stay reusable is the server's own choice.
+    hit_rule = None
+    # A server chooses at which positions it keeps windows and states, so they promise no hit.
     if judges_hits and family.has_only_full_attention:
         hit_rule = probes.measure_hits(server.longest)
     return replace(
@@ -90,7 +100,7 @@ def calibrate(address: str, given: Mapping[str, str], patience: float, warm_up: 
 
 
 def _context(options: Options, listed: int | None) -> int:
-    """A request of full size has to fit in the server's context, and in its pool."""
+    """Choose the length of a request of full size. It must fit the server's context and pool."""
     needed = options.context or SHORTEST_CONTEXT
     limits = {"context": listed, "pool": options.pool}
     for name, limit in limits.items():
@@ -122,7 +132,7 @@ class _Probes:
         self.warnings: list[str] = []
 
     def choose_api(self) -> Answer:
-        """Returns the first answer. An API counts if it takes the prompt as it is."""
+        """Find the APIs that pass a prompt on unchanged, and return the first one's answer."""
         problems, answers = {}, {}
         for api in _APIS:
             call = replace(self._cold_call(), api=api)
@@ -151,7 +161,7 @@ class _Probes:
         family = min(wrong, key=wrong.__getitem__)
         if wrong[family]:
             raise LoadError(self._why_wrong(wrong[family], calls[0]))
-        # A penalty on repetition may turn one choice by chance.
+        # One second choice is allowed, as a penalty on repetition may cause it by chance.
         second_choices = sum(mode_of(reply[0]) != MODES_AFTER_TEXT[0] for reply in replies)
         if second_choices > 1:
             raise LoadError(
@@ -179,7 +189,8 @@ class _Probes:
                 self.features.add("streams")
                 return fields
         if answer.ending == "stalled" or answer.status == HTTPStatus.INTERNAL_SERVER_ERROR:
-            self.features.add("streams")  # That is no refusal, so the cases are to fail on it.
+            # The server's streams are broken rather than refused, so their cases must run and fail.
+            self.features.add("streams")
         else:
             self.warnings.append(f"No case streams or aborts, as a stream gave {answer.error}")
         return {}
@@ -209,9 +220,9 @@ class _Probes:
         return {}
 
     def try_cached_tokens(self, longest: int) -> None:
-        """With a prompt that extends the one before, as even a recurrent model can reuse that.
+        """Find out whether the server reports hits, and if so whether a salt prevents them.
 
-        A salt is tried too. It shows only where there is a hit for it to prevent.
+        Each prompt extends the one before, as even a recurrent model can reuse such a prefix.
         """
         call = replace(self._cold_call(_forks(longest)[0]), max_tokens=1)
         if (self._send(call).cached_tokens or 0) > _PROMPT:
@@ -236,6 +247,7 @@ class _Probes:
             self.features.add("cache_salt")
 
     def measure_hits(self, longest: int) -> HitRule | None:
+        """Find how the server rounds a shared prefix down to a hit. None if it reports no hit."""
         forks = _forks(longest)
         call = replace(self._cold_call(forks[0] + _REPLY), max_tokens=1)
         self._send(call)
@@ -253,7 +265,7 @@ class _Probes:
         return HitRule(granularity=size, recomputed_blocks=max(0, *recomputed))
 
     def _cold_call(self, length: int = _PROMPT, more: Fields | None = None) -> Call:
-        """Its first token is new, so it shares nothing with an earlier one."""
+        """A call whose prompt has a new first token, and so shares no prefix with any other."""
         fields = {**self._base, **(more or {})}
         return Call([next(self._starts), *_words(length - 1)], _REPLY, fields, self._api)
 
@@ -266,11 +278,12 @@ class _Probes:
     def _required_reply(self, call: Call) -> list[int]:
         answer = self._send(call)
         if answer.ending != "finished" or not answer.length:
-            raise LoadError(f"Given a lone, cold request, it {self._problem_with(call, answer)}")
+            problem = self._problem_with(call, answer)
+            raise LoadError(f"Given a lone, cold request, the server {problem}")
         return answer.replies[0]
 
     def _problem_with(self, call: Call, answer: Answer) -> str:
-        """The rest of a sentence about the server, if this is no answer of a canary's."""
+        """Why this is not a canary's answer, in words that follow "the server". Empty if it is."""
         if answer.ending == "stalled":
             return f"gave no answer within {self.patience:g} s (see --load-timeout)."
         if answer.ending != "finished":
@@ -290,9 +303,9 @@ class _Probes:
         total = _COLD_REQUESTS * _REPLY
         lines = [
             "The server's replies to lone, cold requests are wrong, so its cache cannot be judged. "
-            f"For no family are fewer than {wrong} of their {total} tokens wrong."
+            f"Even for the canary family that fits best, {wrong} of their {total} tokens are wrong."
         ]
-        if len({tuple(self._required_reply(call)) for _ in range(_REPLY)}) > 1:
+        if len({tuple(self._required_reply(call)) for _ in range(_REPEATS)}) > 1:
             lines.append("The same prompt gets different replies. Perhaps the server samples.")
         lines.append(
             "The usual cause is that the KV cache or the weights are quantised to fewer than 8 "

@@ -19,14 +19,14 @@ class ServerCase:
     id: str
     clauses: tuple[str, ...]
     scenarios: Callable[[Server, int], Iterable[list[Request]]]
-    """Given the run's seed too. All but the cases of `--fuzz` have one."""
+    """Gives lists of requests, for a server and a seed. Only a case of `--fuzz` gives several."""
     needs: frozenset[Feature] = frozenset()
     is_quick: bool = False
     is_thorough: bool = False
     is_asked_for: bool = False
-    """Whether it is a user's scenario or part of `--fuzz`, which `--quick` does not leave out."""
+    """Whether the case is a user's scenario or part of `--fuzz`. `--quick` keeps such cases."""
     timeout_factor: int = 40
-    """The run's time-out is for a server's silence. A whole case may take this many times that."""
+    """`--timeout` limits a server's silence. A whole case may take this many times as long."""
 
     def __str__(self) -> str:
         return self.id

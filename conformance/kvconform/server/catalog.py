@@ -14,18 +14,19 @@ from kvconform.server.walks import walk_cases
 
 @cache
 def catalog() -> list[ServerCase]:
-    import_module("kvconform.server.stories")  # It registers them.
+    import_module("kvconform.server.stories")  # Importing it fills `STORIES`.
     return [*STORIES, *walk_cases()]
 
 
 def load_case(path: Path) -> ServerCase:
-    """Raises `ScenarioError`."""
+    """Read a scenario file as a case. Raises `ScenarioError`."""
     name = f"scenario[{path}]"
     try:
         scenario = read_scenario(path)
     except ScenarioError as error:
         raise ScenarioError(f"{path}: {error}") from None
-    if not (named := scenario.case):
+    named = scenario.case
+    if named is None:
         return ServerCase(name, ("SERVE-1",), lambda *_: [scenario.requests], is_asked_for=True)
     case = next((case for case in catalog() if case.id == named.id), None)
     if case is None:

@@ -12,10 +12,10 @@ from kvconform.server.scenario import Request
 from kvconform.server.subject import Server
 
 _SHARED_BY_CHANCE = 5
-"""A prompt may begin as one from before this scenario did, but not for more tokens than this."""
-_SHARERS_SHOWN = 5
+"""A hit of up to this many tokens may come from an earlier scenario that began the same way."""
+_MOST_LISTED = 5
 _ORDER = ("SERVE-6", "SERVE-1", "SERVE-4", "SERVE-2", "SERVE-3", "SERVE-5")
-"""Causes come before their effects. With a fixed order, timing does not pick a case's clause."""
+"""The order of a case's violations, causes first. It keeps timing from picking the clause shown."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,10 @@ class Violation:
 
 
 def violations_of(server: Server, requests: list[Request]) -> list[Violation]:
-    """Plays them. A lost hit counts only if it is lost again when the request is sent later."""
+    """Send the requests, and return the violations in the server's answers.
+
+    A lost hit counts only if it is lost again in a second try, with a pause before its request.
+    """
     found = _violations_in(server, play(server, requests))
     if not found or found[0].finding.clause != "SERVE-5":
         return found
@@ -44,7 +47,7 @@ def _violations_in(server: Server, played: Sequence[Played]) -> list[Violation]:
 
 
 class _Judge:
-    """Of one request."""
+    """Judges the answer to one request, given all the requests of its scenario."""
 
     def __init__(self, server: Server, played: Sequence[Played], index: int) -> None:
         self._server, self._played, self._index = server, played, index
@@ -98,9 +101,9 @@ class _Judge:
             return
         sharers = self._sharers()
         most = max((n for other, n in sharers if other.scope == self._own.scope), default=0)
-        details = {"expected": f"at most {most} cached tokens", "found": f"{hit}"}
         if hit <= most:
             return
+        details = {"expected": f"at most {most} cached tokens", "found": f"{hit}"}
         if any(shared >= hit for _, shared in sharers):
             yield self._finding("SERVE-6", "has a hit across salts or adapters", details)
         else:
@@ -108,7 +111,7 @@ class _Judge:
 
     def _short_hit(self) -> Iterator[Finding]:
         rule, call = self._server.hit_rule, self._call
-        # Calibration has seen `cached_tokens` in this form of answer alone.
+        # Calibration has seen `cached_tokens` only on the default API, and not in a stream.
         is_reported = call.api == self._server.api and not call.stream
         if not (rule and is_reported and self._follows_a_lone_request()):
             return
@@ -132,7 +135,7 @@ class _Judge:
         return are_plain and not have_company and before.scope == self._own.scope
 
     def _follows_an_abort(self) -> bool:
-        """The server may still be working on the aborted request."""
+        """Whether an earlier request was aborted. The server may still be working on that one."""
         return any(x.exchange.answer.ending == "aborted" for x in self._played[: self._index])
 
     def _sharers(self) -> list[tuple[Played, int]]:
@@ -162,12 +165,12 @@ class _Judge:
             request += f" with {answer.cached_tokens} cached"
         lines = {"request": request, **details, "shares": self._shown_sharers()}
         beside = [x.request.name for x in self._played if self._own.exchange.overlaps(x.exchange)]
-        lines["beside"] = _some(beside)
+        lines["beside"] = _listed(beside)
         who = "the request of full size" if name == FULL_SIZE else name
         return Finding(clause, f"{who} {what}", {k: v for k, v in lines.items() if v})
 
     def _shown_sharers(self) -> str:
-        return _some(
+        return _listed(
             [
                 f"{shared} tokens with {other.request.name}{_scope_of(other)}"
                 + (" (aborted)" if other.exchange.answer.ending == "aborted" else "")
@@ -182,9 +185,9 @@ def _scope_of(played: Played) -> str:
     return (f" with salt {salt}" if salt else "") + (f" on lora-{adapter}" if adapter else "")
 
 
-def _some(items: Sequence[str]) -> str:
-    more = len(items) - _SHARERS_SHOWN
-    return ", ".join(items[:_SHARERS_SHOWN]) + (f" and {more} more" if more > 0 else "")
+def _listed(items: Sequence[str]) -> str:
+    more = len(items) - _MOST_LISTED
+    return ", ".join(items[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
 
 
 def _shown(token: int) -> str:

@@ -28,7 +28,7 @@ class Endpoint:
     key: str = field(default="", repr=False)
 
     def quote(self, text: str) -> str:
-        """The start of a text from the server, which may have echoed the key."""
+        """Shorten a text from the server for a message, and hide the API key if it is in there."""
         if self.key:
             # JSON and URLs may escape any of its characters.
             forms = (rf"(\\{{0,3}}{re.escape(c)}|(\\{{1,2}}u00|%){ord(c):02x})" for c in self.key)
@@ -41,7 +41,7 @@ class Call:
     prompt: Sequence[int]
     max_tokens: int
     fields: Mapping[str, Any]
-    """More of the body: the model's name, and perhaps a salt or an adapter."""
+    """Further fields of the request's body: the model's name, and perhaps a salt or an adapter."""
     api: Api = "completions"
     stream: bool = False
     choices: int = 1
@@ -56,25 +56,25 @@ class Call:
         if self.stream:
             body["stream"] = True
         if self.choices > 1:
-            # Servers refuse several greedy choices. A wrong token has odds of e**-31.
+            # Servers refuse `n > 1` at temperature 0. At 1, a wrong token has odds of e**-31.
             body |= {"n": self.choices, "temperature": 1}
         return body | dict(self.fields)
 
 
 @dataclass
 class Answer:
-    """What has come back so far."""
+    """What the server has sent so far in answer to one call."""
 
     ending: Ending = "unsent"
-    """It is `stalled` from the time of sending until something else is known."""
+    """A call counts as `stalled` from when it is sent until it ends."""
     texts: dict[int, str] = field(default_factory=dict)
-    """By the index of the choice."""
+    """The text of each choice, by its index."""
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
     fingerprint: str = ""
     error: str = ""
     status: int | None = None
-    """That of the latest response, if it was an error."""
+    """The HTTP status of the latest response, if that status was an error or a redirect."""
 
     @property
     def replies(self) -> list[list[int]]:
@@ -125,7 +125,7 @@ class Client:
         self._endpoint, self._http = endpoint, http
 
     async def get(self, path: str) -> Any:
-        """Raises `ServerError`."""
+        """Return the JSON at this path. Raises `ServerError`."""
         async with self._request("GET", path) as response:
             content = await _read(response)
         try:
@@ -160,7 +160,7 @@ class Client:
                 on_tokens()
 
     def _add(self, content: bytes, call: Call, answer: Answer) -> bool:
-        """Whether it has brought any token."""
+        """Add a response, or one event of a stream, to the answer. Return whether it had tokens."""
         try:
             completion = _Completion.model_validate_json(content)
         except ValidationError:
@@ -205,7 +205,7 @@ class Client:
 
 @asynccontextmanager
 async def connect(endpoint: Endpoint) -> AsyncIterator[Client]:
-    """Callers set their own time limits. No proxy, redirect or `.netrc` is heeded."""
+    """Open a client that has no time limit, and ignores proxies, redirects and `.netrc`."""
     headers = {"Accept-Encoding": "identity"}
     if endpoint.key:
         headers["Authorization"] = f"Bearer {endpoint.key}"

@@ -23,7 +23,7 @@ class Listing:
     base: Fields
     """The fields of a request that ask for the model without an adapter."""
     adapters: list[Fields]
-    """Those that may ask for one of the canary's adapters. Only a reply tells which."""
+    """Sets of fields that may each select a canary's adapter. Only a reply tells which one."""
     context: int | None
 
 
@@ -55,14 +55,14 @@ def read_listing(endpoint: Endpoint, name: str | None, patience: float) -> Listi
     # llama-server picks adapters by their scales, vLLM by their names, and SGLang by BASE:NAME.
     if ids := _adapters_with_scales(endpoint, patience):
         base = {"model": name, "lora": [{"id": each, "scale": 0} for each in ids]}
-        scaled = [{"model": name, "lora": [{"id": each, "scale": 1}]} for each in ids]
-        return Listing(base, [*scaled], context)
+        scaled: list[Fields] = [{"model": name, "lora": [{"id": each, "scale": 1}]} for each in ids]
+        return Listing(base, scaled, context)
     names = [*adapters, *(f"{name}:{adapter}" for adapter in adapters)]
     return Listing({"model": name}, [{"model": each} for each in names], context)
 
 
 def _models(endpoint: Endpoint, patience: float) -> list[_Model]:
-    """Empty if the server has no list. One that is still loading is waited for."""
+    """Return the models that the server lists, if any. Wait for a server that is still loading."""
     deadline = time.monotonic() + patience
     while True:
         try:
@@ -94,7 +94,7 @@ def _is_adapter(name: str) -> bool:
 
 
 def _canary_among(endpoint: Endpoint, names: list[str]) -> str:
-    """Other models are never tried, as a request may make the server load one."""
+    """Pick the canary by its name alone, as trying a model may make the server load it."""
     likely = [name for name in names if "canary" in name.lower()] or names
     if len(likely) > 1:
         raise LoadError(

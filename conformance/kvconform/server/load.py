@@ -9,39 +9,44 @@ import anyio
 from kvconform.server.client import Answer, Call, Client, Endpoint, connect
 
 _SECONDS_BEFORE_AN_EARLY_ABORT = (0.016, 0.004, 0.032, 0.008)
-"""Taken in turn. Which of them finds a request queued, or in prefill, depends on the server."""
+"""The delays for `abort_after=0`, used in turn.
+
+Which delay finds a request queued, and which finds it in prefill, depends on the server.
+"""
 SECONDS_TO_COMMIT = 0.3
 """A server may make a request's KV reusable in the background, this long after its reply."""
 
 _BUSY = (429, 503)
-"""A call that gets one of these is sent again, as a client would. That is no progress."""
+"""A call that gets one of these statuses is sent again. A retry does not count as progress."""
 _SECONDS_BEFORE_A_RETRY = 0.2
 _NEVER = 2**63
 
 
 @dataclass
 class Exchange:
+    """A call, when to send and abort it, and its answer.
+
+    `scenario.Request` describes `beside`, `after_tokens` and `abort_after`.
+    """
+
     call: Call
     beside: int = 0
-    """It is sent once at most this many earlier calls are running."""
     after_tokens: int = 0
-    """It also waits until the call before it has streamed this many tokens, or has ended."""
     abort_after: int | None = None
-    """Its connection is closed once it has streamed this many tokens."""
     pause: float = 0
-    """How many seconds it waits once its turn has come."""
+    """How many seconds the call waits once its turn has come."""
 
     answer: Answer = field(default_factory=Answer)
     sent: int = _NEVER
     ended: int = _NEVER
-    """These two count the events of the load, and so say what came first."""
+    """`sent` and `ended` are not times, but places in the order of the load's events."""
 
     def overlaps(self, other: "Exchange") -> bool:
         return self is not other and self.sent < other.ended and other.sent < self.ended
 
 
 def send_all(endpoint: Endpoint, exchanges: Sequence[Exchange], patience: float) -> None:
-    """Gives up once no token has come, and no call has ended, for `patience` seconds."""
+    """Send the calls. Give up if no token comes and no call ends for `patience` seconds."""
 
     async def run() -> None:
         async with connect(endpoint) as client:

@@ -29,9 +29,10 @@ class Played:
 
 
 def play(server: Server, requests: list[Request], late: Container[str] = ()) -> list[Played]:
-    """After any abort or concurrent request, one of full size follows.
+    """Send the requests, and return those that were sent, each with its answer.
 
-    Before each request that is named in `late`, the server gets the time to commit.
+    If any of them is aborted or concurrent, a request of full size follows them. Each request that
+    `late` names is sent after a pause, in which the server can commit the KV of earlier ones.
     """
     if any(request.beside or request.abort_after is not None for request in requests):
         requests = [*requests, _request_of_full_size(server)]
@@ -44,7 +45,7 @@ def play(server: Server, requests: list[Request], late: Container[str] = ()) -> 
 
 
 def is_serving(server: Server) -> bool:
-    """A server that has crashed is given the time to be started again."""
+    """Whether the server finishes a short request. A crashed one is given time to restart."""
     deadline = time.monotonic() + server.patience
     request = Request(name="ping", prompt=asking("ping", 8))
     while (seconds := deadline - time.monotonic()) > 0:
@@ -56,12 +57,12 @@ def is_serving(server: Server) -> bool:
 
 
 def size_of(request: Request) -> int:
-    """Its prompt and its reply, in tokens."""
+    """The number of tokens in a request's prompt and reply together."""
     return length_of(request.prompt) + _max_tokens(request)
 
 
 def _request_of_full_size(server: Server) -> Request:
-    """It has to find room, and need not read all of it."""
+    """The request only tests that the server has room, so its reply is too short for a sweep."""
     prompt = asking("full-size", server.longest - _SHORT_REPLY)
     return Request.model_construct(name=FULL_SIZE, prompt=prompt, max_tokens=_SHORT_REPLY)
 
@@ -71,7 +72,7 @@ def _max_tokens(request: Request) -> int:
 
 
 def _exchange(server: Server, request: Request, texts: Texts, tag: str) -> Exchange:
-    """`tag` keeps salts and conversations apart from those of earlier playings."""
+    """`tag` keeps salts and conversations apart from those of earlier scenarios and replays."""
     fields = dict(server.models[request.adapter])
     if request.salt:
         fields["cache_salt"] = f"{tag}-{request.salt}"

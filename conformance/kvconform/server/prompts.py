@@ -21,7 +21,7 @@ def reply(length: int) -> Prompt:
 
 
 def opening(name: str, length: int) -> Prompt:
-    """A prompt's first `length` tokens, counting the one that every prompt begins with."""
+    """A prompt of `length` tokens: the one that every prompt begins with, then the named text."""
     return text(name, length - 1)
 
 
@@ -31,6 +31,7 @@ def asking(name: str, length: int) -> Prompt:
 
 
 def cut(prompt: Prompt, length: int) -> Prompt:
+    """The first `length` tokens of a prompt, counting the one that every prompt begins with."""
     pieces, left = [], length - 1
     for piece in prompt:
         if left > 0:
@@ -60,7 +61,7 @@ def sweep_length(prompt: Prompt) -> int:
 
 
 class Texts:
-    """The tokens of one playing of a scenario. No seed decides them, so that they are new."""
+    """The tokens for one run of a scenario. They are unseeded, so no server has them cached."""
 
     def __init__(self) -> None:
         self._question = random.randrange(PAYLOADS)

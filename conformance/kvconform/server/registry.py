@@ -13,27 +13,28 @@ Requests = Iterator[Request]
 Story = TypeVar("Story", bound=Callable[..., Requests])
 
 STORIES: list[ServerCase] = []
-"""In the order in which they are written, which is the order in which they run."""
+"""The cases of all stories. They run in the order in which they are written."""
 
 
 def story(
     *clauses: str, needs: Iterable[Feature] = (), quick: bool = False, **axes: list[Any]
 ) -> Callable[[Story], Story]:
-    """Registers a case for each combination of the axes. `--quick` takes the first of them."""
+    """Register a case for each combination of the axes. With `quick`, `--quick` runs the first."""
 
     def register(script: Story) -> Story:
         for index, values in enumerate(product(*axes.values())):
             chosen = dict(zip(axes, values, strict=True))
             label = ",".join(f"{name}={value}" for name, value in chosen.items())
             name = script.__name__ + (f"[{label}]" if label else "")
-            scenarios = partial(_tell, partial(script, **chosen))
-            STORIES.append(
-                ServerCase(name, clauses, scenarios, frozenset(needs), quick and not index)
-            )
+            scenarios = partial(_scenarios_of, partial(script, **chosen))
+            is_quick = quick and index == 0
+            STORIES.append(ServerCase(name, clauses, scenarios, frozenset(needs), is_quick))
         return script
 
     return register
 
 
-def _tell(script: Callable[[Server], Requests], server: Server, seed: int) -> list[list[Request]]:
+def _scenarios_of(
+    script: Callable[[Server], Requests], server: Server, seed: int
+) -> list[list[Request]]:
     return [list(script(server))]

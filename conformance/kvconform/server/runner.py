@@ -15,12 +15,12 @@ from kvconform.server.shrinking import Failure, recurrence, shrink
 from kvconform.server.subject import Server
 
 Diagnosis = Literal["none", "repeat", "shrink"]
-"""What is done with a failure. To shrink one includes seeing how often it comes again."""
+"""What to do with a failure: nothing, count how often it recurs, or shrink it and then count."""
 
 _SECONDS_TO_SHRINK = 15
 _SECONDS_TO_REPEAT = 5
 _SHRUNK_FOR_A_CLAUSE = 3
-"""One bug may fail most cases, and a report shows only the shortest of a clause in full."""
+"""How many failures of one clause are shrunk. A report shows only the shortest of them in full."""
 
 
 class Runner:
@@ -31,7 +31,7 @@ class Runner:
         """The case after which the server has served nothing."""
 
     def check_after_calibration(self) -> list[CaseResult]:
-        """Calibration's first hits may have stopped the server, and no case is to blame then."""
+        """Return a failure if calibration has stopped the server, so that no case is blamed."""
         if not self._has_stopped("calibration"):
             return []
         message = (
@@ -41,8 +41,8 @@ class Runner:
         return [failure_outside_any_case(Finding("SERVE-2", message), "the server has stopped")]
 
     def run(self, case: ServerCase, diagnosis: Diagnosis) -> CaseResult:
-        result = CaseResult(case.id, case.clauses, case.profile, "passed")
-        result = replace(result, traits=self._server.traits)
+        traits = self._server.traits
+        result = CaseResult(case.id, case.clauses, case.profile, "passed", traits=traits)
         try:
             return self._outcome(case, result, diagnosis)
         except Exception:
@@ -67,7 +67,8 @@ class Runner:
         found: list[Violation],
         diagnosis: Diagnosis,
     ) -> CaseResult:
-        failure, details = Failure(requests, found[0]), {}
+        failure = Failure(requests, found[0])
+        details: dict[str, str] = {}
         clause = failure.violation.finding.clause
         if not self._has_stopped(result.id) and diagnosis != "none":
             replay = partial(self._replay, result.id, clause)
@@ -99,6 +100,7 @@ class Runner:
         return next((violation for violation in found if violation.finding.clause == clause), None)
 
     def _has_stopped(self, case: str) -> bool:
+        """Probe the server, and if it has stopped, record that it did so in this case."""
         if not is_serving(self._server):
             self._stopped_in = case
         return self._stopped_in is not None

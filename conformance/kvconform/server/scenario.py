@@ -1,7 +1,7 @@
-"""The scenario format for servers: a list of requests, each of which stands by itself.
+"""The scenario format for servers: a list of requests, none of which refers to another.
 
-A scenario names its texts and does not spell them out. A server's cache outlives a run, so each
-playing of a scenario draws new tokens.
+A scenario names its texts and does not spell them out. A server's cache outlives a run, so new
+tokens are drawn each time that a scenario is played.
 """
 
 from pathlib import Path

@@ -21,7 +21,7 @@ class Failure:
 
 
 def shrink(failure: Failure, replay: Replay, seconds: float) -> Failure:
-    """Each request stands by itself, so any of them can be left out."""
+    """Return the simplest failure found in the time. No request needs another, so any can go."""
     deadline, replays = time.monotonic() + seconds, 0
     for simplify in (_without_later_requests, _without_runs, _with_plainer_requests):
         untried = list(simplify(failure))
@@ -35,6 +35,7 @@ def shrink(failure: Failure, replay: Replay, seconds: float) -> Failure:
 
 
 def recurrence(failure: Failure, replay: Replay, seconds: float) -> str:
+    """Replay a failure a few times, and say in how many of them it came again."""
     deadline = time.monotonic() + seconds
     results = [replay(failure.requests)]
     while len(results) < _REPEATS and time.monotonic() < deadline:
@@ -51,13 +52,14 @@ def _without_later_requests(failure: Failure) -> Iterator[list[Request]]:
 
 
 def _without_runs(failure: Failure) -> Iterator[list[Request]]:
+    """Leave out each half, then each quarter and so on, but never the request that failed."""
     requests = failure.requests
-    size = len(requests)
-    while size := size // 2:
+    size = len(requests) // 2
+    while size:
         for start in range(0, len(requests), size):
-            rest = requests[:start] + requests[start + size :]
             if all(x.name != failure.violation.request for x in requests[start : start + size]):
-                yield rest
+                yield requests[:start] + requests[start + size :]
+        size //= 2
 
 
 def _with_plainer_requests(failure: Failure) -> Iterator[list[Request]]:

@@ -22,7 +22,7 @@ from kvconform.server.subject import Server
 from kvconform.server.traffic import MOST_BESIDE, ask, crowd, fillers, stream
 
 _SHORT = 72
-"""Past the end of a block of 64, and still read by a reply of five tokens."""
+"""A prompt length that goes past a block of 64, and that a reply of five tokens still sweeps."""
 
 
 # One request at a time.
@@ -30,7 +30,7 @@ _SHORT = 72
 
 @story("SERVE-1")
 def prompt_that_shares_nothing(server: Server) -> Requests:
-    """It outgrows a window and some blocks, which no request of the calibration does."""
+    """The prompt outgrows a window and several blocks. Calibration checks only shorter ones."""
     yield ask("cold", asking("a", 150), start=2)
 
 
@@ -42,7 +42,7 @@ def repeated_prompt(server: Server, api: Api, form: str) -> Requests:
 
 @story("SERVE-1", quick=True)
 def prompt_of_full_size(server: Server) -> Requests:
-    """A server splits it into chunks, if it splits any."""
+    """If the server chunks any prefill, it chunks this one."""
     prompt = asking("a", server.longest - sweep_length(asking("a", server.longest)))
     yield ask("cold", prompt)
     yield ask("warm", prompt)
@@ -78,7 +78,7 @@ def fork_at_the_edge_of_a_large_block(server: Server, edge: int) -> Requests:
 
 @story("SERVE-1", order=["falling", "rising"])
 def prompt_ends_at_every_position(server: Server, order: str) -> Requests:
-    """Falling, each prompt is cached whole, and its last token must be computed all the same."""
+    """In falling order each prompt is cached whole, yet its last token must be computed."""
     for length in sorted(range(2, _SHORT), reverse=order == "falling"):
         yield ask(f"ends-{length}", opening("a", length))
 
@@ -134,7 +134,7 @@ def hit_ends_where_prompts_differ(server: Server) -> Requests:
 
 @story("SERVE-1", quick=True, talks=[1, 3])
 def conversation(server: Server, talks: int) -> Requests:
-    """They share a system prompt, and take turns."""
+    """The conversations share a system prompt, and take turns."""
     histories = {f"talk{n}": opening("system", 35) for n in range(talks)}
     for turn, words in enumerate((9, 1, 16, 23)):
         for name, history in histories.items():
@@ -192,7 +192,7 @@ def adapters_share_nothing(server: Server, order: str) -> Requests:
 
 @story("SERVE-6", needs=["lora"])
 def adapters_share_nothing_after_other_prompts(server: Server) -> Requests:
-    """By then the first prompt may be in a lower tier, which has keys of its own."""
+    """The fillers may push the first prompt to a lower tier, whose lookup may ignore adapters."""
     prompt = asking("a", 200)
     yield ask("first", prompt, adapter=1)
     yield from fillers(server)
@@ -233,7 +233,7 @@ def choices_share_their_prompt(server: Server, form: str) -> Requests:
 
 @story("SERVE-1", quick=True, prompts=["same", "forked", "nested"])
 def prompts_arrive_together(server: Server, prompts: str) -> Requests:
-    """One may hit pages that another has been given and has yet to write."""
+    """A request may hit pages that another has been given and has yet to write."""
     prompt = asking("a", 200)
     for n, at in enumerate((199, 192, 129, 128, 70, 15)):
         own = {
@@ -268,7 +268,7 @@ def shared_prefix_outlives_its_first_owner(server: Server) -> Requests:
 
 @story("SERVE-1", quick=True)
 def prompts_return_after_eviction(server: Server) -> Requests:
-    """A server with a lower tier or a connector loads them from there."""
+    """A server with a lower tier or a connector loads the evicted prompts from there."""
     prompts = [asking(f"a{n}", n) for n in (65, 130, 200, server.longest * 3 // 5)]
     for n, prompt in enumerate(prompts):
         yield ask(f"first{n}", prompt, max_tokens=3)
@@ -280,7 +280,7 @@ def prompts_return_after_eviction(server: Server) -> Requests:
 
 @story("SERVE-1")
 def oldest_prompt_is_extended_in_a_full_pool(server: Server) -> Requests:
-    """Its hit is the next to be evicted, just as the rest of it needs room."""
+    """The pages that the prompt hits are next to be evicted, just as its new tokens need room."""
     oldest = opening("a", server.longest // 4 + 5)
     yield ask("oldest", oldest, max_tokens=2)
     count = max(1, 3 * server.pool // server.longest)
@@ -292,7 +292,7 @@ def oldest_prompt_is_extended_in_a_full_pool(server: Server) -> Requests:
 
 @story("SERVE-1")
 def evicted_prompt_returns_to_several_at_once(server: Server) -> Requests:
-    """They wait for the same load, and one of them leaves."""
+    """Three requests may wait for the same load from a lower tier, and one of them is aborted."""
     prompt = asking("a", server.longest * 3 // 5)
     yield ask("first", prompt, max_tokens=3)
     yield from fillers(server)
@@ -308,10 +308,10 @@ def replies_outgrow_the_pool(server: Server) -> Requests:
 
 @story("SERVE-2", "SERVE-1", newcomer=["cold", "with_a_hit"])
 def newcomer_meets_a_full_pool(server: Server, newcomer: str) -> Requests:
-    """It has to wait, and must take no page from those that run."""
+    """The newcomer has to wait, and must take no page from the running requests."""
     cached = opening("cached", server.longest // 4)
     yield ask("cached", cached, max_tokens=2)
-    # Their prompts leave the cached pages alone, or else need every page.
+    # The holders' prompts fill the pool, except for the cached pages if those are to be hit.
     has_a_hit = newcomer == "with_a_hit"
     held = server.pool - length_of(cached) if has_a_hit else server.pool
     count = min(MOST_BESIDE, max(2, 2 * server.pool // server.longest))
@@ -345,7 +345,7 @@ def one_of_two_twins_is_aborted(server: Server, tokens: int) -> Requests:
 
 @story("SERVE-3", "SERVE-1")
 def long_prompt_is_aborted_in_prefill(server: Server) -> Requests:
-    """What it was given and has not computed must be no hit for the next request."""
+    """The next request must not hit pages that the aborted one was given and never computed."""
     length = server.longest * 3 // 4
     for n in range(4):
         yield stream(f"aborted{n}", asking(f"a{n}", length), beside=0, abort_after=0)
@@ -355,14 +355,14 @@ def long_prompt_is_aborted_in_prefill(server: Server) -> Requests:
 
 @story("SERVE-3")
 def many_requests_are_aborted(server: Server) -> Requests:
-    """Together they have held the whole pool, so a leak of their pages leaves none."""
+    """Together the requests have held the whole pool, so a leak of their pages leaves none."""
     for n, filler in enumerate(fillers(server)):
         yield stream(filler.name, filler.prompt, beside=1, max_tokens=40, abort_after=n % 3)
 
 
 @story("SERVE-1", "SERVE-2", quick=True, generated=[1, 12], kept=["all_but_one", "all"])
 def prompt_is_exactly_what_was_cached(server: Server, generated: int, kept: str) -> Requests:
-    """Nothing is left to compute, so the server has to take a token back."""
+    """The whole prompt may be cached, so the server has to compute its last token again."""
     for end in (32, 33, 45):
         prompt = asking(f"a{end}", end - generated)
         yield ask(f"first-{end}", prompt, max_tokens=generated)
@@ -371,7 +371,7 @@ def prompt_is_exactly_what_was_cached(server: Server, generated: int, kept: str)
 
 @story("SERVE-3")
 def requests_are_aborted_after_preemption(server: Server) -> Requests:
-    """Each asks for all the tokens that fit, so that none finishes before its abort arrives."""
+    """Each request asks for all the tokens that fit, so that none finishes before its abort."""
     for request in crowd(server):
         most = server.longest - length_of(request.prompt)
         yield request.model_copy(update={"abort_after": request.max_tokens, "max_tokens": most})
@@ -379,7 +379,7 @@ def requests_are_aborted_after_preemption(server: Server) -> Requests:
 
 @story("SERVE-1")
 def prompts_differ_in_their_first_token(server: Server) -> Requests:
-    """Not every model has a BOS token. They queue, so that each of a server's slots gets both."""
+    """Not every model has a BOS token. The requests queue, so each server slot sees both."""
     for start, length in ((0, 100), (1, 40)):
         for n in range(12):
             prompt = asking(f"a{start}-{n}", length)

@@ -42,11 +42,11 @@ class Server:
     version: str
     features: frozenset[Feature]
     models: Mapping[int, Fields]
-    """By adapter, with 0 for the base model: the fields of a request that ask for it."""
+    """The fields of a request that select each adapter. Adapter 0 is the base model."""
     context: int
     pool: int
     patience: float
-    """How many seconds it may go without any progress."""
+    """How many seconds the server may go without sending a token or ending a request."""
     stream_fields: Fields = field(default_factory=dict)
     judges_hits: bool = True
     hit_rule: HitRule | None = None
@@ -54,7 +54,7 @@ class Server:
 
     @property
     def api(self) -> Api:
-        """The one to use where a request does not care."""
+        """The API for a request that names none."""
         return "completions" if "completions" in self.features else "chat"
 
     @property
@@ -64,7 +64,7 @@ class Server:
 
     @property
     def traits(self) -> dict[str, int]:
-        """A baseline records these, so that a later run cannot quietly require less."""
+        """The figures that a baseline records, so that a later run cannot quietly require less."""
         traits = {"context": self.context}
         if self.hit_rule:
             traits["hit_granularity"] = self.hit_rule.granularity

@@ -33,20 +33,20 @@ def exploration_case(name: str, seconds: float) -> ServerCase:
 
 
 def _one_load(name: str, clients: int, server: Server, seed: int) -> list[list[Request]]:
-    return [_Load(server, _random(name, seed), clients).requests()]
+    return [_RandomLoad(server, _random(name, seed), clients).requests()]
 
 
 def _loads_for(name: str, seconds: float, server: Server, seed: int) -> Iterator[list[Request]]:
     deadline, random = time.monotonic() + seconds, _random(name, seed)
     while time.monotonic() < deadline:
-        yield _Load(server, random, random.pick([*_CLIENTS, 12])).requests()
+        yield _RandomLoad(server, random, random.pick([*_CLIENTS, 12])).requests()
 
 
 def _random(name: str, seed: int) -> StableRandom:
     return StableRandom(digest(name, seed))
 
 
-class _Load:
+class _RandomLoad:
     def __init__(self, server: Server, random: StableRandom, clients: int) -> None:
         self._server, self._random, self._clients = server, random, clients
         self._requests: list[Request] = []
@@ -98,6 +98,7 @@ class _Load:
         return moves[random.pick([*moves, "turn", "fork"])]
 
     def _form(self, max_tokens: int) -> dict[str, Any]:
+        """Draw how a request is sent: its API, streaming, abort and number of choices."""
         random, features = self._random, self._server.features
         form: dict[str, Any] = {}
         if "chat" in features and random.chance(0.2):
