@@ -26,7 +26,7 @@ _NEXT_MODES = np.array([modes_after(mode)[0] for mode in MODES])
 @dataclass(frozen=True)
 class WrongToken:
     index: int
-    """In the reply."""
+    """The token's index in the reply."""
     expected: int
     found: int
     suspects: dict[str, list[int]]
@@ -37,10 +37,10 @@ class WrongToken:
 class Canary:
     family: Family
     adapter: int = 0
-    """0 is the base model."""
+    """The number of the LoRA adapter, or 0 for the base model."""
 
     def next_tokens(self, tokens: Sequence[int]) -> Integers:
-        """The greedy token after each prefix of these."""
+        """The greedy token after each prefix of `tokens`."""
         ids = np.array(tokens)
         numbers = FIRST_NUMBERS[ids]
         marks = np.zeros_like(numbers)
@@ -62,7 +62,7 @@ class Canary:
         return tokens[len(prompt) :]
 
     def wrong_tokens(self, prompt: Sequence[int], reply: Sequence[int]) -> list[WrongToken]:
-        """Each token of the reply is judged by the tokens before it, whether they are right."""
+        """Judge each token of the reply by the tokens before it, even if those are wrong."""
         tokens = [*prompt, *reply]
         following = self.next_tokens(tokens).tolist()
         wrong: list[WrongToken] = []
@@ -71,13 +71,16 @@ class Canary:
             expected = following[position]
             modes = modes_after(mode_of(tokens[position]))
             if found not in [word(mode, expected % PAYLOADS) for mode in modes]:
-                # Only the first has a clean cause. The others may follow from it.
+                # Only the first wrong token gets suspects, as the later ones may follow from it.
                 suspects = {} if wrong else self._suspects(tokens[: position + 1], expected, found)
                 wrong.append(WrongToken(index, expected, found, suspects))
         return wrong
 
     def _suspects(self, tokens: Sequence[int], expected: int, found: int) -> dict[str, list[int]]:
-        """One wrong read changes the number by some error, and the marks by its mark of that."""
+        """Return, by kind of layer, the positions at which one wrong entry would give `found`.
+
+        One wrong read XORs some error into the number, and `MARKS[read, error]` into the marks.
+        """
         wrong_marks, error = divmod((expected ^ found) % PAYLOADS, NUMBERS)
         if not error or mode_of(expected) != mode_of(found):
             return {}
@@ -90,7 +93,7 @@ class Canary:
         return suspects
 
     def _positions_read(self, layer: int, ids: Integers) -> Integers:
-        """By position and read. A negative position stands for a state that is still empty."""
+        """The position that each read of each token looks at. It is negative for an empty state."""
         kind = self.family.layers[layer]
         if kind == "mamba":
             return _positions_in_registers(layer, ids)
@@ -100,7 +103,10 @@ class Canary:
 
 
 def _positions_in_registers(layer: int, ids: Integers) -> Integers:
-    """A token sets the register that it names: to its own value, or one of the three before it."""
+    """The position whose value each Mamba register holds, after each token.
+
+    A token sets the register that it names: to its own value, or to one of the three before it.
+    """
     registers = np.arange(READS)
     named = (ids >> (REGISTER_BITS * layer)) % READS
     set_at = np.where(named[:, None] == registers, np.arange(len(ids))[:, None], -1)

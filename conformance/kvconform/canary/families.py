@@ -15,7 +15,7 @@ REGISTER_BITS = 4
 """A Mamba layer's state is 16 registers. This many bits of a token name the one that it sets."""
 
 _LAYERS_TO_COVER_THE_CONTEXT = 4
-"""So the entries of the fifth depend on every token before them."""
+"""After this many layers of full attention, an entry depends on every token before it."""
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ class FolderError(Exception):
 
 
 def write_canary(folder: Path, family: Family, dtype: str) -> None:
-    """An earlier canary is replaced. The files have the names of any model's, so no other is."""
+    """Write the canary. Replace an earlier one, but refuse to overwrite another model's files."""
     if folder.exists() and not folder.is_dir():
         raise FolderError(f"{folder} is a file. Name a folder.")
     folder.mkdir(parents=True, exist_ok=True)

@@ -19,7 +19,7 @@ ADAPTERS = (1, 2)
 
 
 def _shuffled(name: str) -> Integers:
-    """Sorting by a hash gives the same order in every release of NumPy and of Python."""
+    """A permutation of the numbers. Sorting by a hash makes it the same in every release."""
     order = sorted(range(NUMBERS), key=lambda number: sha256(f"{name} {number}".encode()).digest())
     return np.array(order)
 
@@ -53,5 +53,5 @@ def value_table(layer: int, kv_head: int) -> Integers:
 
 
 def kv_head_of(layer: int, read: int) -> int:
-    """It turns with the layer, so that each position of a sweep is read from every KV head."""
+    """A read's KV head rotates with the layer, so a sweep reads each position from every one."""
     return (read + layer) % KV_HEADS

@@ -10,19 +10,25 @@ CONTEXT = 32_768
 PAYLOADS = 1024
 
 BYTES = range(256)
-"""These come first, as some servers end a Gemma's reply at id 106, whatever the model says."""
+"""Byte tokens take the lowest ids, as some servers end any Gemma's reply at id 106."""
 UNKNOWN, BOS, EOS = 256, 257, 258
 STARTS = range(512, PAYLOADS)
-"""Every prompt begins with one of these, and has only words after it."""
+"""Every prompt begins with one of these tokens, and has only words after it."""
 
 TEXT_MODE = 0
-"""The mode of a prompt's words. Each folds all that comes before it into its own entries."""
+"""The mode of a prompt's words, which makes a word's entries depend on the tokens before it."""
 SWEEP_STRIDES = {1: 5, 2: 19, 3: 71, 4: 277, 5: 2203}
-"""The modes of a reply's words. Their heads look this far apart, so that a reply of as many tokens
-reads every position in their reach. Each is a prime, to fall in step with no block size."""
+"""The modes of a reply's words, each with the distance between the positions that its heads read.
+
+A reply of that many tokens reads every position in reach. The strides are primes, so that none
+falls in step with a block size.
+"""
 MODES = (TEXT_MODE, *SWEEP_STRIDES)
 MODES_AFTER_TEXT = (1, 2)
-"""The canary prefers the first by a little. Here alone it has a choice, so samples can differ."""
+"""The modes that may follow a word in `TEXT_MODE`. The canary slightly prefers the first.
+
+This is its only choice, and it lets samples differ.
+"""
 
 SIZE = PAYLOADS * (1 + len(MODES))
 WORDS = range(PAYLOADS, SIZE)
@@ -30,7 +36,7 @@ WORDS = range(PAYLOADS, SIZE)
 CHAT_TEMPLATE = "{% for message in messages %}{{ message['content'] }}{% endfor %}"
 
 _FIRST_CHARACTER = 0x4E00
-"""From here on Unicode has 20,992 characters that no normalisation changes."""
+"""From this code point on, Unicode has 20,992 characters that no normalisation changes."""
 
 
 def word(mode: int, payload: int) -> int:

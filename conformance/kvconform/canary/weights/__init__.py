@@ -15,7 +15,7 @@ LORA_RANK = 16
 
 _MIXERS = {"full": attention, "window": attention, "convolution": convolution, "mamba": mamba}
 _NATS_FOR_A_BIT = 16
-"""A token gains this for each bit that is right, and loses it for each that is wrong."""
+"""A token's logit gains this much for each right bit, and loses as much for each wrong one."""
 
 
 def model_weights(family: Family) -> Tensors:
@@ -38,7 +38,7 @@ def model_weights(family: Family) -> Tensors:
 def lora_weights(family: Family, adapter: int) -> dict[int, tuple[Floats, Floats]]:
     """By layer, the matrices A and B for the projection of the values.
 
-    An XOR with a constant negates 16 of a number's signs. A picks those out.
+    An XOR with a constant negates 16 of a number's signs. The matrix A picks those out.
     """
     matrices = {}
     for layer, kind in enumerate(family.layers):
@@ -67,7 +67,7 @@ def _embedding(width: int) -> Floats:
 
 
 def _output_norm(width: int) -> Floats:
-    """It lets only the next token's channels through to the logits."""
+    """The weights of the final norm, which lets only the next token's channels reach the logits."""
     rms = residual.root_mean_square(width)
     weights = np.zeros(width)
     weights[residual.OUTPUT_BITS] = _NATS_FOR_A_BIT * rms / (OUTPUT * SMALL)

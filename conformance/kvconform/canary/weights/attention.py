@@ -15,11 +15,11 @@ _PAIRS = HEAD_SIZE // 2
 _FAST_PAIRS = 9
 _SLOWEST_PAIR = _PAIRS - 1
 _WORD_SCORE = 360.0
-"""In nats, for the word at the right distance. Within the context no other scores over 328."""
+"""The attention score of the word at the wanted distance. No other word scores over 328."""
 _START_SCORE = 344.0
-"""At any distance. So a head that looks beyond the start of the prompt reads its first token."""
+"""The first token's score at any distance. It wins if a head looks beyond the prompt's start."""
 _START_KEY = np.sqrt(_FAST_PAIRS)
-"""As long as a word's key, so that a norm on the keys is a fixed scale."""
+"""The length of the first token's key. It equals a word's, so a norm on keys is a fixed scale."""
 
 
 def attention(family: Family, layer: int) -> Tensors:
@@ -63,7 +63,7 @@ def _query_head(layer: int, read: int) -> int:
 
 
 def _query(family: Family, layer: int, read: int) -> Floats:
-    """Turned back by as much as RoPE turns a key over the distance, so that it lines up there."""
+    """One head's query weights: a word's key, rotated back by RoPE's angle for the distance."""
     speeds = ROPE_BASES[family.layers[layer]] ** (-np.arange(_FAST_PAIRS) / _PAIRS)
     query = np.zeros((2, _PAIRS, residual.width_of(family)))
     for mode in MODES:
@@ -77,4 +77,5 @@ def _query(family: Family, layer: int, read: int) -> Floats:
 
 
 def _norm_that_keeps(vector: Floats) -> Floats:
+    """The weights of an RMSNorm that leaves this vector unchanged."""
     return np.full(HEAD_SIZE, np.sqrt(np.mean(vector**2)))

@@ -12,14 +12,14 @@ from kvconform.canary.weights.residual import CONSTANT, Tensors
 
 NEURONS = 1280
 OUTPUT = 2.0
-"""How large the last layer writes a bit of the next token."""
+"""The magnitude with which the last layer writes each bit of the next token."""
 _MODE_OUTPUTS = (2 * OUTPUT, 2 * OUTPUT * 31 / 32)
-"""For the mode that the canary prefers, and for its second choice."""
+"""The magnitudes with which the last layer writes the first and second choice of next mode."""
 
 _GAIN = 64
 """With this gain, SiLU and GELU are both a ReLU."""
 _RAMP = 0.5
-"""The width of each step. Between the steps the result is flat, so rounding errors die out."""
+"""The width of a step of the square wave. The flat parts between steps remove rounding errors."""
 
 
 class _Neurons:
@@ -60,10 +60,11 @@ def mlp(family: Family, layer: int) -> Tensors:
 
 
 def _square_wave() -> Iterator[tuple[int, float, float]]:
-    """The product of 17 signs is 1 if their sum is 1, 5, 9... or -3, -7..., and otherwise -1.
+    """Yield the side, threshold and slope of each ReLU that turns a sum of signs into a product.
 
-    That is a step at each even number, and a step is two ReLUs. Each faces away from zero, so that
-    few of them are on.
+    The product of 17 signs is 1 if their sum is 1, 5, 9... or -3, -7..., and otherwise -1. That is
+    a step at each even number, and a step is two ReLUs. Each faces away from zero, so that few of
+    them are on.
     """
     for step in range(-READS, READS + 1, 2):
         side = 1 if step >= 0 else -1

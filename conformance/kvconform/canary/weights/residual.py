@@ -14,7 +14,7 @@ from kvconform.canary.vocabulary import MODES
 
 Floats = NDArray[np.float64]
 Tensors = dict[str, Floats]
-"""By their names in GGUF, which are the same for every architecture."""
+"""Tensors by their names in GGUF, which are the same for every architecture."""
 
 LARGE = 256.0
 SMALL = 1 / 16
@@ -30,13 +30,16 @@ CONSTANT, SPARE, IS_START, IS_WORD = range(4)
 MODE = 4 + np.arange(len(MODES))
 OUTPUT_MODE = MODE + len(MODES)
 OUTPUT_BITS = OUTPUT_MODE[-1] + 1 + np.arange(len(BIT_MASKS))
-"""The embedding is tied, so these begin as the token's own bits. The last MLP drowns those out."""
+"""The channels for the bits of the next token.
+
+The embedding is tied, so they begin as the token's own bits. The last MLP drowns those out.
+"""
 
 _ALL_NUMBERS = np.arange(NUMBERS)
 
 
 def width_of(family: Family) -> int:
-    """For models with a state, servers require the width of all attention heads together."""
+    """The hidden size. For a model with states, servers require that of all heads together."""
     return 256 if family.name in ("llama", "gemma3") else 1024
 
 
@@ -47,7 +50,7 @@ def channels_of(layer: int) -> Integers:
 
 
 def signs(masks: ArrayLike, numbers: ArrayLike) -> Floats:
-    """By mask and number."""
+    """The sign of each mask for each number, with the masks along the first axis."""
     picked = np.bitwise_and.outer(masks, numbers)
     bits_set = sum((picked & bit) > 0 for bit in BIT_MASKS)
     return np.where(bits_set % 2, -1.0, 1.0)

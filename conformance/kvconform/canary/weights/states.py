@@ -21,7 +21,7 @@ MAMBA_STATE_SIZE = 16
 MAMBA_WIDTH = MAMBA_HEADS * MAMBA_HEAD_SIZE
 
 _OPEN = 8.0
-"""SiLU leaves this as it is, near enough."""
+"""A value so large that SiLU leaves it almost unchanged."""
 _STEP = 16.0
 """The time step of a register that is set. It forgets all but e**-16 of what it held."""
 _B_AND_C = 0.25
