@@ -26,7 +26,7 @@ class Job:
     tokens: list[int]
     max_tokens: int
     output: "SimpleQueue[tuple[Job, int | Exception | None]]"
-    """Gets each token, and then `None` or an error."""
+    """The queue that receives each token of the reply, and then `None` or an error."""
     scope: Scope
     conversation: str | None
     samples: bool
@@ -44,11 +44,11 @@ class Engine:
         self._waiting: deque[Job] = deque()
         self._running: dict[str, Job] = {}
         self._most_running = MOST_RUNNING
-        """Lowered by a preemption until a job ends, or its victim would return at once."""
+        """A preemption lowers this limit until a job ends, to keep the preempted job waiting."""
         self._empty_steps = 0
 
     def submit(self, job: Job | None) -> None:
-        """`None` stops the engine."""
+        """Queue a job, or with `None` stop the engine."""
         self._arrivals.put(job)
 
     def run(self) -> None:
@@ -63,6 +63,7 @@ class Engine:
                 job.output.put((job, error))
 
     def _take_arrivals(self) -> bool:
+        """Queue the new jobs, waiting for one if idle. Return False if the engine is to stop."""
         while not self._arrivals.empty() or not (self._running or self._waiting):
             job = self._arrivals.get()
             if job is None:

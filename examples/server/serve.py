@@ -22,7 +22,7 @@ CONTEXT = 1024
 CACHE = {"tokens_per_block": 16, "max_tokens": CONTEXT, "max_util_for_resume": 1.0}
 """The pool holds one request of full size and no more, so that a leak shows."""
 ADAPTERS = {"canary": None, "lora-1": 1, "lora-2": 2}
-_SECONDS_BETWEEN_LOOKS = 0.002
+_SECONDS_BETWEEN_POLLS = 0.002
 SERVED = [name for name, family in FAMILIES.items() if LAYERS.keys() >= set(family.layers)]
 
 
@@ -66,7 +66,7 @@ class Handler(BaseHTTPRequestHandler):
                 job.is_aborted = True
 
     def log_message(self, *_: object) -> None:
-        """The suite sends hundreds of requests."""
+        """Log nothing, as the suite sends hundreds of requests."""
 
     def _jobs(self, body: Mapping[str, Any]) -> list[Job]:
         text = body.get("prompt") or "".join(message["content"] for message in body["messages"])
@@ -105,9 +105,10 @@ class Handler(BaseHTTPRequestHandler):
         unfinished = len(jobs)
         while unfinished:
             try:
-                job, result = jobs[0].output.get(timeout=_SECONDS_BETWEEN_LOOKS)
+                job, result = jobs[0].output.get(timeout=_SECONDS_BETWEEN_POLLS)
             except Empty:
-                if select([self.connection], [], [], 0)[0]:  # It sends no more, so it has left.
+                # The whole request has been read, so a readable socket means the client has left.
+                if select([self.connection], [], [], 0)[0]:
                     raise ConnectionAbortedError from None
                 continue
             if result is None:
@@ -147,7 +148,7 @@ def serving(
 ) -> Iterator[str]:
     """Yields the server's address. `cache` has changes to its `kv_cache_config`.
 
-    With a `device`, the entries lie there, in the manager's own tensors.
+    With a `device`, the canary's KV is kept on that device, in the manager's own tensors.
     """
     llm_args = {"max_seq_len": CONTEXT, "kv_cache_config": {**CACHE, **cache}}
     layers = [LAYERS[kind] for kind in family.layers]

@@ -59,9 +59,9 @@ def test_one_other_token_changes_every_later_entry_of_the_last_layer(length, edi
 
 def test_adapters_and_families_all_reply_differently():
     canaries = [Canary(family, adapter) for family in FAMILIES.values() for adapter in (0, 1, 2)]
-    assert len(
-        {tuple(canary.reply(prompt_of(20, random.Random(0)), 4)) for canary in canaries}
-    ) == len(canaries)
+    prompt = prompt_of(20, random.Random(0))
+    replies = {tuple(canary.reply(prompt, 4)) for canary in canaries}
+    assert len(replies) == len(canaries)
 
 
 def test_after_text_either_mode_is_right_and_no_other():

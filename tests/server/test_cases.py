@@ -116,7 +116,7 @@ FAULTS = {
     "replies_outgrow_the_pool": ("SERVE-2", end_preempted_requests),
     "many_requests_are_aborted": ("SERVE-3", leak_aborted_requests),
 }
-"""By story. Every other story must notice `spoil_an_entry`."""
+"""By story, a clause and a fault that violates it. Other stories must catch `spoil_an_entry`."""
 
 
 def test_every_clause_has_a_fault():
@@ -197,7 +197,7 @@ def test_a_hit_may_come_a_moment_late(start, runner_for, monkeypatch):
 
 @pytest.mark.parametrize("block", [1, 16])
 def test_a_server_may_always_compute_one_shared_token_again(start, runner_for, monkeypatch, block):
-    """One with a draft model does, as the draft's KV depends on the next token too."""
+    """A server with a draft model does, as the draft's KV depends on the next token too."""
     misreport_hits(monkeypatch, lambda hit: max(0, hit - 1) // block * block)
     assert runner_for(start())("shared_prefix_is_reused").outcome == "passed"
 
