@@ -49,6 +49,7 @@ def bugs_in(folder: Path) -> list[Bug]:
 
 
 def _shows(script: Path) -> bool:
+    """Run a bug's script, and return whether it showed the bug, which it says by exiting with 0."""
     print(script.name, flush=True)
     sys.argv = [str(script)]
     try:

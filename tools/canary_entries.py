@@ -29,7 +29,7 @@ def prompt_of(length: int, draw: random.Random) -> list[int]:
 
 
 def prefilled(prompt: list[int]) -> PagedCanary:
-    """With all but the last token, in a cache whose slots are the positions."""
+    """A model that has computed all but the prompt's last token. Position n is in slot n."""
     layout = Layout(1, [Pool(2 * len(prompt), 1)], [Group(range(len(LLAMA.layers)), pool=0)])
     manager: Any = SimpleNamespace(layout=lambda: layout, slots=lambda _, __, *to: np.arange(*to))
     model = PagedCanary(LLAMA, manager)

@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 import results
 from loopback import HOST, server
 
-FOLDER = Path(__file__).resolve().parents[1] / "backends" / "connectors"
+FOLDER = results.BACKENDS / "connectors"
 CHUNK = 4
 
 Options = dict[str, str]
@@ -31,7 +31,7 @@ def lmcache_server(folder: str, *more: str) -> AbstractContextManager[int]:
 
 @contextmanager
 def lmcache(back_end: dict[str, object], folder: str) -> Iterator[Options]:
-    """Its memory is only a buffer, so every hit comes from the back end, as after a restart."""
+    """Start LMCache with its memory as a mere buffer, so that every hit comes from the back end."""
     flags = "--l2-store-policy=skip_l1", f"--l2-adapter={json.dumps(back_end)}"
     with lmcache_server(folder, *flags) as port:
         # On a GPU the server moves the KV itself. On a CPU that has to be asked for.
@@ -57,8 +57,9 @@ def lmcache_on_redis(folder: str) -> Iterator[Options]:
 
 @contextmanager
 def lmcache_for_trtllm(folder: str) -> Iterator[Options]:
-    """In memory alone. This connector asks once, and so misses what a back end has yet to fetch.
+    """Start LMCache with no back end, so that it keeps its entries in memory.
 
+    Its connector for TensorRT-LLM asks only once, and would miss what a back end has yet to fetch.
     By default the server takes page 0 for vLLM's null block, and saves nothing from it.
     """
     with lmcache_server(folder, "--null-block-id=-1") as port:
@@ -85,7 +86,7 @@ _LMCACHE = {
     "connector": "LMCacheMPConnector",
     "blocks": "2,4",
     "granularity": str(CHUNK),
-    # On a CPU it moves a view of each Mamba tensor to shared memory, and not the tensor.
+    # On a CPU, LMCache moves a view of each Mamba tensor to shared memory, and not the tensor.
     "without": "recurrent",
 }
 _LMCACHE_FOR_TRTLLM = {
@@ -98,7 +99,7 @@ _FILES = {
     "extra": json.dumps(_FILE_TIER),
     "shared": "yes",
     "threads": "yes",
-    # With Mamba layers, its threads' timing decides which cases meet the runner's zeroing.
+    # With Mamba layers, thread timing decides which cases meet the model runner's zeroing of pages.
     "without": "recurrent",
 }
 
@@ -130,9 +131,9 @@ def gate(name: str, arguments: list[str], vllm_for_lmcache: str) -> int:
         command = [sys.executable, "-m", "kvconform", "run", f"--impl={run.impl}", *options]
         command += [f"--baseline={baseline}", *run.flags, *arguments]
         is_updating = "--update-baseline" in arguments
-        status = subprocess.call(
-            command + [f"--report={folder}/report"] * is_updating, env=variables
-        )
+        if is_updating:
+            command.append(f"--report={folder}/report")
+        status = subprocess.call(command, env=variables)
         if is_updating and not status:
             results.record(baseline, Path(folder, "report"))
     return status
@@ -143,7 +144,9 @@ def main() -> int:
         description=__doc__, epilog="Other arguments, as --flag=VALUE, go to `kvconform run`."
     )
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of: {', '.join(RUNS)}")
-    parser.add_argument("--vllm-for-lmcache", default="", help="a folder with a release it takes")
+    parser.add_argument(
+        "--vllm-for-lmcache", default="", help="a folder with a vLLM release that LMCache supports"
+    )
     arguments, more = parser.parse_known_args()
     if unknown := set(arguments.names) - RUNS.keys():
         parser.error(f"no run is called {min(unknown)!r}")

@@ -40,7 +40,7 @@ class Environment:
             done.touch()
 
     def install_apart(self, *packages: str) -> Path:
-        """Without their dependencies, in a folder to put ahead of the others on `PYTHONPATH`."""
+        """Install packages without their dependencies, and return their folder for `PYTHONPATH`."""
         folder = self._folder / "apart" / digest(*packages)
         self.install("--no-deps", "--upgrade", f"--target={folder}", *packages)
         return folder

@@ -18,7 +18,7 @@ START_SECONDS = 300
 def server(
     command: Sequence[str], folder: str, variables: Mapping[str, str] | None = None
 ) -> Iterator[int]:
-    """On a free port, which `{port}` stands for in the command and in the variables."""
+    """Start a server, and yield its port. `{port}` in the command or variables stands for that."""
     with socket.create_server((HOST, 0)) as probe:
         port = probe.getsockname()[1]
     log = log_of(folder, port)

@@ -21,7 +21,7 @@ class Run(TypedDict):
 
 
 def runs_of(folder: Path) -> dict[str, Run]:
-    """By the path of their baseline within the folder."""
+    """The runs that a folder records, by the path of each one's baseline within the folder."""
     file = folder / "results.json"
     return dict(json.loads(file.read_bytes())["runs"]) if file.exists() else {}
 

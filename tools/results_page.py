@@ -97,10 +97,12 @@ def _newest_releases() -> str:
     rows = [["Engine", "Releases run", *outcomes]]
     for folder in _engines():
         runs = list(_releases(folder).values())
-        versions = " to ".join(dict.fromkeys([runs[0]["version"], runs[-1]["version"]]))
+        versions = runs[0]["version"]
+        if len(runs) > 1:
+            versions += f" to {runs[-1]['version']} ({len(runs)})"
         counts = sum(map(Counter, runs[-1]["profiles"].values()), Counter[str]())
         newest = (f"{counts[kind]:,}" for kind in _FORMS)
-        rows.append([folder.name, versions + f" ({len(runs)})" * (len(runs) > 1), *newest])
+        rows.append([folder.name, versions, *newest])
     return markdown(rows)
 
 

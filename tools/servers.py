@@ -18,7 +18,7 @@ from kvconform.canary.families import FAMILIES
 from kvconform.canary.files import write_canary
 from loopback import HOST, log_of, server
 
-FOLDER = Path(__file__).resolve().parents[1] / "backends" / "servers"
+FOLDER = results.BACKENDS / "servers"
 
 _OFFLINE = {
     "DO_NOT_TRACK": "1",
@@ -30,7 +30,7 @@ _OFFLINE = {
     "OMP_NUM_THREADS": "1",
 }
 _SMALL = {"context": "512", "pool": "1024"}
-"""Most of these are slow on a CPU, so they get short requests and a small pool."""
+"""Most of the servers are slow on a CPU, so they get short requests and a small pool."""
 
 
 @dataclass(frozen=True)
@@ -42,16 +42,16 @@ class Setting:
 
 @dataclass(frozen=True)
 class Program:
-    """It runs in a folder that has the model in `canary/`."""
+    """How to start a server. Its command runs in a folder that has the model in `canary/`."""
 
     command: str
     settings: Mapping[str, Setting]
     variables: Mapping[str, str] = field(default_factory=dict)
     options: Mapping[str, str] = field(default_factory=dict)
     is_restarted: bool = False
-    """Whether it is started again after a crash, so that the later cases can run."""
-    then: str = ""
-    """A shell command to run once it listens."""
+    """Whether the server is started again after a crash, so that the later cases can run."""
+    after_start: str = ""
+    """A shell command to run once the server listens."""
 
 
 def _ollama(*families: str) -> Program:
@@ -64,7 +64,7 @@ def _ollama(*families: str) -> Program:
             "OLLAMA_NUM_PARALLEL": "1",
         },
         _SMALL | {"aborts": "no"},
-        then="echo PARAMETER num_thread 1 >>canary/Modelfile"
+        after_start="echo PARAMETER num_thread 1 >>canary/Modelfile"
         " && ollama create canary -f canary/Modelfile",
     )
 
@@ -84,7 +84,7 @@ PROGRAMS = {
         " --threads 1",
         {
             "llama": Setting("llama"),
-            # Its cache in host memory mixes adapters up, in a random load only now and then.
+            # The prompt cache in host memory mixes adapters up, which fails cases at random.
             "lora": Setting("llama", f"{_LLAMA_ADAPTERS} --cache-ram 0", _SMALL),
             "gemma3": Setting("gemma3", options=_SMALL),
             "lfm2": Setting("lfm2", options=_SMALL),
@@ -150,17 +150,17 @@ PROGRAMS = {
 @contextmanager
 def serving(program: Program, setting: Setting, programs: Path, folder: str) -> Iterator[int]:
     write_canary(Path(folder, "canary"), FAMILIES[setting.family], "float32")
-    # With a home of its own, it neither reads the user's models nor writes among them.
+    # With a home of its own, the server neither reads the user's models nor writes among them.
     path = f"{programs}{os.pathsep}{os.environ['PATH']}"
     variables = {**_OFFLINE, **program.variables, "HOME": folder, "PATH": path}
     line = f"{program.command} {setting.arguments}"
     if program.is_restarted:
         line = f"while :; do {line}; done"
     with server(["sh", "-c", line], folder, variables) as port:
-        if program.then:
+        if program.after_start:
             own = {name: value.format(port=port) for name, value in program.variables.items()}
             environment = os.environ | variables | own
-            command = ["sh", "-c", program.then]
+            command = ["sh", "-c", program.after_start]
             subprocess.run(command, cwd=folder, env=environment, check=True, capture_output=True)
         yield port
 
@@ -175,7 +175,8 @@ def gate(name: str, setting_name: str, programs: Path, seeds: int, arguments: li
         options = {**program.options, **setting.options}
         command = [sys.executable, "-m", "kvconform", "run", f"--impl=http://{HOST}:{port}"]
         command += [f"--impl-option={key}={value}" for key, value in options.items()]
-        command += [f"--report={folder}/report"] * is_updating
+        if is_updating:
+            command.append(f"--report={folder}/report")
         command += arguments
         if seeds:
             status = max(subprocess.call([*command, f"--seed={n + 1}"]) for n in range(seeds))
