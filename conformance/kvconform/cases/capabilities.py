@@ -1,10 +1,8 @@
 """Stories for the capabilities that the others reach only together with unrelated ones."""
 
-from kvconform.cases.registry import ON_OFF, case, reaches
+from kvconform.cases.registry import ON_OFF, REUSE, case, reaches
 from kvconform.protocol import Capability
 from kvconform.sim.sim import Sim
-
-REUSE = [Capability.REUSE]
 
 
 @reaches("hit")

@@ -27,14 +27,14 @@ _MOST_DISTURBANCES = 8
 
 @dataclass(frozen=True)
 class Conditions:
-    pool: str = "fresh"
+    pool: str
     """`warm` has been through evictions. `short` also loses the last page of each request."""
-    prefix: str = "device"
+    prefix: str
     """Where a prefix is when the next request comes."""
-    disturbance: str = "none"
-    duplicate: bool = False
+    disturbance: str
+    duplicate: bool
     """Whether another request computes each prompt alongside."""
-    saving: bool = False
+    saving: bool
     """Whether each request ends with a save pending."""
 
 

@@ -2,14 +2,12 @@
 
 from functools import partial
 
-from kvconform.cases.registry import EDGES, case, reaches
-from kvconform.protocol import Capability
+from kvconform.cases.registry import EDGES, REUSE, case, reaches
 from kvconform.sim.presets import UNEVEN_SHAPES
 from kvconform.sim.sim import Sim
 
 SHAPES = list(UNEVEN_SHAPES)
 group_case = partial(case, partial=False)
-REUSE = [Capability.REUSE]
 
 
 @reaches("decode into a new block")

@@ -1,11 +1,10 @@
 """Windows, sinks, recurrent state and compressed caches, in every mix."""
 
-from kvconform.cases.registry import EDGES, ON_OFF, case, reaches
+from kvconform.cases.registry import EDGES, ON_OFF, REUSE, case, reaches
 from kvconform.protocol import Capability
 from kvconform.sim.presets import POLICIES, SHAPES
 from kvconform.sim.sim import Sim
 
-REUSE = [Capability.REUSE]
 MODELS = ["llama", "gemma", "mamba-hybrid", "deepseek-v4"]
 MIXES = [shape for shape in SHAPES if shape not in ("llama", "window-of-one")]
 AS_UPSTREAM = [Capability.POLICIES]

@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from kvconform.cases.registry import ON_OFF, case, reaches
+from kvconform.cases.registry import ON_OFF, REUSE, case, reaches
 from kvconform.cases.scopes import LORA, MEDIA, PLACEHOLDER, SALT, image
-from kvconform.protocol import Capability, Media, Scope
+from kvconform.protocol import Media, Scope
 from kvconform.sim.sim import Sim
 
-REUSE = [Capability.REUSE]
 Details = dict[str, Any]
 
 

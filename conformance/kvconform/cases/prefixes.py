@@ -1,14 +1,12 @@
 """Whole-block reuse: what must hit, what must not, and who keeps shared pages alive."""
 
-from kvconform.cases.registry import BLOCKS, CHUNKS, EDGES, ON_OFF, case, reaches
+from kvconform.cases.registry import BLOCKS, CHUNKS, EDGES, ON_OFF, REUSE, case, reaches
 from kvconform.driver.state import Seq
 from kvconform.ops.steps import Revert
 from kvconform.protocol import Capability
 from kvconform.sim.premises import Premise
 from kvconform.sim.presets import POLICIES
 from kvconform.sim.sim import VOCABULARY, Sim
-
-REUSE = [Capability.REUSE]
 
 
 @reaches("hit")
@@ -290,7 +288,7 @@ def reuse_can_be_turned_off(sim: Sim) -> None:
 
 
 @reaches("no room", "hit")
-@case("REUSE-3", needs=[Capability.REUSE], block=[4, 32], shares=[True, False], pages=12)
+@case("REUSE-3", needs=REUSE, block=[4, 32], shares=ON_OFF, pages=12)
 def prompt_that_can_never_fit_evicts_nothing(sim: Sim, shares: bool) -> None:
     prompt = sim.serve("alice", sim.tokens(1, blocks=2)).tokens
     giant = prompt * shares + sim.tokens(1, blocks=sim.driver.room)

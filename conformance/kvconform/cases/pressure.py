@@ -1,6 +1,6 @@
 """Requests that go on while memory runs out around them."""
 
-from kvconform.cases.registry import EDGES, ON_OFF, case, reaches
+from kvconform.cases.registry import EDGES, ON_OFF, REUSE, case, reaches
 from kvconform.driver.rules import blocks_for
 from kvconform.ops.steps import Append, Step
 from kvconform.ops.transfers import Transfer
@@ -8,7 +8,6 @@ from kvconform.protocol import Capability
 from kvconform.sim.presets import POLICIES
 from kvconform.sim.sim import Sim
 
-REUSE = [Capability.REUSE]
 LONE_KINDS = ["llama", "window-only", "state-only"]
 
 

@@ -15,12 +15,14 @@ from kvconform.sim.sim import Sim
 
 Script = TypeVar("Script", bound=Callable[..., None])
 
+_DEFAULT_BLOCK = 4
 BLOCKS = [1, 4, 16, 32, 128]
 WIDE_BLOCKS = BLOCKS[1:]
 """The sizes at which a block can be partly matched."""
 EDGES = [-1, 0, 1]
 """Added to a length, these put it on each side of a block boundary."""
 ON_OFF = [True, False]
+REUSE = [Capability.REUSE]
 DELAYED_POLICIES = POLICIES[1:]
 
 _CHUNKS: dict[str, Callable[[int], int | None]] = {
@@ -50,12 +52,12 @@ class Story:
 
     @property
     def blocks(self) -> list[int]:
-        return self.axes.get("block") or [self.parameters.get("block", 4)]
+        return self.axes.get("block") or [self.parameters.get("block", _DEFAULT_BLOCK)]
 
     @property
     def least_block(self) -> int:
         """The shortest block in which every step of the story is sure to be possible."""
-        return min(4, *self.blocks)
+        return min(_DEFAULT_BLOCK, *self.blocks)
 
     def takes(self, values: Mapping[str, Any]) -> bool:
         """Whether these are its parameters, with one value for each axis."""
@@ -63,7 +65,7 @@ class Story:
         return values.keys() == choices.keys() and all(values[k] in choices[k] for k in choices)
 
     def case(self, name: str, chosen: Mapping[str, Any], layers: tuple[Layer, ...] = ()) -> Case:
-        arguments = {"block": 4, **self.parameters, **chosen}
+        arguments = {"block": _DEFAULT_BLOCK, **self.parameters, **chosen}
         chunk = _CHUNKS[arguments.pop("chunk", "whole")](arguments["block"])
         timeout_factor = arguments.pop("timeout_factor", 1)
         arguments.pop("thorough", None)

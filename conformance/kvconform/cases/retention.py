@@ -92,7 +92,7 @@ def _blocks_left(sim: Sim, *prompts: Sequence[int]) -> list[int]:
 
 
 def _serve_with_priority(
-    sim: Sim, name: str, prompt: list[int], priority: int, seconds: int | None
+    sim: Sim, name: str, prompt: list[int], priority: int, seconds: int
 ) -> None:
     sim.serve(name, prompt, retention=[RetentionRange(0, len(prompt), priority, seconds)])
 

@@ -173,7 +173,7 @@ def stream_of_images_turns_the_cache_over(sim: Sim) -> None:
 
 
 @reaches("hit on media", "decode")
-@case("MEDIA-1", "KV-1", needs=[Capability.REUSE, Capability.MEDIA], block=[4, 16], count=[2, 3])
+@case("MEDIA-1", "KV-1", needs=MEDIA, block=[4, 16], count=[2, 3])
 def images_share_the_block_that_decode_completes(sim: Sim, count: int) -> None:
     """Each in turn is left out, or is another."""
     media = [image(sim.block + at, 1, f"cat-{at}") for at in range(count)]

@@ -14,6 +14,7 @@ from kvconform.sim.sim import Sim
 
 SHAPES = ["llama", "gemma", "mamba-hybrid"]
 _WRONG_KV = "KV-1", "KV-2"
+_DamageKind = Literal["cut-entries", "remove-entries"]
 
 
 @reaches("hit through a store")
@@ -111,6 +112,13 @@ for _change, _clause, _needs in (
     )(store_is_shared_with_another_form)
 
 
+def _note_new_entries(sim: Sim) -> None:
+    """End a part of the store's entries. Without visible entries, there is nothing to damage."""
+    measures = sim.do(NoteEntries()) or {}
+    if not measures["entries"]:
+        raise Unsupported("needs a store whose entries it can reach")
+
+
 @reaches("damaged store")
 @case(
     "STORE-4",
@@ -122,9 +130,7 @@ for _change, _clause, _needs in (
     store=True,
     pages=12,
 )
-def damaged_entry_is_never_used(
-    sim: Sim, damage: Literal["cut-entries", "remove-entries"], part: int, steps: int
-) -> None:
+def damaged_entry_is_never_used(sim: Sim, damage: _DamageKind, part: int, steps: int) -> None:
     """The damage comes before the admission, or after it and this many steps.
 
     A manager that runs ahead also has its next step reserved then, and so may have looked it up.
@@ -137,8 +143,7 @@ def damaged_entry_is_never_used(
         prompt += sim.tokens(2 * sim.entry)
         sim.serve(f"writer-{number}", [*prompt, *sim.tokens(2)])
         sim.settle()
-        if not (sim.do(NoteEntries()) or {})["entries"]:
-            raise Unsupported("needs a store whose entries it can reach")
+        _note_new_entries(sim)
     prompt += sim.tokens(2)
     with sim.sibling() as other, other.blame("STORE-4", *_WRONG_KV, "CALL-1", "PAGE-2"):
         if steps < 0:
@@ -170,17 +175,14 @@ def damaged_entry_is_never_used(
     store=True,
     pages=12,
 )
-def one_rank_loses_its_entry(
-    sim: Sim, damage: Literal["cut-entries", "remove-entries"], entry: int
-) -> None:
+def one_rank_loses_its_entry(sim: Sim, damage: _DamageKind, entry: int) -> None:
     """Where ranks have entries of their own, one of them then finds less than the other."""
     prompt = sim.serve("first-part", sim.tokens(2 + 2 * sim.entry)).tokens
     sim.settle()
     sim.do(NoteEntries())
     prompt = sim.serve("second-part", prompt + sim.tokens(2 * sim.entry)).tokens
     sim.settle()
-    if not (sim.do(NoteEntries()) or {})["entries"]:
-        raise Unsupported("needs a store whose entries it can reach")
+    _note_new_entries(sim)
     sim.do(Damage(damage, entry=entry))
     with sim.sibling() as other, other.blame("STORE-4", *_WRONG_KV, "CALL-1", "PAGE-2"):
         other.decode(other.prefill("bob", prompt))
@@ -221,16 +223,13 @@ def resumed_request_is_saved_to_its_end(sim: Sim, evicted: bool) -> None:
 
 @reaches("damaged store", "hit through a store")
 @case("STORE-1", "STORE-4", damage=["cut-entries", "remove-entries"], store=True, pages=12)
-def store_goes_on_after_many_failed_loads(
-    sim: Sim, damage: Literal["cut-entries", "remove-entries"]
-) -> None:
+def store_goes_on_after_many_failed_loads(sim: Sim, damage: _DamageKind) -> None:
     """Each load loses its first entry after the lookup, and with it anything that it leaks."""
     for turn in range(6):
         sim.do(NoteEntries())
         prompt = sim.serve(f"head-{turn}", sim.tokens(1 + sim.entry)).tokens
         sim.settle()
-        if not (sim.do(NoteEntries()) or {})["entries"]:
-            raise Unsupported("needs a store whose entries it can reach")
+        _note_new_entries(sim)
         prompt = sim.serve(f"whole-{turn}", prompt + sim.tokens(6 * sim.entry)).tokens
         sim.settle()
         sim.overwrite_idle_memory()

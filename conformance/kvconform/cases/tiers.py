@@ -2,13 +2,12 @@
 
 from functools import partial
 
-from kvconform.cases.registry import EDGES, ON_OFF, case, reaches
+from kvconform.cases.registry import EDGES, ON_OFF, REUSE, case, reaches
 from kvconform.ops.requests import Reset, Suspend
 from kvconform.protocol import Capability
 from kvconform.sim.presets import POLICIES
 from kvconform.sim.sim import Sim
 
-REUSE = [Capability.REUSE]
 SHAPES = ["llama", "gemma", "mamba-hybrid"]
 LRU = {"eviction": "lru"}
 _LOST_HITS = ("REUSE-3", "HYB-2", "SNAP-2", "POLICY-3", "PART-1")
@@ -93,7 +92,7 @@ def full_tier_drops_only_its_oldest(sim: Sim) -> None:
     policy=POLICIES[:2],
 )
 @tier_case("TIER-4", "KV-1", needs=[Capability.SUSPEND], disk=[32], edge=[1])
-@tier_case("CONN-3", needs=[Capability.SUSPEND], host=[32], edge=[1], connector=[True], pages=8)
+@tier_case("CONN-3", needs=[Capability.SUSPEND], host=[32], edge=[1], connector=[True])
 def suspended_request_makes_room_and_resumes(sim: Sim, edge: int) -> None:
     alice = sim.prefill("alice", sim.tokens(edge, blocks=3))
     for turn in range(2):

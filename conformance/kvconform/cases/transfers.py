@@ -110,7 +110,6 @@ def request_ends_with_a_load_and_a_save(sim: Sim, first: str) -> None:
 @connector_case(
     "CONN-2",
     "PAGE-3",
-    needs=[Capability.REUSE],
     shape=["gemma", "mamba-hybrid", "deepseek-v4"],
     policy=POLICIES[:2],
     offered=[1, 3],

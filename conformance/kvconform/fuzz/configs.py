@@ -22,8 +22,8 @@ NEEDS: dict[str, list[Capability]] = {
 }
 """What a walk needs in order to be about each profile. It also uses those of earlier ones."""
 
-_ROOMY = 160
-POOLS = (5, 7, 9, 13, _ROOMY, _ROOMY)
+ROOMY = 160
+POOLS = (5, 7, 9, 13, ROOMY, ROOMY)
 """A pool is tight, so that it evicts and refuses, or roomy, so that it never does."""
 _BLOCKS = (1, 2, 3, 4, 4, 4, 8, 16)
 _ATTEMPTS = 64
@@ -98,8 +98,8 @@ def _draw(
     arguments["connector"] = uses("connector", 0.2)
     if uses("tiers", 0):
         arguments |= {
-            "host": random.pick([2, 6, _ROOMY]),
-            "disk": random.pick([3, _ROOMY]) * perhaps(0.3),
+            "host": random.pick([2, 6, ROOMY]),
+            "disk": random.pick([3, ROOMY]) * perhaps(0.3),
         }
     layers = (
         _layers(random, block, eagerness)

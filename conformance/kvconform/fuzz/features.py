@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from kvconform.driver.config import Config
 from kvconform.driver.errors import Unsupported
 from kvconform.driver.fingerprints import digest
+from kvconform.fuzz.configs import ROOMY
 from kvconform.fuzz.walks import (
     WARM_MOVES,
     PlannedWalk,
@@ -36,6 +37,8 @@ from kvconform.sim.presets import (
 from kvconform.sim.sim import Sim
 
 _Arguments = dict[str, Any]
+_Drawn = tuple[_Arguments, list[_Arguments]]
+"""Arguments for `take_config`, and optional extras, of which a walk adds one."""
 _MOVES = (
     *WARM_MOVES,
     *(Fork.draw, AcceptPath.draw, UpdateWeights.draw, Transfer.draw_for_one_rank, Wait.draw),
@@ -48,43 +51,43 @@ _WALKS, _LENGTH = 8, 50
 _EXTRAS: list[_Arguments] = [{}, {"host": 6}, {"max_drafts": 3}]
 
 
-def _uneven_groups(random: StableRandom) -> tuple[_Arguments, list[_Arguments]]:
+def _uneven_groups(random: StableRandom) -> _Drawn:
     return {"shape": random.pick(list(UNEVEN_SHAPES)), "partial": False}, _EXTRAS
 
 
-def _draft_model(random: StableRandom) -> tuple[_Arguments, list[_Arguments]]:
+def _draft_model(random: StableRandom) -> _Drawn:
     return {"shape": random.pick(list(DRAFT_SHAPES))}, [*_EXTRAS, {"connector": True}]
 
 
-def _budget(random: StableRandom) -> tuple[_Arguments, list[_Arguments]]:
+def _budget(random: StableRandom) -> _Drawn:
     return {"shape": random.pick(list(SIZED_SHAPES)), "budget": random.pick(list(BUDGETS))}, [{}]
 
 
-def _clock(random: StableRandom) -> tuple[_Arguments, list[_Arguments]]:
+def _clock(random: StableRandom) -> _Drawn:
     extras: list[_Arguments] = [{}, {"replicas": 2}, {"shape": "one-window"}]
     return {"connector": True, "transfer_timeout": 10}, extras
 
 
-def _extended_turns(random: StableRandom) -> tuple[_Arguments, list[_Arguments]]:
+def _extended_turns(random: StableRandom) -> _Drawn:
     chats = {"policy": "per_conversation", "turns": 1 + random.below(3), "drop_extended": True}
     return {"shape": random.pick(_HYBRIDS), **chats}, [{}, {"host": 6}]
 
 
-def _branches(random: StableRandom) -> tuple[_Arguments, list[_Arguments]]:
+def _branches(random: StableRandom) -> _Drawn:
     policy = random.pick(["per_request", "per_conversation"])
     return {"shape": random.pick(_HYBRIDS), "policy": policy, "branches": True}, [{}, {"host": 6}]
 
 
-def _offload_priority(random: StableRandom) -> tuple[_Arguments, list[_Arguments]]:
-    tiers = {"host": random.pick([6, 160]), "least_offloaded": random.pick([0, 35, 36])}
+def _offload_priority(random: StableRandom) -> _Drawn:
+    tiers = {"host": random.pick([6, ROOMY]), "least_offloaded": random.pick([0, 35, 36])}
     return tiers, [{}, {"shape": "gemma"}, {"disk": 3}]
 
 
-def _any_shape(random: StableRandom) -> tuple[_Arguments, list[_Arguments]]:
+def _any_shape(random: StableRandom) -> _Drawn:
     return {}, [{}, {"shape": "gemma"}, {"shape": "mamba-hybrid"}, {"host": 6}]
 
 
-def _disk_copies(random: StableRandom) -> tuple[_Arguments, list[_Arguments]]:
+def _disk_copies(random: StableRandom) -> _Drawn:
     copies = {
         "pages": 5,
         "disk": random.pick([6, 24]),
@@ -97,8 +100,7 @@ def _disk_copies(random: StableRandom) -> tuple[_Arguments, list[_Arguments]]:
 
 class Feature(NamedTuple):
     clause: str
-    draw: Callable[[StableRandom], tuple[_Arguments, list[_Arguments]]]
-    """Draws the arguments of `take_config`, and gives further ones of which to add one."""
+    draw: Callable[[StableRandom], _Drawn]
     moves: tuple[Move, ...] = _MOVES
 
 
@@ -123,7 +125,7 @@ def config_with(feature: Capability, random: StableRandom, declared: Declaration
     """None if the backend has not declared all that was drawn."""
     blocks = (2, 4, 4, 8) if declared.block_sizes is None else sorted(declared.block_sizes)[:3]
     arguments, extras = FEATURES[feature].draw(random)
-    arguments = {"block": random.pick(blocks), "pages": random.pick([7, 9, 13, 160])} | arguments
+    arguments = {"block": random.pick(blocks), "pages": random.pick([7, 9, 13, ROOMY])} | arguments
     configs = take_config(arguments | random.pick(extras)), take_config(arguments)
     return next((c for c in configs if c.needs() <= set(declared.capabilities)), None)
 

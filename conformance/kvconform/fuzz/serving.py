@@ -1,6 +1,6 @@
 """Walks with the moves of the `serving` profile, in one process and in two that must agree."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -10,7 +10,7 @@ from kvconform.driver import events
 from kvconform.driver.config import Config, Subject
 from kvconform.driver.errors import Unsupported
 from kvconform.driver.fingerprints import digest
-from kvconform.fuzz.configs import any_config, with_drafts
+from kvconform.fuzz.configs import ROOMY, any_config, with_drafts
 from kvconform.fuzz.walks import (
     SMALL_POOLS,
     WARM_MOVES,
@@ -25,7 +25,6 @@ from kvconform.ops.requests import Admit
 from kvconform.ops.serving import Fork, UpdateWeights
 from kvconform.ops.stable_random import StableRandom
 from kvconform.ops.transfers import Transfer
-from kvconform.ops.walk import Move
 from kvconform.protocol import Capability
 from kvconform.sim.case import Case
 from kvconform.sim.loop import Failure, Loop
@@ -39,6 +38,7 @@ _CLAUSES = {
     Capability.WEIGHT_UPDATES: "WEIGHT-1",
     Capability.REPLICAS: "REPLICA-2",
     Capability.DISAGGREGATED: "DISAGG-1",
+    Capability.MAX_TOKENS: "PAGE-1",
 }
 _MOVES = (
     *(*WARM_MOVES, Fork.draw, AcceptPath.draw, UpdateWeights.draw),
@@ -47,7 +47,7 @@ _MOVES = (
 """Baselines list these walks, so neither their moves nor their order may change."""
 _MOVES_WITH_MAX_TOKENS = (*_MOVES, Admit.draw_with_max_tokens)
 _WALKS, _LENGTH = 8, 50
-_POOLS = (*SMALL_POOLS[2:], 160)
+_POOLS = (*SMALL_POOLS[2:], ROOMY)
 
 
 def serving_cases() -> Iterator[Case]:
@@ -63,10 +63,6 @@ def serving_cases() -> Iterator[Case]:
         )
         for capability, clause in _CLAUSES.items()
     ]
-    script = partial(_walks, about=Capability.MAX_TOKENS, moves=_MOVES_WITH_MAX_TOKENS)
-    needs = frozenset([Capability.MAX_TOKENS])
-    name = "serving_walks[about=max_tokens]"
-    cases.append(Case(name, ("PAGE-1",), config, script, needs, is_random=True))
     needs = frozenset([Capability.REPLICAS])
     cases.append(Case("replicas_agree", ("REPLICA-1",), config, _compare, needs, timeout_factor=4))
     for case in cases:
@@ -89,7 +85,8 @@ def _draw(subject: Subject, about: Capability, spare: int) -> Iterator[tuple[Sta
         yield random, config.with_more_pages(spare)
 
 
-def _walks(outer: Sim, about: Capability, moves: Sequence[Move] = _MOVES) -> None:
+def _walks(outer: Sim, about: Capability) -> None:
+    moves = _MOVES_WITH_MAX_TOKENS if about == Capability.MAX_TOKENS else _MOVES
     drawn = _draw(outer.subject, about, outer.spare_pages)
     take_walks(outer, [PlannedWalk(random, config, moves) for random, config in drawn], _LENGTH)
 
