@@ -41,7 +41,9 @@ def saved(tmp_path):
 
 
 SLOW_TO_SHRINK = {
-    *("children-are-capped", "hit-renews-every-state", "turns-are-walked-by-recursion"),
+    "children-are-capped",
+    "hit-renews-every-state",
+    "turns-are-walked-by-recursion",
     "keys-have-32-bits",
 }
 

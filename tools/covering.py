@@ -21,25 +21,30 @@ _CONSTRAINED = [
     ["setting", "disturbance"],
     *(["story", factor] for factor in ("model", "prefix", "saving", "disturbance")),
 ]
-_LIKE_OTHERS = {
-    *("branches_at_every_depth_all_stay_reusable", "one_changed_token_ends_the_hit"),
-    *(
-        "blocks_that_weak_keys_confuse",
-        "padding_is_not_a_token",
-        "near_scopes_share_only_when_equal",
-    ),
-    *(
-        "stream_of_images_turns_the_cache_over",
-        "refusal_by_any_one_group",
-        "twins_start_in_one_batch",
-    ),
-    *("probe_sees_scope_and_media", "probe_counts_every_token_it_is_given"),
-    *("probe_knows_which_blocks_can_be_taken_over", "hits_end_on_boundaries_without_partial_reuse"),
-    *("prompt_that_can_never_fit_evicts_nothing", "turn_that_cannot_fit_leaves_the_records_alone"),
-    *("requests_without_a_conversation_free_nothing", "closing_releases_every_record"),
-    *("keys_that_differ_in_one_place,span", "keys_that_differ_in_one_place,lora"),
-    *("beams_are_reordered_and_pruned", "old_weights_leave_nothing_to_hit"),
-    *("hit_at_every_length", "several_images_in_one_prompt", "busy_block_is_not_copied"),
+_RUN_ONLY_WITH_A_STORE = {
+    "branches_at_every_depth_all_stay_reusable",
+    "one_changed_token_ends_the_hit",
+    "blocks_that_weak_keys_confuse",
+    "padding_is_not_a_token",
+    "near_scopes_share_only_when_equal",
+    "stream_of_images_turns_the_cache_over",
+    "refusal_by_any_one_group",
+    "twins_start_in_one_batch",
+    "probe_sees_scope_and_media",
+    "probe_counts_every_token_it_is_given",
+    "probe_knows_which_blocks_can_be_taken_over",
+    "hits_end_on_boundaries_without_partial_reuse",
+    "prompt_that_can_never_fit_evicts_nothing",
+    "turn_that_cannot_fit_leaves_the_records_alone",
+    "requests_without_a_conversation_free_nothing",
+    "closing_releases_every_record",
+    "keys_that_differ_in_one_place,span",
+    "keys_that_differ_in_one_place,lora",
+    "beams_are_reordered_and_pruned",
+    "old_weights_leave_nothing_to_hit",
+    "hit_at_every_length",
+    "several_images_in_one_prompt",
+    "busy_block_is_not_copied",
 }
 """The default run tells these stories under one set of conditions, which has a store."""
 
@@ -89,6 +94,6 @@ def _factors() -> dict[str, list[Any]]:
 
 def _is_for_default_run(pair: Pair) -> bool:
     values = dict(pair)
-    if values.get("story") in _LIKE_OTHERS:
+    if values.get("story") in _RUN_ONLY_WITH_A_STORE:
         return values.get("prefix") == "store"
     return values.keys() != {"story", "model"}

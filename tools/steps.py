@@ -22,7 +22,7 @@ from kvconform.ops.steps import Step
 from kvconform.runner import run_case
 from kvconform.sim.loop import Loop
 
-_LAYER_DEFAULTS_SINCE = (
+_LATER_LAYER_DEFAULTS = (
     ", scales=False, tokens_per_block=0, is_cached=True, is_draft=False, heads=1"
 )
 """A layer prints all of its fields. These came after the first digests were recorded."""
@@ -43,7 +43,7 @@ class Recording:
         }
         if "tokens" in given:
             given["tokens"] = list(given["tokens"])
-        text = f"{type(value).__name__} {given}".replace(_LAYER_DEFAULTS_SINCE, "")
+        text = f"{type(value).__name__} {given}".replace(_LATER_LAYER_DEFAULTS, "")
         self._hash.update(text.encode())
 
     @property

@@ -4,7 +4,7 @@ from importlib import import_module
 
 from kvconform.cases.registry import STORIES, Story
 
-_CHAPTERS = (
+_MODULES = (
     "paging",
     "prefixes",
     "partial",
@@ -47,5 +47,5 @@ _CHAPTERS = (
 
 
 def stories() -> list[Story]:
-    modules = [import_module(f"{__name__}.{chapter}").__name__ for chapter in _CHAPTERS]
+    modules = [import_module(f"{__name__}.{name}").__name__ for name in _MODULES]
     return [story for module in modules for story in STORIES[module]]

@@ -83,7 +83,7 @@ FACTORS: dict[str, list[Any]] = {
     "block": [4, 1, 2, 16],
 }
 """The first value of each needs nothing of a backend."""
-_CHAPTERS = [
+_MODULES = [
     "prefixes",
     "partial",
     "scopes",
@@ -99,17 +99,29 @@ _CHAPTERS = [
 ]
 _LEFT_OUT = {
     # They are about one size or one order of calls, or too long to be told a dozen times.
-    *("one_prefix_with_many_continuations", "hundreds_share_one_prefix", "overlapping_turns"),
-    *("turns_that_are_loaded_from_outside", "images_share_the_block_that_decode_completes"),
-    *("fork_computes_shared_blocks_again", "nested_prompts_end_in_one_step"),
-    *("forks_outgrow_the_pool", "prompt_begins_with_the_tokens_of_a_later_block"),
-    *("thue_morse_prompts_do_not_collide", "memory_stays_flat_in_a_long_request"),
-    *("abandoned_conversations_never_cause_a_refusal", "reuse_can_be_turned_off"),
+    "one_prefix_with_many_continuations",
+    "hundreds_share_one_prefix",
+    "overlapping_turns",
+    "turns_that_are_loaded_from_outside",
+    "images_share_the_block_that_decode_completes",
+    "fork_computes_shared_blocks_again",
+    "nested_prompts_end_in_one_step",
+    "forks_outgrow_the_pool",
+    "prompt_begins_with_the_tokens_of_a_later_block",
+    "thue_morse_prompts_do_not_collide",
+    "memory_stays_flat_in_a_long_request",
+    "abandoned_conversations_never_cause_a_refusal",
+    "reuse_can_be_turned_off",
     # All that they check is their own expectation.
-    *("forks_share_their_whole_blocks", "drafts_past_the_stop_cost_no_snapshot"),
-    *("weights_change_under_a_transfer", "two_tenants_use_one_conversation_id"),
-    *("prompt_that_fills_the_pool_comes_twice", "overriding_the_policy_gives_a_warning"),
-    *("listed_pages_are_evicted_last", "probe_holds_no_page", "probe_does_not_renew_a_prefix"),
+    "forks_share_their_whole_blocks",
+    "drafts_past_the_stop_cost_no_snapshot",
+    "weights_change_under_a_transfer",
+    "two_tenants_use_one_conversation_id",
+    "prompt_that_fills_the_pool_comes_twice",
+    "overriding_the_policy_gives_a_warning",
+    "listed_pages_are_evicted_last",
+    "probe_holds_no_page",
+    "probe_does_not_renew_a_prefix",
 }
 _TREE_STORY, _STATE_STORY = "accepted_path_moves_up", "state_of_the_last_accepted_token_goes_on"
 _PAGES = 28
@@ -120,35 +132,38 @@ def portable(stories: Sequence[Story]) -> dict[str, list[Story]]:
     """The stories that run under conditions, by the name of their script."""
     found: dict[str, list[Story]] = {}
     for story in stories:
-        name, chapter = story.script.__name__, story.script.__module__.rpartition(".")[2]
+        name, module = story.script.__name__, story.script.__module__.rpartition(".")[2]
         is_special = {"ahead", "reuse"} & story.parameters.keys()
-        if chapter in _CHAPTERS and name not in _LEFT_OUT and not is_special:
+        if module in _MODULES and name not in _LEFT_OUT and not is_special:
             # Each part of a key is a story of its own, so that each meets every condition.
             found.setdefault(",".join([name, *story.parameters.get("part", ())]), []).append(story)
     return found
 
 
 def is_possible(row: Row) -> bool:
-    """The same for a row that is not complete yet."""
+    """Whether the row's conditions can hold together. The row need not have every column."""
     has_tiers = row.get("prefix") in ("host", "disk") or row.get("disturbance") == "suspended"
-    return _can_have_drafts(row) and not (
-        (row.get("disturbance") == "drafts" and "state" in row.get("model", ""))
-        or (row.get("saving") and row.get("prefix") == "store")
-        or (row.get("setting") == "pool_ratio" and has_tiers)
-        or (row.get("setting") == "rewind" and row.get("policy") in POLICIES[1:])
-    )
+    conflicts = [
+        row.get("story") in (_TREE_STORY, _STATE_STORY) and not _suits_a_story_with_drafts(row),
+        row.get("disturbance") == "drafts" and "state" in row.get("model", ""),
+        row.get("saving") and row.get("prefix") == "store",
+        row.get("setting") == "pool_ratio" and has_tiers,
+        row.get("setting") == "rewind" and row.get("policy") in POLICIES[1:],
+    ]
+    return not any(conflicts)
 
 
-def _can_have_drafts(row: Row) -> bool:
-    """Of a story that proposes its own. On a recurrent model those rule out a connector."""
-    story, model = row.get("story"), row.get("model")
-    return story not in (_TREE_STORY, _STATE_STORY) or not (
-        row.get("saving")
-        or row.get("prefix", "device") not in ("device", "host", "disk")
-        or row.get("disturbance") in ("ahead", "drafts")
-        or (model and story == _TREE_STORY and "compressed" in model)
-        or (model and story == _STATE_STORY and "state" not in model)
-    )
+def _suits_a_story_with_drafts(row: Row) -> bool:
+    """These stories may propose drafts on a recurrent model, which rules out a connector."""
+    story, model = row["story"], row.get("model")
+    conflicts = [
+        row.get("saving"),
+        row.get("prefix", "device") not in ("device", "host", "disk"),
+        row.get("disturbance") in ("ahead", "drafts"),
+        model and story == _TREE_STORY and "compressed" in model,
+        model and story == _STATE_STORY and "state" not in model,
+    ]
+    return not any(conflicts)
 
 
 def rows() -> list[Row]:
@@ -163,13 +178,13 @@ def conditioned_cases(stories: Sequence[Story]) -> Iterator[Case]:
         (story,) = (story for story in by_name[row["story"]] if story.takes(row["parameters"]))
         name = f"under_conditions[{row['story']},row={number}]"
         yield replace(
-            _case(story, name, _plainest(row)),
+            _case(story, name, _without_conditions(row)),
             is_thorough=row["thorough"],
             fit=partial(_fit, story, name, number, row),
         )
 
 
-def _plainest(row: Row) -> dict[str, Any]:
+def _without_conditions(row: Row) -> dict[str, Any]:
     """A row that is there for a decode server is of no use without one."""
     needed = {"prefix": row["prefix"]} if row["prefix"] == "prefill-server" else {}
     plain = {factor: values[0] for factor, values in FACTORS.items()}
@@ -178,7 +193,7 @@ def _plainest(row: Row) -> dict[str, Any]:
 
 def _fit(story: Story, name: str, number: int, row: Row, declared: Declaration) -> Case:
     """Each condition is kept if the backend can take it together with those before it."""
-    kept = _plainest(row)
+    kept = _without_conditions(row)
     if (
         declared.connector
         and kept["prefix"] == "device"
@@ -186,20 +201,28 @@ def _fit(story: Story, name: str, number: int, row: Row, declared: Declaration) 
     ):
         # Some connectors find a prefix by its full-attention blocks, and take no other models.
         model = "+".join(dict.fromkeys([*row["model"].split("+"), "full"]))
-        row, kept = {**row, **_WITH_A_STORE, "model": model}, kept | _WITH_A_STORE
-    block = max(row["block"], story.least_block)
-    usable = story.stand_ins(declared.block_sizes) if declared.block_sizes else []
-    if usable and row["block"] not in usable:
-        block = usable[:3][number % len(usable[:3])]
+        row = {**row, **_WITH_A_STORE, "model": model}
+        kept |= _WITH_A_STORE
     kinds = row["model"].split("+")
     models = [f"{kind}+full" if declared.connector and kind != "full" else kind for kind in kinds]
     attempts = [("model", model) for model in models] + [(f, row[f]) for f in FACTORS]
-    for factor, value in reversed(attempts) if number % 2 else attempts:
+    if number % 2:  # Of two conditions that exclude each other, either one is kept in some rows.
+        attempts.reverse()
+    for factor, value in attempts:
         if factor == "model" and value.count("+") < kept["model"].count("+"):
-            continue
+            continue  # A mix of layers that is already kept does not give way to a simpler one.
         if _case(story, name, kept | {factor: value}).needs <= set(declared.capabilities):
             kept[factor] = value
-    return _case(story, name, kept | {"block": block})
+    return _case(story, name, kept | {"block": _block_size(story, number, row, declared)})
+
+
+def _block_size(story: Story, number: int, row: Row, declared: Declaration) -> int:
+    """If the row's size is not usable, the rows take turns at the three smallest that are."""
+    usable = story.usable_blocks(declared.block_sizes) if declared.block_sizes else []
+    if usable and row["block"] not in usable:
+        smallest = usable[:3]
+        return smallest[number % len(smallest)]
+    return max(int(row["block"]), story.least_block)
 
 
 def _case(story: Story, name: str, row: Row) -> Case:
@@ -208,9 +231,11 @@ def _case(story: Story, name: str, row: Row) -> Case:
     block = row["block"]
     given = {factor: row[factor] for factor in ("policy", "chunk")} | _PARTIAL[row["partial"]]
     layers = tuple(_KINDS[kind](block) for kind in row["model"].split("+"))
-    given |= {"snapshots": row["snapshots"]} if STATE in layers else {}
+    if STATE in layers:
+        given["snapshots"] = row["snapshots"]
     fixed = {k: v for k, v in story.parameters.items() if k in given and k not in story.axes}
-    chosen |= {"partial": None} if "partial" in chosen else {}
+    if "partial" in chosen:
+        chosen["partial"] = None  # The row decides, also where it leaves the manager's default.
     chosen |= given | fixed | _SETTINGS[row["setting"]] | _PREFIXES[row["prefix"]]
     if chosen["policy"] != POLICIES[0]:
         chosen.pop("rewind", None)  # It is valid under no other policy.

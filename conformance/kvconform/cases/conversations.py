@@ -17,7 +17,7 @@ from kvconform.sim.sim import Sim
 
 NEEDS = [Capability.REUSE, Capability.POLICIES, Capability.CONVERSATIONS]
 SHAPES = ["gemma", "mamba-hybrid"]
-_CROSSED = [Capability.SALT, Capability.RUN_AHEAD]
+_SALT_AND_RUN_AHEAD = [Capability.SALT, Capability.RUN_AHEAD]
 turn_case = partial(case, needs=NEEDS, policy="per_conversation", pages=64)
 
 
@@ -225,11 +225,11 @@ def closing_releases_every_record(sim: Sim, active: bool) -> None:
 
 
 @reaches("record released", "overlapping turns", "hit in a scope", "abandoned step")
-@turn_case("CONV-2", "CONV-3", needs=[*NEEDS, *_CROSSED], shape=SHAPES, store=[True])
+@turn_case("CONV-2", "CONV-3", needs=[*NEEDS, *_SALT_AND_RUN_AHEAD], shape=SHAPES, store=[True])
 @turn_case(
     "CONV-2",
     "CONV-3",
-    needs=[*NEEDS, *_CROSSED],
+    needs=[*NEEDS, *_SALT_AND_RUN_AHEAD],
     traits={"recovers_sync_loads": True},
     shape=SHAPES,
     connector=[True],
@@ -245,7 +245,8 @@ def turns_that_are_loaded_from_outside(sim: Sim) -> None:
         turns.append(sim.admit(f"turn-{number}", prompt, **details))
         if number == 3:
             sim.advance(turns[-1], count=1)
-            sim.advance(retry := sim.admit("retry", prompt + sim.tokens(2), **chat), count=1)
+            retry = sim.admit("retry", prompt + sim.tokens(2), **chat)
+            sim.advance(retry, count=1)
             sim.do(Reserve({retry.name: 1}))
             sim.abort(retry)
             sim.do(Run())

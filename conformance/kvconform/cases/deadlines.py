@@ -68,7 +68,7 @@ def offer_waits_for_room(sim: Sim, load: Any, is_late: bool) -> None:
     hog = sim.take_all_but(1)
     alice = sim.try_admit("alice", sim.tokens(1, blocks=3), external=3 * sim.block, load=load)
     sim.do(Step({"alice": 1}))
-    sim.do(Wait(TIMEOUT + is_late))
+    sim.do(Wait(TIMEOUT + 1 if is_late else TIMEOUT))
     sim.abort(hog)
     if alice is None:
         return

@@ -53,7 +53,8 @@ def await_pages(decode: Sim, seq: Seq) -> bool:
 
 def hand_over(prefill: Sim, decode: Sim, name: str, prompt: list[int]) -> Seq:
     offer(prefill, name, prompt)
-    is_loading = await_pages(decode, seq := ask(decode, name, prompt))
+    seq = ask(decode, name, prompt)
+    is_loading = await_pages(decode, seq)
     for side in prefill, decode:
         side.overwrite_idle_memory()
     prefill.do(Transfer(name, "save-ends"))
@@ -106,14 +107,17 @@ def hand_over_is_cut_short(sim: Sim, trouble: str) -> None:
     ):
         offer(sim, "alice", prompt)
         alice = ask(decode, "alice", prompt)
-        if trouble != "before-pages" and await_pages(decode, alice) and trouble == "on-arrival":
-            decode.do(Transfer("alice", "load-ends"))
+        if trouble != "before-pages":
+            is_loading = await_pages(decode, alice)
+            if is_loading and trouble == "on-arrival":
+                decode.do(Transfer("alice", "load-ends"))
         if trouble != "prefill-gives-up":
             decode.abort(alice)
         fillers = {side: occupy_all_idle_memory(side) for side in (sim, decode)}
         sim.do(Transfer("alice", "save-ends"))
         if "alice" in decode.driver.connector.loads:
-            decode.do(Transfer("alice", "load-fails" if "give" in trouble else "load-ends"))
+            fails = trouble in ("prefill-gives-up", "both-give-up")
+            decode.do(Transfer("alice", "load-fails" if fails else "load-ends"))
         for side, seqs in fillers.items():
             side.idle()
             side.abort(*seqs)
@@ -151,7 +155,8 @@ def _all_get_to_run(sim: Sim, order: Callable[[list[str]], Iterator[str]]) -> No
         loads = list(order(list(sim.driver.connector.loads)))[:1]
         for name in loads:
             sim.do(Transfer(name, "load-ends"))
-        sim.finish(*(done := [seq for seq in sim.live.values() if not seq.remaining]))
+        done = [seq for seq in sim.live.values() if not seq.remaining]
+        sim.finish(*done)
         idle_steps = 0 if done or loads else idle_steps + 1
         message = f"{', '.join(sim.live)} wait for each other, although every load has ended"
         sim.expect("DISAGG-3", idle_steps <= 2 * MOST_IDLE_STEPS, message, found=sim.driver.usage())

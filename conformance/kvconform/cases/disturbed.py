@@ -44,7 +44,7 @@ class Disturbed(Sim):
         self._conditions = conditions
         self._is_story = False
         """Whether the story itself is calling, and not a helper on its behalf."""
-        self._left = _MOST_DISTURBANCES
+        self._disturbances_left = _MOST_DISTURBANCES
         self._admissions = 0
         self._duplicates: dict[str, Seq] = {}
         self._elder: Seq | None = None
@@ -59,15 +59,18 @@ class Disturbed(Sim):
 
     def warm_up(self) -> None:
         """Serve prompts of all lengths until the pool has been full, and then as many again."""
-        rounds = 0
-        for turn in range(6 if self._conditions.pool != "fresh" else 0):
-            lengths = range(turn, turn + max(1, self.pool_blocks // 6))
-            prompts = [self.tokens(n % 3, blocks=2 + n % 2) for n in lengths]
+        if self._conditions.pool == "fresh":
+            return
+        times_full = 0
+        for turn in range(6):
+            numbers = range(turn, turn + max(1, self.pool_blocks // 6))
+            prompts = [self.tokens(n % 3, blocks=2 + n % 2) for n in numbers]
             batch = [self.try_admit(f"warm-{turn}-{n}", prompt) for n, prompt in enumerate(prompts)]
             has_run = self.try_advance(*filter(None, batch))
             self.release("finished" if has_run else "aborted", *batch)
-            rounds += not self.driver.usage()[0].free
-            if rounds == 2:
+            if not self.driver.usage()[0].free:
+                times_full += 1
+            if times_full == 2:
                 break
 
     def meets(self, *premises: Premise) -> bool:
@@ -106,14 +109,16 @@ class Disturbed(Sim):
             return seq
 
     def prefill(self, name: str, tokens: Sequence[int], **details: Any) -> Seq:
-        if self._is_story and len(tokens) > 1 and self._disturbs("preempted"):
-            self.advance(first := self.admit(name, tokens, **details), count=len(tokens) // 2)
+        if self._is_story and len(tokens) > 1 and self._spend_disturbance("preempted"):
+            first = self.admit(name, tokens, **details)
+            self.advance(first, count=len(tokens) // 2)
             self.preempt(first)
         return super().prefill(name, tokens, **details)
 
     def advance(self, *seqs: Seq, count: int | None = None) -> None:
         if not self._is_story:
-            return super().advance(*seqs, count=count)
+            super().advance(*seqs, count=count)
+            return
         with self.telling(False):
             try:
                 self._advance(seqs, count)
@@ -121,7 +126,7 @@ class Disturbed(Sim):
                 self.abort(self._elder, *self._duplicates.values())
                 self._elder, self._duplicates = None, {}
                 raise
-            return self._squeeze()
+            self._squeeze()
 
     def decode(self, *seqs: Seq, steps: int = 1) -> None:
         """A story that decodes all that are live means its own."""
@@ -130,26 +135,28 @@ class Disturbed(Sim):
 
     def release(self, reason: Reason, *seqs: Seq | None, save: bool = False) -> None:
         if not self._is_story:
-            return super().release(reason, *seqs, save=save)
+            super().release(reason, *seqs, save=save)
+            return
         with self.telling(False):
             for seq in filter(None, seqs):
                 self._release(reason, self.live[seq.name], save)
-        return None
 
     def abort_all(self) -> None:
         with self.telling(False):
             super().abort_all()
         self._elder, self._duplicates = None, {}
 
-    def _disturbs(self, disturbance: str) -> bool:
-        is_due = self._conditions.disturbance == disturbance and self._left > 0
-        self._left -= is_due
+    def _spend_disturbance(self, disturbance: str) -> bool:
+        is_due = self._conditions.disturbance == disturbance and self._disturbances_left > 0
+        if is_due:
+            self._disturbances_left -= 1
         return is_due
 
     def _try(self, op: Op) -> bool:
-        if is_valid := not self.loop.unmet_precondition(op):
-            self.do(op)
-        return is_valid
+        if self.loop.unmet_precondition(op):
+            return False
+        self.do(op)
+        return True
 
     def _clear_the_way(self, name: str, blocks: int) -> None:
         """Before an admission: end what is left of earlier requests, and move their prefixes."""
@@ -163,7 +170,8 @@ class Disturbed(Sim):
             self.do(Transfer(saver, "save-ends"))
         if self.driver.leaving:
             self.idle()
-        if (room := self.idle_blocks() - blocks - 1) > 0 and self._disturbs("squeezed"):
+        room = self.idle_blocks() - blocks - 1
+        if room > 0 and self._spend_disturbance("squeezed"):
             self._elder = self.filler(room)
 
     def _end_helpers(self) -> None:
@@ -208,27 +216,28 @@ class Disturbed(Sim):
                 self.do(Transfer(name, "load-ends"))
 
     def _step(self, step: Step) -> None:
-        running = [seq for name in step.wanted if (seq := self.live[name]).first_step]
-        if running and self._disturbs("evicting"):
+        running = [self.live[name] for name in step.wanted if self.live[name].first_step]
+        if running and self._spend_disturbance("evicting"):
             self.overwrite_idle_memory()
-        if running and self._disturbs("suspended"):
+        if running and self._spend_disturbance("suspended"):
             for seq in running:
                 self._try(Suspend(seq.name))
             self.overwrite_idle_memory()
-        if self._disturbs("reverted"):
+        if self._spend_disturbance("reverted"):
             self.do(Revert(step.wanted))
-        if self._disturbs("ahead"):
-            self.do(Reserve({name: -(-count // 2) for name, count in step.wanted.items()}))
+        if self._spend_disturbance("ahead"):
+            self.do(Reserve({name: (count + 1) // 2 for name, count in step.wanted.items()}))
             self.do(Reserve({name: count // 2 for name, count in step.wanted.items() if count > 1}))
             self.do(Run())
             self.do(Run())
             return
         drafts = self.config.max_drafts
-        guessing = [
-            s for s in running if drafts and self._try(Propose(s.name, self.tokens(drafts)))
-        ]
-        self.do(Step({**step.wanted, **{seq.name: seq.remaining for seq in guessing}}))
-        for seq in guessing:
+        drafting = []
+        for seq in running:
+            if drafts and self._try(Propose(seq.name, self.tokens(drafts))):
+                drafting.append(seq)
+        self.do(Step({**step.wanted, **{seq.name: seq.remaining for seq in drafting}}))
+        for seq in drafting:
             self.do(Accept(seq.name, 0))
 
     def _squeeze(self) -> None:
@@ -248,7 +257,11 @@ class Disturbed(Sim):
 
     def _release(self, reason: Reason, seq: Seq, save: bool) -> None:
         may_go_on = reason == "finished" and not seq.remaining and not seq.request.prefill_only
-        if may_go_on and len(seq.tokens) > seq.prompt_length and self._disturbs("preempted"):
+        if (
+            may_go_on
+            and len(seq.tokens) > seq.prompt_length
+            and self._spend_disturbance("preempted")
+        ):
             self.preempt(seq)
             self.idle()
             seq = self.resume(seq)
@@ -259,5 +272,5 @@ class Disturbed(Sim):
         ending = Release(seq.name, "finish" if reason == "finished" else "abort", save=True)
         if not (saves and reason != "preempted" and self._try(ending)):
             self.release(reason, seq)
-        if self._conditions.pool == "short" and seq.first_step and self._left > 0:
+        if self._conditions.pool == "short" and seq.first_step and self._disturbances_left > 0:
             self.overwrite_idle_memory(but=blocks_for(seq.position, self.block) - 1)

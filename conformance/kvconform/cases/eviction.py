@@ -67,8 +67,8 @@ def what_a_hit_passes_over_goes_first(sim: Sim) -> None:
     """A fan forks off an old prompt, or resumes from its last state. Strangers then come until a
     newer prompt loses its hit. By then the rest of the old one, or its first state, has to be gone.
     """
-    has_state, two = sim.config.has_state, 2 * sim.block
-    old, newer = sim.tokens(blocks=4 if has_state else 2), sim.tokens(two)
+    has_state, two_blocks = sim.config.has_state, 2 * sim.block
+    old, newer = sim.tokens(blocks=4 if has_state else 2), sim.tokens(two_blocks)
     fan = (old if has_state else old[: sim.block]) + sim.tokens(blocks=1)
 
     def is_hit(prompt: list[int], strangers: int) -> bool:
@@ -76,21 +76,24 @@ def what_a_hit_passes_over_goes_first(sim: Sim) -> None:
             for name, tokens in ("old", old), ("newer", newer), ("fan", fan):
                 other.serve(name, tokens)
             for number in range(strangers):
-                other.serve(f"stranger-{number}", sim.tokens(two))
-            # The fan has rightly renewed the old one's attention blocks, in a pool of their own.
+                other.serve(f"stranger-{number}", sim.tokens(two_blocks))
+            # The fan has rightly renewed the old prompt's attention blocks. If their own pool is
+            # full, that alone may have cost the newer prompt its hit.
             groups, usages = other.driver.layout.groups, other.driver.usage()
-            full = next(
+            attention_pool = next(
                 g.pool for g, r in zip(groups, other.driver.rules, strict=True) if r.keeps_all
             )
-            is_own = sum(group.pool == full for group in groups) == 1
-            is_full = usages[full].free < 2 + sim.spare_pages
+            is_own = sum(group.pool == attention_pool for group in groups) == 1
+            is_full = usages[attention_pool].free < 2 + sim.spare_pages
             is_in_doubt = has_state and prompt is not newer and is_own and is_full
-            return other.visit("again", prompt + sim.tokens(1)) >= two and not is_in_doubt
+            return other.visit("again", prompt + sim.tokens(1)) >= two_blocks and not is_in_doubt
 
     counts = range(sim.config.setting("max_tokens") // sim.block)
-    count = bisect_left(counts, True, key=lambda n: not is_hit(newer, n)) % len(counts)
+    count = bisect_left(counts, True, key=lambda n: not is_hit(newer, n))
+    if count in (0, len(counts)):
+        return  # The newer prompt is never hit, or never evicted.
     message = f"after {count} strangers, a prompt is evicted while an older one's unused part stays"
-    sim.expect("EVICT-1", not (count and is_hit(old[:two], count)), message)
+    sim.expect("EVICT-1", not is_hit(old[:two_blocks], count), message)
 
 
 @reaches("hit after eviction")

@@ -19,6 +19,7 @@ def first_state_is_zeros(sim: Sim, first_chunk: int) -> None:
     for name in ("alice", "bob"):
         prompt = sim.tokens(blocks=2)
         for _ in range(2):
-            sim.advance(seq := sim.admit(name, prompt), count=first_chunk)
+            seq = sim.admit(name, prompt)
+            sim.advance(seq, count=first_chunk)
             sim.preempt(seq)
             sim.abort(*sim.crowd())

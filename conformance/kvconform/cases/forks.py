@@ -27,7 +27,10 @@ def forks_go_their_own_ways(sim: Sim, edge: int) -> None:
         with sim.blame("FORK-1", *_WRONG):
             child = fork(sim, parent, f"child-{first}")
             early, late = (child, parent) if first == "child" else (parent, child)
-            sim.decode(early, *[late] * (first == "both"))
+            if first == "both":
+                sim.decode(early, late)
+            else:
+                sim.decode(early)
             sim.decode(late, early, steps=sim.block)
             sim.finish(early)
             sim.overwrite_idle_memory()
@@ -44,7 +47,8 @@ def beams_are_reordered_and_pruned(sim: Sim) -> None:
     with sim.blame("FORK-1", *_WRONG):
         for step in range(2 * sim.block + 2):
             while len(beams) < 5:
-                beams.append(fork(sim, beams[-(step % 2)], f"beam-{step}-{len(beams)}"))
+                parent = beams[-1 if step % 2 else 0]
+                beams.append(fork(sim, parent, f"beam-{step}-{len(beams)}"))
             sim.abort(beams.pop(0 if step % 2 else -2), beams.pop(0))
             sim.decode(*beams)
     sim.finish(*beams)
@@ -55,7 +59,8 @@ def beams_are_reordered_and_pruned(sim: Sim) -> None:
 @case("FORK-2", "PAGE-2", needs=FORK, edge=EDGES, pages=24)
 def forks_share_their_whole_blocks(sim: Sim, edge: int) -> None:
     parent = sim.prefill("parent", sim.tokens(edge, blocks=4))
-    before, samples = sim.in_use(), [parent, *(fork(sim, parent, f"child-{n}") for n in range(2))]
+    before = sim.in_use()
+    samples = [parent, *(fork(sim, parent, f"child-{n}") for n in range(2))]
     sim.decode(*samples)
     most = before + len(samples) * len(sim.driver.rules) * (1 + sim.spare_pages)
     message, found = "each fork has its own copy of the prompt", sim.in_use()

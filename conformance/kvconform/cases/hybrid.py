@@ -7,7 +7,7 @@ from kvconform.sim.sim import Sim
 
 MODELS = ["llama", "gemma", "mamba-hybrid", "deepseek-v4"]
 MIXES = [shape for shape in SHAPES if shape not in ("llama", "window-of-one")]
-AS_UPSTREAM = [Capability.POLICIES]
+_LIKE_TENSORRT_LLM = [Capability.POLICIES]
 """Only TensorRT-LLM's tests have a window of 1."""
 WINDOWS_ONLY = ["window-only", "two-windows", "sinks"]
 
@@ -15,7 +15,14 @@ WINDOWS_ONLY = ["window-only", "two-windows", "sinks"]
 @reaches("decode into a new block")
 @case("KV-1", "HYB-3", shape=MIXES, block=[1, 4, 16], chunk=["short", "whole"], pages=24)
 @case("KV-1", "HYB-3", shape=MIXES, reuse=[False], chunk="short", pages=24)
-@case("KV-1", "HYB-3", needs=AS_UPSTREAM, shape=["window-of-one"], policy=POLICIES[:2], pages=24)
+@case(
+    "KV-1",
+    "HYB-3",
+    needs=_LIKE_TENSORRT_LLM,
+    shape=["window-of-one"],
+    policy=POLICIES[:2],
+    pages=24,
+)
 def windows_and_states_slide_through_prefill_and_decode(sim: Sim) -> None:
     alice = sim.admit("alice", sim.tokens(-1, blocks=5))
     bob = sim.admit("bob", sim.tokens(1))
@@ -101,7 +108,7 @@ def fork_computes_shared_blocks_again(sim: Sim, ended: bool, aborts: bool) -> No
 
 @reaches("partial hit")
 @case("HYB-1", "HYB-2", needs=REUSE, shape=MIXES, edge=EDGES, policy=POLICIES[:2])
-@case("HYB-2", needs=[*REUSE, *AS_UPSTREAM], shape=["window-of-one"], edge=EDGES)
+@case("HYB-2", needs=[*REUSE, *_LIKE_TENSORRT_LLM], shape=["window-of-one"], edge=EDGES)
 @case("KV-1", needs=REUSE, shape=MODELS[:3], edge=[1, 2], chunk=["short", "long"])
 @case("KV-1", needs=REUSE, shape=MODELS[:3], edge=[1], chunk=["short", "long"], max_drafts=[3])
 def hit_at_every_length(sim: Sim, edge: int) -> None:
@@ -110,8 +117,9 @@ def hit_at_every_length(sim: Sim, edge: int) -> None:
     sim.advance(alice)
     sim.finish(alice)
     lengths = range(1, alice.prompt_length + 1)
-    for length in lengths if Capability.PROBE in sim.driver.capabilities else ():
-        sim.probe(alice.tokens[:length])
+    if Capability.PROBE in sim.driver.capabilities:
+        for length in lengths:
+            sim.probe(alice.tokens[:length])
     for length in lengths[:: -sim.block - 1]:
         sim.serve(f"fork-at-{length}", alice.tokens[:length] + sim.tokens(1))
 

@@ -30,11 +30,15 @@ def _play(
         done[index] += 1
         if action == "admit":
             sim.try_admit(name, prompts[index], conversation="chat")
-        elif (seq := sim.live.get(name)) and action == "release":
+            continue
+        seq = sim.live.get(name)
+        if seq is None:
+            continue  # Its admission was refused.
+        if action == "release":
             sim.release("aborted" if seq.remaining else "finished", seq)
-        elif seq and action == "chunk" and seq.remaining:
+        elif action == "chunk" and seq.remaining:
             sim.do(Step({seq.name: sim.block + 1}))
-        elif seq and sim.try_advance(seq):
+        elif sim.try_advance(seq):
             sim.do(Append({seq.name: index}))
             sim.do(Step({seq.name: 1}))
 

@@ -93,9 +93,8 @@ def refused_decode_goes_on_once_there_is_room(sim: Sim) -> None:
 @reaches("no room", "batch")
 @case("KV-2", "PAGE-3", block=BLOCKS, chunk=["short", "long"], pages=10)
 def batch_that_only_partly_fits(sim: Sim) -> None:
-    waiting = [
-        seq for n in range(4) if (seq := sim.try_admit(f"r{n}", sim.tokens(n - 1, blocks=4)))
-    ]
+    admitted = [sim.try_admit(f"r{n}", sim.tokens(n - 1, blocks=4)) for n in range(4)]
+    waiting = [seq for seq in admitted if seq]
     while waiting and not sim.try_advance(*waiting):
         sim.release("preempted", waiting.pop())
 

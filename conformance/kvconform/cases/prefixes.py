@@ -291,6 +291,6 @@ def reuse_can_be_turned_off(sim: Sim) -> None:
 @case("REUSE-3", needs=REUSE, block=[4, 32], shares=ON_OFF, pages=12)
 def prompt_that_can_never_fit_evicts_nothing(sim: Sim, shares: bool) -> None:
     prompt = sim.serve("alice", sim.tokens(1, blocks=2)).tokens
-    giant = prompt * shares + sim.tokens(1, blocks=sim.driver.room)
+    giant = (prompt if shares else []) + sim.tokens(1, blocks=sim.driver.room)
     sim.abort(sim.try_prefill("giant", giant))
     sim.serve("bob", prompt)

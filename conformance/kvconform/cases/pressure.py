@@ -18,8 +18,9 @@ LONE_KINDS = ["llama", "window-only", "state-only"]
 def every_victim_runs_to_its_end(sim: Sim, count: int, shared: bool) -> None:
     """The requests outgrow the pool together, so a manager that preempts by itself does so."""
     blocks = max(2, sim.driver.room // count - sim.spare_pages)
-    stem = sim.tokens(blocks=shared)
-    seqs = [sim.prefill(f"r{n}", stem + sim.tokens(blocks=blocks - shared)) for n in range(count)]
+    shared_blocks = 1 if shared else 0
+    stem, own_blocks = sim.tokens(blocks=shared_blocks), blocks - shared_blocks
+    seqs = [sim.prefill(f"r{n}", stem + sim.tokens(blocks=own_blocks)) for n in range(count)]
     for _ in range(2 * sim.block + 1):
         if not (running := [seq for seq in seqs if not seq.remaining]):
             break

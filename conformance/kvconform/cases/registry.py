@@ -95,7 +95,7 @@ class Story:
             is_thorough = index not in usual or self.parameters.get("thorough", False)
             yield replace(case, is_thorough=is_thorough, fit=partial(self._fit, case, chosen))
 
-    def stand_ins(self, declared: Collection[int]) -> list[int]:
+    def usable_blocks(self, declared: Collection[int]) -> list[int]:
         """The backend's block sizes in which to tell this story, or else its longest."""
         long_enough = sorted(size for size in declared if size >= self.least_block)
         return long_enough or [max(declared)]
@@ -104,7 +104,7 @@ class Story:
         """For a backend that takes none of the story's block sizes, its own stand in for them."""
         if declared.block_sizes is None or not set(self.blocks).isdisjoint(declared.block_sizes):
             return case
-        sizes = self.stand_ins(declared.block_sizes)
+        sizes = self.usable_blocks(declared.block_sizes)
         block = sizes[self.blocks.index(case.config.block) % len(sizes)]
         if block < self.least_block and Capability.COPY_ON_PARTIAL_REUSE in case.needs:
             return case  # It expects hits at certain offsets inside a block.
@@ -156,9 +156,14 @@ def reaches(*situations: str) -> Callable[[Script], Script]:
 
 
 def _name(script: Callable[..., None], chosen: Mapping[str, Any]) -> str:
-    labels = {k: ("off", "on")[v] if isinstance(v, bool) else v for k, v in chosen.items()}
-    label = ",".join(f"{name}={value}" for name, value in labels.items())
+    label = ",".join(f"{name}={_label(value)}" for name, value in chosen.items())
     return script.__name__ + (f"[{label}]" if label else "")
+
+
+def _label(value: object) -> object:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return value
 
 
 def _pairs(choice: Mapping[str, Any]) -> set[object]:
@@ -177,6 +182,7 @@ def _covering_pairs(
         missing = set().union(*(pairs[i] for i in subset))
         missing = missing.difference(*(pairs[i] for i in picked))
         while missing:
-            picked.add(best := max(subset, key=lambda i: len(pairs[i] & missing)))
+            best = max(subset, key=lambda i: len(pairs[i] & missing))
+            picked.add(best)
             missing -= pairs[best]
     return picked

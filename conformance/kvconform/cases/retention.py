@@ -9,7 +9,7 @@ from kvconform.ops.clock import Wait
 from kvconform.protocol import Capability, RetentionRange
 from kvconform.sim.sim import Sim
 
-_LEAST = 50
+_LEAST_OFFLOADED = 50
 _SECONDS = 60
 range_case = partial(
     case,
@@ -64,9 +64,9 @@ def third_prompt_resumes_at_the_fork_of_two(sim: Sim, edge: int) -> None:
 @case(
     "RETAIN-3",
     needs=[Capability.REUSE, Capability.PRIORITIES],
-    least_offloaded=_LEAST,
+    least_offloaded=_LEAST_OFFLOADED,
     shape=["llama", "gemma"],
-    priority=[_LEAST - 1, _LEAST],
+    priority=[_LEAST_OFFLOADED - 1, _LEAST_OFFLOADED],
     pages=8,
     host=64,
 )
@@ -76,7 +76,7 @@ def only_pages_of_enough_priority_are_offloaded(sim: Sim, priority: int) -> None
         sim.serve(f"favourite-{number}", sim.tokens(blocks=1), priority=100)
     with sim.blame("RETAIN-3", "REUSE-3", "HYB-2"):
         bob = sim.serve("bob", prompt + sim.tokens(1))
-    sim.expect_hit("RETAIN-3", bob, len(prompt) if priority >= _LEAST else 0)
+    sim.expect_hit("RETAIN-3", bob, len(prompt) if priority >= _LEAST_OFFLOADED else 0)
 
 
 def _evict_all_but(sim: Sim, blocks: int) -> None:

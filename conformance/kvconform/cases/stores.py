@@ -59,7 +59,7 @@ def stored_block_is_no_hit_after_another_prefix(sim: Sim) -> None:
     sim.serve("bob", heads[1] + shared + sim.tokens(2))
 
 
-def _changed(sim: Sim, change: str) -> dict[str, Any]:
+def _second_form(sim: Sim, change: str) -> dict[str, Any]:
     """What a second engine on the store is given."""
     sizes = set(sim.subject.declaration.block_sizes or [2 * sim.block]) - {sim.block}
     if change == "block" and not sizes:
@@ -77,7 +77,7 @@ def _changed(sim: Sim, change: str) -> dict[str, Any]:
 @reaches("hit through a store")
 def store_is_shared_with_another_form(sim: Sim, change: str, restart: bool) -> None:
     """Each form writes one prompt and then reads the other's, beside its writer or after it."""
-    forms, clause = [{}, _changed(sim, change)], "STORE-2" if change == "dtype" else "STORE-3"
+    forms, clause = [{}, _second_form(sim, change)], "STORE-2" if change == "dtype" else "STORE-3"
     prompts = [sim.tokens(2 + 4 * sim.entry) for _ in forms]
     with sim.blame(clause, *_WRONG_KV, "CALL-1"), ExitStack() as running:
         for number, (form, prompt) in enumerate(zip(forms, prompts, strict=True)):
@@ -151,7 +151,8 @@ def damaged_entry_is_never_used(sim: Sim, damage: _DamageKind, part: int, steps:
         bob = other.admit("bob", prompt)
         for _ in range(steps):
             other.do(Step({bob.name: 1}))
-        if is_ahead := Capability.RUN_AHEAD in other.driver.capabilities and steps > 0:
+        is_ahead = Capability.RUN_AHEAD in other.driver.capabilities and steps > 0
+        if is_ahead:
             other.do(Reserve({bob.name: len(prompt)}))
         if steps >= 0:
             sim.do(Damage(damage, part))

@@ -131,7 +131,10 @@ def suspended_request_shares_its_prefix(sim: Sim, then: str) -> None:
     sim.do(Suspend("alice"))
     sim.overwrite_idle_memory()
     sim.decode(sim.prefill("carol", alice.tokens + sim.tokens(1)))
-    (sim.decode if then == "resume" else sim.abort)(alice)
+    if then == "resume":
+        sim.decode(alice)
+    else:
+        sim.abort(alice)
 
 
 @reaches("hit after eviction")
@@ -186,8 +189,8 @@ def reset_empties_every_tier(sim: Sim, tails: bool = False) -> None:
     with sim.blame("TIER-6", "POLICY-2", "SNAP-1", "SNAP-2", "HYB-1", "CONV-3"):
         for number, prompt in enumerate(prompts):
             sim.visit(f"after-{number}", prompt + sim.tokens(1))
-    for name in ("cached-again", "hits-again"):
-        sim.serve(name, prompts[0] + sim.tokens(name == "hits-again"), conversation="chat")
+    sim.serve("cached-again", prompts[0], conversation="chat")
+    sim.serve("hits-again", prompts[0] + sim.tokens(1), conversation="chat")
 
 
 @reaches("lower tier")

@@ -39,7 +39,8 @@ def occupy_all_idle_memory(sim: Sim) -> list[Seq]:
 def request_waits_for_its_load(sim: Sim, local: int, evicting: bool) -> None:
     prompt = sim.tokens(2, blocks=5)
     if local:
-        sim.serve("earlier", prompt[: local * sim.block + (not sim.config.has_state)])
+        tail = 0 if sim.config.has_state else 1
+        sim.serve("earlier", prompt[: local * sim.block + tail])
     bystander = sim.prefill("bystander", sim.tokens(1))
     alice = start_load(sim, "alice", prompt, 4)
     sim.decode(bystander)

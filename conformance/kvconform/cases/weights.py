@@ -54,7 +54,8 @@ def live_request_begins_again_with_new_weights(sim: Sim, moment: str, then: str)
     alice = sim.admit("alice", prompt)
     if moment != "waiting":
         sim.advance(alice, count=sim.block if moment == "in-prefill" else None)
-    sim.decode(alice, steps=sim.block * (moment == "in-decode"))
+    if moment == "in-decode":
+        sim.decode(alice, steps=sim.block)
     update(sim, None)
     with sim.blame("WEIGHT-1", *_STALE):
         if alice.name in sim.live and then == "runs":

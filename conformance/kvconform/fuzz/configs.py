@@ -97,10 +97,9 @@ def _draw(
         arguments["events"] = 2**16
     arguments["connector"] = uses("connector", 0.2)
     if uses("tiers", 0):
-        arguments |= {
-            "host": random.pick([2, 6, ROOMY]),
-            "disk": random.pick([3, ROOMY]) * perhaps(0.3),
-        }
+        arguments["host"] = random.pick([2, 6, ROOMY])
+        disk = random.pick([3, ROOMY])
+        arguments["disk"] = disk if perhaps(0.3) else 0
     layers = (
         _layers(random, block, eagerness)
         if profile == "conversations" or uses("hybrid", 0.6)

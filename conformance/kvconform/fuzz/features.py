@@ -41,7 +41,11 @@ _Drawn = tuple[_Arguments, list[_Arguments]]
 """Arguments for `take_config`, and optional extras, of which a walk adds one."""
 _MOVES = (
     *WARM_MOVES,
-    *(Fork.draw, AcceptPath.draw, UpdateWeights.draw, Transfer.draw_for_one_rank, Wait.draw),
+    Fork.draw,
+    AcceptPath.draw,
+    UpdateWeights.draw,
+    Transfer.draw_for_one_rank,
+    Wait.draw,
 )
 """Baselines list these walks, so neither their moves nor their order may change."""
 _TURNS = Prefill.draw_turn, Release.draw, Suspend.draw, CloseConversation.draw

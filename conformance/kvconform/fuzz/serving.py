@@ -41,8 +41,12 @@ _CLAUSES = {
     Capability.MAX_TOKENS: "PAGE-1",
 }
 _MOVES = (
-    *(*WARM_MOVES, Fork.draw, AcceptPath.draw, UpdateWeights.draw),
-    *(Transfer.draw_for_one_rank, Admit.draw_from_a_prefill_server),
+    *WARM_MOVES,
+    Fork.draw,
+    AcceptPath.draw,
+    UpdateWeights.draw,
+    Transfer.draw_for_one_rank,
+    Admit.draw_from_a_prefill_server,
 )
 """Baselines list these walks, so neither their moves nor their order may change."""
 _MOVES_WITH_MAX_TOKENS = (*_MOVES, Admit.draw_with_max_tokens)
@@ -64,7 +68,9 @@ def serving_cases() -> Iterator[Case]:
         for capability, clause in _CLAUSES.items()
     ]
     needs = frozenset([Capability.REPLICAS])
-    cases.append(Case("replicas_agree", ("REPLICA-1",), config, _compare, needs, timeout_factor=4))
+    cases.append(
+        Case("replicas_agree", ("REPLICA-1",), config, _compare_replicas, needs, timeout_factor=4)
+    )
     for case in cases:
         yield replace(case, fit=partial(with_declared_block, case))
 
@@ -74,10 +80,11 @@ def _draw(subject: Subject, about: Capability, spare: int) -> Iterator[tuple[Sta
     for number in range(_WALKS):
         random = StableRandom(digest(subject.seed, about.value, number))
         config = any_config(random, declared, _POOLS)
-        for _ in range(64 if about in (Capability.TREE_DRAFTS, Capability.RECURRENT_DRAFTS) else 0):
-            config = with_drafts(any_config(random, declared, _POOLS), declared)
-            if config.max_drafts and (about == Capability.TREE_DRAFTS or config.has_state):
-                break
+        if about in (Capability.TREE_DRAFTS, Capability.RECURRENT_DRAFTS):
+            for _ in range(64):
+                config = with_drafts(any_config(random, declared, _POOLS), declared)
+                if config.max_drafts and (about == Capability.TREE_DRAFTS or config.has_state):
+                    break
         if about in (Capability.REPLICAS, Capability.DISAGGREGATED) and not config.store:
             replicas = 2 if about == Capability.REPLICAS else 1
             linked = replace(config, connector=True, replicas=replicas)
@@ -91,7 +98,7 @@ def _walks(outer: Sim, about: Capability) -> None:
     take_walks(outer, [PlannedWalk(random, config, moves) for random, config in drawn], _LENGTH)
 
 
-def _compare(outer: Sim) -> None:
+def _compare_replicas(outer: Sim) -> None:
     answers = partial(_answers, outer.subject, outer.spare_pages)
     for ours, theirs in zip_longest(*(in_another_process(answers, seed) for seed in (1, 2))):
         message = "two copies, with the hash seeds 1 and 2, answer the same calls differently"

@@ -20,14 +20,15 @@ def shrink(scenario: Scenario, fails: Callable[[Scenario], bool]) -> Scenario:
     budget, before = _MOST_REPLAYS, None
     while scenario is not before:
         before = scenario
-        for simplify in (_without_requests, _without_runs, _with_simpler_steps):
+        for simplify in (_without_requests, _without_slices, _with_simpler_steps):
             position = 0
             while budget:
                 steps = next(islice(simplify(scenario.steps), position, None), None)
                 if steps is None:
                     break
                 budget -= 1
-                if steps and fails(smaller := scenario.model_copy(update={"steps": steps})):
+                smaller = scenario.model_copy(update={"steps": steps})
+                if steps and fails(smaller):
                     scenario = smaller
                 else:
                     position += 1
@@ -44,11 +45,11 @@ def _without(step: Any, name: str) -> Any:
     for field, value in vars(step).items():
         if isinstance(value, Mapping) and name in value:
             rest = {other: value[other] for other in value if other != name}
-            return rest and replace(step, **{field: rest})
+            return replace(step, **{field: rest}) if rest else None
     return None if getattr(step, "request", None) == name else step
 
 
-def _without_runs(steps: Steps) -> Iterator[Steps]:
+def _without_slices(steps: Steps) -> Iterator[Steps]:
     size = len(steps)
     while size := size // 2:
         for start in range(0, len(steps), size):
@@ -69,5 +70,6 @@ def _simpler(step: Any) -> Iterator[Any]:
         yield Step(step.wanted, manager=step.manager)
     if isinstance(step, Batch) and any(count < _WHOLE for count in step.wanted.values()):
         yield replace(step, wanted=dict.fromkeys(step.wanted, _WHOLE))
-    if not getattr(step, "media", ()) and len(tokens := list(getattr(step, "tokens", ()))) > 1:
+    tokens = list(getattr(step, "tokens", ()))
+    if len(tokens) > 1 and not getattr(step, "media", ()):
         yield replace(step, tokens=tokens[: len(tokens) // 2])

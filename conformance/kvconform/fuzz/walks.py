@@ -23,7 +23,7 @@ from kvconform.sim.loop import Loop
 from kvconform.sim.presets import take_config
 from kvconform.sim.sim import Sim, simulating
 
-CLAUSES = {
+_CLAUSE_BY_PROFILE = {
     "core": "KV-1",
     "reuse": "REUSE-3",
     "policies": "POLICY-3",
@@ -36,10 +36,20 @@ CLAUSES = {
 _WALKS_BY_BLOCK = {1: 2, 2: 3, 4: 6, 16: 2}
 _LENGTH = 40
 _MOVES = (
-    *(Admit.draw, Prefill.draw, Admit.draw_sharers, Step.draw),
-    *(Release.draw, Release.draw_preemption, Probe.draw, Revert.draw),
-    *(Release.draw_between_steps_reserved_ahead, Accept.draw, Suspend.draw, Transfer.draw),
-    *(CloseConversation.draw, Reset.draw),
+    Admit.draw,
+    Prefill.draw,
+    Admit.draw_sharers,
+    Step.draw,
+    Release.draw,
+    Release.draw_preemption,
+    Probe.draw,
+    Revert.draw,
+    Release.draw_between_steps_reserved_ahead,
+    Accept.draw,
+    Suspend.draw,
+    Transfer.draw,
+    CloseConversation.draw,
+    Reset.draw,
 )
 """Baselines list these walks, so neither their moves nor their order may change."""
 WARM_MOVES = (*_MOVES, Propose.draw_with_any_budget)
@@ -54,7 +64,7 @@ class PlannedWalk(NamedTuple):
 
 
 def walk_cases() -> Iterator[Case]:
-    for profile, clause in CLAUSES.items():
+    for profile, clause in _CLAUSE_BY_PROFILE.items():
         for block, count in _WALKS_BY_BLOCK.items():
             case = Case(
                 f"random_walks[about={profile},block={block}]",
@@ -87,8 +97,12 @@ def with_declared_block(case: Case, declared: Declaration) -> Case:
 
 def _with_other_block(case: Case, declared: Declaration) -> Case:
     """For a backend that takes none of the usual sizes, its smallest stands in for 4."""
-    is_odd = not _WALKS_BY_BLOCK.keys() & set(declared.block_sizes or [4])
-    return with_declared_block(case, declared) if is_odd and case.config.block == 4 else case
+    takes_no_usual_size = not _WALKS_BY_BLOCK.keys() & set(declared.block_sizes or [4])
+    return (
+        with_declared_block(case, declared)
+        if takes_no_usual_size and case.config.block == 4
+        else case
+    )
 
 
 def _warm_walks(outer: Sim, number: int) -> None:
@@ -131,9 +145,10 @@ def most_of(moves: Iterable[Move], random: StableRandom) -> list[Move]:
 
 def walk(sim: Sim, random: StableRandom, moves: Iterable[Move], length: int) -> None:
     def do(op: Op) -> bool:
-        if is_valid := not sim.loop.unmet_precondition(op):
-            sim.do(op)
-        return is_valid
+        if sim.loop.unmet_precondition(op):
+            return False
+        sim.do(op)
+        return True
 
     driver, under_way = sim.driver, Walk(sim.driver, random, do)
     declared = set(driver.capabilities)

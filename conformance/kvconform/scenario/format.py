@@ -17,15 +17,15 @@ from kvconform.sim.loop import Failure
 Document = dict[str, Any]
 Ranks = Annotated[Literal[1, 2], Field(description="How many tensor-parallel ranks it has.")]
 
-_CONFIG_FIELDS = (
-    *GIVEN_FIELDS,
-    "rank_bytes",
-)
+_CONFIG_FIELDS = (*GIVEN_FIELDS, "rank_bytes")
 
 
 def _operations(kind: type[Op]) -> Iterator[type[Op]]:
     for subclass in kind.__subclasses__():
-        yield from [subclass] if "op" in subclass.__annotations__ else _operations(subclass)
+        if "op" in subclass.__annotations__:
+            yield subclass
+        else:
+            yield from _operations(subclass)
 
 
 AnyOp: Any = Annotated[Union[tuple(_operations(Op))], Field(discriminator="op")]  # noqa: UP007
@@ -197,13 +197,16 @@ def json_schema() -> Document:
 _STEP, _LAYER = TypeAdapter(AnyOp), TypeAdapter(Layer)
 
 
-def _unusual(config: Config, *names: str) -> Document:
+def _non_default_fields(config: Config, *names: str) -> Document:
     usual = Config({}, ())
     return {name: vars(config)[name] for name in names if vars(config)[name] != vars(usual)[name]}
 
 
-def _other(config: Config, first: Config) -> Document:
-    other = {"model": config.model, **_unusual(config, "other_layout", "ranks", "lora_prefix")}
+def _other_manager(config: Config, first: Config) -> Document:
+    other = {
+        "model": config.model,
+        **_non_default_fields(config, "other_layout", "ranks", "lora_prefix"),
+    }
     settings = config.llm_args["kv_cache_config"].items()
     if changed := {key: value for key, value in settings if value != first.setting(key)}:
         other["kv_cache_config"] = changed
@@ -216,8 +219,10 @@ def scenario_of(failure: Failure) -> Document:
     found_as, clause = failure.violation.found_as, failure.violation.finding.clause
     optional = {
         "blame": {found_as: clause} if found_as != clause else {},
-        **_unusual(config, *_CONFIG_FIELDS),
-        "managers": {name: _other(c, config) for name, c in failure.loop.configs.items() if name},
+        **_non_default_fields(config, *_CONFIG_FIELDS),
+        "managers": {
+            name: _other_manager(c, config) for name, c in failure.loop.configs.items() if name
+        },
     }
     brief: Any = {"mode": "json", "exclude_defaults": True}
     return {

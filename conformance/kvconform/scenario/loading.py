@@ -47,12 +47,14 @@ def read_scenario(path: Path) -> Scenario:
         document = read_json(path, MAX_BYTES)
     except UnreadableError as error:
         raise ScenarioError(str(error)) from None
-    if isinstance(document, dict) and document.get("version", 1) != 1:
-        raise ScenarioError(f"this kvconform reads version 1, not {document['version']!r}")
-    if isinstance(document, dict) and "requests" in document:
-        raise ScenarioError("it has `requests`, which are for a server. Give --impl=URL")
-    if isinstance(document, dict) and isinstance(clauses := document.get("clauses"), list):
-        document["clauses"] = [clause for clause in clauses if clause not in RETIRED]
+    if isinstance(document, dict):
+        if document.get("version", 1) != 1:
+            raise ScenarioError(f"this kvconform reads version 1, not {document['version']!r}")
+        if "requests" in document:
+            raise ScenarioError("it has `requests`, which are for a server. Give --impl=URL")
+        clauses = document.get("clauses")
+        if isinstance(clauses, list):
+            document["clauses"] = [clause for clause in clauses if clause not in RETIRED]
     return validate(document)
 
 

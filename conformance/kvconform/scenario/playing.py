@@ -56,7 +56,9 @@ def play(scenario: Scenario, first: Sim) -> None:
 
 def _judge(sim: Sim, where: str, expect: Mapping[str, Any], measures: Mapping[str, int]) -> None:
     for name, found in measures.items():
-        if (expected := expect.get(name, None if name in _USUAL_CLAUSES else 0)) is None:
+        is_counter = name not in _USUAL_CLAUSES  # A counter that `expect` leaves out must be 0.
+        expected = expect.get(name, 0 if is_counter else None)
+        if expected is None:
             continue
         bounds = Bounds(min=expected, max=expected) if isinstance(expected, int) else expected
         too_many = bounds.max is not None and found > bounds.max

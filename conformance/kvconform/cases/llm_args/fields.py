@@ -30,7 +30,10 @@ def field_follows_the_manifest(row: Row, parser: Parser) -> None:
         parser.expect_values("CONFIG-1", others, kept(row.default))
     for value in _good_values(row):
         parser.expect_values("CONFIG-2", {**others, path: value}, kept(value))
-    for value in (*_misfits(row), *(() if row.added_bounds else _beyond_bounds(row))):
+    refused = list(_wrongly_typed(row))
+    if not row.added_bounds:  # `added_bound_is_checked` judges those.
+        refused += _beyond_bounds(row)
+    for value in refused:
         parser.expect_refusal("CONFIG-3", {**others, path: value})
 
 
@@ -57,7 +60,7 @@ def _good_values(row: Row) -> Iterator[Any]:
         yield from samples[atom]
 
 
-def _misfits(row: Row) -> Iterator[Any]:
+def _wrongly_typed(row: Row) -> Iterator[Any]:
     atoms = type_atoms(row.type)
     yield {"a": "mapping"}
     if "none" not in atoms:

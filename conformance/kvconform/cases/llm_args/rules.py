@@ -10,7 +10,7 @@ _REWIND = f"{CACHE}.block_reuse_config.swa_endpoint_rewind_tokens"
 _REUSE = f"{CACHE}.enable_block_reuse"
 _V2 = f"{CACHE}.use_kv_cache_manager_v2"
 _DTYPE = f"{CACHE}.dtype"
-_ALIAS = f"{CACHE}.mamba_state_cache_interval"
+_OLD_INTERVAL = f"{CACHE}.mamba_state_cache_interval"
 _SNAPSHOTS = f"{CACHE}.mamba_state_config"
 _INTERVAL = f"{_SNAPSHOTS}.periodic_snapshot_interval"
 _FROM_START = f"{_SNAPSHOTS}.additional_snapshot_offsets_from_start"
@@ -45,7 +45,7 @@ CONFLICTS: dict[str, tuple[Settings, Settings]] = {
         {_DTYPE: "fp8_ds_mla"},
         {f"{CACHE}.enable_kv_pool_rebalance": True},
     ),
-    "alias-excludes-new-name": ({_ALIAS: 256}, {_INTERVAL: 256}),
+    "alias-excludes-new-name": ({_OLD_INTERVAL: 256}, {_INTERVAL: 256}),
     "disk-needs-a-path": (DISK, {f"{CACHE}.disk_cache_path": None}),
     "disk-path-must-exist": (DISK, {f"{CACHE}.disk_cache_path": "no/such/directory"}),
     "start-offsets-need-v2": ({_FROM_START: [8], _V2: "auto"}, {_V2: False}),
@@ -88,12 +88,15 @@ CONFLICTS: dict[str, tuple[Settings, Settings]] = {
 """Settings that are accepted, and a change that gets them refused."""
 
 DERIVATIONS: dict[str, tuple[Settings, Settings]] = {
-    "alias": ({_ALIAS: 256}, {_INTERVAL: 256}),
+    "alias": ({_OLD_INTERVAL: 256}, {_INTERVAL: 256}),
     "conversations-have-no-interval": (
         {_POLICY: "per_conversation", _INTERVAL: 256, _FROM_END: [0], _BRANCH: True},
         {_INTERVAL: 0, _FROM_END: [0], _BRANCH: True},
     ),
-    "conversations-drop-the-alias": ({_POLICY: "per_conversation", _ALIAS: 256}, {_INTERVAL: 0}),
+    "conversations-drop-the-alias": (
+        {_POLICY: "per_conversation", _OLD_INTERVAL: 256},
+        {_INTERVAL: 0},
+    ),
     "cold_tier_offload_min_priority-from-its-alias": (
         {_OLD_LEAST_OFFLOADED: 40},
         {_LEAST_OFFLOADED: 40},
@@ -116,7 +119,7 @@ DERIVATIONS: dict[str, tuple[Settings, Settings]] = {
 }
 
 WARNINGS: dict[str, Settings] = {
-    "alias": {_ALIAS: 256},
+    "alias": {_OLD_INTERVAL: 256},
     "conversations-have-no-interval": {_POLICY: "per_conversation", _INTERVAL: 256},
     "alias-of-cold_tier_offload_min_priority": {_OLD_LEAST_OFFLOADED: 40},
     "alias-of-block_reuse_config.enable_branch_snapshot": {_BRANCH: True},
