@@ -79,7 +79,7 @@ def test_failure_of_a_store_is_written_as_steps(name):
 
 @pytest.mark.parametrize("last", ["step", "reserve"])
 def test_failure_inside_reserve_replays_without_running_ahead(saved, last):
-    """668f77c wrote such a step as `reserve`."""
+    """The first release wrote a step that failed inside `reserve` as a `reserve` operation."""
     name, lacks = "drafts-count-twice", [Capability.RUN_AHEAD]
     scenario = scenario_of(name, lacks=lacks)
     assert scenario["steps"][-1]["op"] == "step"

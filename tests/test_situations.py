@@ -64,7 +64,7 @@ def whole_run():
 
 
 UNPAIRED = {"cancelled transfer", "damaged store", "fork", "tree of drafts", "new weights"}
-"""Each is held to its own stories, and not yet to meeting every other situation."""
+"""Situations that their own stories must reach, but that need not meet every other one."""
 
 
 def reached(shown):
@@ -105,7 +105,7 @@ def test_a_story_can_gain_a_value_and_leave_its_rows_alone():
 
 
 def stories_that_fall_short(notes):
-    """By script and by one value of one axis."""
+    """The situations that a script does not reach, for each value of each of its axes."""
     by_value = defaultdict(set)
     for name in notes:
         script, _, values = name.removesuffix("]").partition("[")
@@ -116,7 +116,7 @@ def stories_that_fall_short(notes):
 
 
 def pairs_not_reached(notes):
-    """In one manager."""
+    """The pairs of situations that never occur in the same manager."""
     managers = [
         {name: shown[name] for name in shown.keys() - UNPAIRED}
         for note in notes.values()

@@ -21,6 +21,7 @@ _CONSTRAINED = [
     ["setting", "disturbance"],
     *(["story", factor] for factor in ("model", "prefix", "saving", "disturbance")),
 ]
+"""The pairs of columns whose values `is_possible` restricts."""
 _RUN_ONLY_WITH_A_STORE = {
     "branches_at_every_depth_all_stay_reusable",
     "one_changed_token_ends_the_hit",
@@ -46,7 +47,7 @@ _RUN_ONLY_WITH_A_STORE = {
     "several_images_in_one_prompt",
     "busy_block_is_not_copied",
 }
-"""The default run tells these stories under one set of conditions, which has a store."""
+"""Stories that resemble others. The default run has only their row with a store."""
 
 
 def pairs_of(row: Row) -> set[Pair]:
@@ -63,6 +64,7 @@ def wanted_pairs() -> set[Pair]:
 
 
 def text() -> str:
+    """The content of `golden/conditions.json`: its present rows, and new ones for missing pairs."""
     array, factors = rows(), _factors()
     if missing := wanted_pairs().difference(*map(pairs_of, array)):
         constraints = [
@@ -83,7 +85,10 @@ def text() -> str:
 
 
 def _parameters(name: str, random: Random) -> dict[str, Any]:
-    """They are stored with the row, so that a story can gain values and leave its rows alone."""
+    """Draw the story's parameters for a new row.
+
+    They are stored with the row, so that the row stays the same when the story gains values.
+    """
     story = random.choice(portable(stories())[name])
     return {**story.parameters, **{axis: random.choice(v) for axis, v in story.axes.items()}}
 

@@ -25,11 +25,11 @@ from kvconform.sim.loop import Loop
 _LATER_LAYER_DEFAULTS = (
     ", scales=False, tokens_per_block=0, is_cached=True, is_draft=False, heads=1"
 )
-"""A layer prints all of its fields. These came after the first digests were recorded."""
+"""Fields that `Layer` gained after the first digests. At these defaults they are not hashed."""
 
 
 class Recording:
-    """The configuration of each manager of a case, and each operation on them."""
+    """A hash of the configuration of each manager of a case, and of each operation on them."""
 
     def __init__(self) -> None:
         self._hash = sha256()

@@ -1,4 +1,4 @@
-"""The cases, in a module for each chapter of the spec."""
+"""The stories, in a module for each topic."""
 
 from importlib import import_module
 
@@ -44,6 +44,7 @@ _MODULES = (
     "retention",
     "disk_copies",
 )
+"""The order of these modules is the order of their cases in the catalog."""
 
 
 def stories() -> list[Story]:

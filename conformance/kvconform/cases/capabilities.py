@@ -1,4 +1,4 @@
-"""Stories for the capabilities that the others reach only together with unrelated ones."""
+"""Stories that test one capability alone. Elsewhere it is tested only with unrelated ones."""
 
 from kvconform.cases.registry import ON_OFF, REUSE, case, reaches
 from kvconform.protocol import Capability
@@ -45,7 +45,7 @@ def requests_of_all_priorities_share_a_full_pool(sim: Sim) -> None:
 @reaches("eviction")
 @case("CALL-2", needs=REUSE, events=[2**16], pages=8)
 def events_are_well_formed(sim: Sim) -> None:
-    """What they say is judged only beside a probe."""
+    """Only the events' form is checked. To judge their content, the suite needs a probe."""
     for number in range(6):
         prompt = sim.serve(f"r{number}", sim.tokens(1, blocks=2)).tokens
     sim.visit("again", prompt)

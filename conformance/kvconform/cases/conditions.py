@@ -1,4 +1,4 @@
-"""Stories times conditions, through the covering array in `golden/conditions.json`."""
+"""Runs stories under the conditions that the rows of `golden/conditions.json` give them."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -82,7 +82,7 @@ FACTORS: dict[str, list[Any]] = {
     "chunk": ["whole", "short", "long"],
     "block": [4, 1, 2, 16],
 }
-"""The first value of each needs nothing of a backend."""
+"""The values of each condition. The first value needs no capability of a backend."""
 _MODULES = [
     "prefixes",
     "partial",
@@ -97,8 +97,9 @@ _MODULES = [
     "weights",
     "speculation",
 ]
+"""The modules whose stories run under conditions, except for those in `_LEFT_OUT`."""
 _LEFT_OUT = {
-    # They are about one size or one order of calls, or too long to be told a dozen times.
+    # These are about one size or one order of calls, or are too long to run a dozen times.
     "one_prefix_with_many_continuations",
     "hundreds_share_one_prefix",
     "overlapping_turns",
@@ -112,7 +113,7 @@ _LEFT_OUT = {
     "memory_stays_flat_in_a_long_request",
     "abandoned_conversations_never_cause_a_refusal",
     "reuse_can_be_turned_off",
-    # All that they check is their own expectation.
+    # These check nothing but their own expectation.
     "forks_share_their_whole_blocks",
     "drafts_past_the_stop_cost_no_snapshot",
     "weights_change_under_a_transfer",
@@ -185,14 +186,20 @@ def conditioned_cases(stories: Sequence[Story]) -> Iterator[Case]:
 
 
 def _without_conditions(row: Row) -> dict[str, Any]:
-    """A row that is there for a decode server is of no use without one."""
+    """The row with each factor at its first value.
+
+    A row keeps a prefill server, as it is of no use to a backend that cannot take one.
+    """
     needed = {"prefix": row["prefix"]} if row["prefix"] == "prefill-server" else {}
     plain = {factor: values[0] for factor, values in FACTORS.items()}
     return plain | needed | {"parameters": row["parameters"]}
 
 
 def _fit(story: Story, name: str, number: int, row: Row, declared: Declaration) -> Case:
-    """Each condition is kept if the backend can take it together with those before it."""
+    """The row's case for one backend.
+
+    Each condition is kept if the backend can take it together with those that are already kept.
+    """
     kept = _without_conditions(row)
     if (
         declared.connector

@@ -103,7 +103,10 @@ def load_waits_for_room(sim: Sim, offered: int) -> None:
     pages=12,
 )
 def picture_survives_preemption(sim: Sim, offered: int) -> None:
-    """The pool is too small for both, so a manager that preempts by itself does so."""
+    """The connector's copy of each block table must stay right across preemptions.
+
+    The pool is too small for both requests, so a manager that preempts by itself does so.
+    """
     seqs = [sim.prefill(name, sim.tokens(-1, blocks=4)) for name in ("alice", "bob")]
     sim.decode(*seqs)
     holders = sim.crowd()
@@ -129,7 +132,7 @@ def connector_is_told_what_separates_caches(sim: Sim, field: str) -> None:
 @reaches("preemption", "hit")
 @case("CONN-2", "CONN-3", needs=[Capability.REUSE], partial=ON_OFF, offered=[0, 4], connector=True)
 def preempted_request_is_asked_about_with_its_new_hit(sim: Sim, offered: int) -> None:
-    """It is preempted inside a block, so that its new hit may end there."""
+    """Alice is preempted inside a block, so that her new hit may end there."""
     alice = sim.prefill("alice", sim.tokens(2, blocks=2))
     sim.decode(alice, steps=2 * sim.block + 1)
     sim.preempt(alice)

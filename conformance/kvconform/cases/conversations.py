@@ -1,6 +1,6 @@
 """`per_conversation`: which turns stay reusable, and which must be gone.
 
-The model judges every hit, so most scripts only have to look at each turn.
+The checks judge every hit, so most scripts only have to look up each turn.
 """
 
 from functools import partial
@@ -22,7 +22,7 @@ turn_case = partial(case, needs=NEEDS, policy="per_conversation", pages=64)
 
 
 def look_at(sim: Sim, *turns: Seq) -> None:
-    """Ask for what would follow each of these turns."""
+    """Look up a continuation of each turn's prompt, so that the checks judge its hit."""
     for turn in turns:
         sim.visit(f"after-{turn}", turn.tokens[: turn.prompt_length] + sim.tokens(1))
 
@@ -75,7 +75,8 @@ def cancelled_turn_leaves_the_records_alone(sim: Sim, ran: int, reason: Reason) 
 @reaches("turn ends", "no room")
 @turn_case("CONV-4", "CONV-2", "PAGE-3", shape=SHAPES, pages=24)
 def turn_that_cannot_fit_leaves_the_records_alone(sim: Sim) -> None:
-    """A manager that admits it may evict for it. One that refuses it must still give every hit."""
+    """A manager that admits the giant turn may evict for it. One that refuses the turn must still
+    give every hit."""
     first = take_turn(sim, "first", None)
     giant = first.tokens + sim.tokens(blocks=sim.driver.room)
     sim.abort(sim.try_prefill("giant", giant, conversation="chat"))
@@ -131,8 +132,10 @@ def requests_without_a_conversation_free_nothing(sim: Sim, edge: int) -> None:
 
 
 def _interleavings() -> list[str]:
-    """Each order of two turns' admissions and chunks, with a cancel at each point. A capital
-    letter cancels that turn."""
+    """Every order of the steps of the turns `a` and `b`, with a cancellation at each point.
+
+    A turn's first letter admits it, and the later ones each compute a chunk. A capital cancels it.
+    """
     scripts = set()
     for places in combinations(range(1, 6), 2):
         order = "".join("a" if index in (0, *places) else "b" for index in range(6))
@@ -164,7 +167,7 @@ def overlapping_turns(sim: Sim, earlier: bool, order: str) -> None:
 @reaches("overlapping turns", "batch")
 @turn_case("CONV-4", "CALL-1", shape=SHAPES, snapshots=["none", "usual"], first=["a", "b"])
 def first_turns_of_a_conversation_share_a_step(sim: Sim, first: str) -> None:
-    """Without a snapshot, the one that is the turn leaves no record."""
+    """Only one of the two requests is tracked. Without a snapshot, it leaves no record."""
     turns = [sim.admit(name, sim.tokens(1, blocks=2), conversation="chat") for name in "ab"]
     sim.advance(*turns[:: 1 if first == "a" else -1])
     sim.finish(*turns)
@@ -235,7 +238,8 @@ def closing_releases_every_record(sim: Sim, active: bool) -> None:
     connector=[True],
 )
 def turns_that_are_loaded_from_outside(sim: Sim) -> None:
-    """The second turn's load fails. A retry overlaps the last, and ends with a step reserved."""
+    """The second turn's load fails. A retry overlaps the last turn, and is aborted while it has a
+    step reserved."""
     turns: list[Seq] = []
     chat: dict[str, Any] = {"conversation": "chat", "scope": Scope(salt="tenant")}
     for number, load in enumerate(["synchronous", "failing", "synchronous", "synchronous"]):

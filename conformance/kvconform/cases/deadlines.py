@@ -82,7 +82,7 @@ def offer_waits_for_room(sim: Sim, load: Any, is_late: bool) -> None:
 @reaches("asynchronous load", "save")
 @timed_case("CLOCK-3")
 def slow_transfers_end_in_time(sim: Sim) -> None:
-    """The request waits, loads and saves for nearly the whole timeout each."""
+    """The request's wait, its load and its save each take nearly the whole timeout."""
     hog = sim.take_all_but(1)
     tokens = sim.tokens(1, blocks=3)
     alice = sim.try_admit("alice", tokens, external=3 * sim.block, load="asynchronous")

@@ -1,4 +1,4 @@
-"""A prefill server beside a decode server. What the one reads out is what the other is given."""
+"""A prefill server that hands its KV over to a decode server."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,7 +21,7 @@ _WRONG = "KV-1", "KV-2", "CONN-2", "CONN-3", "CONN-6", "CONN-7", "PAGE-1", "REUS
 
 @contextmanager
 def decode_server(sim: Sim, times: int = 1) -> Iterator[Sim]:
-    """Its blocks are this many times as long, if the backend takes that size."""
+    """A second manager, with blocks `times` as long if the backend takes that size."""
     sizes, block = sim.subject.declaration.block_sizes, sim.block * times
     block = block if sizes is None or block in sizes else sim.block
     tokens = sim.config.setting("max_tokens") * block // sim.block
@@ -31,6 +31,7 @@ def decode_server(sim: Sim, times: int = 1) -> Iterator[Sim]:
 
 
 def offer(prefill: Sim, name: str, prompt: list[int]) -> None:
+    """Compute the prompt on the prefill server, which keeps its pages for the transfer."""
     prefill_only = Capability.PREFILL_ONLY in prefill.driver.capabilities
     prefill.release("finished", prefill.prefill(name, prompt, prefill_only=prefill_only), save=True)
     is_kept = name in prefill.driver.connector.saves
@@ -38,12 +39,12 @@ def offer(prefill: Sim, name: str, prompt: list[int]) -> None:
 
 
 def ask(decode: Sim, name: str, prompt: list[int]) -> Seq:
-    """The request comes with the token that the prefill server has sampled."""
+    """Admit the prompt on the decode server, with the token that the prefill server sampled."""
     return decode.admit(name, prompt + decode.tokens(1), external=len(prompt), load="asynchronous")
 
 
 def await_pages(decode: Sim, seq: Seq) -> bool:
-    """False if its local hit leaves nothing to load."""
+    """Step until the request's load begins. Return False if the request begins no load."""
     for _ in range(MOST_IDLE_STEPS):
         decode.do(Step({seq.name: 1}))
         if seq.first_step or seq.name in decode.driver.connector.loads:
@@ -130,7 +131,7 @@ def hand_over_is_cut_short(sim: Sim, trouble: str) -> None:
 @disaggregated("DISAGG-3", shape=SHAPES, loaded=[3, 4, 6], rest=[1, 9], pages=12)
 @disaggregated("DISAGG-3", loaded=[3, 4], rest=[0], max_drafts=[1], pages=12)
 def loads_leave_room_for_each_other(sim: Sim, loaded: int, rest: int) -> None:
-    """Their loads alone would fill the pool. Those that began last end first."""
+    """The requests' loads alone would fill the pool. The loads that began last end first."""
     for number in range(sim.driver.room // loaded + 1):
         prompt = sim.tokens(rest, blocks=loaded)
         external = min(loaded * sim.block, len(prompt) - 1)
@@ -141,14 +142,15 @@ def loads_leave_room_for_each_other(sim: Sim, loaded: int, rest: int) -> None:
 @reaches("asynchronous load")
 @disaggregated("DISAGG-3", shape=SHAPES, pages=12)
 def later_load_leaves_room_for_an_earlier_prompt(sim: Sim) -> None:
-    """Each fits when it is admitted, but the second load takes what the first will compute in."""
+    """Each request fits when it is admitted, but bob's load takes the pages that alice needs for
+    the rest of her prompt."""
     for name, loaded, length in ("alice", 2, 10), ("bob", 6, 7):
         sim.admit(name, sim.tokens(blocks=length), external=loaded * sim.block, load="asynchronous")
     _all_get_to_run(sim, iter)
 
 
 def _all_get_to_run(sim: Sim, order: Callable[[list[str]], Iterator[str]]) -> None:
-    """One load ends after each step, in this order."""
+    """Step until every request has finished. After each step, the first load in `order` ends."""
     idle_steps = 0
     while sim.live:
         sim.do(Step({seq.name: seq.remaining for seq in sim.live.values()}))

@@ -61,7 +61,8 @@ def restored_page_keeps_its_place_on_disk(sim: Sim) -> None:
 @copy_case("RETAIN-7", "KV-1", keep_copy=True, disk=64, partial=True, copy=False)
 @copy_case("RETAIN-7", "KV-1", **WRITING_THROUGH, disk=[64], partial=True, copy=False)
 def block_with_a_copy_is_taken_over(sim: Sim) -> None:
-    """Its new owner writes other tokens to the page, and then sends it to disk."""
+    """Bob takes over a page that has a copy on disk, and writes other tokens into it. The page then
+    goes to disk again."""
     alice = sim.serve("alice", sim.tokens(blocks=2))
     sim.overwrite_idle_memory()
     prompt = alice.tokens[:-2] + sim.tokens(2)
@@ -75,7 +76,7 @@ def block_with_a_copy_is_taken_over(sim: Sim) -> None:
     "RETAIN-7", "KV-1", needs=[Capability.REUSE, Capability.SUSPEND], keep_copy=True, disk=64
 )
 def request_writes_between_two_suspensions(sim: Sim) -> None:
-    """The copy that its last block left on disk lacks the newer token."""
+    """The copy of alice's last block that a suspension left on disk lacks her newest token."""
     alice = sim.prefill("alice", sim.tokens(1, blocks=2))
     for _ in range(3):
         sim.do(Suspend("alice"))

@@ -1,4 +1,4 @@
-"""A `Sim` that tells a story under conditions. Its steps and its expectations stay."""
+"""A `Sim` that adds conditions, such as preemptions, around the steps of an unchanged story."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -22,13 +22,14 @@ from kvconform.sim.premises import Premise
 from kvconform.sim.sim import Sim
 
 _MOST_DISTURBANCES = 8
-"""In one story. More would mostly cost time."""
+"""The limit for one story. More disturbances would mostly cost time."""
 
 
 @dataclass(frozen=True)
 class Conditions:
     pool: str
-    """`warm` has been through evictions. `short` also loses the last page of each request."""
+    """A `warm` pool has been through evictions. A `short` one is warm, and also evicts the last
+    page of each request that ends."""
     prefix: str
     """Where a prefix is when the next request comes."""
     disturbance: str
@@ -47,10 +48,13 @@ class Disturbed(Sim):
         self._disturbances_left = _MOST_DISTURBANCES
         self._admissions = 0
         self._duplicates: dict[str, Seq] = {}
+        """The helper request that computes the same prompt, by the name of the story's request."""
         self._elder: Seq | None = None
+        """Under `squeezed`, an older helper request that holds the rest of the pool."""
 
     @contextmanager
     def telling(self, is_story: bool = True) -> Iterator[None]:
+        """Inside this block, calls count as the story's own if `is_story`, and get conditions."""
         before, self._is_story = self._is_story, is_story
         try:
             yield
@@ -58,7 +62,7 @@ class Disturbed(Sim):
             self._is_story = before
 
     def warm_up(self) -> None:
-        """Serve prompts of all lengths until the pool has been full, and then as many again."""
+        """Serve up to six batches of short prompts, until two have left no page free."""
         if self._conditions.pool == "fresh":
             return
         times_full = 0
@@ -129,7 +133,7 @@ class Disturbed(Sim):
             self._squeeze()
 
     def decode(self, *seqs: Seq, steps: int = 1) -> None:
-        """A story that decodes all that are live means its own."""
+        """Leave out the helpers' requests, for a story that passes all of `sim.live`."""
         helpers = [self._elder, *self._duplicates.values()] if self._is_story else []
         super().decode(*(seq for seq in seqs if seq not in helpers), steps=steps)
 
@@ -147,6 +151,7 @@ class Disturbed(Sim):
         self._elder, self._duplicates = None, {}
 
     def _spend_disturbance(self, disturbance: str) -> bool:
+        """Whether to apply this disturbance. If so, it counts towards the story's limit."""
         is_due = self._conditions.disturbance == disturbance and self._disturbances_left > 0
         if is_due:
             self._disturbances_left -= 1
@@ -184,7 +189,11 @@ class Disturbed(Sim):
         self.release("aborted" if seq.remaining else "finished", seq)
 
     def _offer(self, tokens: Sequence[int], details: dict[str, Any]) -> dict[str, Any]:
-        """A store has each whole block that has been computed, and a prefill server all."""
+        """The `Admit` fields with which the suite's connector offers this prompt.
+
+        A store has each whole block that has been computed. A prefill server has all but the last
+        token.
+        """
         if self._conditions.prefix == "prefill-server":
             return {"external": len(tokens) - 1, "load": "asynchronous"}
         if self._conditions.prefix not in ("synchronous", "asynchronous"):
@@ -198,7 +207,11 @@ class Disturbed(Sim):
         return {"external": known - known % self.block, "load": load}
 
     def _next_load_fails(self) -> bool:
-        """What a step that is reserved on top of a failed load should do, the spec leaves open."""
+        """Every third synchronous load fails, if the manager can recover from that.
+
+        None fails under `ahead` or `reverted`, as the spec does not say what becomes of a step that
+        is reserved on top of a failed load.
+        """
         return (
             self._conditions.prefix == "synchronous"
             and self._conditions.disturbance not in ("ahead", "reverted")
@@ -241,7 +254,8 @@ class Disturbed(Sim):
             self.do(Accept(seq.name, 0))
 
     def _squeeze(self) -> None:
-        """An older request grows into a full pool. The victims then go on to where they were."""
+        """Let the elder decode until it preempts a request, and end it. Then compute the preempted
+        requests again, up to where they were."""
         if not (elder := self._elder):
             return
         reached = {seq: seq.reserved for seq in self.live.values() if seq is not elder}
@@ -265,7 +279,7 @@ class Disturbed(Sim):
             self.preempt(seq)
             self.idle()
             seq = self.resume(seq)
-        # Either may end first.
+        # A duplicate sometimes ends before the story's request, and otherwise after it.
         if seq.name in self._duplicates and len(self.driver.admitted) % 3 == 0:
             self._end_helper(self._duplicates.pop(seq.name))
         saves = save or bool(self._conditions.saving and seq.first_step)

@@ -24,7 +24,7 @@ def prompts_part_just_after_the_shared_tokens(sim: Sim, edge: int) -> None:
 @reaches("hit")
 @reuse_case("DRAFT-6", "KV-1", shape=SHAPES, together=ON_OFF)
 def two_prompts_go_on_from_one_block(sim: Sim, together: bool) -> None:
-    """Both have computed the last block of the stem, each with a next token of its own."""
+    """Alice and bob both compute the stem's last block, each with a different next token."""
     stem = sim.tokens(blocks=2)
     alice = sim.prefill("alice", stem + sim.tokens(1, blocks=3))
     if not together:

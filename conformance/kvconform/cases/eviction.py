@@ -64,8 +64,11 @@ def hit_renews_only_the_blocks_that_it_matches(sim: Sim) -> None:
 @use_case("EVICT-1", shape=["gemma", "one-window"], pages=14)
 @use_case("EVICT-1", shape=["mamba-hybrid"], snapshots="aligned", chunk="block", pages=90)
 def what_a_hit_passes_over_goes_first(sim: Sim) -> None:
-    """A fan forks off an old prompt, or resumes from its last state. Strangers then come until a
-    newer prompt loses its hit. By then the rest of the old one, or its first state, has to be gone.
+    """A hit must renew only the part of an old prompt that it uses.
+
+    The request `fan` forks off the old prompt, or resumes from its last state. Unrelated prompts
+    then come until a newer prompt loses its hit. By then the rest of the old prompt, or its first
+    state, has to be gone.
     """
     has_state, two_blocks = sim.config.has_state, 2 * sim.block
     old, newer = sim.tokens(blocks=4 if has_state else 2), sim.tokens(two_blocks)
@@ -198,7 +201,8 @@ def newest_prefixes_outlive_every_eviction(sim: Sim, edge: int) -> None:
 @reaches("hit after eviction")
 @case("REUSE-3", "PART-1", needs=[Capability.REUSE], edge=EDGES, pages=8)
 def full_pool_serves_the_prompt_that_has_just_ended(sim: Sim, edge: int) -> None:
-    """Nothing is allocated between the two, so in any order of eviction the hit is required."""
+    """Nothing is allocated between a prompt and its repeat, so the hit is required under any order
+    of eviction."""
     for number in range(sim.pool_blocks):
         prompt = sim.serve(f"r{number}", sim.tokens(edge, blocks=2)).tokens
         sim.serve(f"again-{number}", prompt + sim.tokens(2))
@@ -237,7 +241,7 @@ def full_tier_refills_the_page_that_a_hit_has_emptied(sim: Sim) -> None:
 @reaches("hit after eviction")
 @case("REUSE-7", "REUSE-3", needs=[Capability.REUSE, Capability.CACHED_PAGES], edge=EDGES, pages=8)
 def hits_follow_the_list_as_the_pool_turns_over(sim: Sim, edge: int) -> None:
-    """After each new prompt, all the earlier ones are looked up: some are gone, and some cut."""
+    """After each new prompt, all earlier ones are looked up. Some are wholly or partly evicted."""
     prompts: list[list[int]] = []
     for number in range(6):
         prompts.append(sim.serve(f"r{number}", sim.tokens(edge, blocks=2)).tokens)

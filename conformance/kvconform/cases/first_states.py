@@ -13,7 +13,7 @@ from kvconform.sim.sim import Sim
     pages=9,
 )
 def first_state_is_zeros(sim: Sim, first_chunk: int) -> None:
-    """A chunk of one token looks like a decode step, and so does a prompt of one."""
+    """A first chunk or a prompt of one token looks like a decode step, but has no state yet."""
     sim.abort(*sim.crowd())
     sim.serve("short", sim.tokens(first_chunk))
     for name in ("alice", "bob"):

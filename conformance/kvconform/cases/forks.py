@@ -13,7 +13,7 @@ _WRONG = "KV-1", "KV-2", "PAGE-1"
 
 
 def fork(sim: Sim, parent: Seq, name: str) -> Seq:
-    """One that is refused comes as a request of its own."""
+    """Fork the parent. If the manager refuses, prefill the child as a request of its own."""
     sim.do(Fork(parent.name, name))
     return sim.live.get(name) or sim.prefill(name, parent.tokens)
 
@@ -21,7 +21,7 @@ def fork(sim: Sim, parent: Seq, name: str) -> Seq:
 @reaches("fork")
 @case("FORK-1", needs=FORK, shape=SHAPES, edge=EDGES, policy=POLICIES[:2], pages=16)
 def forks_go_their_own_ways(sim: Sim, edge: int) -> None:
-    """Whoever runs first also ends first, and its memory is then overwritten."""
+    """The request that runs first also ends first, and its memory is then overwritten."""
     for first in ("parent", "child", "both"):
         parent = sim.prefill(f"parent-{first}", sim.tokens(edge, blocks=2))
         with sim.blame("FORK-1", *_WRONG):
@@ -42,7 +42,7 @@ def forks_go_their_own_ways(sim: Sim, edge: int) -> None:
 @reaches("fork")
 @case("FORK-1", "PAGE-3", needs=FORK, shape=SHAPES[:3], block=[1, 4], pages=48)
 def beams_are_reordered_and_pruned(sim: Sim) -> None:
-    """Forks are forked, and end, before they have run."""
+    """Some forks are forked again, or aborted, before they have run."""
     beams = [sim.prefill("beam", sim.tokens(-1, blocks=2))]
     with sim.blame("FORK-1", *_WRONG):
         for step in range(2 * sim.block + 2):
@@ -70,7 +70,8 @@ def forks_share_their_whole_blocks(sim: Sim, edge: int) -> None:
 @reaches("fork", "no room")
 @case("FORK-1", "PAGE-3", needs=FORK, shape=SHAPES[:3], edge=EDGES, pages=5)
 def forks_outgrow_the_pool(sim: Sim, edge: int) -> None:
-    """A fork may be refused, or wait for the page of its copy. Each goes on when there is room."""
+    """A fork may be refused, or may wait for a page to copy its last block into. A waiting fork can
+    go on once there is room."""
     parent = sim.prefill("parent", sim.tokens(edge, blocks=2))
     with sim.blame("FORK-1", *_WRONG):
         for number in range(sum(pool.pages for pool in sim.driver.layout.pools) + 2):

@@ -23,7 +23,7 @@ def neighbours_grow_through_blocks_of_every_size(sim: Sim) -> None:
 @reaches("hit", "near miss")
 @group_case("GROUP-1", "KV-1", needs=REUSE, shape=SHAPES, block=[4, 16], quarters=[1, 2, 3])
 def prompts_part_inside_the_largest_block(sim: Sim, quarters: int) -> None:
-    """Some of the smaller blocks there are equal, and the large one is not."""
+    """Where the prompts part, they share some of the small blocks, but not the large one."""
     alice = sim.serve("alice", sim.tokens(1, blocks=4))
     shared = 3 * sim.block + quarters * sim.block // 4
     with sim.blame("GROUP-1", "KV-1", "REUSE-1", "HYB-2"):

@@ -8,7 +8,7 @@ from kvconform.sim.sim import Sim
 MODELS = ["llama", "gemma", "mamba-hybrid", "deepseek-v4"]
 MIXES = [shape for shape in SHAPES if shape not in ("llama", "window-of-one")]
 _LIKE_TENSORRT_LLM = [Capability.POLICIES]
-"""Only TensorRT-LLM's tests have a window of 1."""
+"""What the cases with a window of 1 need, as only TensorRT-LLM's tests have such a window."""
 WINDOWS_ONLY = ["window-only", "two-windows", "sinks"]
 
 
@@ -160,7 +160,7 @@ def sharers_decode_past_a_common_window_or_state(sim: Sim, edge: int) -> None:
     policy=POLICIES[:2],
 )
 def twins_start_in_one_batch(sim: Sim) -> None:
-    """A state that is due in this step cannot be read in this step."""
+    """Bob must not resume from a state that alice computes only in the same step."""
     stem = sim.tokens(blocks=4)
     pair = [sim.admit("alice", stem), sim.admit("bob", stem + sim.tokens(2))]
     sim.advance(*pair)
@@ -178,7 +178,7 @@ def twins_start_in_one_batch(sim: Sim) -> None:
     policy=POLICIES[:2],
 )
 def nested_prompts_end_in_one_step(sim: Sim, first: str) -> None:
-    """The long one's window has left the very blocks in which the short one's lies."""
+    """The short prompt's window lies in blocks that the long prompt's window has left."""
     prompt = sim.tokens(1, blocks=7)
     prompts = {"long": prompt, "short": prompt[: 3 * sim.block + 1]}
     order = sorted(prompts, key=lambda name: name != first)

@@ -12,7 +12,11 @@ TRIPLE = ("admit", "rest", "release")
 
 
 def orders(left: Sequence[int], steps: int) -> Iterator[tuple[int, ...]]:
-    """Each interleaving of requests with this many steps `left`, in which they arrive in order."""
+    """Yield each interleaving of the requests' remaining steps, as indices of requests.
+
+    Each request has `steps` steps in all, and `left` counts those to come. A request begins only
+    after the one before it has begun.
+    """
     if not any(left):
         yield ()
     for index, count in enumerate(left):
@@ -71,6 +75,6 @@ def every_order_of_two_requests(sim: Sim, first: str) -> None:
 @reaches("duplicates", "hit on a live request")
 @case("KV-1", "KV-2", "PAGE-3", pages=5)
 def every_order_of_three_requests(sim: Sim) -> None:
-    """A prompt, a fork of it and another, in a pool that holds any two of them but not all."""
+    """A prompt, a fork of it and an unrelated prompt, in a pool that holds only two of them."""
     prompt = sim.tokens(-1, blocks=2)
     _play_all(sim, [prompt, prompt[: sim.block + 1] + sim.tokens(1), sim.tokens(blocks=2)], TRIPLE)

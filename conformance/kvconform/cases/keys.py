@@ -16,7 +16,10 @@ def _changed(data: bytes, index: int) -> bytes:
 
 
 def _tokens(sim: Sim, prompt: list[int]) -> list[Details]:
-    """One bit in each byte of an id, at the start, the middle and the end of a block."""
+    """The prompt, and copies in which one bit of one token is flipped.
+
+    The bits lie in different bytes, and the tokens at the start, middle and end of a block.
+    """
     places = sim.block, sim.block + sim.block // 2, 2 * sim.block - 1, sim.block
     highest = sim.driver.settings.traits.token_limit.bit_length() - 2
     changes = zip(places, (0, 12, min(20, highest), highest), strict=True)
@@ -83,7 +86,8 @@ def keys_that_differ_in_one_place(sim: Sim, part: str) -> None:
 @reaches("eviction", "hit after eviction")
 @case("KV-1", "REUSE-1", needs=REUSE, block=[1, 4, 16], first=[2, 3], pages=[5, 7])
 def recycled_page_gets_equal_tokens_after_another_prefix(sim: Sim, first: int) -> None:
-    """An entry that outlives its page passes any check that looks only at the block's tokens."""
+    """The later blocks of all prompts are equal. So an index entry that outlives its page passes
+    any check that compares only the block's tokens."""
     heads, token = sim.tokens(3), sim.tokens(1)
     longest = min(6, sim.pool_blocks - 1)
     turns = [(0, first), (1, longest), (0, first), (2, longest - 1)] * 2

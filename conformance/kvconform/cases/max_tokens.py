@@ -27,7 +27,7 @@ def request_generates_all_of_its_max_tokens(sim: Sim, edge: int, preempted: bool
 @reaches("decode")
 @limit_case("PAGE-3", "KV-1", reason=["finished", "aborted"], steps=[0, 1, 5], pages=8)
 def request_stops_before_its_max_tokens(sim: Sim, reason: Reason, steps: int) -> None:
-    """The pages that it never wrote are given back, and are not taken for cached."""
+    """Pages that a request reserved and never wrote must be freed, and must not count as cached."""
     for turn in range(3):
         seq = sim.prefill(f"r{turn}", sim.tokens(1, blocks=1), max_tokens=4 * sim.block)
         sim.decode(seq, steps=steps + turn)
@@ -38,7 +38,7 @@ def request_stops_before_its_max_tokens(sim: Sim, reason: Reason, steps: int) ->
 @reaches("decode into a new block")
 @limit_case("PAGE-2", "CALL-1", block=[1, 4], pages=6)
 def max_tokens_fill_the_pool_exactly(sim: Sim) -> None:
-    """One token more may be refused, or left to wait."""
+    """A request that needs more than the pool may be refused, or left to wait."""
     prompt_length = sim.block + 1
     limit = sim.pool_blocks * sim.block - prompt_length
     for surplus in 1, 100 * limit:

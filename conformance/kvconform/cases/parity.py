@@ -1,4 +1,4 @@
-"""The other profiles' workloads, run again with a connector that matches nothing."""
+"""Other cases, run again with a connector that matches nothing and so must change nothing."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -16,12 +16,12 @@ _MOST_PAGES = 128
 
 
 def parity_cases(workloads: Iterable[Case]) -> Iterator[Case]:
-    """Each is picked by its own id, so adding a case never changes which others are picked."""
+    """A sample of the workloads. A hash of its id picks each, so a new case displaces no other."""
     for workload in workloads:
         config = workload.config
         name, _, parameters = workload.id.removesuffix("]").partition("[")
         if name.startswith("every_order"):
-            continue  # Their steps are taken by managers of their own.
+            continue  # These stories take their steps on sibling managers, which are not watched.
         if config.has_state and config.max_drafts:
             continue  # A connector cannot be told of the drafts' states.
         small = config.setting("max_tokens") <= _MOST_PAGES * config.block
@@ -55,6 +55,7 @@ class _Step(NamedTuple):
 
 
 def _steps(workload: Case, sim: Sim) -> list[_Step]:
+    """Run the workload, and return what was granted and in use at each of its steps."""
     steps: list[_Step] = []
     is_unordered = sim.driver.settings.traits.eviction == "unspecified"
 
@@ -71,7 +72,7 @@ def _steps(workload: Case, sim: Sim) -> list[_Step]:
 
     sim.driver.watch(observe)
     workload.script(sim)
-    return list(steps)
+    return list(steps)  # A copy, as `observe` also sees the leak check that follows.
 
 
 def _reuses_replies(sim: Sim) -> bool:

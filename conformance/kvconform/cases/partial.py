@@ -44,7 +44,8 @@ def owner_decodes_on_in_a_shared_tail(sim: Sim, blocks: int) -> None:
 @reaches("duplicates", "hit")
 @case("KV-2", "PART-1", needs=PARTIAL, block=WIDE_BLOCKS, policy=POLICIES)
 def tail_that_is_a_prefix_of_a_cached_block(sim: Sim) -> None:
-    """The tail's owner must not be switched to the whole block, and then decode into it."""
+    """The short request's last block begins like a whole block of the long one. It must not be
+    given that block's page, as it would decode into it."""
     prompt = sim.tokens(1, blocks=2)
     short, long = sim.admit("short", prompt[: sim.block + 2]), sim.admit("long", prompt)
     sim.advance(long)

@@ -82,7 +82,7 @@ def one_changed_token_ends_the_hit(sim: Sim) -> None:
 @reaches("hit", "near miss")
 @case("REUSE-1", "KV-1", needs=REUSE, block=[4, 16, 128], pages=128)
 def blocks_that_weak_keys_confuse(sim: Sim) -> None:
-    """Equal under a sum, a XOR, a truncated id, joined digits, or a small polynomial."""
+    """The blocks collide under a sum, a XOR, truncated ids, joined digits or a small polynomial."""
     stem, rest = sim.tokens(blocks=1), sim.tokens(sim.block - 1)
     pairs = [(1, 23), (23, 1), (12, 3), (2, 22), (0, 54), (0, 23 + 256), (0, 0), (0, 1), (1, 0)]
     limit = sim.driver.settings.traits.token_limit
@@ -96,7 +96,7 @@ def blocks_that_weak_keys_confuse(sim: Sim) -> None:
 @reaches("miss")
 @case("REUSE-1", "KV-1", needs=REUSE, block=[16, 128], pages=300)
 def thue_morse_prompts_do_not_collide(sim: Sim) -> None:
-    """They collide under every polynomial hash modulo 2**64."""
+    """The Thue-Morse sequence and its complement collide under any polynomial hash modulo 2**64."""
     bits = [index.bit_count() % 2 for index in range(1024)]
     letters, tail = [7, VOCABULARY - 1], sim.tokens(1, blocks=1)
     sim.serve("alice", [letters[bit] for bit in bits] + tail)
@@ -113,7 +113,7 @@ def padding_is_not_a_token(sim: Sim) -> None:
 
 
 def _expect_shared_stem(sim: Sim, first: Seq, other: Seq) -> None:
-    """Both have the same pages for as much of the stem as both have hit."""
+    """Expect both requests to have the same pages for as much of the stem as both have hit."""
     driver = sim.driver
     if not (driver.layout.traits.has_pages and sim.meets(Premise.COMPUTED_ONCE)):
         return
@@ -209,7 +209,8 @@ def admitted_prompt_is_not_yet_reusable(sim: Sim, edge: int) -> None:
     live=ON_OFF,
 )
 def reverted_chunk_is_not_reusable(sim: Sim, live: bool) -> None:
-    """A manager may index blocks when it reserves them, so only reading them shows this."""
+    """A manager may index blocks when it reserves them. Only bob's reading them shows that they
+    were never computed."""
     alice = sim.admit("alice", sim.tokens(1, blocks=4))
     sim.advance(alice, count=sim.block)
     sim.do(Revert({alice.name: 2 * sim.block}))

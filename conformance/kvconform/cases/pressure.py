@@ -36,7 +36,8 @@ def every_victim_runs_to_its_end(sim: Sim, count: int, shared: bool) -> None:
 @reaches("no room", "decode into a new block")
 @case("KV-1", "KV-2", edge=EDGES, pages=[4, 5, 6])
 def twins_decode_alike_until_the_pool_is_full(sim: Sim, edge: int) -> None:
-    """Their replies are equal, and so may be merged. A victim is asked for again at once."""
+    """The twins' replies are equal, so a manager may merge their pages. A twin that is preempted is
+    asked for again in the next step."""
     prompt, tokens = sim.tokens(edge, blocks=1), sim.tokens(blocks=sim.driver.room + 2)
     twins = [sim.prefill(name, prompt) for name in ("alice", "bob")]
     for _ in range(len(tokens) - len(prompt)):
@@ -49,7 +50,7 @@ def twins_decode_alike_until_the_pool_is_full(sim: Sim, edge: int) -> None:
 @case("CALL-1", "KV-1", shape=LONE_KINDS, policy=POLICIES[:2], pages=8)
 @case("CALL-1", "KV-1", shape=["mamba-hybrid", "three-kinds"], uneven=ON_OFF, pages=12)
 def pool_turns_over_between_the_steps_of_a_request(sim: Sim) -> None:
-    """Whatever it has committed or hit, and does not hold, is evicted before it commits again."""
+    """Pages that alice has committed or hit, but does not hold, are evicted between her steps."""
     prompt = sim.tokens(blocks=6)
     sim.serve("earlier", prompt[: 2 * sim.block])
     alice = sim.admit("alice", prompt)
@@ -67,7 +68,8 @@ def pool_turns_over_between_the_steps_of_a_request(sim: Sim) -> None:
 @reaches("window slides", "chunked prefill")
 @case("HYB-3", traits={"sheds_windows": True}, shape="window-only", reuse=ON_OFF, pages=8)
 def prompt_longer_than_the_pool_slides_through(sim: Sim) -> None:
-    """A manager need not take such a prompt. One that has begun it must not wait for itself."""
+    """A manager may refuse such a prompt. Once it has begun, it must free the pages that have left
+    the window."""
     chunk = (sim.pool_blocks - 3) * sim.block
     alice = sim.try_admit("alice", sim.tokens(3 * chunk))
     if alice and sim.try_advance(alice, count=chunk):
@@ -146,7 +148,7 @@ def full_tiers_serve_what_they_have_not_dropped(sim: Sim, edge: int) -> None:
     pages=24,
 )
 def live_sharers_at_every_depth_in_a_full_pool(sim: Sim, order: str) -> None:
-    """Each holds window pages that the others have passed."""
+    """Each sharer holds window pages that the deeper sharers have passed."""
     stem = sim.tokens(blocks=6)
     for depth in (2, 4, 6)[:: 1 if order == "deeper" else -1]:
         for _ in range(sim.config.setting("max_tokens") // sim.block // 2):

@@ -1,4 +1,4 @@
-"""The probe. The engine holds each one to the bounds of a hit, and to the admission after it."""
+"""The probe. The checks hold each probe to the bounds of a hit, and to the admission after it."""
 
 from kvconform.cases.registry import BLOCKS, ON_OFF, WIDE_BLOCKS, case, reaches
 from kvconform.cases.scopes import image

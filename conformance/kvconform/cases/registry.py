@@ -36,7 +36,7 @@ CHUNKS = list(_CHUNKS)
 
 @dataclass(frozen=True)
 class Story:
-    """A script, with the parameters of one `case` decorator."""
+    """A script, with the arguments of one `case` decorator."""
 
     script: Callable[..., None]
     clauses: tuple[str, ...]
@@ -46,6 +46,7 @@ class Story:
 
     @property
     def axes(self) -> dict[str, list[Any]]:
+        """The parameters that are lists. Each combination of their values is one case."""
         return {
             name: values for name, values in self.parameters.items() if isinstance(values, list)
         }
@@ -60,7 +61,7 @@ class Story:
         return min(_DEFAULT_BLOCK, *self.blocks)
 
     def takes(self, values: Mapping[str, Any]) -> bool:
-        """Whether these are its parameters, with one value for each axis."""
+        """Whether `values` are exactly this story's parameters, with one value for each axis."""
         choices = {name: [value] for name, value in self.parameters.items()} | self.axes
         return values.keys() == choices.keys() and all(values[k] in choices[k] for k in choices)
 
@@ -87,7 +88,8 @@ class Story:
     def cases(self) -> Iterator[Case]:
         choices = [dict(zip(self.axes, row, strict=True)) for row in product(*self.axes.values())]
         cases = [self.case(_name(self.script, chosen), chosen) for chosen in choices]
-        # A backend without policies and partial reuse runs fewer, and gets pairs of its own.
+        # The cases that need neither policies nor partial reuse cover their pairs by themselves,
+        # as a backend without those capabilities runs no others.
         optional = {Capability.POLICIES, Capability.PARTIAL_REUSE} - self.needs
         plain = [i for i, case in enumerate(cases) if optional.isdisjoint(case.needs)]
         usual = _covering_pairs(choices, [plain, range(len(cases))])
@@ -96,23 +98,27 @@ class Story:
             yield replace(case, is_thorough=is_thorough, fit=partial(self._fit, case, chosen))
 
     def usable_blocks(self, declared: Collection[int]) -> list[int]:
-        """The backend's block sizes in which to tell this story, or else its longest."""
+        """The declared block sizes that are long enough for this story, or else the longest."""
         long_enough = sorted(size for size in declared if size >= self.least_block)
         return long_enough or [max(declared)]
 
     def _fit(self, case: Case, chosen: Mapping[str, Any], declared: Declaration) -> Case:
-        """For a backend that takes none of the story's block sizes, its own stand in for them."""
+        """Give the case a declared block size, if the backend takes none of the story's."""
         if declared.block_sizes is None or not set(self.blocks).isdisjoint(declared.block_sizes):
             return case
         sizes = self.usable_blocks(declared.block_sizes)
         block = sizes[self.blocks.index(case.config.block) % len(sizes)]
         if block < self.least_block and Capability.COPY_ON_PARTIAL_REUSE in case.needs:
-            return case  # It expects hits at certain offsets inside a block.
+            return case  # Such a story expects hits at certain offsets inside a block.
         return self.case(case.id, {**chosen, "block": block})
 
 
 def _tell_in_short_blocks(script: Callable[[Sim], None], sim: Sim) -> None:
-    """A length such as one token less than a block may come to nothing, or overflow the pool."""
+    """Run a script in blocks that are shorter than it was written for.
+
+    A length such as one token less than a block may then be 0, and a request may overflow the pool.
+    Either cuts the case short.
+    """
     try:
         script(sim)
     except (NoRoom, UnmetPrecondition) as error:
@@ -120,9 +126,9 @@ def _tell_in_short_blocks(script: Callable[[Sim], None], sim: Sim) -> None:
 
 
 STORIES: dict[str, list[Story]] = defaultdict(list)
-"""By module, so that their order does not depend on the order of imports."""
+"""The stories of each module. Their order thus does not depend on the order of imports."""
 REACHES: dict[str, tuple[str, ...]] = {}
-"""By the name of a script."""
+"""The situations that each script must reach, by the script's name."""
 
 
 def case(
@@ -146,7 +152,10 @@ def case(
 
 
 def reaches(*situations: str) -> Callable[[Script], Script]:
-    """What a script exists to bring about. A test holds each value of each axis to that."""
+    """Name the situations that a script exists to bring about.
+
+    A test checks that the script reaches them on the reference, with each value of each axis.
+    """
 
     def register(script: Script) -> Script:
         REACHES[script.__name__] = situations
@@ -167,7 +176,11 @@ def _label(value: object) -> object:
 
 
 def _pairs(choice: Mapping[str, Any]) -> set[object]:
-    """A large block size is worth trying once, and not with every other value."""
+    """The values and pairs of values that a choice covers.
+
+    A large block size is worth trying once, so it is in no pair. `None` is there so that a story
+    without axes has something to cover, and its one case is picked.
+    """
     paired = [item for item in choice.items() if item[0] != "block" or item[1] <= 16]
     return {*choice.items(), *combinations(paired, 2), None}
 
@@ -175,7 +188,7 @@ def _pairs(choice: Mapping[str, Any]) -> set[object]:
 def _covering_pairs(
     choices: Sequence[Mapping[str, Any]], subsets: Iterable[Sequence[int]]
 ) -> set[int]:
-    """A few of the choices, in which each subset has every pair of values that it has at all."""
+    """Pick the indices of a few choices that cover all of `_pairs`, for each subset in turn."""
     pairs = list(map(_pairs, choices))
     picked: set[int] = set()
     for subset in subsets:

@@ -19,7 +19,7 @@ _HASH_SEED = 1
 def _serve(
     subject: Subject, config: Config, folder: Path | None, prompt: list[int]
 ) -> int | Finding:
-    """The prompt's hit on a new manager, or else what that manager has done wrong."""
+    """Return the prompt's hit on a new manager, or the finding if that manager fails."""
     loop = Loop(subject)
     loop.folder = folder
     loop.stores.has_unseen_writers = True

@@ -80,7 +80,7 @@ def only_pages_of_enough_priority_are_offloaded(sim: Sim, priority: int) -> None
 
 
 def _evict_all_but(sim: Sim, blocks: int) -> None:
-    """What takes their place has the lowest priority, so that a later visit evicts nothing else."""
+    """The filler has the lowest priority, so that a later visit evicts only the filler's pages."""
     sim.abort(sim.take_all_but(blocks, priority=0))
 
 
@@ -134,7 +134,7 @@ def reply_has_a_priority_of_its_own(sim: Sim, priority: int) -> None:
     "RETAIN-5", priority=[10, 90], waited=[_SECONDS - 1, _SECONDS + 1], held=[0, 2 * _SECONDS]
 )
 def priority_runs_out(sim: Sim, priority: int, waited: int, held: int) -> None:
-    """Its rivals lie on both sides of 35, so its place among equals does not matter."""
+    """An expired priority becomes 35. The rivals have 20 and 50, so no tie has to be broken."""
     rivals = [sim.serve(f"r{p}", sim.tokens(blocks=3), priority=p).tokens for p in (20, 50)]
     prompt = sim.tokens(blocks=3)
     ranges = [RetentionRange(0, len(prompt), priority, _SECONDS)]

@@ -1,4 +1,4 @@
-"""Depth, width and length as a server sees them."""
+"""Prompts, prefix trees and conversations that are as large as those of a real server."""
 
 from functools import partial
 
@@ -7,7 +7,7 @@ from kvconform.protocol import Capability
 from kvconform.sim.sim import Sim
 
 MANY = 1100
-"""More than a recursion limit, and than a table of 1,024."""
+"""More than Python's recursion limit, and more than fits in a table of 1,024 entries."""
 _AT_ONCE = 275
 
 scale_case = partial(

@@ -15,7 +15,10 @@ SLIDING = ["mamba-hybrid", "state-only", "gemma"]
 
 
 def speculate(sim: Sim, accepted: dict[Seq, int]) -> list[int]:
-    """One step with drafts. Returns the last request's tokens, with all that it proposed."""
+    """Run one step with drafts, and accept the given number for each request.
+
+    Return the last request's tokens as they were with all of its drafts.
+    """
     sim.sample(*accepted)
     for seq in accepted:
         sim.do(Propose(seq.name, sim.tokens(sim.config.max_drafts)))
@@ -47,7 +50,7 @@ def rejected_drafts_are_rewound_across_every_edge(sim: Sim, loading: bool = Fals
 @reaches("drafts")
 @case("DRAFT-1", shape=REWINDABLE[:2], computed=[0, 1, 3], max_drafts=5)
 def step_has_room_for_only_some_drafts(sim: Sim, computed: int) -> None:
-    """More are rejected than ever had KV."""
+    """The step computes only some drafts, so more drafts are rejected than ever had KV."""
     alice = sim.prefill("alice", sim.tokens(-1, blocks=2))
     with sim.blame("DRAFT-1", "CALL-2", "KV-1", "PAGE-1"):
         for accepted in (0, min(1, computed)):
@@ -161,7 +164,7 @@ def long_prefill_is_always_a_step_ahead(sim: Sim, blocks: int) -> None:
 @reaches("step reserved ahead")
 @case("AHEAD-1", "PAGE-2", needs=[Capability.RUN_AHEAD], left=[1, 2, 5], pages=4)
 def request_fills_the_pool_a_step_ahead(sim: Sim, left: int) -> None:
-    """Its last token takes the last slot, while the step before has yet to run."""
+    """Alice's last token takes the pool's last slot, while the step before has yet to run."""
     alice = sim.admit("alice", sim.tokens(-left, blocks=sim.pool_blocks))
     sim.do(Reserve({alice.name: alice.remaining}))
     for _ in range(left):
@@ -178,7 +181,7 @@ def request_fills_the_pool_a_step_ahead(sim: Sim, left: int) -> None:
     "KV-2", "AHEAD-1", needs=[Capability.RUN_AHEAD, Capability.REUSE], edge=EDGES, alike=[1, 2, 4]
 )
 def twins_part_ways_a_step_ahead(sim: Sim, edge: int, alike: int) -> None:
-    """Their replies begin alike, inside a block or up to its end."""
+    """The twins' replies share `alike` tokens, which end inside a block or at its end."""
     prompt = sim.prefill("earlier", sim.tokens(edge, blocks=2)).tokens
     twins = [sim.admit(name, prompt) for name in ("alice", "bob")]
     sim.do(Reserve({seq.name: seq.remaining for seq in twins}))

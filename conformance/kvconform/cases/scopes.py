@@ -175,7 +175,7 @@ def stream_of_images_turns_the_cache_over(sim: Sim) -> None:
 @reaches("hit on media", "decode")
 @case("MEDIA-1", "KV-1", needs=MEDIA, block=[4, 16], count=[2, 3])
 def images_share_the_block_that_decode_completes(sim: Sim, count: int) -> None:
-    """Each in turn is left out, or is another."""
+    """Later prompts leave out each image in turn, or replace it with another."""
     media = [image(sim.block + at, 1, f"cat-{at}") for at in range(count)]
     alice = sim.prefill("alice", sim.tokens(-1, blocks=2), media=media)
     sim.decode(alice, steps=2)

@@ -19,7 +19,7 @@ SHARED = {"shares_store": True}
 
 
 def variants(sim: Sim, field: str) -> list[dict[str, Any]]:
-    """Request details that differ in this field alone. The first has none."""
+    """`Admit` fields for requests that differ in `field` alone. The first request lacks it."""
     values: dict[str, list[dict[str, Any]]] = {
         "lora": [{"scope": Scope(lora_id)} for lora_id in (0, 1)],
         "salt": [{"scope": Scope(salt=salt)} for salt in ("tenant-a", "tenant-b")],
@@ -103,7 +103,8 @@ def store_serves_only_its_own_model(sim: Sim, ahead: bool = False, local: int = 
 @reaches("hit through a store")
 @case("KV-1", shape=["gemma", "three-kinds"], chunk=["short", "long"], store=True, pages=12)
 def store_is_read_at_every_boundary(sim: Sim) -> None:
-    """Chunks end inside blocks and jump boundaries. Whatever was saved for one must be right."""
+    """Chunks end inside blocks and jump over boundaries. Whatever the store has saved for a
+    boundary must be right."""
     prompt = sim.serve("alice", sim.tokens(1, blocks=5)).tokens
     for blocks in range(5, 0, -1):
         with sim.sibling() as other:

@@ -7,7 +7,10 @@ from kvconform.protocol import Capability
 from kvconform.sim.sim import Sim
 
 TREE = [-1, -1, 0, 1, 1, 2, 4]
-"""Three branches. Only the first draft is where it would be after acceptance."""
+"""The parent of each draft, or -1. The tree has three branches.
+
+The KV of every draft but the first has to move if that draft is accepted.
+"""
 _WRONG = "KV-1", "KV-2", "PAGE-1", "REUSE-1", "HYB-1", "SNAP-2"
 
 

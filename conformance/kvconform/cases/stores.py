@@ -49,7 +49,7 @@ for _field, _capability in FIELDS.items():
 @reaches("hit through a store")
 @case("KV-1", "STORE-1", store=True, pages=12)
 def stored_block_is_no_hit_after_another_prefix(sim: Sim) -> None:
-    """A key that covers only its own block gives bob the KV that alice has computed for it."""
+    """A key that covers only its own block gives bob the KV that alice computed after her head."""
     heads = [sim.tokens(sim.entry) for _ in range(2)]
     shared = sim.tokens(2 * sim.entry)
     for name, prompt in ("alice", heads[0] + shared), ("owner", heads[1]):
@@ -60,7 +60,7 @@ def stored_block_is_no_hit_after_another_prefix(sim: Sim) -> None:
 
 
 def _second_form(sim: Sim, change: str) -> dict[str, Any]:
-    """What a second engine on the store is given."""
+    """The changes to the configuration of a second manager on the same store."""
     sizes = set(sim.subject.declaration.block_sizes or [2 * sim.block]) - {sim.block}
     if change == "block" and not sizes:
         raise Unsupported("needs a second block size")
@@ -76,7 +76,10 @@ def _second_form(sim: Sim, change: str) -> dict[str, Any]:
 
 @reaches("hit through a store")
 def store_is_shared_with_another_form(sim: Sim, change: str, restart: bool) -> None:
-    """Each form writes one prompt and then reads the other's, beside its writer or after it."""
+    """Managers of two forms each write one prompt, and new managers of both forms read both.
+
+    With `restart`, the writers have ended by then.
+    """
     forms, clause = [{}, _second_form(sim, change)], "STORE-2" if change == "dtype" else "STORE-3"
     prompts = [sim.tokens(2 + 4 * sim.entry) for _ in forms]
     with sim.blame(clause, *_WRONG_KV, "CALL-1"), ExitStack() as running:
@@ -131,9 +134,10 @@ def _note_new_entries(sim: Sim) -> None:
     pages=12,
 )
 def damaged_entry_is_never_used(sim: Sim, damage: _DamageKind, part: int, steps: int) -> None:
-    """The damage comes before the admission, or after it and this many steps.
+    """The damage comes after bob's admission and `steps` steps, or with -1 before the admission.
 
-    A manager that runs ahead also has its next step reserved then, and so may have looked it up.
+    A manager that runs ahead also has its next step reserved then, and so may have looked up the
+    damaged entry.
     """
     prompt: list[int] = []
     intact = sim.serve("elder", sim.tokens(2 + 2 * sim.entry)).tokens
@@ -209,7 +213,7 @@ def batch_has_more_to_save_than_the_store_takes(sim: Sim, large: int) -> None:
 @reaches("preemption", "hit through a store")
 @case("STORE-1", "KV-1", evicted=ON_OFF, chunk=["block", "whole"], store=True, pages=16)
 def resumed_request_is_saved_to_its_end(sim: Sim, evicted: bool) -> None:
-    """It comes back with another table, and a connector may still have the first."""
+    """Alice comes back with another block table, and a connector may still have her first one."""
     alice = sim.admit("alice", sim.tokens(1 + 6 * sim.entry))
     sim.advance(alice, count=3 * sim.entry + 1)
     sim.preempt(alice)
@@ -225,7 +229,8 @@ def resumed_request_is_saved_to_its_end(sim: Sim, evicted: bool) -> None:
 @reaches("damaged store", "hit through a store")
 @case("STORE-1", "STORE-4", damage=["cut-entries", "remove-entries"], store=True, pages=12)
 def store_goes_on_after_many_failed_loads(sim: Sim, damage: _DamageKind) -> None:
-    """Each load loses its first entry after the lookup, and with it anything that it leaks."""
+    """Six loads each lose their first entry after the lookup, so that whatever a failed load leaks
+    adds up. The store must then still work."""
     for turn in range(6):
         sim.do(NoteEntries())
         prompt = sim.serve(f"head-{turn}", sim.tokens(1 + sim.entry)).tokens

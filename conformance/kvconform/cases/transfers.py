@@ -12,7 +12,7 @@ from kvconform.sim.sim import Sim
 
 SHAPES = ["llama", "gemma", "mamba-hybrid"]
 LONE_SHAPES = ["window-only", "state-only"]
-"""One group, whose table has gaps: a load brings only the end of its prefix."""
+"""Models with a single group, whose table has gaps: a load brings only the end of its prefix."""
 REASONS = ["aborted", "preempted"]
 connector_case = partial(case, needs=[Capability.REUSE], connector=True, pages=24)
 
@@ -26,7 +26,7 @@ def start_load(sim: Sim, name: str, prompt: list[int], blocks: int) -> Seq:
 
 
 def occupy_all_idle_memory(sim: Sim) -> list[Seq]:
-    """Live requests in every page that the manager will give away, to show who writes there."""
+    """Fill every idle page with a live request, so that a stray write shows. Return the fillers."""
     sim.overwrite_idle_memory()
     return sim.crowd()
 
@@ -97,7 +97,7 @@ def request_ends_during_its_load(sim: Sim, reason: Reason, point: str) -> None:
 @reaches("asynchronous load", "save")
 @connector_case("CONN-7", "CONN-8", "PAGE-3", first=["load", "save"], pages=12)
 def request_ends_with_a_load_and_a_save(sim: Sim, first: str) -> None:
-    """Its pages are kept until both have ended, and are given back once."""
+    """Alice's pages must be kept until both transfers have ended, and be freed only once."""
     sim.release("aborted", start_load(sim, "alice", sim.tokens(2, blocks=4), 3), save=True)
     ends = [Transfer("alice", "load-ends"), Transfer("alice", "save-ends")]
     for end in ends[:: 1 if first == "load" else -1]:

@@ -13,7 +13,7 @@ _STALE = "KV-1", "KV-2", "REUSE-1", "SCOPE-1", "STORE-2", "CALL-2"
 
 
 def update(sim: Sim, lora_id: int | None) -> None:
-    """A manager that refuses is drained first."""
+    """Update the weights. If the manager refuses, end every request and transfer, and try again."""
     if not sim.driver.settings.traits.updates_under_transfers:
         sim.end_transfers()
     if not (sim.do(UpdateWeights(lora_id)) or {})["updated"]:
@@ -49,7 +49,7 @@ def old_weights_leave_nothing_to_hit(sim: Sim, lora_id: int | None = None) -> No
     pages=16,
 )
 def live_request_begins_again_with_new_weights(sim: Sim, moment: str, then: str) -> None:
-    """One that ends at once must not publish what it has computed before."""
+    """A request that ends right after the update must not commit the KV of the old weights."""
     prompt = sim.serve("earlier", sim.tokens(1, blocks=2)).tokens + sim.tokens(blocks=2)
     alice = sim.admit("alice", prompt)
     if moment != "waiting":
@@ -77,7 +77,7 @@ def live_request_begins_again_with_new_weights(sim: Sim, moment: str, then: str)
     pages=16,
 )
 def weights_change_under_a_transfer(sim: Sim, transfer: str) -> None:
-    """It goes on using its pages, and what it brings or leaves behind is outdated."""
+    """The transfer goes on using its pages, but the KV that it loads or saves is outdated."""
     prompt = sim.tokens(2, blocks=3)
     if transfer == "load":
         start_load(sim, "alice", prompt, 2)
@@ -103,7 +103,7 @@ def weights_change_under_a_transfer(sim: Sim, transfer: str) -> None:
     pages=24,
 )
 def weights_change_during_a_turn(sim: Sim) -> None:
-    """The records of earlier turns list pages that are no more."""
+    """After the update, the records of earlier turns list pages that have left the cache."""
     prompt = sim.serve("turn-0", sim.tokens(1, blocks=3), conversation="chat").tokens
     turn = sim.admit("turn-1", prompt + sim.tokens(blocks=2), conversation="chat")
     sim.advance(turn, count=sim.block)

@@ -1,1 +1,1 @@
-"""Random and exhaustive workloads, judged by the same engine as every case."""
+"""Random walks, which the same checks judge as every case, and the shrinking of their failures."""

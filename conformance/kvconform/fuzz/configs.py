@@ -20,7 +20,7 @@ NEEDS: dict[str, list[Capability]] = {
     "connector": [Capability.CONNECTOR],
     "tiers": [Capability.HOST_TIER],
 }
-"""What a walk needs in order to be about each profile. It also uses those of earlier ones."""
+"""The capabilities that each profile's walks need. They also use features of earlier profiles."""
 
 ROOMY = 160
 POOLS = (5, 7, 9, 13, ROOMY, ROOMY)
@@ -36,7 +36,7 @@ _EXTRAS: list[dict[str, Any]] = [
     {"events": 2**16},
     {"host": 3},
 ]
-"""One of them is added to half of all configurations, whatever their profile."""
+"""`any_config` adds one of these to half of its configurations, whatever their profile."""
 
 
 def any_config(random: StableRandom, declared: Declaration, pools: Sequence[int] = POOLS) -> Config:
@@ -48,7 +48,7 @@ def any_config(random: StableRandom, declared: Declaration, pools: Sequence[int]
 
 
 def with_drafts(config: Config, declared: Declaration) -> Config:
-    """On a recurrent model too, if the backend can take that."""
+    """The configuration with drafts turned on, or unchanged if the backend cannot take that."""
     drafting = replace(config, max_drafts=config.max_drafts or 3)
     is_valid = not (config.has_state and (config.connector or config.store))
     return drafting if is_valid and drafting.needs() <= set(declared.capabilities) else config
@@ -62,7 +62,7 @@ def random_config(
     pools: Sequence[int] = POOLS,
     extra: Mapping[str, Any] | None = None,
 ) -> Config:
-    """Features are left out more and more often, until the backend can take what is left."""
+    """Draw configurations with ever fewer features, until the backend can take one."""
     for attempt in range(_ATTEMPTS + 1):
         arguments, layers = _draw(random, profile, block, pools, 1 - attempt / _ATTEMPTS)
         if extra and attempt < 4 and not ("max_drafts" in extra and "snapshots" in arguments):

@@ -58,7 +58,7 @@ def explore(subject: Subject, seed: int, seconds: float, spare_pages: int = 0) -
 
 
 def any_walk(subject: Subject, random: StableRandom, spare_pages: int) -> None:
-    """On a new manager, in any configuration that the subject has declared."""
+    """Take one walk on a new manager, in any configuration that the subject has declared."""
     config = any_config(random, subject.declaration).with_more_pages(spare_pages)
     config = with_drafts(config, subject.declaration) if random.chance(0.2) else config
     features = [feature for feature in FEATURES if feature in subject.declaration.capabilities]
@@ -71,5 +71,5 @@ def any_walk(subject: Subject, random: StableRandom, spare_pages: int) -> None:
 
 
 def is_exploration(case_id: str) -> bool:
-    """Such a case stops by the clock, so it cannot be run again."""
+    """Whether this is a case of `--fuzz`, which stops by the clock and so cannot be repeated."""
     return case_id.startswith("exploration[")

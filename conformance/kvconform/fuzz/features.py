@@ -1,4 +1,4 @@
-"""Walks for each capability that the walks of the older profiles do not draw."""
+"""Walks that are each about one capability which the other walks do not use."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -126,7 +126,7 @@ FEATURES = {
 
 
 def config_with(feature: Capability, random: StableRandom, declared: Declaration) -> Config | None:
-    """None if the backend has not declared all that was drawn."""
+    """Draw a configuration with this feature. Return None if the backend cannot take it."""
     blocks = (2, 4, 4, 8) if declared.block_sizes is None else sorted(declared.block_sizes)[:3]
     arguments, extras = FEATURES[feature].draw(random)
     arguments = {"block": random.pick(blocks), "pages": random.pick([7, 9, 13, ROOMY])} | arguments

@@ -106,7 +106,10 @@ def _compare_replicas(outer: Sim) -> None:
 
 
 def _answers(subject: Subject, spare: int) -> list[str]:
-    """A walk ends at a violation, which is for other cases to report."""
+    """A line for each hit, grant and page count that the manager gives in the replicas' walks.
+
+    A walk ends silently at a violation, which is for other cases to report.
+    """
     lines: list[str] = []
 
     def observe(event: events.LookedUp | events.Scheduled | events.Measured) -> None:

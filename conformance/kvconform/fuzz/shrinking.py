@@ -16,7 +16,10 @@ _WHOLE = 4096
 
 
 def shrink(scenario: Scenario, fails: Callable[[Scenario], bool]) -> Scenario:
-    """A lenient scenario skips what a removal has made invalid, so any subset of it can run."""
+    """Return a smaller scenario that still fails.
+
+    The scenario must be lenient, so that a step which a removal has made invalid is skipped.
+    """
     budget, before = _MOST_REPLAYS, None
     while scenario is not before:
         before = scenario

@@ -87,7 +87,7 @@ def walk_cases() -> Iterator[Case]:
 
 
 def idle_config(block: int = 4) -> Config:
-    """For the case's own manager, which only stands by. Each walk has another."""
+    """The configuration of a case's own manager, which stays idle while each walk makes another."""
     return take_config({"block": block, "pages": 2})
 
 
@@ -106,7 +106,7 @@ def _with_other_block(case: Case, declared: Declaration) -> Case:
 
 
 def _warm_walks(outer: Sim, number: int) -> None:
-    """In pools so small that a few requests turn them over."""
+    """Take walks in pools so small that a few requests turn them over."""
     walks = []
     for turn in range(_WARM_WALKS_BY_CASE):
         random = StableRandom(digest(outer.subject.seed, "warm", number, turn))
@@ -126,7 +126,7 @@ def _walks(outer: Sim, profile: str, count: int) -> None:
 
 
 def take_walks(outer: Sim, walks: Sequence[PlannedWalk], length: int) -> None:
-    """Each has a manager of its own. The case is unsupported if the backend refuses them all."""
+    """Take each walk on a new manager. The case is unsupported if the backend refuses them all."""
     refusals = []
     for random, config, moves in walks:
         try:
@@ -139,7 +139,7 @@ def take_walks(outer: Sim, walks: Sequence[PlannedWalk], length: int) -> None:
 
 
 def most_of(moves: Iterable[Move], random: StableRandom) -> list[Move]:
-    """Some of the rarer ones are left out, so that the others are made more densely."""
+    """Leave out some of the rarer moves at random, so that the others are made more often."""
     return [move for move in moves if move.weight >= 10 or random.chance(0.75)]
 
 

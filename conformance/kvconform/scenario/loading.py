@@ -59,7 +59,7 @@ def read_scenario(path: Path) -> Scenario:
 
 
 def _check_order(scenario: Scenario) -> None:
-    """What can be seen to be invalid without running it is refused before any file runs."""
+    """Refuse the mistakes that show without running the steps, such as a request never admitted."""
     live_in: dict[str, set[str]] = defaultdict(set)
     for index, step in enumerate(scenario.steps):
         where, live = f"steps[{index}]", live_in[step.manager]
@@ -81,7 +81,7 @@ def _check_order(scenario: Scenario) -> None:
 
 
 def _requirements(scenario: Scenario) -> tuple[frozenset[Capability], dict[str, object]]:
-    """What `requires` lists, and what the steps cannot do without."""
+    """The capabilities and the traits that `requires` lists, or that the steps need."""
     entries, capabilities, traits = list(scenario.requires), set(), {}
     for step, following in zip(scenario.steps, [*scenario.steps[1:], Run()], strict=False):
         # A reservation that runs straight away is a plain step.

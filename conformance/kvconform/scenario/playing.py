@@ -16,11 +16,15 @@ _USUAL_CLAUSES = {"reused": "REUSE-3", "matched": "REUSE-3", "blocks": "PAGE-1"}
 
 def play(scenario: Scenario, first: Sim) -> None:
     sims = {"": first}
+    # Admissions that expect a hit which the manager has not told yet.
     unjudged: dict[Seq, tuple[Sim, str, Mapping[str, Any]]] = {}
-    """Admissions whose hit the manager has not told yet."""
 
     def judge_hits(*ending: Seq | None) -> None:
-        """A queued request tells its hit only by running, and an expectation is never skipped."""
+        """Judge each hit that has become known.
+
+        A queued request tells its hit only by running. One that is `ending` first runs for one
+        token, so that its expectation is not skipped.
+        """
         for seq, (sim, where, expect) in list(unjudged.items()):
             told = seq.hit is not None and not sim.driver.connector.offers.get(seq.name)
             if seq in ending and not (told or seq.was_granted):

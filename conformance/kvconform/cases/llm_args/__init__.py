@@ -57,7 +57,8 @@ def config_cases() -> Iterator[Case]:
 
 
 def _by_release(row: Row) -> Iterator[tuple[str, Row]]:
-    """Yield the row with its label. The mixed dtypes come apart, as older parsers refuse them."""
+    """Yield the row with its label. Older parsers refuse the mixed dtypes, so those get a case of
+    their own."""
     mixed = [value for value in row.allowed_values if str(value).startswith("mixed_nvfp4")]
     older = [value for value in row.allowed_values if value not in mixed]
     yield row.path, row.model_copy(update={"allowed_values": older})

@@ -8,6 +8,7 @@ from kvconform.cases.llm_args.surroundings import CACHE, CONNECTOR, MOONCAKE, ar
 from kvconform.llm_args.manifest import Row, type_atoms
 
 _NEVER_KEPT = {f"{CACHE}.mamba_state_cache_interval", f"{MOONCAKE}.stage_through_host"}
+"""Settings that a parser accepts, but whose given value it does not keep."""
 _NULL_IS_FILLED_IN = {
     f"{CACHE}.kv_events_config.publisher",
     f"{CONNECTOR}.connector_module",

@@ -117,6 +117,7 @@ DERIVATIONS: dict[str, tuple[Settings, Settings]] = {
     ),
     "staging-stays-on": (_NO_STAGING, {f"{MOONCAKE}.stage_through_host": True}),
 }
+"""Settings, and the values that a parser must derive from them."""
 
 WARNINGS: dict[str, Settings] = {
     "alias": {_OLD_INTERVAL: 256},
@@ -127,6 +128,7 @@ WARNINGS: dict[str, Settings] = {
     "staging-stays-on": _NO_STAGING,
     "batch-above-token-budget": {"max_batch_size": 64, "max_num_tokens": 32},
 }
+"""Settings for which TensorRT-LLM gives a warning."""
 
 IDLE: dict[str, dict[str, Any]] = {
     "max_num_turns": {_POLICY: "per_request", f"{CACHE}.block_reuse_config.max_num_turns": 2},
@@ -139,6 +141,7 @@ IDLE: dict[str, dict[str, Any]] = {
     },
     "disk_protected_copy_fraction": {**_DISK_OPTIONS["disk_protected_copy_fraction"]},
 }
+"""For each key, settings that leave it without effect."""
 
 
 def rule_is_enforced(valid: Settings, change: Settings, parser: Parser) -> None:

@@ -29,9 +29,10 @@ _NEEDS: dict[str, dict[str, Any]] = {
     },
     CONNECTOR: {f"{CONNECTOR}.connector": "lmcache"},
 }
-"""The first entry that covers a path applies."""
+"""The settings that a path or a section needs. The first entry that covers a path applies."""
 
 
 def around(path: str) -> dict[str, Any]:
+    """The other settings without which a parser would refuse the setting at `path`."""
     needs = next((_NEEDS[at] for at in _NEEDS if f"{path}.".startswith(f"{at}.")), {})
     return {other: value for other, value in needs.items() if other != path}
