@@ -33,15 +33,17 @@ AnyOp: Any = Annotated[Union[tuple(_operations(Op))], Field(discriminator="op")]
 
 def _check_layer(layer: Layer) -> Layer:
     if min(layer.window, layer.sinks) < 0 or layer.ratio < 1:
-        raise ValueError("`window` and `sinks` are not negative, and `ratio` is 1 or more")
+        raise ValueError("`window` and `sinks` must not be negative, and `ratio` must be 1 or more")
     if (layer.window > 0) != (layer.kind == "window"):
-        raise ValueError("only a window layer has a `window`, of 1 or more")
+        raise ValueError("a window layer needs a `window` of 1 or more, and no other may have one")
     if (layer.sinks and not layer.window) or (layer.ratio > 1 and layer.kind != "compressed"):
         raise ValueError("`sinks` is for window layers, and `ratio` for compressed ones")
     if not 1 <= layer.heads <= 64 or layer.tokens_per_block < 0:
-        raise ValueError("`heads` is from 1 to 64, and `tokens_per_block` is not negative")
+        raise ValueError(
+            "`heads` must be from 1 to 64, and `tokens_per_block` must not be negative"
+        )
     if not layer.is_cached and (layer.kind != "window" or layer.sinks):
-        raise ValueError("only a window layer without sinks can be never cached")
+        raise ValueError("`is_cached` may be false only for a window layer without sinks")
     if (layer.is_draft or layer.tokens_per_block) and layer.kind not in ("full", "window"):
         raise ValueError("`is_draft` and `tokens_per_block` are for full and window layers")
     if layer.scales and (layer.keys_only or layer.kind == "recurrent"):
@@ -180,7 +182,10 @@ class Scenario(Part):
                 raise ValueError(f"blocks of {layer.tokens_per_block} do not divide one of {block}")
         config = self.config()
         if config.has_uneven_groups and (config.connector or config.store or config.has_events):
-            raise ValueError("layers with blocks of their own take no connector, store or events")
+            raise ValueError(
+                "a layer with its own `tokens_per_block`, or that is not cached, rules out "
+                "a connector, a store and events"
+            )
         if all(not layer.is_cached for layer in self.layers):
             raise ValueError("some layer has to be cached")
         return self
