@@ -188,7 +188,7 @@ def conditioned_cases(stories: Sequence[Story]) -> Iterator[Case]:
 def _without_conditions(row: Row) -> dict[str, Any]:
     """The row with each factor at its first value.
 
-    A row keeps a prefill server, as it is of no use to a backend that cannot take one.
+    A prefill server is the exception: such a row is of no use without it.
     """
     needed = {"prefix": row["prefix"]} if row["prefix"] == "prefill-server" else {}
     plain = {factor: values[0] for factor, values in FACTORS.items()}
