@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from kvconform.adapters import check_options
+
 SHELF = (Path(__file__).parents[1] / "examples/connector/shelf.py").read_text()
 OPTIONS = {"connector": "Scheduler,Worker", "module": "shelf", "extra": '{"SHELF": "{store}"}'}
 APART = "--case=store_keeps_evicted_caches_apart"
@@ -63,6 +65,12 @@ def test_manager_that_forgets_the_salt_is_blamed(project):
 def test_bad_option_gives_no_verdict(project, changes, phrase):
     project.write("shelf.py", SHELF)
     run(project, APART, **changes).expect(2, phrase)
+
+
+def test_error_for_an_unknown_option_lists_each_option_once():
+    """SGLang's adapter checks the value of `connector` itself, and shares the other options."""
+    with pytest.raises(ValueError, match=r"It takes: connector=HiCache; module$"):
+        check_options("sglang", {"x": "1"}, {"connector": ["HiCache"]}, ["connector", "module"])
 
 
 VALID_FORMS = {

@@ -29,9 +29,11 @@ def check_options(
     `checked_elsewhere` names the backend's other options, so that the error lists them too.
     """
     for key, value in given.items():
-        if value == "N" or ("N" if value.isdecimal() else value) not in known.get(key, ()):
+        form = "N" if value.isdecimal() else value
+        if value == "N" or form not in known.get(key, ()):
             choices = [f"{name}={'|'.join(values)}" for name, values in known.items()]
-            takes = "; ".join([*choices, *checked_elsewhere])
+            choices += [name for name in checked_elsewhere if name not in known]
+            takes = "; ".join(choices)
             raise ValueError(f"{backend} has no option {key}={value}. It takes: {takes or 'none'}")
 
 
