@@ -1,7 +1,9 @@
 """The built-in adapters. No other part of the suite imports a backend."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from inspect import signature
+from typing import Any, TypeVar
+from uuid import uuid4
 
 from kvconform.protocol import DeviceError, Setup
 
@@ -40,6 +42,25 @@ def check_options(
 def require_cpu(backend: str, setup: Setup) -> None:
     if setup.device not in (None, "cpu"):
         raise DeviceError(f"the {backend} adapter runs on the CPU alone")
+
+
+def is_caching(setup: Setup) -> bool:
+    """Whether prefix reuse is on."""
+    return bool(setup.llm_args["kv_cache_config"].get("enable_block_reuse", True))
+
+
+def has_parameter(function: Callable[..., Any], name: str) -> bool:
+    return name in signature(function).parameters
+
+
+def unique_id(name: str) -> str:
+    """Return a new id for the engine's request. The suite may use one name for several in turn."""
+    return f"{name}#{uuid4().hex[:8]}"
+
+
+def name_of(request_id: str) -> str:
+    """Return the suite's name for the request that has this `unique_id`."""
+    return request_id.rpartition("#")[0]
 
 
 def layers_by_kind(kinds: Iterable[_Kind]) -> dict[_Kind, list[int]]:

@@ -17,6 +17,14 @@ _LEAVE_TENSORS_ALONE = {"layout", "slots", "usage", "cached_pages", "probe"}
 _LEAVE_TENSORS_ALONE |= {"take_stats", "request_stats", "take_events"}
 
 
+def read_fingerprints(
+    words: NDArray[Any], plane: int, slots: NDArray[np.int64]
+) -> NDArray[np.uint64]:
+    """Read these slots from a layer's array, which has the shape that `Manager.words` gives."""
+    pages, offsets = np.divmod(slots, words.shape[2])
+    return np.asarray(words[pages, plane, offsets].view(np.uint64)[:, 0])
+
+
 class Batching:
     """Between two calls that may touch the tensors, each layer is fetched once and written once.
 
@@ -44,9 +52,7 @@ class Batching:
         return call
 
     def read(self, layer: int, plane: int, slots: NDArray[np.int64]) -> NDArray[np.uint64]:
-        words = self._fetch(layer)
-        pages, offsets = np.divmod(slots, words.shape[2])
-        return np.asarray(words[pages, plane, offsets].view(np.uint64)[:, 0])
+        return read_fingerprints(self._fetch(layer), plane, slots)
 
     def write(
         self, layer: int, plane: int, slots: NDArray[np.int64], fingerprints: NDArray[np.uint64]

@@ -35,7 +35,7 @@ class Host(Manager):
     """Upstream asks its connector in the step that schedules a request, so requests are queued."""
 
     def __init__(self, setup: protocol.Setup, options: ConnectorOptions) -> None:
-        self._setup, self._options = setup, options
+        self._options = options
         super().__init__(setup)
         self._queued: dict[str, protocol.Request] = {}
         self._tokens: dict[str, list[int]] = {}
@@ -86,7 +86,7 @@ class Host(Manager):
         return super().slots(self._ids[request], group, start, stop)
 
     def start_step(self) -> Collection[int]:
-        self._layers = [self.backend.layer(index) for index in range(len(self._setup.layers))]
+        self._layers = [self.backend.layer(index) for index in range(len(self.setup.layers))]
         for layer in self._layers:
             layer.__enter__()
         return ()
@@ -101,13 +101,13 @@ class Host(Manager):
             super().release(self._ids.pop(request), reason)
 
     def is_transferring(self) -> bool:
-        return bool(self._setup.store and self.backend.transferring)
+        return bool(self.setup.store and self.backend.transferring)
 
     def store_entries(self) -> Path | protocol.Entries:
-        return self._options.place_of_entries(self._setup)
+        return self._options.place_of_entries(self.setup)
 
     def _look_up(self, name: str) -> bool:
-        its_id = f"{name}#{next(self._serial)}" if self._setup.store else name
+        its_id = f"{name}#{next(self._serial)}" if self.setup.store else name
         request = replace(self._queued[name], id=its_id)
         self._tokens[request.id] = list(request.tokens)
         if is_taken := super().admit(request) is not protocol.Admission.REFUSED:

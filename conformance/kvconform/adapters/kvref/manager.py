@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 import kvref
 from kvconform import protocol
 from kvconform.adapters.kvref import connector, values
+from kvconform.adapters.kvref.batching import read_fingerprints
 from kvconform.adapters.kvref.ranks import RankSetup
 from kvref.connectors.files import DIGEST_BYTES
 from kvref.connectors.folder import folder_config
@@ -31,11 +32,6 @@ def owns_tensors(options: Mapping[str, str]) -> bool:
 def _store(folder: Path, setup: protocol.Setup) -> dict[str, str]:
     entries = setup.ranks * (setup.block_bytes + DIGEST_BYTES * len(set(setup.layers)))
     return folder_config(folder, setup.store_blocks and setup.store_blocks * entries)
-
-
-def _fingerprints(bits: NDArray[Any], plane: int, slots: NDArray[np.int64]) -> NDArray[np.uint64]:
-    pages, offsets = np.divmod(slots, bits.shape[2])
-    return np.asarray(bits[pages, plane, offsets].view(np.uint64)[:, 0])
 
 
 class Manager:
@@ -247,12 +243,12 @@ class Manager:
         bits[pages, plane, offsets] = fingerprints.view(bits.dtype).reshape(-1, self._heads)
 
     def read(self, layer: int, plane: int, slots: NDArray[np.int64]) -> NDArray[np.uint64]:
-        return _fingerprints(self._bits[layer], plane, slots)
+        return read_fingerprints(self._bits[layer], plane, slots)
 
     def read_tier(self, pool: int, layer: int, slots: NDArray[np.int64]) -> NDArray[np.uint64]:
         self.backend.storage.streams.host_waits_for_copies()
         tier = pool // len(self.backend.groups)
-        return _fingerprints(self.words(layer, tier).numpy(), 0, slots)
+        return read_fingerprints(self.words(layer, tier).numpy(), 0, slots)
 
     def words(self, layer: int, tier: int = 0) -> "torch.Tensor":
         """The layer's tensor by page, plane and slot, with one integer for each head."""

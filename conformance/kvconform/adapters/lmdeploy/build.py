@@ -19,6 +19,7 @@ from lmdeploy.pytorch.strategies.ar.sequence import ARSequenceStrategy
 from lmdeploy.pytorch.strategies.ar_spec.engine import ARSpecEngineStrategy
 from lmdeploy.pytorch.strategies.ar_spec.sequence import ARSpecSequenceStrategy
 
+from kvconform.adapters import is_caching
 from kvconform.protocol import Setup
 
 # Blocks are stamped in whole seconds, and ties go by address. For a run to be repeatable, a second
@@ -69,7 +70,6 @@ def _cache_config(setup: Setup) -> Any:
     """All layers have one block table. It slides only if all do: Gemma's does not."""
     kinds = {layer.kind for layer in setup.layers}
     slides = kinds == {"window"}
-    reuses = setup.llm_args["kv_cache_config"].get("enable_block_reuse", True)
     blocks = setup.blocks
     if kinds == {"recurrent"}:  # Its requests take blocks all the same, which the suite cannot see.
         blocks *= setup.llm_args["max_seq_len"] // setup.tokens_per_block + 2
@@ -80,7 +80,7 @@ def _cache_config(setup: Setup) -> Any:
         num_gpu_blocks=RESERVED + blocks,
         num_reserved_gpu_blocks=RESERVED,
         window_size=setup.layers[0].window if slides else -1,
-        enable_prefix_caching=reuses and not slides,
+        enable_prefix_caching=is_caching(setup) and not slides,
         states_shapes=[((1,), torch.float16)] if "recurrent" in kinds else [],
         num_state_caches=RESERVED + setup.blocks,
     )

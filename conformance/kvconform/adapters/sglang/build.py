@@ -13,6 +13,7 @@ from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 from sglang.srt.mem_cache.memory_pool import HybridReqToTokenPool, MHATokenToKVPool, ReqToTokenPool
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 
+from kvconform.adapters import is_caching
 from kvconform.adapters.connectors import ConnectorOptions
 from kvconform.adapters.sglang import release
 from kvconform.protocol import DeviceError, Setup
@@ -25,7 +26,7 @@ def build_cache(setup: Setup, core: str, *, takes_media: bool = True) -> Any:
     """A `UnifiedRadixCache`, through which its pools can be reached."""
     page = setup.tokens_per_block
     kinds = {layer.kind for layer in setup.layers}
-    caching = _is_caching(setup)
+    caching = is_caching(setup)
     has_states = "recurrent" in kinds
     # A window pool maps from the full one, so without full layers the windows stay in that.
     has_windows = kinds >= {"full", "window"}
@@ -69,7 +70,7 @@ def build_cache(setup: Setup, core: str, *, takes_media: bool = True) -> Any:
 def publish_server_args(setup: Setup) -> None:
     """They are global, and two managers may be alive, so each does this before it acts."""
     has_states = any(layer.kind == "recurrent" for layer in setup.layers)
-    _publish(setup.tokens_per_block, _is_caching(setup), has_states, **_hicache_args(setup))
+    _publish(setup.tokens_per_block, is_caching(setup), has_states, **_hicache_args(setup))
 
 
 def _hicache_args(setup: Setup) -> dict[str, Any]:
@@ -90,10 +91,6 @@ def _hicache_args(setup: Setup) -> dict[str, Any]:
         "hicache_storage_prefetch_policy": "wait_complete",
         "served_model_name": setup.model,
     }
-
-
-def _is_caching(setup: Setup) -> bool:
-    return bool(setup.llm_args["kv_cache_config"].get("enable_block_reuse", True))
 
 
 @lru_cache(maxsize=1)
@@ -171,7 +168,7 @@ def _rows(setup: Setup, width: int, has_states: bool) -> Any:
         enable_memory_saver=False,
         cache_params=Mamba2CacheParams(shape=shape, layers=[0]),
         mamba_layer_ids=[0],
-        enable_mamba_extra_buffer=_is_caching(setup),
+        enable_mamba_extra_buffer=is_caching(setup),
         enable_overlap_schedule=False,
         **{release.ROW_WIDTH: width},
     )

@@ -8,9 +8,10 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from importlib import import_module
 from importlib.util import find_spec
-from inspect import signature
 from typing import Any
 from unittest.mock import MagicMock
+
+from kvconform.adapters import has_parameter
 
 try:
     import_module("sglang.srt.configs")
@@ -31,16 +32,12 @@ def _module(name: str, otherwise: Any = None) -> Any:
     return import_module(name) if find_spec(name) else otherwise
 
 
-def _takes(function: Callable[..., Any], keyword: str) -> bool:
-    return keyword in signature(function).parameters
-
-
 def _keyword(function: Callable[..., Any], new: str, old: str) -> str:
-    return new if _takes(function, new) else old
+    return new if has_parameter(function, new) else old
 
 
 def _if_taken(function: Callable[..., Any], **options: bool) -> dict[str, bool]:
-    return {keyword: value for keyword, value in options.items() if _takes(function, keyword)}
+    return {name: value for name, value in options.items() if has_parameter(function, name)}
 
 
 request_types = _module("sglang.srt.managers.req_types", schedule_batch)

@@ -4,11 +4,11 @@ from array import array
 from copy import copy
 from hashlib import sha256
 from typing import Any
-from uuid import uuid4
 
 from sglang.srt.managers.schedule_batch import Req
 from sglang.srt.sampling.sampling_params import SamplingParams
 
+from kvconform.adapters import unique_id
 from kvconform.adapters.sglang import release
 from kvconform.protocol import Request
 
@@ -29,11 +29,6 @@ def _identity(digest: bytes) -> bytes:
     return digest if len(digest) == sha256().digest_size else sha256(digest).digest()
 
 
-def name_of(request: Any) -> str:
-    """The suite's name for one of SGLang's requests."""
-    return str(request.rid.rpartition("#")[0])
-
-
 def translate(request: Request) -> Any:
     tokens = token_array(request.tokens)
     items = []
@@ -47,7 +42,7 @@ def translate(request: Request) -> Any:
         items.append(item)
     lora = request.scope.lora_id
     translated = Req(
-        f"{request.id}#{uuid4().hex[:8]}",
+        unique_id(request.id),
         "",
         tokens,
         copy(SAMPLING),

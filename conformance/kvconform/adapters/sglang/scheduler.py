@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 from sglang.srt.managers.io_struct import AbortReq
 
 from kvconform import protocol
+from kvconform.adapters import name_of
 from kvconform.adapters.sglang import release, states
 from kvconform.adapters.sglang.build import publish_server_args
 from kvconform.adapters.sglang.driver import Driver
 from kvconform.adapters.sglang.engine import Engine
-from kvconform.adapters.sglang.requests import name_of, translate
+from kvconform.adapters.sglang.requests import translate
 
 _TOKENS_AHEAD = 2
 """The suite does not say how long a reply will be. With this many to go, none is about to end."""
@@ -137,6 +138,6 @@ def _written_by(batch: Any) -> dict[str, tuple[range, Any]]:
     counts = batch.extend_lens if batch.forward_mode.is_extend() else [1] * batch.batch_size()
     rows = zip(batch.reqs, batch.seq_lens.tolist(), batch.out_cache_loc.split(counts), strict=True)
     return {
-        name_of(request): (range(stop - len(locations), stop), locations)
+        name_of(request.rid): (range(stop - len(locations), stop), locations)
         for request, stop, locations in rows
     }

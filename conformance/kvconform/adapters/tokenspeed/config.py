@@ -4,7 +4,7 @@ from typing import Any
 
 from tokenspeed_scheduler import AttnKind, CacheGroupConfig, SchedulerConfig
 
-from kvconform.adapters import layers_by_kind
+from kvconform.adapters import is_caching, layers_by_kind
 from kvconform.protocol import Group, Layer, Layout, Pool, Setup, Traits
 
 DEVICE, HOST, SNAPSHOTS = range(3)
@@ -50,7 +50,7 @@ def scheduler_config(setup: Setup) -> Any:
     # as each has a page in each group. A larger one would chunk fewer prompts.
     config.max_batch_size = setup.blocks + 1
     config.max_scheduled_tokens = config.max_batch_size * config.decode_input_tokens
-    config.disable_prefix_cache = not settings.get("enable_block_reuse", True)
+    config.disable_prefix_cache = not is_caching(setup)
     config.enable_kv_cache_events = bool(settings.get("event_buffer_max_size"))
     return config
 

@@ -17,6 +17,7 @@ from transformers.generation.continuous_batching.distributed import DistributedH
 from transformers.generation.continuous_batching.scheduler import FIFOScheduler
 
 from kvconform import protocol
+from kvconform.adapters import is_caching
 from kvconform.adapters.transformers.model import DTYPE, HEAD_DIM, SLIDING, model_config
 
 _signature = cache(signature)
@@ -32,7 +33,7 @@ def _new_cache(setup: protocol.Setup, model: Any, **sizes: int) -> Any:
     batching = _construct(
         ContinuousBatchingConfig,
         **sizes,
-        allow_block_sharing=setup.llm_args["kv_cache_config"].get("enable_block_reuse", True),
+        allow_block_sharing=is_caching(setup),
         # These size only the buffers of a forward pass, which is the suite's to run.
         max_batch_tokens=1,
         max_requests_per_batch=1,

@@ -10,6 +10,7 @@ from typing import Any
 from vllm import ModelRegistry
 from vllm import config as configs
 
+from kvconform.adapters import is_caching
 from kvconform.adapters.vllm import release
 from kvconform.adapters.vllm.model import (
     HEAD_SIZE,
@@ -79,7 +80,7 @@ def engine_config(setup: Setup, *, is_async: bool) -> Any:
     step_tokens = setup.llm_args.get("max_num_tokens", longest)
     has_eagle = any(layer.is_draft for layer in setup.layers)
     config = with_sections(_template(longest, step_tokens, is_async, setup.max_drafts, has_eagle))
-    caching = settings.get("enable_block_reuse", True)
+    caching = is_caching(setup)
     has_states = any(layer.kind == "recurrent" for layer in setup.layers)
     config.cache_config.block_size = setup.tokens_per_block
     config.cache_config.enable_prefix_caching = caching

@@ -11,8 +11,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.v1.outputs import KVConnectorOutput
 
 from kvconform import protocol
+from kvconform.adapters import name_of
 from kvconform.adapters.vllm import release
-from kvconform.adapters.vllm.driver import name_of
 
 _NULL_BLOCK = 0
 

@@ -13,17 +13,13 @@ from vllm.v1.core.kv_cache_utils import get_group_id, get_request_block_hasher, 
 from vllm.v1.request import Request
 
 from kvconform import protocol
+from kvconform.adapters import is_caching
 from kvconform.adapters.vllm import groups, release
 from kvconform.adapters.vllm.model import layer_name, max_model_len
 from kvconform.adapters.vllm.reports import COUNTERS
 
 init_none_hash(sha256)
 SAMPLING = SamplingParams(max_tokens=2**30, ignore_eos=True)
-
-
-def name_of(its_id: str) -> str:
-    """The suite's name for one of vLLM's requests."""
-    return its_id.rpartition("#")[0]
 
 
 class Driver:
@@ -35,7 +31,7 @@ class Driver:
         self.block = setup.tokens_per_block
         self._lora_name = setup.lora_name
         self.max_model_len = max_model_len(setup)
-        self.caching = groups.is_caching(setup)
+        self.caching = is_caching(setup)
         retention = setup.options.get("retention", "every_block")
         interval = int(retention) if retention.isdecimal() else 0
         self.retention = None if retention == "every_block" else interval

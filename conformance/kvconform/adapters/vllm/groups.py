@@ -4,17 +4,13 @@ from copy import copy
 from dataclasses import replace
 from typing import Any
 
-from kvconform.adapters import layers_by_kind
+from kvconform.adapters import is_caching, layers_by_kind
 from kvconform.adapters.vllm import release
 from kvconform.adapters.vllm.config import engine_config
 from kvconform.adapters.vllm.model import HEAD_SIZE, HEADS, dtype_of, layer_name, max_model_len
 from kvconform.protocol import Layer, Setup, UnsupportedSetupError
 
 _ELEMENTS_IN_EIGHT_BYTES = 4
-
-
-def is_caching(setup: Setup) -> bool:
-    return bool(setup.llm_args["kv_cache_config"].get("enable_block_reuse", True))
 
 
 def block_size(layer: Layer, setup: Setup) -> int:

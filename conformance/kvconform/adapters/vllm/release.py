@@ -1,12 +1,11 @@
 """Every difference between vLLM's releases, found by looking, so that a checkout works too."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 from importlib import import_module
 from importlib.util import find_spec
-from inspect import signature
 from typing import Any
 
 from vllm import envs
@@ -18,6 +17,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import RequestStatus
 
+from kvconform.adapters import has_parameter
 from kvconform.protocol import Layer
 
 _PLANNING = "vllm.v1.core.kv_cache_planning"
@@ -26,27 +26,22 @@ TRIED = ("0.22.1", "0.28.0", "0.33.0", "0.35.0", "0.36.0")
 # Later releases apply the level only when their engine starts.
 logging.getLogger("vllm").setLevel(envs.VLLM_LOGGING_LEVEL)
 
-
-def _takes(function: Callable[..., Any], parameter: str) -> bool:
-    return parameter in signature(function).parameters
-
-
-HAS_RETENTION = _takes(specs.KVCacheConfig, "prefix_cache_retention_interval")
-FAILS_LOADS_BY_REQUEST = _takes(KVConnectorOutput, "failed_recving")
+HAS_RETENTION = has_parameter(specs.KVCacheConfig, "prefix_cache_retention_interval")
+FAILS_LOADS_BY_REQUEST = has_parameter(KVConnectorOutput, "failed_recving")
 """Without it, a failed load can be reported only for a model with one group."""
 SPECS_NAME_THEIR_POLICY = hasattr(specs, "KVCacheGroupSpec")
 """Later, a spec has only the shape of a page, and its layer names a manager."""
 HOSTS_CONNECTORS = bool(find_spec(_PLANNING))
 """The workers' side is written for the planner and the model runner of 0.33.0 and later."""
-HASHES_AHEAD = _takes(KVCacheManager, "num_hash_lookahead_tokens")
+HASHES_AHEAD = has_parameter(KVCacheManager, "num_hash_lookahead_tokens")
 """Whether a block's hash can have the next token too, beside a draft model."""
 KEEPS_ITS_LOOKAHEAD = hasattr(VllmConfig, "_resolve_num_hash_lookahead_tokens")
 """Whether the config works that out only when it is made."""
 HAS_PLANNER = HOSTS_CONNECTORS and hasattr(import_module(_PLANNING), "plan_kv_cache")
 """Whether one function sizes the pools of all ranks."""
 HAS_CPU_TABLES = all(map(find_spec, ["vllm.v1.worker.cpu", "vllm.v1.worker.cpu.block_table"]))
-COUNT_HITS = {"log_stats" if _takes(Scheduler, "log_stats") else "collect_stats": True}
-_INDEXES_OUTPUT = _takes(ModelRunnerOutput, "req_id_to_index")
+COUNT_HITS = {"log_stats" if has_parameter(Scheduler, "log_stats") else "collect_stats": True}
+_INDEXES_OUTPUT = has_parameter(ModelRunnerOutput, "req_id_to_index")
 
 
 def group(names: list[str], layer: Layer, page: dict[str, Any], *, caching: bool) -> Any:
@@ -79,7 +74,7 @@ def cache_config(blocks: int, groups: list[Any], retention: int | None) -> Any:
     config = specs.KVCacheConfig(blocks, [], groups)
     if HAS_RETENTION:
         config.prefix_cache_retention_interval = retention
-    if _takes(specs.KVCacheConfig, "needs_kv_cache_zeroing"):
+    if has_parameter(specs.KVCacheConfig, "needs_kv_cache_zeroing"):
         config.needs_kv_cache_zeroing = config.has_mamba_layers
     return config
 
@@ -87,7 +82,9 @@ def cache_config(blocks: int, groups: list[Any], retention: int | None) -> Any:
 def unpadded_drafts(max_requests: int, max_drafts: int) -> dict[str, Any]:
     """With a fixed number of drafts, vLLM may pad a prompt's last token with drafts of its own."""
     setting = "num_speculative_tokens_per_batch_size"
-    return {setting: [(1, max_requests, max_drafts)]} if _takes(SpeculativeConfig, setting) else {}
+    if not has_parameter(SpeculativeConfig, setting):
+        return {}
+    return {setting: [(1, max_requests, max_drafts)]}
 
 
 def least_budget(config: Any) -> int:
@@ -103,7 +100,7 @@ def least_budget(config: Any) -> int:
 
 
 def new_manager(config: Any, max_model_len: int, block: int, *, caching: bool) -> Any:
-    sizes = [block, block] if _takes(KVCacheManager, "scheduler_block_size") else [block]
+    sizes = [block, block] if has_parameter(KVCacheManager, "scheduler_block_size") else [block]
     return KVCacheManager(config, max_model_len, *sizes, enable_caching=caching)
 
 
@@ -171,7 +168,7 @@ def runners_connector(config: Any, plan: Any, caches: dict[str, Any]) -> Any:
     """The object through which a model runner calls its connector."""
     from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 
-    if _takes(ActiveKVConnector, "output_copy_stream"):
+    if has_parameter(ActiveKVConnector, "output_copy_stream"):
         return ActiveKVConnector(config, plan, caches, output_copy_stream=None)
     return ActiveKVConnector(config, caches)
 

@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
-from uuid import uuid4
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,9 +17,10 @@ from vllm.v1.request import RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
 from kvconform import protocol
+from kvconform.adapters import name_of, unique_id
 from kvconform.adapters.vllm import connector, release, reports, runner
 from kvconform.adapters.vllm.config import engine_config, transfer_config
-from kvconform.adapters.vllm.driver import Driver, name_of
+from kvconform.adapters.vllm.driver import Driver
 
 _UNTOLD_TOKEN = 2**31 - 7
 """For a request's last token, which the suite does not tell. No prompt may go on with it."""
@@ -100,7 +100,7 @@ class SchedulerDriver(Driver):
 
     def admit(self, request: protocol.Request) -> protocol.Admission:
         # As in vLLM's own front end, an id gets a suffix and so never comes twice.
-        self.requests[request.id] = self.translate(request, f"{request.id}#{uuid4().hex[:8]}")
+        self.requests[request.id] = self.translate(request, unique_id(request.id))
         self._outputs[request.id] = _Output(list(request.tokens))
         self._events.learn(request)
         self.scheduler.add_request(self.requests[request.id])
