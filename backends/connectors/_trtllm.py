@@ -33,10 +33,11 @@ def first_step(length: int, *, stored: int = 0, chunk: int | None = None, **requ
     tokens, scheduled = list(range(length)), chunk or length - stored
     asked = SimpleNamespace(request_id=1, get_tokens=lambda beam: tokens, **request)
     scheduler.get_num_new_matched_tokens(asked, 0)
+    pages = -(-(stored + scheduled) // BLOCK)
     new = SimpleNamespace(
         request_id=1,
         new_tokens=tokens,
-        new_block_ids=list(range(1, 1 - (stored + scheduled) // -BLOCK)),
+        new_block_ids=list(range(1, 1 + pages)),
         computed_position=0,
         num_scheduled_tokens=scheduled,
     )

@@ -53,13 +53,13 @@ class EmptyForCausalLM(torch.nn.Module):
 class OffersToAlice(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignore[misc]
     """Has the first `LOADED_BLOCKS` of alice's prompt, until it has given them to her once."""
 
-    is_async = False
+    loads_async = False
     _has_given = False
 
     def get_num_new_matched_tokens(self, request: Any, computed: int) -> tuple[int, bool]:
         if request.request_id != "alice" or self._has_given:
             return 0, False
-        return LOADED_BLOCKS * BLOCK - computed, self.is_async
+        return LOADED_BLOCKS * BLOCK - computed, self.loads_async
 
     def update_state_after_alloc(self, request: object, blocks: object, external: int) -> None:
         self._has_given |= external > 0
@@ -88,8 +88,8 @@ def _group(name: str, layer: Any) -> Any:
 def new_scheduler(
     *groups: Any,
     policy: str = "fail",
-    is_async: bool = False,
-    plans_ahead: bool = False,
+    loads_async: bool = False,
+    async_scheduling: bool = False,
     free_blocks: int = 32,
 ) -> Any:
     with TemporaryDirectory() as folder:
@@ -100,7 +100,7 @@ def new_scheduler(
             device_config=configs.DeviceConfig("cpu"),
             cache_config=configs.CacheConfig(block_size=BLOCK, enable_prefix_caching=True),
             scheduler_config=configs.SchedulerConfig(
-                max_model_len=2048, is_encoder_decoder=False, async_scheduling=plans_ahead
+                max_model_len=2048, is_encoder_decoder=False, async_scheduling=async_scheduling
             ),
             kv_transfer_config=configs.KVTransferConfig(
                 kv_connector=OffersToAlice.__name__,
@@ -115,7 +115,7 @@ def new_scheduler(
     config.cache_config.mamba_cache_mode = "align" if cache.has_mamba_layers else "none"
     build = config.scheduler_config.get_scheduler_cls()
     scheduler = build(config, cache, StructuredOutputManager(config), block_size=BLOCK)
-    scheduler.connector.is_async = is_async
+    scheduler.connector.loads_async = loads_async
     return scheduler
 
 
@@ -146,7 +146,7 @@ def end_step(scheduler: Any, step: Any, **from_connector: object) -> None:
 def fail_load(scheduler: Any, step: Any) -> set[int]:
     """End the step as a worker does that could not load alice's blocks. Returns those."""
     invalid = set(table(scheduler, "alice")[:LOADED_BLOCKS]) - {NULL_BLOCK}
-    loaded = {"alice"} if scheduler.connector.is_async else None
+    loaded = {"alice"} if scheduler.connector.loads_async else None
     end_step(scheduler, step, finished_recving=loaded, invalid_block_ids=invalid)
     return invalid
 

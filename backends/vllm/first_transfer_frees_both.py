@@ -12,7 +12,7 @@ FREE_BLOCKS = 32
 
 
 def blocks_held_for_the_load(*, saves: bool) -> int:
-    scheduler = new_scheduler(FULL, is_async=True, free_blocks=FREE_BLOCKS)
+    scheduler = new_scheduler(FULL, loads_async=True, free_blocks=FREE_BLOCKS)
     scheduler.connector.request_finished_all_groups = lambda request, blocks: (saves, None)
     add(scheduler, "alice")
     step = scheduler.schedule()

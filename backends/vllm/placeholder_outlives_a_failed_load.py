@@ -10,15 +10,15 @@ import sys
 from _setup import FULL, PROMPT, add, fail_load, new_scheduler, verdict
 
 
-def tokens_beyond_the_prompt(*, plans_ahead: bool) -> int:
-    scheduler = new_scheduler(FULL, policy="recompute", plans_ahead=plans_ahead)
+def tokens_beyond_the_prompt(*, async_scheduling: bool) -> int:
+    scheduler = new_scheduler(FULL, policy="recompute", async_scheduling=async_scheduling)
     add(scheduler, "alice")
     fail_load(scheduler, scheduler.schedule())
     count = scheduler.schedule().num_scheduled_tokens["alice"]
-    print(f"async_scheduling={plans_ahead}: {count} tokens are scheduled, of {len(PROMPT)}")
+    print(f"{async_scheduling=}: {count} tokens are scheduled, of {len(PROMPT)}")
     return int(count - len(PROMPT))
 
 
 if __name__ == "__main__":
-    control = tokens_beyond_the_prompt(plans_ahead=False)
-    sys.exit(verdict(tokens_beyond_the_prompt(plans_ahead=True) > 0 and not control))
+    control = tokens_beyond_the_prompt(async_scheduling=False)
+    sys.exit(verdict(tokens_beyond_the_prompt(async_scheduling=True) > 0 and not control))

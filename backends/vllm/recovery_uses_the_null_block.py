@@ -12,7 +12,7 @@ from _setup import BLOCK, NULL_BLOCK, add, fail_load, new_scheduler, table, verd
 
 
 def reads_the_null_block(kind: str, spec: object) -> bool:
-    scheduler = new_scheduler(spec, policy="recompute", is_async=True)
+    scheduler = new_scheduler(spec, policy="recompute", loads_async=True)
     add(scheduler, "alice")
     fail_load(scheduler, scheduler.schedule())
 

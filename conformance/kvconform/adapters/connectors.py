@@ -37,14 +37,14 @@ class ConnectorOptions:
         """Also returns the other options. Raises `ValueError` for a bad value."""
         names = cls.names()
         taken = cls(**defaults | {key: options[key] for key in options.keys() & names})
-        for key in ("shared", "threads"):
-            if (value := getattr(taken, key)) not in ("yes", "no"):
+        for key, value in ("shared", taken.shared), ("threads", taken.threads):
+            if value not in ("yes", "no"):
                 raise ValueError(f"{key}={value} should be yes or no")
         if not taken.granularity.isdecimal():
             raise ValueError(f"granularity={taken.granularity} should be a whole number")
         if taken.blocks and not all(size.isdecimal() for size in taken.blocks.split(",")):
             raise ValueError(f"blocks={taken.blocks} should be in whole numbers")
-        taken.settings(Path())
+        taken.settings(Path())  # Raises unless `extra` is a JSON object.
         return taken, {key: value for key, value in options.items() if key not in names}
 
     def declare(self, engine: Declaration) -> Declaration:
@@ -61,10 +61,9 @@ class ConnectorOptions:
 
     def settings(self, store: Path | None, pages: int = 1, size: int = 1) -> dict[str, Any]:
         text = self.extra.replace("{store}", json.dumps(str(store))[1:-1])
+        text = text.replace('"{pages}"', str(pages)).replace('"{bytes}"', str(size))
         try:
-            settings = json.loads(
-                text.replace('"{pages}"', f"{pages}").replace('"{bytes}"', f"{size}")
-            )
+            settings = json.loads(text)
         except ValueError as error:
             raise ValueError(f"extra={self.extra} is not JSON: {error}") from None
         if not isinstance(settings, dict):

@@ -106,20 +106,24 @@ class Program(Peer):
             line = line[self._input.write(line) :]
 
     def receive(self) -> bytes:
-        unread, searched, has_told = self._unread, 0, False
+        unread, searched, has_warned = self._unread, 0, False
         while (end := unread.find(b"\n", searched)) < 0:
-            if (searched := len(unread)) > MAX_LINE_BYTES:
+            searched = len(unread)
+            if searched > MAX_LINE_BYTES:
                 self._exchange.append(("<", bytes(unread[: _BYTES_SHOWN + 1])))
                 raise MalformedError(f"a line is longer than {MAX_LINE_BYTES // 2**20} MiB")
             if self._poll.poll(_SLOW_MILLISECONDS):
-                if not (chunk := self._output.read(2**16)):
+                chunk = self._output.read(2**16)
+                if not chunk:
                     raise EOFError
                 unread += chunk
             elif self._process.poll() is not None:  # A child of its own keeps the pipe open.
                 raise EOFError
-            elif not has_told:  # A time-out ends this process, and leaves only what it has printed.
+            elif (
+                not has_warned
+            ):  # A time-out ends this process, and leaves only what it has printed.
                 print(f"Waiting for a whole line after:\n{self._last_lines()}", file=sys.stderr)
-                has_told = True
+                has_warned = True
         line = bytes(unread[:end])
         del unread[: end + 1]
         self._exchange.append(("<", line))

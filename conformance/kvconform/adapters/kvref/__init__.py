@@ -44,7 +44,8 @@ def _declare_connector(given: Mapping[str, str]) -> Declaration:
     options, others = ConnectorOptions.take(given)
     check_options("kvref with a connector", others, {}, options.names())
     trtllm.load_classes(options.module, options.connector)
-    engine = Declaration("kvref", __version__, hosting.CAPABILITIES, warnings=[hosting.IMITATION])
+    warnings = [hosting.IMITATION_WARNING]
+    engine = Declaration("kvref", __version__, hosting.CAPABILITIES, warnings=warnings)
     return options.declare(engine)
 
 

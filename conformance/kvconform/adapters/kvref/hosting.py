@@ -25,7 +25,7 @@ CAPABILITIES = {
     *(Capability.TENSORS, Capability.STORE, Capability.CONNECTOR),
 }
 """What upstream allows beside a connector that takes one tensor."""
-IMITATION = (
+IMITATION_WARNING = (
     "kvref imitates TensorRT-LLM's calls, from its docs and source. It has one layer group, and "
     "asks through `get_num_new_matched_tokens`, never `reserve_prefix`."
 )
@@ -54,9 +54,11 @@ class Host(Manager):
             "pipeline_parallel_size": 1,
         }
         llm_args = SimpleNamespace(**dict(parse(dict(setup.llm_args))[0]) | own)
-        classes = trtllm.load_classes(self._options.module, self._options.connector)
-        scheduler = trtllm.Scheduler(classes[0](llm_args), lambda name: self._tokens[name])
-        return scheduler, trtllm.Worker(classes[1](llm_args), scheduler.numbers)
+        scheduler_class, worker_class = trtllm.load_classes(
+            self._options.module, self._options.connector
+        )
+        scheduler = trtllm.Scheduler(scheduler_class(llm_args), lambda name: self._tokens[name])
+        return scheduler, trtllm.Worker(worker_class(llm_args), scheduler.numbers)
 
     def layout(self) -> protocol.Layout:
         return self._options.describe(super().layout())
@@ -73,8 +75,8 @@ class Host(Manager):
     def reserve(self, wanted: Mapping[str, int]) -> protocol.Reservation:
         arriving = [name for name in wanted if name in self._queued and self._look_up(name)]
         known = {self._ids[name]: n for name, n in wanted.items() if name in self._ids}
-        step = super().reserve(known).granted
-        granted = {name: step[its] for name, its in self._ids.items() if its in step}
+        by_id = super().reserve(known).granted
+        granted = {name: by_id[its_id] for name, its_id in self._ids.items() if its_id in by_id}
         for name in arriving:
             if name in granted or self._ids[name] in self.backend.transferring:
                 del self._queued[name]
@@ -110,6 +112,7 @@ class Host(Manager):
         its_id = f"{name}#{next(self._serial)}" if self.setup.store else name
         request = replace(self._queued[name], id=its_id)
         self._tokens[request.id] = list(request.tokens)
-        if is_taken := super().admit(request) is not protocol.Admission.REFUSED:
-            self._ids[name] = request.id
-        return is_taken
+        if super().admit(request) is protocol.Admission.REFUSED:
+            return False
+        self._ids[name] = request.id
+        return True

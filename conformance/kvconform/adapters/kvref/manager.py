@@ -135,9 +135,10 @@ class Manager:
 
     def reserve(self, wanted: Mapping[str, int]) -> protocol.Reservation:
         step = self.backend.reserve(wanted)
+        left_to_the_suite = () if self._owns_tensors else step.copies
         copies = [
             self._listed(group, *physical)
-            for group, sources, targets in (() if self._owns_tensors else step.copies)
+            for group, sources, targets in left_to_the_suite
             for physical in zip(sources.tolist(), targets.tolist(), strict=True)
         ]
         notices = [

@@ -163,7 +163,8 @@ class Worker(connectors.KvCacheConnectorWorker):
     def get_finished(
         self, finished_gen_req_ids: list[Any], started_loading_req_ids: list[Any]
     ) -> tuple[Collection[Any], Collection[Any]]:
-        begun = (finished_gen_req_ids, started_loading_req_ids)
-        saved, loaded = self._theirs.get_finished(*([self._numbers[n] for n in x] for x in begun))
+        saving = [self._numbers[name] for name in finished_gen_req_ids]
+        loading = [self._numbers[name] for name in started_loading_req_ids]
+        saved, loaded = self._theirs.get_finished(saving, loading)
         names = {number: name for name, number in self._numbers.items()}
         return [names[number] for number in saved], [names[number] for number in loaded]

@@ -21,7 +21,7 @@ _CAPABILITIES = {
     Capability.DRAFTS,
     Capability.REPLICAS,
 }
-_RESTATED = (
+_STAND_IN_WARNING = (
     "The adapter stands in for `BatchGenerator` and `stream_generate`. It moves the rows of "
     "batches, takes rejected drafts back, and says which tokens have been yielded."
 )
@@ -31,7 +31,7 @@ class Implementation:
     def declare(self, options: Mapping[str, str]) -> Declaration:
         check_options("mlx-lm", options, {})
         version = mlx_lm.__version__
-        warnings = [*untried("mlx-lm", version, "0.32.2"), _RESTATED]
+        warnings = [*untried("mlx-lm", version, "0.32.2"), _STAND_IN_WARNING]
         return Declaration("mlx-lm", version, _CAPABILITIES, warnings=warnings)
 
     def create(self, setup: Setup) -> Manager:

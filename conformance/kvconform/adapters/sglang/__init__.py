@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from kvconform.adapters.sglang.timed import TimedCache
 
 _TRIED = ("0.5.13.post1", "0.5.19", "0.5.23", "1.0.1")
-_RESTATED = {
+_DRIVER_WARNINGS = {
     "scheduler": "The adapter sets each step's budget of tokens, keeps idle requests out of decode "
     "batches, clears `batch_is_full`, and ends requests through `RequestRetirer` between steps.",
     "batches": "The adapter makes the scheduler's calls, with a batch for each request. It decides "
@@ -90,18 +90,20 @@ class Implementation:
         warnings = untried("SGLang", version, *_TRIED)
         if "connector" not in options:
             check_options("sglang", options, _OPTIONS)
-            warnings.append(_RESTATED[_driver(options)])
-            newer = {Capability.DRAFT_CACHE} if _driver(options) == "scheduler" else set()
-            return Declaration("sglang", version, _CAPABILITIES | newer, warnings=warnings)
+            warnings.append(_DRIVER_WARNINGS[_driver(options)])
+            capabilities = set(_CAPABILITIES)
+            if _driver(options) == "scheduler":
+                capabilities.add(Capability.DRAFT_CACHE)
+            return Declaration("sglang", version, capabilities, warnings=warnings)
 
         if not release.RUNS_HICACHE:
             raise ValueError(f"HiCache needs SGLang 0.5.23 or later, not {version}")
-        from kvconform.adapters.sglang.hicache import REPLACED
+        from kvconform.adapters.sglang.hicache import CPU_WARNING
 
         connector, others = ConnectorOptions.take(options)
         others["connector"] = connector.connector
         check_options("sglang with a connector", others, _OPTIONS, connector.names())
-        warnings += [_RESTATED[_driver(options)], REPLACED]
+        warnings += [_DRIVER_WARNINGS[_driver(options)], CPU_WARNING]
         return connector.declare(Declaration("sglang", version, _WITH_HICACHE, warnings=warnings))
 
     def create(self, setup: Setup) -> Manager:

@@ -14,7 +14,7 @@ from kvconform import protocol
 from kvconform.adapters.connectors import ConnectorOptions
 from kvconform.adapters.sglang.driver import Driver
 
-REPLACED = "In HiCache, these are replaced for the CPU: `transfer_kv_direct`, and pinning."
+CPU_WARNING = "In HiCache, these are replaced for the CPU: `transfer_kv_direct`, and pinning."
 
 
 def _transfer_kv_direct(

@@ -65,7 +65,8 @@ class Host(HiCache, BatchDriver):
         if not self.setup.store:
             return super()._look_up(request)
         cache, handle = self.cache, request.cache_request_handle
-        if is_ready := cache.check_prefetch_progress(handle):
+        is_ready = cache.check_prefetch_progress(handle)
+        if is_ready:
             cache.pop_prefetch_loaded_span(handle)
             request.init_next_round_input(cache)
             is_ready = not self._prefetcher._prefetch_after_device_hit_loss(request)
@@ -73,7 +74,8 @@ class Host(HiCache, BatchDriver):
             self._is_prefetching = True
             return False
         lock = cache.lock(request.last_node)
-        if fits := self._has_room_for(range(request.prefix_len, request.seqlen)):
+        fits = self._has_room_for(range(request.prefix_len, request.seqlen))
+        if fits:
             if request.host_hit_length:
                 wanted = InitLoadBackParams(
                     request.best_match_node, request.host_hit_length, req=request

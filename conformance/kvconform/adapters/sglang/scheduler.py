@@ -67,8 +67,9 @@ class SchedulerDriver(Driver):
             self._submit_again(name)
 
         self._written = _written_by(batch) if batch else {}
-        for pool in self.state_pools if batch and batch.forward_mode.is_extend() else ():
-            self.copies += states.restored(batch, pool)
+        if batch and batch.forward_mode.is_extend():
+            for pool in self.state_pools:
+                self.copies += states.restored(batch, pool)
         copies, self.copies = self.copies, []
         granted = {name: span for name, (span, _) in self._written.items()}
         return protocol.Reservation(granted, preempted, copies)

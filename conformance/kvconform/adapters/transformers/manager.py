@@ -115,7 +115,8 @@ class CacheDriver:
 
     def _next_token(self, state: Any) -> int:
         """0 stands in for one that `append` has yet to bring."""
-        return next(iter(self._sampled[state.request_id][len(state.generated_tokens) :]), 0)
+        pending = self._sampled[state.request_id][len(state.generated_tokens) :]
+        return pending[0] if pending else 0
 
     def release(self, request: str, reason: protocol.Reason) -> None:
         if (state := self._states.pop(request, None)) is None:

@@ -47,22 +47,22 @@ _SCHEDULER_ONLY = {
     *(Capability.STATS, Capability.EVENTS, Capability.DRAFTS, Capability.DISAGGREGATED),
     Capability.DRAFT_CACHE,
 }
-_OF_NEWER_MODELS = {Capability.GROUP_BLOCK_SIZES, Capability.BYTE_BUDGET}
+_WITH_PLANNER = {Capability.GROUP_BLOCK_SIZES, Capability.BYTE_BUDGET}
 _HYBRIDS = {Capability.WINDOW, Capability.WINDOW_MIXES, Capability.RECURRENT}
 _WITH_WORKERS = {
     *(Capability.TENSORS, Capability.STORE),
     *(Capability.DTYPE, Capability.LAYOUTS, Capability.RANKS, Capability.LORA_NAMES),
 }
-_OF_THE_SCHEDULER = (
+_SCHEDULER_WARNING = (
     "vLLM's scheduler is driven differently than in a server: the suite's adapter sets each step's "
     "token budget, hides requests that the suite leaves idle, and reports each sampled token late. "
     "NumPy stands in for the kernel that maps positions to slots."
 )
-_OF_THE_MANAGER = (
+_MANAGER_WARNING = (
     "The adapter makes the scheduler's calls on `KVCacheManager`, and reads its tables there."
 )
-_OF_OLDER_TABLES = "The adapter keeps the runner's block tables, from each `SchedulerOutput`."
-_WORKERS = "The model runner's kernels that zero and copy blocks are replaced for the CPU."
+_TABLES_WARNING = "The adapter keeps the runner's block tables, from each `SchedulerOutput`."
+_WORKERS_WARNING = "The model runner's kernels that zero and copy blocks are replaced for the CPU."
 
 
 def _connector(options: Mapping[str, str]) -> tuple[ConnectorOptions, dict[str, str]]:
@@ -73,20 +73,20 @@ def _is_async(options: Mapping[str, str]) -> bool:
     return options.get("scheduling", "async" if "connector" in options else "sync") == "async"
 
 
-def _restated(options: Mapping[str, str]) -> list[str]:
+def _driver_warnings(options: Mapping[str, str]) -> list[str]:
     if options.get("driver") == "manager":
-        return [_OF_THE_MANAGER]
-    return [_OF_THE_SCHEDULER] + ([] if release.HAS_CPU_TABLES else [_OF_OLDER_TABLES])
+        return [_MANAGER_WARNING]
+    return [_SCHEDULER_WARNING] + ([] if release.HAS_CPU_TABLES else [_TABLES_WARNING])
 
 
 class Implementation:
     def declare(self, options: Mapping[str, str]) -> Declaration:
-        warnings = untried("vLLM", vllm.__version__, *release.TRIED) + _restated(options)
+        warnings = untried("vLLM", vllm.__version__, *release.TRIED) + _driver_warnings(options)
         if options.get("retention", "every_block") != "every_block" and not release.HAS_RETENTION:
             raise ValueError(f"vLLM {vllm.__version__} has no `prefix_cache_retention_interval`")
         capabilities = _COMMON | (set() if options.get("driver") == "manager" else _SCHEDULER_ONLY)
         if release.HAS_PLANNER and options.get("driver") != "manager":
-            capabilities |= _OF_NEWER_MODELS
+            capabilities |= _WITH_PLANNER
         if _is_async(options):  # It reserves for drafts before anyone has proposed them.
             capabilities -= {Capability.DRAFTS, Capability.DRAFT_CACHE}
         plain = Declaration("vllm", vllm.__version__, capabilities, warnings=warnings)
@@ -106,10 +106,10 @@ class Implementation:
         # A connector's events and hits are about its own store.
         lacking = {Capability.EVENTS, Capability.STATS, Capability.CACHED_PAGES}
         lacking |= {Capability.WEIGHT_UPDATES, Capability.REPLICAS, Capability.DISAGGREGATED}
-        lacking |= {Capability.DRAFT_CACHE, *_OF_NEWER_MODELS}
+        lacking |= {Capability.DRAFT_CACHE, *_WITH_PLANNER}
         if not takes_hybrids(connector):
             lacking |= _HYBRIDS
-        warnings += [_WORKERS, *registry.replace_devices(connector)]
+        warnings += [_WORKERS_WARNING, *registry.replace_devices(connector)]
         capabilities = (capabilities - lacking) | _WITH_WORKERS
         return connector.declare(replace(plain, capabilities=capabilities, warnings=warnings))
 

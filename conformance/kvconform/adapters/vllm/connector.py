@@ -70,20 +70,24 @@ class Relay(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return self._aggregator.aggregate(outputs).kv_connector_output
 
     def _translate(self, finished: protocol.Finished) -> Any:
-        ended = {self._ids[name] for name in finished.failed if self._is_async[name]}
-        saved, loaded = ({self._ids[n] for n in done} for done in (finished.saved, finished.loaded))
-        output = KVConnectorOutput(saved, ended | loaded)
+        failed_async = {self._ids[name] for name in finished.failed if self._is_async[name]}
+        saved = {self._ids[name] for name in finished.saved}
+        loaded = {self._ids[name] for name in finished.loaded}
+        output = KVConnectorOutput(saved, failed_async | loaded)
         if len(self._kv_cache_config.kv_cache_groups) == 1:
             output.invalid_block_ids = {page for row in finished.failed.values() for page in row}
         else:
-            output.failed_recving = ended
+            output.failed_recving = failed_async
         return output
 
-    def _updates(self, name: str, block_ids: Any, *, replaces: bool) -> list[protocol.TableUpdate]:
-        starts = [0] * len(block_ids) if replaces else self._lengths[name]
+    def _updates(
+        self, its_id: str, block_ids: Any, *, replaces: bool
+    ) -> list[protocol.TableUpdate]:
+        starts = [0] * len(block_ids) if replaces else self._lengths[its_id]
         rows = list(zip(starts, _tables(block_ids), strict=True))
-        self._lengths[name] = [start + len(row) for start, row in rows]
-        return [protocol.TableUpdate(name_of(name), group, *row) for group, row in enumerate(rows)]
+        self._lengths[its_id] = [start + len(row) for start, row in rows]
+        name = name_of(its_id)
+        return [protocol.TableUpdate(name, group, *row) for group, row in enumerate(rows)]
 
     def _on_worker(self, *arguments: object, **keywords: object) -> None:
         raise NotImplementedError("the suite plays the worker, so vLLM's is never started")

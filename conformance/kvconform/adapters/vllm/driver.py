@@ -89,7 +89,10 @@ class Driver:
         pages = self.manager.block_pool.num_gpu_blocks - 1
         managers = zip(self._kinds, self.manager.coordinator.single_type_managers, strict=True)
         # Without prefix caching a Mamba group has no blocks of tokens, and so tells no size.
-        sizes = [m.block_size if self.caching or x.kind != "recurrent" else 0 for x, m in managers]
+        sizes = [
+            manager.block_size if self.caching or layer.kind != "recurrent" else 0
+            for layer, manager in managers
+        ]
         return protocol.Layout(
             max(sizes) or self.block,
             [protocol.Pool(pages, self.block, reserved=1, page_bytes=self._page_bytes)],

@@ -36,9 +36,10 @@ def _page(layer: Layer, setup: Setup) -> dict[str, Any]:
 def with_given_blocks(setup: Setup, retention: int | None) -> Any:
     """Layers of one kind are one group, be they the target model's or the draft model's."""
     members = layers_by_kind(replace(layer, is_draft=False) for layer in setup.layers)
+    caching = is_caching(setup)
     groups = [
-        release.group(list(map(layer_name, own)), x, _page(x, setup), caching=is_caching(setup))
-        for x, own in members.items()
+        release.group(list(map(layer_name, indices)), layer, _page(layer, setup), caching=caching)
+        for layer, indices in members.items()
     ]
     size = setup.tokens_per_block
     pages_per_block = sum(size // (layer.tokens_per_block or size) for layer in members)
@@ -54,9 +55,10 @@ def within_budget(setup: Setup, retention: int | None) -> tuple[Any, int]:
     config.cache_config.kv_cache_layout = "LBNHC"
     config.scheduler_config.disable_hybrid_kv_cache_manager = False  # As it is on a GPU.
     config.model_config.max_model_len = 1  # Or it refuses a pool that cannot hold that many.
+    caching = is_caching(setup)
     layers = {
-        layer_name(index): release.layer_config(x, _page(x, setup), caching=is_caching(setup))
-        for index, x in enumerate(setup.layers)
+        layer_name(index): release.layer_config(layer, _page(layer, setup), caching=caching)
+        for index, layer in enumerate(setup.layers)
     }
     by_rank = [copy(layers) for _ in setup.rank_bytes]
     groups = planning.get_global_kv_cache_groups(config, by_rank)

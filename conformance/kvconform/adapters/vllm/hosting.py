@@ -43,19 +43,19 @@ class Host(SchedulerDriver):
         """In the engine's order: the layout, the tensors and the workers, before the scheduler."""
         config, options = self.config, self._options
         config.cache_config.kv_cache_layout = "LBNHC" if setup.other_layout else "LBHNC"
-        self.cache_config, books = release.plan_tensors(config, self.cache_config)
-        self._ranks = [Tensors(config, books, rank) for rank in range(setup.ranks)]
+        self.cache_config, for_workers = release.plan_tensors(config, self.cache_config)
+        self._ranks = [Tensors(config, for_workers, rank) for rank in range(setup.ranks)]
         self._workers: list[Worker] = []
         if not setup.store:
             super().attach_connector(setup)
             return
-        page_bytes = setup.ranks * books.kv_cache_tensors[0].size // books.num_blocks
-        groups = len(books.kv_cache_groups)
+        page_bytes = setup.ranks * for_workers.kv_cache_tensors[0].size // for_workers.num_blocks
+        groups = len(for_workers.kv_cache_groups)
         pages = setup.store_blocks * groups if setup.store_blocks else _AMPLE_PAGES
         extra = options.settings(setup.store, pages, pages * round_up(page_bytes, mmap.PAGESIZE))
         config.kv_transfer_config = transfer_config(options.connector, options.module, extra)
         config.scheduler_config.disable_hybrid_kv_cache_manager = not takes_hybrids(options)
-        self._workers = [Worker(config, books, *rank) for rank in enumerate(self._ranks)]
+        self._workers = [Worker(config, for_workers, *rank) for rank in enumerate(self._ranks)]
 
     def layout(self) -> protocol.Layout:
         return self._options.describe(super().layout())

@@ -145,22 +145,23 @@ def tables_in(step: Any) -> Iterator[tuple[str, Sequence[list[int]], bool]]:
             yield its_id, block_ids, its_id in resumed
 
 
-def plan_tensors(config: Any, books: Any) -> tuple[Any, Any]:
+def plan_tensors(config: Any, kv_config: Any) -> tuple[Any, Any]:
     """From vLLM's planner, the scheduler's `KVCacheConfig` and a worker's, for the same blocks."""
     from vllm.v1.core import kv_cache_planning as planning
 
-    config.cache_config.num_gpu_blocks_override = books.num_blocks
+    config.cache_config.num_gpu_blocks_override = kv_config.num_blocks
     if SPECS_NAME_THEIR_POLICY:
-        plan = planning.get_kv_cache_config_from_groups(config, books.kv_cache_groups, 0)
-        books.kv_cache_tensors = plan.kv_cache_tensors
-        books.kv_cache_layout = config.cache_config.kv_cache_layout
-        return books, books
+        plan = planning.get_kv_cache_config_from_groups(config, kv_config.kv_cache_groups, 0)
+        kv_config.kv_cache_tensors = plan.kv_cache_tensors
+        kv_config.kv_cache_layout = config.cache_config.kv_cache_layout
+        return kv_config, kv_config
     # The planner refuses a pool that cannot hold the longest request, as cases ask for.
     config = copy(config)
     config.model_config = copy(config.model_config)
     config.model_config.max_model_len = 1
-    layers = dict.fromkeys(name for group in books.kv_cache_groups for name in group.layer_names)
-    for_scheduler, plans = planning.plan_kv_cache(config, [layers], [0], books.kv_cache_groups)
+    groups = kv_config.kv_cache_groups
+    layers = dict.fromkeys(name for group in groups for name in group.layer_names)
+    for_scheduler, plans = planning.plan_kv_cache(config, [layers], [0], groups)
     return for_scheduler, plans[0]
 
 
