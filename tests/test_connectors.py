@@ -112,7 +112,7 @@ def test_connector_that_is_valid_upstream_passes(project, form):
 
 
 def test_connector_that_relies_on_block_hashes_fails(project):
-    """Upstream's manager V2 gives it none."""
+    """TensorRT-LLM's manager V2 gives a connector no block hashes."""
     saved = "range(start // self._block, stop // self._block)"
     project.write("shelf.py", shelf_with({saved: "range(len(data.block_hashes))"}))
     run(project, "--clause=STORE-1", "--shard=1/3", "-x").expect(1, "STORE-1")

@@ -106,7 +106,7 @@ def _plans(config: Any, groups: list[Any], blocks: int) -> tuple[Any, Any]:
 
 
 class Engine:
-    """With no worker, the script plays that part."""
+    """vLLM's scheduler and a connector. With `worker=False`, the script plays the worker."""
 
     def __init__(
         self,
@@ -135,12 +135,12 @@ class Engine:
         if worker:
             caches = allocate_kv_cache(plan, "cpu", cache.get_resolved_kv_cache_layout())
             self.kv = caches["layers.0"]
-            """`[block, head, slot, content]`, whatever the layout."""
+            """The attention layer's KV, as `[block, head, slot, content]` in any layout."""
             layer = SimpleNamespace(kv_cache=self.kv)
             config.compilation_config.static_forward_context = {"layers.0": layer}
             self._worker = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, plan)
             kv_transfer_state._KV_CONNECTOR_AGENT = self._worker
-            axes = self.kv.shape, self.kv.stride()  # LMCache sorts those of a CPU tensor.
+            axes = self.kv.shape, self.kv.stride()  # LMCache sorts a CPU tensor's axes.
             if IS_BEFORE_0_35:
                 self._runner = ActiveKVConnector(config, caches)
             else:
@@ -167,7 +167,10 @@ class Engine:
         self.scheduler.update_from_output(step, output)
 
     def step(self) -> dict[str, tuple[int, list[float]]]:
-        """The KV of a token is its position. Gives each new request's hit, and what it holds."""
+        """Run one step, in which a token's KV is its position.
+
+        Returns each scheduled request's first position, and the KV that it holds before that.
+        """
         step, found = self.scheduler.schedule(), {}
         with set_forward_context({"layers.0": object()}, self.config):
             self._runner.pre_forward(step)

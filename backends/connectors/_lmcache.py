@@ -16,7 +16,7 @@ os.environ.setdefault("LMCACHE_LOG_LEVEL", "CRITICAL")
 
 @contextmanager
 def _listening(*command: str) -> Iterator[int]:
-    """On a free port, which `{port}` stands for in the command."""
+    """Run a server on a free port, and yield the port. `{port}` stands for it in the command."""
     with socket.create_server((HOST, 0)) as probe:
         port = probe.getsockname()[1]
     process = subprocess.Popen([word.replace("{port}", str(port)) for word in command])
@@ -32,14 +32,14 @@ def _listening(*command: str) -> Iterator[int]:
 
 
 def redis_server() -> AbstractContextManager[int]:
-    """Gives its port."""
+    """Run Redis, and yield its port."""
     flags = "--bind", HOST, "--port", "{port}", "--save", "", "--logfile", os.devnull
     return _listening("redis-server", *flags)
 
 
 @contextmanager
 def server(chunk: int, *more: str) -> Iterator[dict[str, Any]]:
-    """Gives the connector's extra config."""
+    """Run LMCache's server, and yield the extra config with which a connector reaches it."""
     flags = f"""
         -m lmcache.v1.multiprocess.server --host={HOST} --port={{port}} --chunk-size={chunk}
         --supported-transfer-mode=auto --l1-size-gb=0.1 --no-l1-use-lazy --eviction-policy=LRU

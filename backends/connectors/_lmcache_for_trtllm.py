@@ -19,7 +19,7 @@ from lmcache.v1.platform.kv_wrap import wrap_one_kv_cache
 Scheduler = theirs.LMCacheMPKvConnectorScheduler
 _HEAD = 4
 _MODEL = SimpleNamespace(hidden_size=_HEAD, num_attention_heads=1)
-"""In place of its config on the Hub. A slot of the suite has one head."""
+"""Stands in for the model's config from the Hub. A slot of the suite has one head."""
 
 
 class Worker(theirs.LMCacheMPKvConnectorWorker):  # type: ignore[misc]

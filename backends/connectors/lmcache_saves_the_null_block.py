@@ -13,7 +13,7 @@ from _lmcache import HOST, redis_server, server
 
 CHUNK = WINDOW = 2 * BLOCK
 PAUSE = 0.5
-"""Between steps, so that a save has reached Redis and left LMCache's memory before the next."""
+"""Seconds between steps, so that each save reaches Redis and leaves LMCache's memory in time."""
 
 
 def later_hit(engine: Engine, prompt: list[int], writers: int) -> tuple[int, bool]:

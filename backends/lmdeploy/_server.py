@@ -36,7 +36,7 @@ class Model:
         self._cache: dict[tuple[int, int], int] = {}
         self._states: dict[int, int] = {}
         self._ends: dict[int, int] = {}
-        """By sequence. A worker counts the positions of decode steps itself."""
+        """Where each sequence's last step ended. A worker counts decode positions itself."""
         self._outputs: deque[Any] = deque()
 
     async def forward_async(self, step: dict[str, Any]) -> None:

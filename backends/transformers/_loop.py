@@ -27,7 +27,7 @@ CACHE_TOKENS = 64 * PAGE
 
 
 class _Buffers:
-    """Of the real ones' work, this keeps what they do to requests."""
+    """Stands in for the input buffers, and only advances the requests as they do."""
 
     compute_stream = None
 

@@ -144,7 +144,7 @@ def end_step(scheduler: Any, step: Any, **from_connector: object) -> None:
 
 
 def fail_load(scheduler: Any, step: Any) -> set[int]:
-    """End the step as a worker does that could not load alice's blocks. Returns those."""
+    """End the step as a worker does that could not load alice's blocks, and return those blocks."""
     invalid = set(table(scheduler, "alice")[:LOADED_BLOCKS]) - {NULL_BLOCK}
     loaded = {"alice"} if scheduler.connector.loads_async else None
     end_step(scheduler, step, finished_recving=loaded, invalid_block_ids=invalid)

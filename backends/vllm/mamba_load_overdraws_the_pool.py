@@ -10,7 +10,7 @@ import sys
 from _setup import BLOCK, FULL, LOADED_BLOCKS, MAMBA, PROMPT, add, new_scheduler, verdict
 
 NEEDED = (LOADED_BLOCKS + 1) + 2
-"""Blocks of attention, and of state."""
+"""The blocks that the request needs: four for attention, and two for its states."""
 
 
 def outcome(free_blocks: int) -> str:

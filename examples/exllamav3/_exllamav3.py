@@ -19,7 +19,7 @@ KV, STATES, HOST_KV, CHECKPOINTS = "kv", "states", "host kv", "checkpoints"
 
 
 class Move(NamedTuple):
-    """Of the first `tokens` slots of a page, or of one state. Without a source it writes zeros."""
+    """A copy of a page's first `tokens` slots, or of one state. With no source it writes zeros."""
 
     source: int | None
     target: int
@@ -137,7 +137,7 @@ def load(checkout: str) -> Any:
 
 
 def use_page_size(package: Any, size: int) -> None:
-    """It is a constant of 256 in each of these modules."""
+    """Replace `PAGE_SIZE`, which is a constant of 256 in each of these modules."""
     for module in ("generator", "job", "pagetable"):
         getattr(package.generator, module).PAGE_SIZE = size
 
@@ -173,7 +173,7 @@ def begin_decode(job: Any) -> None:
 
 
 def sample(job: Any, token: int) -> bool:
-    """What it does after the pass. Returns whether the job asks to be queued again."""
+    """Do what `iterate_gen` does after the pass. Return whether the job must be queued again."""
     if job.recurrent_state:
         job.recurrent_state.target.position += 1
     _, _, is_requeued = job.receive_sample(None, torch.tensor([[token]]), None, None, None, [])

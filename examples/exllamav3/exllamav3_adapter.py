@@ -27,7 +27,7 @@ from kvconform import protocol as kv
 BLOCK_SIZES = [4, 16]
 PLACEHOLDER = 0
 POOLS = {KV: 0, HOST_KV: 1, STATES: 1, CHECKPOINTS: 2}
-"""No setup has both a host tier and states."""
+"""The pool of each kind of memory. Two kinds share index 1, as no setup has both."""
 
 
 class Adapter:
@@ -100,7 +100,7 @@ class Adapter:
         return kv.Admission.QUEUED
 
     def append(self, sampled: Mapping[str, int]) -> None:
-        """The step that sampled it was reported with a placeholder."""
+        """Replace the placeholder with which the last step was reported."""
         for request, token in sampled.items():
             self.jobs[request].sequences[0].sequence_ids.torch()[0, -1] = token
 

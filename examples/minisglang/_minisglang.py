@@ -43,7 +43,7 @@ def load(checkout: str) -> SimpleNamespace:
 
 def new_managers(mini: SimpleNamespace, pages: int, size: int, rows: int) -> tuple[Any, Any]:
     """A `CacheManager` and a `TableManager`, as `Scheduler` makes them."""
-    mini.core._GLOBAL_CTX = mini.core.Context(size)  # Its setter allows one engine a process.
+    mini.core._GLOBAL_CTX = mini.core.Context(size)  # Its setter may be called only once.
     page_table = torch.zeros(rows, pages * size, dtype=torch.int32)
     cache_manager = mini.cache.CacheManager(pages, size, page_table, "radix")
     return cache_manager, mini.table.TableManager(rows, page_table)

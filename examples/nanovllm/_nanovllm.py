@@ -26,7 +26,10 @@ def load(checkout: str) -> SimpleNamespace:
 
 
 def new_scheduler(nano: SimpleNamespace, blocks: int, block_size: int) -> Any:
-    """As `LLMEngine` makes it. A real `Config` needs a model, and a multiple of 256."""
+    """Make a `Scheduler` as `LLMEngine` does.
+
+    The config is a stand-in: a real one needs a model, and a block size that 256 divides.
+    """
     config = SimpleNamespace(
         max_num_seqs=UNLIMITED,
         max_num_batched_tokens=UNLIMITED,

@@ -71,7 +71,7 @@ class Adapter:
         return list(batch)
 
     def positions(self, seq: Any) -> range:
-        """Those that `ModelRunner` computes."""
+        """The positions that `ModelRunner` computes for this sequence."""
         start = seq.num_cached_tokens if self.is_prefill else len(seq) - 1
         return range(start, start + seq.num_scheduled_tokens)
 

@@ -34,7 +34,7 @@ class Engine:
         return run_case(case, self._subject).outcome == "failed"
 
     def check_that_a_bug_is_caught(self, story, function_name, old, new):
-        """By a case of the default run that passes without it."""
+        """Plant a bug. A default case of `story` must fail with it, and pass without it."""
         cases = [c for c in catalog() if c.id.partition("[")[0] == story and not c.is_thorough]
         with pytest.MonkeyPatch.context() as patch:
             rewrite(patch, function_name, (old, new))
@@ -43,7 +43,7 @@ class Engine:
         assert not self.fails(caught)
 
     def check_that_a_fix_is_seen(self, script, *changes):
-        """All the known failures that are put down to this script's bug alone then pass."""
+        """Apply a fix. Every known failure that the baseline blames on `script` alone must pass."""
         known = [
             case
             for case in catalog()
@@ -58,7 +58,7 @@ class Engine:
 
 
 def rewrite(patch, function_name, *edits):
-    """Gives the function the code that it would have, were each `(old, new)` made in its source."""
+    """Replace the function's code, by making each `(old, new)` edit in its source."""
     function = unwrap(pkgutil.resolve_name(function_name))
     code = function.__code__
     lines = Path(code.co_filename).read_text().splitlines(keepends=True)

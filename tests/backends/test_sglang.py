@@ -57,7 +57,7 @@ def test_a_bug_in_any_stage_is_caught(engine, stage):
 
 
 def test_a_fix_turns_its_known_failures_green(engine):
-    """In the Python core, as the other is compiled."""
+    """The fix is made in the Python core, as the Rust core is compiled."""
     split = f"{CACHES}.unified_cache.unified_tree_core:UnifiedTreeCore._split_node"
     renewal = "child.last_access_time = get_and_increase_time_counter()"
     with_python_core = engine("sglang", "baseline-python.json", core="python")

@@ -17,7 +17,7 @@ FIXES = [
 
 
 def test_fixes_upstream_would_turn_the_known_failures_green(project):
-    """So the failures are those of transformers' code, and not of the adapter."""
+    """This shows that the known failures come from transformers, and not from the adapter."""
     copy = project.folder / "transformers"
     shutil.copytree(Path(find_spec("transformers").origin).parent, copy)
     for name, old, new in FIXES:

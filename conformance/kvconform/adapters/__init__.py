@@ -64,7 +64,7 @@ def name_of(request_id: str) -> str:
 
 
 def layers_by_kind(kinds: Iterable[_Kind]) -> dict[_Kind, list[int]]:
-    """From the kind of each layer, the indices of each kind's layers."""
+    """Group the layers' indices by kind. `kinds` has one item for each layer."""
     indices: dict[_Kind, list[int]] = {}
     for index, kind in enumerate(kinds):
         indices.setdefault(kind, []).append(index)

@@ -14,17 +14,17 @@ class ConnectorOptions:
     connector: str
     module: str | None = None
     extra: str = "{}"
-    """Its settings, as a JSON object. `{store}` stands for a folder that is new in each case.
-    Under vLLM, the values `"{pages}"` and `"{bytes}"` stand for the size of the store."""
+    """The connector's settings, as a JSON object. `{store}` stands for a folder that is new in each
+    case. Under vLLM, the values `"{pages}"` and `"{bytes}"` stand for the size of the store."""
     shared: str = "yes"
     threads: str = "yes"
     without: str = ""
-    """The capabilities that it does not take, with commas."""
+    """The capabilities that the connector does not support, separated by commas."""
     granularity: str = "1"
     blocks: str = ""
-    """The block sizes that it takes, with commas."""
+    """The block sizes that the connector supports, separated by commas. If empty, any size."""
     entries: str = ""
-    """A folder or a `redis://` URL, if its entries are not in `{store}`."""
+    """The folder or `redis://` URL that holds the store's entries, if that is not `{store}`."""
 
     @classmethod
     def names(cls) -> list[str]:
@@ -34,7 +34,7 @@ class ConnectorOptions:
     def take(
         cls, options: Mapping[str, str], **defaults: str
     ) -> tuple["ConnectorOptions", dict[str, str]]:
-        """Also returns the other options. Raises `ValueError` for a bad value."""
+        """Split `options` into the connector's and the rest. A bad value raises `ValueError`."""
         names = cls.names()
         taken = cls(**defaults | {key: options[key] for key in options.keys() & names})
         for key, value in ("shared", taken.shared), ("threads", taken.threads):
@@ -48,7 +48,7 @@ class ConnectorOptions:
         return taken, {key: value for key, value in options.items() if key not in names}
 
     def declare(self, engine: Declaration) -> Declaration:
-        """From what the engine supports beside a connector."""
+        """Narrow the engine's declaration to what the connector supports."""
         lacking = {Capability(name) for name in self.without.split(",") if name}
         return replace(
             engine,

@@ -22,20 +22,23 @@ class _Finder:
         return MagicMock(name=spec.name, __path__=[], __spec__=spec, **self._names)
 
     def exec_module(self, module: ModuleType) -> None:
-        """It has every name already."""
+        """A mock has every name already, so there is nothing to run."""
 
 
 def stand_in_if_missing(package: str, **names: object) -> None:
-    """Each of its modules has these names, and a mock for any other."""
+    """If `package` is not installed, let any of its modules be imported as a mock.
+
+    Each such module has `names` as attributes.
+    """
     if package not in sys.modules and find_spec(package) is None:
         sys.meta_path.append(_Finder(package, names))
 
 
 def stand_in_for_torchvision() -> None:
-    """For SGLang, which imports it whether or not a model takes images."""
+    """Mock torchvision if it is missing. SGLang imports it even for a model without images."""
     from transformers.utils import is_torchvision_available
 
-    # Transformers keeps this answer, so it has to be asked first.
+    # Transformers caches this answer, so it must be asked before the mock is in place.
     if not is_torchvision_available():
         stand_in_if_missing("torchvision")
         # This module of SGLang's calls an image processor of transformers as it is imported.

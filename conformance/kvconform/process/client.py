@@ -35,7 +35,7 @@ class Implementation:
         self._numbers = count(1)
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        """A replica starts a program of its own."""
+        """Pickle only the options, so that a copy in another process starts its own program."""
         return Implementation, (self._options,)
 
     def declare(self, options: Mapping[str, str]) -> Declaration:
@@ -63,7 +63,10 @@ class Implementation:
         return self._running().call(TO_PROGRAM["parse"], {"llm_args": llm_args})
 
     def finish(self, seconds: float) -> None:
-        """After the last case. Raises a `Violation` unless the program exits well in this time."""
+        """End the program after the last case.
+
+        Raises a `Violation` unless it exits with status 0 within `seconds`.
+        """
         if self._program and self._program.stop.alive:
             self._program.finish(seconds)
 

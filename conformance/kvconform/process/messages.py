@@ -56,7 +56,7 @@ class _JsonForms(Forms):
     """Each form reads JSON, and gives a value of the annotated type."""
 
     def integer(self, least: int | None) -> Any:
-        """The driver checks an answer's bounds. To refuse it here would stop the program."""
+        """Accept any integer. The driver checks its bounds, without having to stop the program."""
         return StrictInt
 
     def container(self, origin: Any, parts: tuple[Any, ...]) -> Any:
@@ -134,7 +134,10 @@ def setup_to_send(setup: protocol.Setup) -> dict[str, Any]:
 
 
 def grants_to_send(granted: Mapping[str, Any]) -> dict[str, Any]:
-    """Any other `range` is a sequence of numbers, and is sent whole."""
+    """Write each grant as `[start, stop]`. `line_of` would list all of a range's numbers.
+
+    A grant that is not a plain range is sent as its `repr`, which the other end refuses.
+    """
     return {
         name: [span.start, span.stop] if isinstance(span, range) and span.step == 1 else repr(span)
         for name, span in granted.items()

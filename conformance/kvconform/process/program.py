@@ -1,4 +1,4 @@
-"""The program under test, as a child process. Its standard error is ours."""
+"""The program under test, as a child process that shares the suite's standard error."""
 
 import os
 import select
@@ -34,7 +34,7 @@ class Program(Peer):
     def __init__(self, command: str) -> None:
         super().__init__()
         self.connectors: dict[int, Connector] = {}
-        """By the number of their manager."""
+        """The suite's connectors, by the number of their manager."""
         self._exchange: deque[tuple[str, bytes]] = deque(maxlen=_LINES_SHOWN)
         self._unread = bytearray()
         try:
@@ -51,7 +51,10 @@ class Program(Peer):
         self.stop = weakref.finalize(self, _stop, self._process, self._input, self._output)
 
     def call(self, call: Call, arguments: Mapping[str, Any], **envelope: object) -> Any:
-        """After anything but an answer or an error, the two ends are out of step for good."""
+        """Call the program, and raise a `Violation` if it fails, ends or sends a malformed line.
+
+        After a malformed line the two ends are out of step for good, so the program is stopped.
+        """
         if not self.stop.alive:
             raise Violation("CALL-1", f"the program had ended before {call.name}")
         try:
@@ -70,7 +73,10 @@ class Program(Peer):
         raise Violation(clause, message, gist=gist, exchange=self._last_lines())
 
     def finish(self, seconds: float) -> None:
-        """End its input, at which it must exit with status 0. A sanitizer reports only then."""
+        """Close the program's input, and require it to exit with status 0.
+
+        A sanitizer reports its leaks only at that exit.
+        """
         self._input.close()
         deadline = time.monotonic() + seconds
         while self._process.poll() is None and time.monotonic() < deadline:
@@ -117,11 +123,10 @@ class Program(Peer):
                 if not chunk:
                     raise EOFError
                 unread += chunk
-            elif self._process.poll() is not None:  # A child of its own keeps the pipe open.
+            elif self._process.poll() is not None:
+                # The program has exited, and one of its children keeps the pipe open.
                 raise EOFError
-            elif (
-                not has_warned
-            ):  # A time-out ends this process, and leaves only what it has printed.
+            elif not has_warned:  # A time-out kills this process, so print the last lines now.
                 print(f"Waiting for a whole line after:\n{self._last_lines()}", file=sys.stderr)
                 has_warned = True
         line = bytes(unread[:end])

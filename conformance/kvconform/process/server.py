@@ -88,7 +88,7 @@ class Server(Peer):
 
 
 def _with_plain_ids(event: Any) -> Any:
-    """In Python a block's id is anything that can be hashed."""
+    """Make the event's block ids integers or strings. In Python they may be any hashable value."""
 
     def plain(block: object) -> object:
         return block if block is None or isinstance(block, int | str) else repr(block)

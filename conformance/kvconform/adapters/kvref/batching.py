@@ -35,7 +35,7 @@ class Batching:
         self._manager = manager
         self._on_host: dict[int, NDArray[Any]] = {}
         self._written: dict[int, list[NDArray[np.int64]]] = defaultdict(list)
-        """By layer, the pages, planes and offsets of each write."""
+        """The pages, planes and offsets of each pending write, by layer."""
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         method: Callable[..., Any] = getattr(self._manager, name)
@@ -78,6 +78,9 @@ class Batching:
 
 
 def made_for_device(make: Callable[[Setup], Any], setup: Setup) -> Any:
-    """`--device=cpu` batches too, so that a machine without a GPU can test it."""
+    """Make a manager, and wrap it in `Batching` if a `--device` is given.
+
+    That includes `--device=cpu`, so that a machine without a GPU can test the wrapper.
+    """
     manager = make(setup)
     return Batching(manager) if setup.device and hasattr(manager, "words") else manager

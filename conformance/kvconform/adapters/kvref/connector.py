@@ -47,7 +47,7 @@ class Scheduler(KvCacheConnectorScheduler):
 
 
 class Worker(KvCacheConnectorWorker):
-    """Of rank 0. It also hears what the other ranks' workers would report."""
+    """The worker of rank 0. It also collects what the suite reports for the other ranks."""
 
     def __init__(self, suite: protocol.Connector, ranks: int) -> None:
         self._suite, self._ranks = suite, ranks

@@ -24,7 +24,7 @@ CAPABILITIES = {
     *(Capability.LORA, Capability.SALT, Capability.MEDIA, Capability.DTYPE),
     *(Capability.TENSORS, Capability.STORE, Capability.CONNECTOR),
 }
-"""What upstream allows beside a connector that takes one tensor."""
+"""What TensorRT-LLM allows beside a connector that takes the cache as one tensor."""
 IMITATION_WARNING = (
     "kvref imitates TensorRT-LLM's calls, from its docs and source. It has one layer group, and "
     "asks through `get_num_new_matched_tokens`, never `reserve_prefix`."
@@ -32,7 +32,11 @@ IMITATION_WARNING = (
 
 
 class Host(Manager):
-    """Upstream asks its connector in the step that schedules a request, so requests are queued."""
+    """A manager that calls the connector under test.
+
+    TensorRT-LLM asks its connector for a hit in the step that schedules a request. So `admit` only
+    queues the request, and `reserve` looks it up.
+    """
 
     def __init__(self, setup: protocol.Setup, options: ConnectorOptions) -> None:
         self._options = options
@@ -40,12 +44,16 @@ class Host(Manager):
         self._queued: dict[str, protocol.Request] = {}
         self._tokens: dict[str, list[int]] = {}
         self._ids: dict[str, str] = {}
-        """A name may come again while a save still holds the request that had it."""
+        """kvref's id for each of the suite's names. The suite may use a name again while a save
+        still holds the earlier request."""
         self._serial = count()
         self._layers: list[Any] = []
 
     def own_connector(self, setup: protocol.Setup) -> Halves:
-        """Its settings are environment variables, as upstream gives a connector no others."""
+        """Create both halves of the connector under test.
+
+        `extra` becomes environment variables, as TensorRT-LLM gives a connector no other settings.
+        """
         os.environ.update({k: str(v) for k, v in self._options.settings(setup.store).items()})
         own = {
             # The folder's name keeps cases apart in a server that outlives them.

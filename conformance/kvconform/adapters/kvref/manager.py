@@ -41,7 +41,8 @@ class Manager:
         self._owns_tensors = owns_tensors(setup.options) and not setup.books_only
         self._notices: list[kvref.Notice] = []
         self._scopes: dict[str, dict[protocol.Scope, None]] = defaultdict(dict)
-        """By conversation id. The protocol closes an id in all scopes, and kvref in one."""
+        """The scopes in which each conversation id has been used. The protocol closes an id in all
+        scopes at once, and kvref in one at a time."""
         layers = [values.to_layer(layer, setup) for layer in setup.layers]
         store = {"kv_connector_config": _store(setup.store, setup)} if setup.store else {}
         self.worker = None
@@ -74,10 +75,10 @@ class Manager:
         self._tiers: list[Any] = ["device", *lower_tiers(self.backend.llm_args.kv_cache_config)]
         self._heads = values.heads_in_a_slot(setup)
         self._cached_page = cache(self._describe_page)
-        """The suite asks for the list after every call, and most of it stays the same."""
+        """`_describe_page`, memoised. The suite lists the cached pages after every call."""
 
     def own_connector(self, setup: protocol.Setup) -> Halves | None:
-        """One to use in place of the folder connector."""
+        """A subclass may return a connector to use in place of kvref's folder connector."""
         return None
 
     def lora_name(self, lora_id: int) -> int | str:
@@ -260,7 +261,7 @@ class Manager:
 
     @cached_property
     def _bits(self) -> list[NDArray[Any]]:
-        """On the CPU. `Batching` reads and writes those on another device."""
+        """Each layer's `words` as a NumPy view. With a `--device`, `Batching` is used instead."""
         return [self.words(layer).numpy() for layer in range(len(self.setup.layers))]
 
     def _gather_from_replicas(self, own: object) -> Sequence[object]:

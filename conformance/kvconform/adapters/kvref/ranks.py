@@ -25,7 +25,7 @@ class RankSetup(Setup):
 
 
 class OutOfStepError(RuntimeError):
-    """On a server, this rank would wait for ever."""
+    """A rank gathers from one that has already returned. On a server it would wait for ever."""
 
 
 class Collective:
@@ -35,7 +35,7 @@ class Collective:
         self._ranks = range(count)
         self._threads = ThreadPoolExecutor(count)
         self._queues: dict[tuple[int, int], SimpleQueue[object]] = {}
-        """By sender and receiver."""
+        """One queue for each pair of sending and receiving rank."""
 
     def run(self, call: Callable[[int], Any]) -> list[Any]:
         self._queues = {(a, b): SimpleQueue() for a in self._ranks for b in self._ranks}
@@ -112,7 +112,10 @@ class Ranks:
 
 
 def create(make: Callable[[Setup], Any], setup: Setup) -> Any:
-    """With the scripted connector there is one copy, as the suite has one script."""
+    """Make one manager for each rank, or a single one if the suite's connector is attached.
+
+    That connector follows one script, which several copies could not share.
+    """
     make = partial(made_for_device, make)
     if len(setup.rank_bytes) > 1:
         setup = replace(setup, ranks=len(setup.rank_bytes))

@@ -15,7 +15,7 @@ class TimedCache:
             setup.llm_args, [kvref.Layer()], tensors=False, on_notice=lambda notice: None
         )
         self._rows: NDArray[np.int64] | None = None
-        """Of the live requests. An engine also keeps its batch from one step to the next."""
+        """The rows of the live requests. An engine also keeps its batch from step to step."""
 
     def prefill(self, request: str, tokens: list[int]) -> int:
         hit = self._manager.admit(request, tokens)

@@ -1,4 +1,4 @@
-"""Both halves of a connector that is written to TensorRT-LLM's interface, as kvref's."""
+"""Wraps both halves of a connector for TensorRT-LLM in kvref's connector interface."""
 
 import importlib
 import logging
@@ -26,10 +26,10 @@ class _Base:
         return self._metadata
 
     def register_forward_pass_callable(self) -> None:
-        """It has none."""
+        """By default, nothing is called after the forward pass."""
 
     def wait_for_initialization(self) -> None:
-        """It is ready."""
+        """By default, a connector is ready at once."""
 
 
 def _valid_page_slots(pages: Sequence[int]) -> Iterator[tuple[int, int]]:
@@ -37,7 +37,7 @@ def _valid_page_slots(pages: Sequence[int]) -> Iterator[tuple[int, int]]:
 
 
 def load_classes(module: str | None, names: str) -> tuple[Any, Any]:
-    """`names` are the scheduler's and the worker's, with a comma."""
+    """Import the scheduler's class and the worker's, which `names` gives with a comma between."""
     if not module or names.count(",") != 1:
         raise ValueError("kvref takes connector=SCHEDULER_CLASS,WORKER_CLASS and module=MODULE")
     stand_in_if_missing(
@@ -57,7 +57,7 @@ class Scheduler(connectors.KvCacheConnectorScheduler):
         """`tokens_of` gives a live request's tokens."""
         self._theirs, self._tokens_of = theirs, tokens_of
         self.numbers: dict[Any, int] = {}
-        """Upstream's request ids are integers, and never come twice."""
+        """The id that the connector sees, by kvref's. TensorRT-LLM's ids are unique integers."""
         self._serial = count(1)
         self._requests: dict[Any, Any] = {}
         self._tokens_told: dict[Any, int] = {}
@@ -72,7 +72,7 @@ class Scheduler(connectors.KvCacheConnectorScheduler):
         self._tokens_told[request.request_id] = 0
         told = self._requests[request.request_id] = self._translate(request)
         found, is_async = self._theirs.get_num_new_matched_tokens(told, num_computed_tokens)
-        # Upstream shortens an offer of the whole prompt, as the last token has to be computed.
+        # TensorRT-LLM shortens an offer of the whole prompt, as the last token must be computed.
         taken = min(found, len(request.tokens) - 1 - num_computed_tokens)
         return taken, is_async and taken > 0
 
@@ -92,7 +92,7 @@ class Scheduler(connectors.KvCacheConnectorScheduler):
         return bool(self._tell_of_pages("request_finished", request, cache_block_ids))
 
     def _tell_of_pages(self, hook: str, request: RequestInfo, tables: Tables) -> Any:
-        """A connector has either form of the hook: for each layer group, or for the only one."""
+        """Call the hook's `_by_layer_group` form if the connector has it, else its flat form."""
         by_group = getattr(self._theirs, f"{hook}_by_layer_group", None)
         if by_group:
             return by_group(self._translate(request), tables)
@@ -122,7 +122,7 @@ class Scheduler(connectors.KvCacheConnectorScheduler):
             new_block_ids_by_layer_group=data.new_block_ids,
             computed_position=data.computed_position,
             num_scheduled_tokens=len(data.scheduled),
-            block_hashes=[],  # As under upstream's manager V2.
+            block_hashes=[],  # As under TensorRT-LLM's manager V2.
             priorities=None,
             cache_salt=self._requests[name].cache_salt,
         )

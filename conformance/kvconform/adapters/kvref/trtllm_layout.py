@@ -15,7 +15,7 @@ class Buffer(NamedTuple):
 
 
 class Region:
-    """All the bytes of each page."""
+    """The pool's only region, which covers all the bytes of each page."""
 
     def __init__(self, rows: torch.Tensor, buffers: list[Buffer]) -> None:
         self._rows = rows
@@ -62,7 +62,7 @@ class Layout:
         return dict.fromkeys(self.groups[0].layer_ids, self.groups[0])[layer_id]
 
     def as_single_pool_tensor(self) -> Any:
-        """Its axes are the page, the layer, key or value, and the rest."""
+        """Return the pool as a tensor whose axes are page, layer, key or value, and the rest."""
         (group,) = self.groups
         pages = group.regions[0].as_tensor(self.dtype)
         return torch.unflatten(pages, 1, (len(group.layer_ids), 2, -1))

@@ -1,7 +1,7 @@
 """`--impl=lmdeploy`: the paging scheduler of LMDeploy's PyTorch engine, on the CPU.
 
-`--impl-option stats=hits` checks its count of hits too. That goes wrong at a preemption, and would
-end the cases that look for worse there.
+`--impl-option stats=hits` checks LMDeploy's count of hits too. It is off by default, because that
+count is wrong after a preemption, and would end cases before they reach worse bugs.
 """
 
 from collections.abc import Mapping

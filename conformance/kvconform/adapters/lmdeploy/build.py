@@ -32,7 +32,7 @@ RESERVED = 1
 
 
 def new_inputs_maker(setup: Setup) -> Any:
-    """It holds the scheduler, and the strategy that says how much is allocated ahead."""
+    """Build an `InputsMakerAsync`, with its scheduler and its strategy for allocating ahead."""
     cache = _cache_config(setup)
     # The tokens that are allocated ahead. The default is 16, for blocks of 64.
     limits = SchedulerConfig(sys.maxsize, sys.maxsize, prefill_interval=cache.block_size // 4)
@@ -67,11 +67,12 @@ def new_engine(scheduler: Any) -> Any:
 
 
 def _cache_config(setup: Setup) -> Any:
-    """All layers have one block table. It slides only if all do: Gemma's does not."""
+    """All layers share one block table. It slides only if every layer has a window."""
     kinds = {layer.kind for layer in setup.layers}
     slides = kinds == {"window"}
     blocks = setup.blocks
-    if kinds == {"recurrent"}:  # Its requests take blocks all the same, which the suite cannot see.
+    if kinds == {"recurrent"}:
+        # Such a model's requests still take blocks. The suite cannot see them, so give it plenty.
         blocks *= setup.llm_args["max_seq_len"] // setup.tokens_per_block + 2
     return CacheConfig(
         max_batches=setup.max_requests,

@@ -1,7 +1,7 @@
 """Makes the calls of LMDeploy's engine loop on its scheduler, for the suite's batches.
 
-The scheduler would take every waiting sequence. So those are kept stopped, where it may still take
-their blocks, and each is let in alone, with a token budget of its own.
+The scheduler would start every waiting sequence. So the adapter keeps them in the stopped state, in
+which their blocks can still be evicted, and activates one at a time with its own token budget.
 """
 
 import asyncio
@@ -39,7 +39,7 @@ class _Request:
         self.seq.update_token_ids(self.output, draft_token_ids=drafts, mode=mode)
         self.output = []
 
-    def is_at(self, grant: range | None) -> bool:
+    def has_kept_its_place(self, grant: range | None) -> bool:
         """A preempted sequence keeps its place until its blocks are needed, or it finds a hit."""
         return grant.start == self.position if grant else bool(self.seq.num_blocks)
 
@@ -47,7 +47,7 @@ class _Request:
 class _Step(NamedTuple):
     prefills: list[Any]
     tables: dict[str, Table]
-    """Each step is sent with its own, which later reservations do not change."""
+    """The block tables that the step was sent with. Later reservations do not change them."""
 
 
 class Driver:
@@ -59,9 +59,9 @@ class Driver:
         self._requests: dict[str, _Request] = {}
         self._session_ids = itertools.count()
         self._steps: deque[_Step] = deque()
-        """Reserved and not yet run. There are two while the loop prefetches."""
+        """The steps that are reserved and have not run. There are two while the loop prefetches."""
         self._saves: list[protocol.Copy] = []
-        """They follow their step, so they are listed before the next."""
+        """The copies that save the last step's checkpoints. The next reservation lists them."""
 
     def layout(self) -> protocol.Layout:
         config = self._scheduler.cache_config
@@ -111,7 +111,7 @@ class Driver:
         preempted = [
             name
             for name, request in self._requests.items()
-            if request.position and not request.is_at(granted.get(name))
+            if request.position and not request.has_kept_its_place(granted.get(name))
         ]
         for name in preempted:
             self._requests[name].position = 0
@@ -202,7 +202,7 @@ class Driver:
             step.tables.pop(request, None)
 
     def update_weights(self, model: str, lora_id: int | None) -> bool:
-        """They change while the engine sleeps, which cancels every request."""
+        """LMDeploy's weights change while the engine sleeps, and sleeping cancels every request."""
         if any(request.seq.num_blocks for request in self._requests.values()):
             return False
         engine = new_engine(self._scheduler)
@@ -225,7 +225,7 @@ class Driver:
         return stats
 
     def request_stats(self, request: str) -> protocol.Stats:
-        """It counts no blocks."""
+        """LMDeploy keeps no counts of blocks for a request."""
         return protocol.Stats()
 
     def close(self) -> None:

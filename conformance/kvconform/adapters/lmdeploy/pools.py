@@ -82,7 +82,7 @@ class Pools:
         return Usage(self._pages - cached - free, cached, free)
 
     def _trie_blocks(self) -> list[int]:
-        """With the frozen copy that a checkpoint inside a block owns. -1 stands for no block."""
+        """The trie's blocks, and the partial blocks that checkpoints have copied. -1 means none."""
         nodes = self._trie_nodes()
         frozen = [node.state_checkpoint.frozen_block_id for node in nodes if node.state_checkpoint]
         return [node.block_id for node in nodes] + frozen

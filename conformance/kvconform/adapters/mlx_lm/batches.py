@@ -22,7 +22,7 @@ class Stream:
     prompt_length: int
     position: int
     cache: list[Any]
-    """Empty while it is in a batch."""
+    """The request's own cache, by layer. It is empty while the request is in a batch."""
     is_batchable: bool
     drafts: int = 0
 

@@ -15,7 +15,7 @@ from kvconform.adapters.mlx_lm.model import Bits, Model, Step, held
 from kvconform.adapters.mlx_lm.serving import Serving
 
 _LONGEST = _MOST_REQUESTS = 2**28
-"""A slot is only a name: a request's number times the first, plus a position."""
+"""mlx-lm has no slots, so the adapter makes them up: `number * _LONGEST + position`."""
 _END_OF_SEQUENCE = -1
 _TRAITS = protocol.Traits(
     publishes="finished",
@@ -130,7 +130,8 @@ class PromptCacheDriver:
             serving.finish_in_batch(stream.cache, self._yielded(stream))
         elif stream.is_batchable:
             serving.cancel()
-        elif has_replied:  # It notices a client that has left only when it next has a token.
+        elif has_replied:
+            # Outside a batch, the server notices that a client has left only at its next token.
             serving.finish_alone(self._yielded(stream)[stream.prompt_length :])
         serving.close()
         del self._live[request], self._by_number[stream.number]
@@ -153,7 +154,7 @@ class PromptCacheDriver:
             self._batches.run(self._steps)
 
     def _yielded(self, stream: Stream) -> list[int]:
-        """The prompt and every token that has been yielded, of which there is one at least.
+        """Return the prompt and the tokens yielded so far. If none was, compute one to end with.
 
         Only with a draft model is a token yielded before it has been computed.
         """

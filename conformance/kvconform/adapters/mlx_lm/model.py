@@ -36,7 +36,7 @@ class Model:
     def __init__(self, layers: Sequence[Layer]) -> None:
         self.layers = layers
         self.steps: Sequence[Step] = ()
-        """One for each row of the next call."""
+        """The `Step` of each row of the next forward pass."""
 
     def make_cache(self) -> list[Any]:
         return [_new_cache(layer) for layer in self.layers]
@@ -75,7 +75,7 @@ class Model:
         cache.advance(length)
 
     def _written(self, plane: Plane, length: int) -> Bits:
-        """By row, padded on the right."""
+        """The fingerprints that the suite has written for this plane, by row, padded with 0."""
         bits = np.zeros((len(self.steps), length), np.uint64)
         for row, step in zip(bits, self.steps, strict=True):
             row[: len(step.span)] = step.written.get(plane, 0)
@@ -99,7 +99,10 @@ def _new_cache(layer: Layer) -> Any:
 
 
 def _columns(bits: Bits, positions: NDArray[np.int64]) -> Any:
-    """One head, of the position and the bits. Positions count from 1, as padding is 0."""
+    """Pack each position and its fingerprint into one head.
+
+    Positions count from 1, because padding is 0.
+    """
     columns = np.concatenate([(positions + 1).astype(np.uint32)[..., None], _halves(bits)], axis=-1)
     return mx.array(columns[:, None])
 
@@ -109,7 +112,7 @@ def _in_order(columns: NDArray[np.uint32]) -> Bits:
 
 
 def _halves(bits: Bits) -> NDArray[np.uint32]:
-    """Some of MLX's kernels take no 64-bit types."""
+    """Split each fingerprint into two 32-bit words, as some of MLX's kernels take no wider type."""
     return bits[..., None].view(np.uint32)
 
 

@@ -25,7 +25,7 @@ class Start:
 
     cache: list[Any] | None
     tokens: list[int]
-    """Those of the prompt that the cache lacks."""
+    """The prompt's tokens that the cache lacks."""
     is_batched: bool
 
 
@@ -64,7 +64,7 @@ class _Arguments(Inert):
 
 
 class Serving(server.ResponseGenerator):  # type: ignore[misc]
-    """A generator with one client, and a greenlet in place of its thread."""
+    """A `ResponseGenerator` that serves one request, in a greenlet instead of a thread."""
 
     def __init__(
         self, request: protocol.Request, model: Any, prompt_cache: Any, *, has_drafts: bool
@@ -105,7 +105,7 @@ class Serving(server.ResponseGenerator):  # type: ignore[misc]
         self._loop.throw()
 
     def _go_on(self, *values: object) -> Any:
-        """Run the server's code until it next waits. It reports some errors only to the client."""
+        """Run the server's code until it next waits. Raise any error that it sent the client."""
         result = self._loop.switch(*values)
         while not self._answers.empty():
             answer = self._answers.get()
@@ -118,7 +118,7 @@ class Serving(server.ResponseGenerator):  # type: ignore[misc]
     def _next_request(self, timeout: float | None = None) -> Any:
         if self._arrivals:
             return self._arrivals.pop()
-        if timeout is not None:  # It has nothing left to do.
+        if timeout is not None:  # The server would block here, as it has no work left.
             _wait()
         return None
 
@@ -130,7 +130,7 @@ class Serving(server.ResponseGenerator):  # type: ignore[misc]
         return _Stops(), None
 
     def _log_cache_stats(self) -> None:
-        """Nobody reads them."""
+        """The adapter logs no statistics."""
 
 
 class _BatchGenerator(Inert):
@@ -175,7 +175,7 @@ def _token(token: int, finish_reason: str | None, **more: object) -> Any:
 
 
 def _vision(request: protocol.Request) -> Any:
-    """Each item is keyed alone, as a chat template puts tokens between two images."""
+    """Return the media's cache key. Each image is keyed alone, as chat templates separate them."""
     if not request.media:
         return None
     key = list(request.tokens)

@@ -62,12 +62,12 @@ _WITH_HICACHE = {
 
 
 def _driver(options: Mapping[str, str]) -> str:
-    """The scheduler cuts its own chunks."""
+    """Name the driver. `chunks` implies `batches`, as SGLang's scheduler cuts its own chunks."""
     return "batches" if "chunks" in options else options.get("driver", release.DRIVERS[0])
 
 
 def _driver_class(options: Mapping[str, str]) -> Callable[[Setup, str], Manager]:
-    """Each is imported only when it is used, as older releases lack what some of them need."""
+    """Import only the driver that is used, as older releases lack what some drivers need."""
     match _driver(options), "connector" in options:
         case "scheduler", False:
             from kvconform.adapters.sglang.scheduler import SchedulerDriver

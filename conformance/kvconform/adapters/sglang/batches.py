@@ -88,7 +88,7 @@ class BatchDriver(Driver):
         self._allocator.clear()
 
     def update_weights(self, model: str, lora_id: int | None) -> bool:
-        """As `flush_cache`, which an update calls, and which refuses unless all is idle."""
+        """Imitate `flush_cache`, which an update calls. It refuses while any request is live."""
         if not self.requests:
             self.reset()
         return not self.requests
@@ -132,7 +132,7 @@ class BatchDriver(Driver):
         return span
 
     def _look_up(self, request: Any) -> bool:
-        """Find and lock its hit. False if it has to wait."""
+        """Find and lock the request's hit. Return False if the request has to wait."""
         request.init_next_round_input(self.cache)
         release.lock(request, self.cache)
         return True

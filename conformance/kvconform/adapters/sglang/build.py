@@ -68,7 +68,10 @@ def build_cache(setup: Setup, core: str, *, takes_media: bool = True) -> Any:
 
 
 def publish_server_args(setup: Setup) -> None:
-    """They are global, and two managers may be alive, so each does this before it acts."""
+    """Set SGLang's global server arguments for this setup.
+
+    Two managers may be alive at once, so each calls this before it acts.
+    """
     has_states = any(layer.kind == "recurrent" for layer in setup.layers)
     _publish(setup.tokens_per_block, is_caching(setup), has_states, **_hicache_args(setup))
 
@@ -84,7 +87,8 @@ def _hicache_args(setup: Setup) -> dict[str, Any]:
         "enable_hierarchical_cache": True,
         "hicache_io_backend": "direct",
         "hicache_mem_layout": "layer_first",
-        # The host pool stands between the device and the store, and may not be the smaller.
+        # The host pool lies between the device and the store, and must not be smaller than the
+        # device's pool.
         "hicache_ratio": 2.0,
         "hicache_storage_backend": "file",
         "hicache_storage_backend_extra_config": json.dumps(extra),
@@ -95,7 +99,7 @@ def _hicache_args(setup: Setup) -> dict[str, Any]:
 
 @lru_cache(maxsize=1)
 def _publish(page: int, caching: bool, has_states: bool, **hicache: Any) -> None:
-    """States may be kept at every page, so that short cases reach snapshots."""
+    """Snapshots are allowed at every page, so that short cases reach them."""
     release.publish(
         device="cpu",
         attention_backend="torch_native",
@@ -111,7 +115,10 @@ def _publish(page: int, caching: bool, has_states: bool, **hicache: Any) -> None
 
 
 def _pages(setup: Setup, kind: str) -> int:
-    """`pool_ratio` stands in for `--swa-full-tokens-ratio` and `--mamba-full-memory-ratio`."""
+    """Return the size, in pages, of the pool for this kind of layer.
+
+    `pool_ratio` stands in for `--swa-full-tokens-ratio` and `--mamba-full-memory-ratio`.
+    """
     kinds = [layer.kind for layer in dict.fromkeys(setup.layers)]
     ratios = setup.llm_args["kv_cache_config"].get("pool_ratio")
     if not ratios or kind not in kinds:
@@ -120,7 +127,7 @@ def _pages(setup: Setup, kind: str) -> int:
 
 
 def _tensors(setup: Setup, tokens: int) -> Any:
-    """A slot's four 16-bit words lie in four heads."""
+    """Make KV tensors for HiCache. Each of four heads holds 16 bits of a slot's fingerprint."""
     is_bfloat = setup.llm_args["kv_cache_config"].get("dtype") == "bfloat16"
     return MHATokenToKVPool(
         size=tokens,

@@ -25,7 +25,7 @@ class Driver:
         self.takes_snapshots = bool(self.state_pools) and not self.cache.disable
         self.requests: dict[str, Any] = {}
         self.copies: list[protocol.Copy] = []
-        """Those that the next reservation lists."""
+        """The copies that the next reservation will list."""
 
     def layout(self) -> protocol.Layout:
         keeps_end = not self.state_pools or release.keeps_prompt_states()
@@ -62,6 +62,6 @@ class Driver:
         return [page.before(self.copies) for page in pages]
 
     def close(self) -> None:
-        """The tree's own check of its locks, counts and eviction lists raises if it fails."""
+        """Run the tree's own check of its locks, counts and eviction lists, which may raise."""
         if release.has_tree(self.cache):
             self.cache.sanity_check()

@@ -22,9 +22,11 @@ from kvconform.adapters.sglang import release
 from kvconform.adapters.stand_ins import Inert
 
 PLACEHOLDER = 999_983
-"""What every step samples. The suite's token takes its place before anything computes it.
+"""The token that every step samples. The suite's token replaces it before it is computed.
 
-A request's last one stays, and no prompt may go on with it. From a million on, ids are media's."""
+A request's last placeholder is never replaced, so no prompt may contain this id. It is just below
+1,000,000, where the ids of media begin.
+"""
 _UNLIMITED = 2**30
 _GROUPS = ("tp", "attn_tp", "attn_cp", "pp", "world")
 
@@ -93,7 +95,7 @@ class Engine(scheduler.Scheduler):  # type: ignore[misc]
         elif self._idle:
             self.running_batch.merge_batch(self._idle)
         self._idle = None
-        # This would hold until a running request ends, and the suite may leave all of them idle.
+        # SGLang clears this only when a running request ends, and the suite may leave all idle.
         self.running_batch.batch_is_full = False
         plan = self.get_next_batch_to_run(self.running_batch, self.last_batch)
         self.running_batch = plan.running_batch
@@ -101,7 +103,7 @@ class Engine(scheduler.Scheduler):  # type: ignore[misc]
         return plan.batch_to_run
 
     def poll(self) -> None:
-        """Of a round, only the part that follows HiCache's transfers."""
+        """Check on HiCache's transfers, as a round of the event loop does, and plan nothing."""
         self._process_hicache_events()
 
     def update_running_batch(self, batch: Any) -> Any:
@@ -114,14 +116,14 @@ class Engine(scheduler.Scheduler):  # type: ignore[misc]
         return super().update_running_batch(batch)
 
     def get_admission_cap(self) -> int:
-        """The other limit is that of a pipeline's batches, which is global."""
+        """Leave out SGLang's other limit, on a pipeline's batches, which is a global setting."""
         return int(self.max_running_requests)
 
     def init_model_config(self) -> None:
         self.model_config = _model_config(self._cache.page_size)
 
     def init_model_execution_configs(self) -> None:
-        """They choose kernels, and can be installed only once in a process."""
+        """Skip these configs. They choose kernels, and can be installed only once in a process."""
 
     def init_model_worker(self) -> None:
         self.tp_worker = self.model_worker = _Worker()

@@ -31,7 +31,8 @@ def _transfer_kv_direct(
 _kvcacheio.missing_ops.pop("transfer_kv_direct", None)
 mha.transfer_kv_direct = _transfer_kv_direct
 common._cuda_host_register = lambda buffer, granularity: None
-# The first use on a machine compiles it, which would outlast a case's wait for a transfer.
+# SGLang compiles its hash function at the first use on a machine, which would outlast a case's
+# wait for a transfer.
 get_hash_str([0])
 
 
@@ -47,7 +48,7 @@ class HiCache(Driver):
         if setup.store:
             atexit.unregister(self.cache.shutdown)
             self.cache.cache_controller.storage_host_pool.pin_memory = False
-            self.cache.load_back_threshold = 1  # It is 10 tokens, which few cases would reach.
+            self.cache.load_back_threshold = 1  # Few cases would reach the default of 10 tokens.
 
     def layout(self) -> protocol.Layout:
         return self._options.describe(super().layout())

@@ -55,13 +55,13 @@ class Host(HiCache, BatchDriver):
         super().release(request, reason)
 
     def is_transferring(self) -> bool:
-        """What keeps SGLang's scheduler from counting as idle. A prefetch ends only when polled."""
+        """Whether SGLang's scheduler would count as busy. A prefetch ends only when polled."""
         cache = self.cache
         moves = cache.ongoing_write_through, cache.ongoing_load_back, cache.ongoing_backup
         return self._is_prefetching or any(moves)
 
     def _look_up(self, request: Any) -> bool:
-        """As `get_new_batch_prefill` and `PrefillAdder.add_one_req`."""
+        """Look the request up as `get_new_batch_prefill` and `PrefillAdder.add_one_req` do."""
         if not self.setup.store:
             return super()._look_up(request)
         cache, handle = self.cache, request.cache_request_handle

@@ -8,7 +8,7 @@ from kvconform.adapters.sglang.scheduler import SchedulerDriver
 
 class Host(HiCache, SchedulerDriver):
     def is_transferring(self) -> bool:
-        """What keeps SGLang's scheduler from counting as idle."""
+        """Whether a transfer keeps SGLang's scheduler from counting as idle."""
         return bool(self.setup.store and self.cache.transfers_in_flight())
 
     def start_step(self) -> Collection[int]:

@@ -27,7 +27,7 @@ class FullPool:
         return self.own_slots(table[kv.req_pool_idx, start : min(stop, kv.kv_allocated_len)])
 
     def own_slots(self, locations: Any) -> NDArray[np.int64]:
-        """This pool's slots for these of the full pool, by which SGLang names all."""
+        """Translate slots of the full pool, which SGLang's table holds, into this pool's."""
         return np.asarray(locations.numpy(), np.int64)
 
     def first_cached_slots(self) -> list[int]:
@@ -38,7 +38,7 @@ class FullPool:
         return self.cache.all_values_flatten()
 
     def _sizes(self) -> tuple[int, int, int]:
-        """In slots: all, those that can be evicted, and the free."""
+        """Return how many slots the pool has in all, how many are evictable, and how many free."""
         allocator = getattr(self.allocator, "full_attn_allocator", self.allocator)
         return allocator.size, self.cache.full_evictable_size(), allocator.available_size()
 

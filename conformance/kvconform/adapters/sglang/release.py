@@ -1,6 +1,6 @@
-"""All that differs between SGLang's releases, told by what the installed one has.
+"""All that differs between SGLang's releases, detected from what the installed one has.
 
-Each function tries the newest interface first. One that is not known here raises.
+Each function tries the newest interface first, and raises on a release that has none of them.
 """
 
 import sys
@@ -16,7 +16,7 @@ from kvconform.adapters import has_parameter
 try:
     import_module("sglang.srt.configs")
 except ValueError as error:
-    # It registers a speech model's config under a name that a later transformers has taken.
+    # Older releases register a speech model's config under a name that transformers has taken.
     if "qwen3_asr" not in str(error):
         raise
     sys.modules["sglang.srt.configs.qwen3_asr"] = MagicMock()
@@ -52,7 +52,7 @@ CAN_BE_TIMED = _HAS_CHECKPOINTS
 RUNS_HICACHE = _HAS_CHECKPOINTS
 _HAS_RETIRER = find_spec("sglang.srt.managers.scheduler_components.request_retirer")
 DRIVERS = ("scheduler", "batches") if _HAS_RETIRER else ("batches",)
-"""The first is the default. The stand-ins around the scheduler are written for that of 1.0.1."""
+"""The drivers that this release can use, the default first. `scheduler` is written for 1.0.1."""
 SALT = _keyword(schedule_batch.Req, "cache_salt", "extra_key")
 ROW_WIDTH = _keyword(memory_pool.HybridReqToTokenPool, "row_width", "max_context_len")
 BATCH_OPTIONS = _if_taken(schedule_batch.ScheduleBatch.init_new, enable_overlap=False)
@@ -81,7 +81,10 @@ def published() -> Any:
 
 
 def keeps_prompt_states() -> bool:
-    """Below level 3 it keeps states only at forks and at requests' ends, about one to a path."""
+    """Whether SGLang caches the state at a prompt's end.
+
+    Below checkpoint level 3, it keeps states only at forks and at requests' ends.
+    """
     return getattr(published(), "hybrid_cache_checkpoints_level", 3) >= 3
 
 
@@ -121,7 +124,7 @@ def identify(item: Any, digest: bytes, count: int) -> list[int]:
 
 
 def attach_media(request: Any, items: list[Any]) -> None:
-    """Where the tree can key media itself, do as for a model that lets it, such as Qwen2.5-VL."""
+    """Attach media to a request, and let the tree key them if it can, as it does for Qwen2.5-VL."""
     inputs = request_types.MultimodalInputs(mm_items=items)
     if MEDIA_OPTIONS:
         request.media_prefix_enabled = inputs.causal_media_prefix = True
@@ -135,7 +138,7 @@ def evictable_window_slots(cache: Any) -> int:
 
 
 def held(request: Any) -> Any:
-    """The record of its row, lengths and states."""
+    """Return the object that has the request's row, lengths and states: `kv`, or the request."""
     return getattr(request, "kv", request)
 
 
@@ -183,12 +186,12 @@ def checkpoint(request: Any, cache: Any) -> None:
 
 
 def free(request: Any, cache: Any, *, keep: bool) -> None:
-    """With `keep`, the tree first takes what it can."""
+    """Free the request's KV. With `keep`, first insert what can be cached into the tree."""
     common.release_kv_cache(request, cache, **{_CHECKPOINT: keep})
 
 
 class _Kernel:
-    """Is launched as a Triton kernel is."""
+    """Wraps a function so that it can be launched like a Triton kernel: `kernel[grid](...)`."""
 
     def __init__(self, function: Callable[..., None]) -> None:
         self._function = function
@@ -201,7 +204,7 @@ def _alloc_extend(starts: Any, stops: Any, last: Any, pages: Any, out: Any, *siz
     paged.alloc_extend_naive(starts, stops, last, pages, out, sizes[-1], "cpu")
 
 
-# Such a release launches Triton kernels even on a CPU, though it has the same in torch.
+# Older releases launch Triton kernels even on a CPU. Their own torch code takes the kernels' place.
 if not hasattr(paged, "alloc_decode_naive"):
     paged.alloc_extend_kernel = _Kernel(_alloc_extend)
     paged.alloc_decode_kernel = _Kernel(lambda stops, *rest: _alloc_extend(stops - 1, stops, *rest))

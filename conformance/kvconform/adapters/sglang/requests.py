@@ -17,7 +17,7 @@ SAMPLING.normalize(tokenizer=None)
 
 
 def token_array(tokens: list[int]) -> "array[int]":
-    """Python fills an unsigned array three times as fast as the signed one that SGLang takes."""
+    """Return the signed array that SGLang takes. An unsigned one fills three times as fast."""
     unsigned, signed = array("Q"), array("q")
     unsigned.fromlist(tokens)
     signed.frombytes(memoryview(unsigned).cast("B"))
@@ -25,7 +25,10 @@ def token_array(tokens: list[int]) -> "array[int]":
 
 
 def _identity(digest: bytes) -> bytes:
-    """SGLang takes 32 bytes. Hashing those again would hide that it drops some of them."""
+    """Return the 32 bytes by which SGLang identifies a media item.
+
+    A digest of that size is passed as it is. To hash it would hide that SGLang ignores some bytes.
+    """
     return digest if len(digest) == sha256().digest_size else sha256(digest).digest()
 
 

@@ -17,7 +17,8 @@ from kvconform.adapters.sglang.engine import Engine
 from kvconform.adapters.sglang.requests import translate
 
 _TOKENS_AHEAD = 2
-"""The suite does not say how long a reply will be. With this many to go, none is about to end."""
+"""How many more tokens each request may generate. The suite does not say how long a reply will be,
+so the limit moves with each step, and SGLang never sees a request as about to end."""
 
 
 class SchedulerDriver(Driver):
@@ -122,15 +123,19 @@ class SchedulerDriver(Driver):
     def _flush(self) -> bool:
         publish_server_args(self.setup)
         if not self.requests:
-            self.engine.plan()  # It is in an idle round that ended requests leave their batches.
+            self.engine.plan()  # Ended requests leave their batches only in an idle round.
         return bool(self.engine.flush_cache(empty_cache=False))
 
     def _budget(self, wanted: int) -> int:
-        """Whole pages. A snapshot is wanted after each, and the suite has a step's last state."""
+        """Round a step's budget of tokens up to whole pages.
+
+        With snapshots it is one page: SGLang wants a state after each page, and the suite computes
+        only the state at a step's end.
+        """
         return self.page if self.takes_snapshots else max(1, -(-wanted // self.page)) * self.page
 
     def _submit_again(self, name: str) -> None:
-        """SGLang has aborted it for want of memory. Its client tries again, with all its tokens."""
+        """Resubmit a request that SGLang has aborted for lack of memory, with all its tokens."""
         admitted, aborted = self._admitted[name], self.requests[name]
         self.admit(replace(admitted, tokens=[*admitted.tokens, *aborted.output_ids]))
 

@@ -18,7 +18,7 @@ from kvconform.protocol import Copy
 
 
 class WithoutPinning(TorchFunctionMode):
-    """A decode batch with snapshots pins tensors, which torch refuses where there is no GPU."""
+    """Turns pinning off. A decode batch with snapshots pins tensors, which needs a GPU."""
 
     def __torch_function__(
         self,
@@ -33,7 +33,10 @@ class WithoutPinning(TorchFunctionMode):
 
 
 def chunk_end(request: Any, wanted_end: int, page: int, *, on_pages: bool) -> int:
-    """With `on_pages`, only a prompt's last chunk may end inside a page."""
+    """Return where the request's next chunk ends, so that any snapshot falls on that end.
+
+    With `on_pages`, only a prompt's last chunk may end inside a page.
+    """
     start, branch = prefix_len(request), request.mamba_branching_seqlen or 0
     end = min(max(wanted_end, start + page), request.seqlen) if on_pages else wanted_end
     if end - start < page:
@@ -67,7 +70,10 @@ def _listed(indices: Any) -> list[int]:
 
 
 def record_decode_snapshot(batch: Any) -> None:
-    """A prefill batch records its own. Of the frozen processor, this needs only the cache."""
+    """Record a decode batch's snapshot in its request. A prefill batch does so itself.
+
+    The result processor is a frozen dataclass, and this method needs only its `tree_cache`.
+    """
     processor = object.__new__(SchedulerBatchResultProcessor)
     object.__setattr__(processor, "tree_cache", batch.tree_cache)
     processor._mamba_prefix_cache_update(batch.reqs[0], batch, None, 0)

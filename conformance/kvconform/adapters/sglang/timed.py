@@ -1,4 +1,4 @@
-"""The cache's and the allocator's share of what SGLang's scheduler does, without its batches."""
+"""For `kvconform bench`: the calls that SGLang's scheduler makes on its cache and allocator."""
 
 from collections.abc import Callable, Mapping
 from time import thread_time_ns
@@ -48,7 +48,7 @@ class TimedCache:
         self._rows, self._allocator = cache.req_to_token_pool, cache.token_to_kv_pool_allocator
         self._requests: dict[str, Any] = {}
         self._batch: Any = None
-        """Of the live requests. The scheduler also keeps it from one decode step to the next."""
+        """The batch of live requests. The scheduler also keeps it between decode steps."""
 
     @property
     def stand_in_nanoseconds(self) -> int:
@@ -78,7 +78,7 @@ class TimedCache:
         alloc_for_decode_default(batch, 1)
         batch.seq_lens += 1
 
-    # Its allocator returns slots, and its table is one of slots.
+    # SGLang's allocator and table deal in slots already, so there is nothing more to time.
     prefill_with_slots, decode_with_slots = prefill, decode
 
     def release(self, request: str) -> object:

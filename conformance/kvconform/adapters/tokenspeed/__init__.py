@@ -34,7 +34,7 @@ class Implementation:
 
     def create(self, setup: Setup) -> Manager:
         require_cpu("tokenspeed", setup)
-        os.environ.setdefault("SPDLOG_LEVEL", "error")  # It logs each flush and each abort.
+        os.environ.setdefault("SPDLOG_LEVEL", "error")  # Or it would log each flush and abort.
         return SchedulerDriver(setup)
 
 

@@ -8,7 +8,7 @@ from kvconform.adapters import is_caching, layers_by_kind
 from kvconform.protocol import Group, Layer, Layout, Pool, Setup, Traits
 
 DEVICE, HOST, SNAPSHOTS = range(3)
-"""The pools. All groups share each, and page 0 is the null page."""
+"""The pools' indices. All groups share each pool, and its page 0 is the null page."""
 
 _KINDS = {
     "full": AttnKind.Full,
@@ -30,7 +30,8 @@ def scheduler_config(setup: Setup) -> Any:
     config.prefix_granularity = setup.tokens_per_block
     config.num_device_pages = 1 + setup.blocks * len(layers)
     config.num_host_pages = 1 + host_blocks * len(layers)
-    # A victim is swapped out to this pool, or aborted if it does not fit. With half, both happen.
+    # A retracted request is swapped out to this pool, or aborted if it does not fit. With half of
+    # the device's pages, the cases reach both.
     config.num_snapshot_pages = 2 + config.num_device_pages // 2
     config.max_retracted_requests = setup.blocks
     config.cache_groups = [
@@ -60,7 +61,7 @@ def layout(setup: Setup, config: Any) -> Layout:
     pools = [
         Pool(config.num_device_pages - 1, size, reserved=1),
         Pool(config.num_host_pages - 1, size, reserved=1, tier="host"),
-        # It caches nothing, so its pages must not count as room for prefixes.
+        # The snapshot pool caches nothing, so its pages must not count as room for prefixes.
         Pool(0, size, reserved=config.num_snapshot_pages, tier="host"),
     ]
     traits = Traits(
@@ -69,6 +70,7 @@ def layout(setup: Setup, config: Any) -> Layout:
         hit_granularity=size,
         retention="unspecified",
         keeps_preempted=False,
+        # TokenSpeed reserves for a copy of a prompt's last page, and for two decode steps.
         spare_pages=(size > 1) + -(-2 * config.decode_input_tokens // size),
         clears_states=True,
     )

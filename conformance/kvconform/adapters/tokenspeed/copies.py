@@ -55,7 +55,10 @@ def acknowledgements(plan: Any) -> Iterator[Any]:
 
 
 def _reads_first(pairs: Sequence[tuple[int, int]]) -> Iterator[tuple[int, int]]:
-    """One plan may evict a copy's source, and make it the target of a copy in another group."""
+    """Order copies so that each page is read before it is overwritten.
+
+    One plan may evict a copy's source, and make it the target of a copy in another group.
+    """
     readers = {pair: [other for other in pairs if other[0] == pair[1]] for pair in pairs}
     return iter(TopologicalSorter(readers).static_order())
 

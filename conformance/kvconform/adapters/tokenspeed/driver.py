@@ -19,7 +19,8 @@ from kvconform.adapters.tokenspeed import config
 from kvconform.adapters.tokenspeed.copies import acknowledgements, copies, page_copy, swapped_out
 
 _Tables = list[NDArray[np.int32]]
-"""By group. That of a recurrent group has the page to read, or 0, and the page to write."""
+"""A request's block tables, by group. A recurrent group's has two entries: the page to read the
+state from, or 0, and the page to write it to."""
 _UNUSED_TOKEN = 0
 """The last sample of a request that ends. It has no KV, so that no key depends on it."""
 
@@ -33,7 +34,7 @@ class _Request:
     tokens: list[int]
     drafts: int = 0
     prompt_length: int = 0
-    """0 until it has been submitted."""
+    """0 until the request has been submitted to the scheduler."""
     reserved: int = 0
     computed: int = 0
     owes_sample: bool = False
@@ -59,7 +60,7 @@ class SchedulerDriver:
         self._live: dict[str, _Request] = {}
         self._serial = itertools.count()
         self._steps: deque[_Step] = deque()
-        """Planned and not yet run. There are two when steps overlap."""
+        """The steps that are planned and have not run. There are two when steps overlap."""
 
     def layout(self) -> protocol.Layout:
         return self._layout
@@ -136,7 +137,7 @@ class SchedulerDriver:
         self._advance(idle)
 
     def _state_copies(self, step: _Step) -> list[protocol.Copy]:
-        """Its kernels read a state from one page and write it to the other, even unchanged."""
+        """List the state copies that TokenSpeed's kernels make: from one page to the other."""
         return [
             page_copy(self._size, int(table[0]), int(table[1]))
             for tables in step.tables.values()
@@ -173,7 +174,7 @@ class SchedulerDriver:
             state.owes_sample = False
 
     def release(self, request: str, reason: protocol.Reason) -> None:
-        """The runtime ends a cancelled request as a finished one, which it can after the prompt."""
+        """As in the runtime, a cancelled request ends with `Finish` once its prompt is planned."""
         self.accept(request, 0)
         state = self._live.pop(request)
         state.has_ended = True
@@ -200,7 +201,7 @@ class SchedulerDriver:
         ]
 
     def take_events(self) -> list[protocol.Stored | protocol.Removed]:
-        """Each of its events stands for all groups."""
+        """A TokenSpeed event stands for all groups, so it is repeated for each."""
         return [
             protocol.Removed(group, event.block_hashes)
             if event.kind == "BlockRemoved"
@@ -212,13 +213,13 @@ class SchedulerDriver:
         ]
 
     def reset(self) -> None:
-        """It refuses while pages wait to be written to the host, which takes one more plan."""
+        """`clear_cache` refuses while pages wait to go to the host. One more plan sends them."""
         self._advance(acknowledgements(self._scheduler.next_execution_plan()))
         if not self._scheduler.clear_cache():
             raise RuntimeError("clear_cache refuses, although no request is live")
 
     def close(self) -> None:
-        """The scheduler holds nothing but its own books."""
+        """The scheduler holds nothing but memory."""
 
 
 def _event(kind: Any, state: _Request, **fields: object) -> Any:

@@ -31,10 +31,11 @@ class CacheDriver:
         self._processor = Processor(self._scheduler)
         self._states: dict[str, Any] = {}
         self._sampled: dict[str, list[int]] = {}
-        """By transformers' id. It wants each with its step, which is before the suite tells it."""
+        """The tokens that `append` has brought, by transformers' request id. transformers wants a
+        token with the step that samples it, and the suite may tell it only later."""
         self._serial = itertools.count()
         self._batches: deque[dict[str, _Step]] = deque()
-        """Reserved and not yet run. There are two under asynchronous batching."""
+        """The batches that are reserved and have not run: two under asynchronous batching."""
         self._fingerprints = {
             (layer, plane): rows.numpy().view(np.uint64)[:, 0, 0]
             for layer in range(len(setup.layers))
@@ -74,20 +75,23 @@ class CacheDriver:
         return protocol.Reservation({name: step.span for name, step in batch.items()}, failed)
 
     def _drop_failed(self) -> list[str]:
-        """`update_batch` may fail a request that fills the cache. It would be refused again."""
+        """Forget the requests that `update_batch` has failed for filling the whole cache.
+
+        They are not submitted again, as they would fail again.
+        """
         failed = [name for name, s in self._states.items() if s.status == RequestStatus.FAILED]
         for name in failed:
             del self._states[name]
         return failed
 
     def _schedule(self, wanted: Mapping[str, int]) -> dict[str, _Step]:
-        """One candidate at a time, so that each has a token budget of its own."""
+        """Schedule one request at a time, so that each has its own token budget."""
         batch, started = {}, set[str]()
         for name, count in wanted.items():
             state = self._states[name]
             futures, *_ = self._scheduler._process_candidates([state], count, sys.maxsize, started)
             for future in futures:
-                # The inputs move a request on as they are built.
+                # transformers advances a request like this while it builds the batch's inputs.
                 start = state.position_offset
                 state.position_offset += future.query_length
                 if future.has_new_token:
@@ -114,7 +118,7 @@ class CacheDriver:
         self._processor.update(futures, tokens)
 
     def _next_token(self, state: Any) -> int:
-        """0 stands in for one that `append` has yet to bring."""
+        """Return the request's next sampled token, or 0 if `append` has yet to bring it."""
         pending = self._sampled[state.request_id][len(state.generated_tokens) :]
         return pending[0] if pending else 0
 
@@ -124,7 +128,7 @@ class CacheDriver:
         if reason == "aborted" or state.status == RequestStatus.PENDING:
             self._cancel(state.request_id)
             return
-        # Its loop ends a request at a stop token, and preempts one of its own choice.
+        # transformers' loop does this at a stop token, or to a request that it chooses to preempt.
         state.status = RequestStatus.FINISHED
         if reason == "preempted":
             self._cache.free_preempted(state.request_id)

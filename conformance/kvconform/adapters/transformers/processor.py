@@ -18,7 +18,7 @@ class Processor(ContinuousBatchProcessor):  # type: ignore[misc]
         self.use_async_batching = True
 
     def __del__(self) -> None:
-        """Its own collects all garbage, to free the GPU."""
+        """Skip the base class's garbage collection, which is there to free GPU memory."""
 
     def update(self, futures: Sequence[Any], tokens: Sequence[int]) -> None:
         """Runs `update_batch` as if a forward pass had sampled these tokens."""

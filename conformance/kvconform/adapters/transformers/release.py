@@ -24,7 +24,7 @@ _signature = cache(signature)
 
 
 def _construct(kind: Callable[..., Any], **offered: Any) -> Any:
-    """Passes those arguments that this release takes."""
+    """Call `kind` with those of the offered arguments that it takes in this release."""
     taken = _signature(kind).parameters
     return kind(**{name: value for name, value in offered.items() if name in taken})
 
@@ -75,7 +75,7 @@ class SectorCache:
             model,
             page_size=setup.tokens_per_block,
             num_sectors=sectors,
-            # Its unit is a page of every layer. A sector holds whole blocks of either kind.
+            # A block here is one page of every layer. A sector holds whole blocks of either kind.
             num_blocks=-(-sectors * lcm(*layer_counts) // len(setup.layers)),
         )
         self.allocators = list(self.cache.cache_allocators.values())
@@ -161,11 +161,11 @@ class BlockCache:
         return self.cache.key_cache[index], self.cache.value_cache[index]
 
     def evict(self) -> bool:
-        """It evicts as it allocates, and at no other time."""
+        """This cache evicts only while it allocates."""
         return False
 
     def free_preempted(self, request_id: str) -> None:
-        """It frees them as it finishes the request."""
+        """This cache frees a preempted request's blocks in `finish_request`."""
 
     def usage(self) -> protocol.Usage:
         blocks = self.cache._block_manager

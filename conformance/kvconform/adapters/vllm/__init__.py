@@ -87,7 +87,8 @@ class Implementation:
         capabilities = _COMMON | (set() if options.get("driver") == "manager" else _SCHEDULER_ONLY)
         if release.HAS_PLANNER and options.get("driver") != "manager":
             capabilities |= _WITH_PLANNER
-        if _is_async(options):  # It reserves for drafts before anyone has proposed them.
+        if _is_async(options):
+            # The asynchronous scheduler reserves for drafts before they have been proposed.
             capabilities -= {Capability.DRAFTS, Capability.DRAFT_CACHE}
         plain = Declaration("vllm", vllm.__version__, capabilities, warnings=warnings)
         if "connector" not in options:

@@ -28,7 +28,7 @@ MAX_REQUESTS = 1024
 def _template(
     longest: int, step_tokens: int, is_async: bool, max_drafts: int, has_eagle: bool
 ) -> Any:
-    """Building one takes tens of milliseconds."""
+    """Build a `VllmConfig`. That takes tens of milliseconds, so it is cached and then copied."""
     # A real architecture would be inspected in a slow subprocess that needs more packages.
     ModelRegistry.register_model(EmptyForCausalLM.__name__, EmptyForCausalLM)
     description = {
@@ -75,11 +75,12 @@ def _template(
 
 
 def engine_config(setup: Setup, *, is_async: bool) -> Any:
-    """A copy whose sections may be changed."""
+    """Return a `VllmConfig` for this setup, whose sections the caller may change."""
     longest, settings = max_model_len(setup), setup.llm_args["kv_cache_config"]
     step_tokens = setup.llm_args.get("max_num_tokens", longest)
     has_eagle = any(layer.is_draft for layer in setup.layers)
-    config = with_sections(_template(longest, step_tokens, is_async, setup.max_drafts, has_eagle))
+    template = _template(longest, step_tokens, is_async, setup.max_drafts, has_eagle)
+    config = copy_with_sections(template)
     caching = is_caching(setup)
     has_states = any(layer.kind == "recurrent" for layer in setup.layers)
     config.cache_config.block_size = setup.tokens_per_block
@@ -97,7 +98,7 @@ def engine_config(setup: Setup, *, is_async: bool) -> Any:
     return config
 
 
-def with_sections(config: Any) -> Any:
+def copy_with_sections(config: Any) -> Any:
     config = copy(config)
     for section in ("cache", "compilation", "model", "parallel", "scheduler"):
         setattr(config, f"{section}_config", copy(getattr(config, f"{section}_config")))
@@ -105,7 +106,10 @@ def with_sections(config: Any) -> Any:
 
 
 def transfer_config(name: str, module: str | None, extra: dict[str, Any]) -> Any:
-    """Under the default policy a failed load ends its request, which the protocol cannot say."""
+    """Configure a connector, with the policy `recompute` for failed loads.
+
+    The default policy ends the request, which the protocol has no way to report.
+    """
     return configs.KVTransferConfig(
         kv_connector=name,
         kv_connector_module_path=module,

@@ -77,7 +77,7 @@ class _Torch:
 
 
 class _Platform:
-    """It passes for ROCm, where the host pool needs no barrier between processes."""
+    """Stands in for `current_platform`. It claims to be ROCm, whose host pool needs no barrier."""
 
     Stream = Stream
     current_stream = _ModelStream
@@ -129,10 +129,11 @@ class _CopyBackend:
         event.record(stream)
 
     def shutdown(self) -> None:
-        """It has no thread."""
+        """Unlike `DmaCopyBackend`, this has no thread to stop."""
 
 
 def under_offloading() -> str:
+    """Put the stand-ins under `OffloadingConnector`, and return the names of what they replace."""
     if find_spec("vllm.v1.kv_offload.cpu.platforms"):
         _as_device_runtime()
     else:
@@ -182,6 +183,7 @@ def _in_gpu_worker() -> None:
 
 
 def under_simple_offloading() -> str:
+    """Put the stand-ins under `SimpleCPUOffloadConnector`, and return what they replace."""
     from vllm.v1.simple_kv_offload import worker
 
     worker.torch, worker.DmaCopyBackend, worker.PIN_MEMORY = _Torch(), _CopyBackend, False

@@ -108,7 +108,7 @@ class Driver:
                 recovers_async_loads=len(self.members) == 1 or release.FAILS_LOADS_BY_REQUEST,
                 # With several groups vLLM refuses, by design, to hear of single failed blocks.
                 recovers_sync_loads=len(self.members) == 1,
-                # The pages of rejected drafts stay, for the next.
+                # A request keeps the pages of rejected drafts for its next drafts.
                 spare_pages=-(-self.slots_ahead // min(self.block, *self.block_sizes)),
                 counters=COUNTERS,
                 announces_copies=True,
@@ -141,7 +141,7 @@ class Driver:
         self, scope: protocol.Scope, tokens: list[int], media: Sequence[protocol.Media]
     ) -> int:
         request = self.translate(protocol.Request("probe", tokens, scope, media))
-        # `get_computed_blocks` leaves out the last token, and has counted its calls as queries.
+        # `get_computed_blocks` leaves out the last token, and some releases count its calls.
         found = self.manager.coordinator.find_longest_cache_hit(request.block_hashes, len(tokens))
         return int(found[1])
 

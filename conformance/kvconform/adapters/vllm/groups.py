@@ -34,7 +34,10 @@ def _page(layer: Layer, setup: Setup) -> dict[str, Any]:
 
 
 def with_given_blocks(setup: Setup, retention: int | None) -> Any:
-    """Layers of one kind are one group, be they the target model's or the draft model's."""
+    """Build a `KVCacheConfig` with room for `setup.blocks` blocks in each group.
+
+    Layers of one kind form one group, whether they are the target model's or the draft model's.
+    """
     members = layers_by_kind(replace(layer, is_draft=False) for layer in setup.layers)
     caching = is_caching(setup)
     groups = [
@@ -48,13 +51,13 @@ def with_given_blocks(setup: Setup, retention: int | None) -> Any:
 
 
 def within_budget(setup: Setup, retention: int | None) -> tuple[Any, int]:
-    """vLLM's planner groups the layers and counts the blocks. Also gives the bytes of a block."""
+    """Have vLLM's planner build the `KVCacheConfig`. Also return the bytes of one block."""
     from vllm.v1.core import kv_cache_planning as planning
 
     config = engine_config(setup, is_async=False)
     config.cache_config.kv_cache_layout = "LBNHC"
     config.scheduler_config.disable_hybrid_kv_cache_manager = False  # As it is on a GPU.
-    config.model_config.max_model_len = 1  # Or it refuses a pool that cannot hold that many.
+    config.model_config.max_model_len = 1  # The planner refuses a pool smaller than this.
     caching = is_caching(setup)
     layers = {
         layer_name(index): release.layer_config(layer, _page(layer, setup), caching=caching)

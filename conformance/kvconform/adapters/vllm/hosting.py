@@ -20,7 +20,7 @@ from kvconform.adapters.vllm.scheduler import SchedulerDriver
 from kvconform.adapters.vllm.workers import Tensors, Worker
 
 _AMPLE_PAGES = 4096
-"""More than any case saves."""
+"""The size of a store for which the case sets no limit. No case saves this many pages."""
 
 
 def takes_hybrids(options: ConnectorOptions) -> bool:
@@ -40,7 +40,7 @@ class Host(SchedulerDriver):
             connector.get_num_new_matched_tokens = self._watch_lookup
 
     def attach_connector(self, setup: protocol.Setup) -> None:
-        """In the engine's order: the layout, the tensors and the workers, before the scheduler."""
+        """Set up the layout, the tensors and the workers before the scheduler, as vLLM does."""
         config, options = self.config, self._options
         config.cache_config.kv_cache_layout = "LBNHC" if setup.other_layout else "LBHNC"
         self.cache_config, for_workers = release.plan_tensors(config, self.cache_config)
@@ -61,7 +61,7 @@ class Host(SchedulerDriver):
         return self._options.describe(super().layout())
 
     def listed_copies(self, step: Any) -> list[protocol.Copy]:
-        """The workers make them."""
+        """List no copies for the suite to make, as the workers make them in their tensors."""
         return []
 
     def reserve(self, wanted: Any) -> protocol.Reservation:
@@ -82,7 +82,7 @@ class Host(SchedulerDriver):
         return self._aggregator.aggregate(outputs).kv_connector_output
 
     def is_transferring(self) -> bool:
-        """What keeps vLLM's engine stepping, other than requests that could run."""
+        """Whether vLLM's engine would keep stepping even with no request that can run."""
         scheduler, connector = self.scheduler, self.scheduler.connector
         loading = {
             its_id

@@ -12,7 +12,7 @@ def layer_name(index: int) -> str:
 
 
 def max_model_len(setup: Setup) -> int:
-    """vLLM counts the token that is sampled after the last that has KV."""
+    """One more than `max_seq_len`: vLLM also counts the last sampled token, which has no KV."""
     return int(setup.llm_args["max_seq_len"]) + 1
 
 

@@ -25,7 +25,7 @@ DEFAULTS: dict[str, dict[str, str]] = {
     "OffloadingConnector": {"extra": _OFFLOADING, **_IN_MEMORY},
     "SimpleCPUOffloadConnector": {"extra": _SIMPLE, **_IN_MEMORY},
 }
-"""The options of those that are run, where none is given."""
+"""The default `--impl-option` values of each connector that can be run."""
 
 _NO_STORE = "It passes one request's KV from a prefill server to a decode server, and has no store."
 _DUMMY = "It fills the cache with dummy values, by design."
@@ -54,7 +54,10 @@ _STAND_INS = {
 
 
 def replace_devices(options: ConnectorOptions) -> list[str]:
-    """Returns a line on each replacement. Connectors within a `MultiConnector` get theirs too."""
+    """Replace the connector's GPU code with stand-ins, and return a warning for each replacement.
+
+    That includes the connectors within a `MultiConnector`.
+    """
     return [
         f"In {name}, these are replaced for the CPU: {install()}."
         for name, install in _STAND_INS.items()

@@ -1,4 +1,4 @@
-"""Every difference between vLLM's releases, found by looking, so that a checkout works too."""
+"""All that differs between vLLM's releases, detected from what the installed one has."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -28,15 +28,16 @@ logging.getLogger("vllm").setLevel(envs.VLLM_LOGGING_LEVEL)
 
 HAS_RETENTION = has_parameter(specs.KVCacheConfig, "prefix_cache_retention_interval")
 FAILS_LOADS_BY_REQUEST = has_parameter(KVConnectorOutput, "failed_recving")
-"""Without it, a failed load can be reported only for a model with one group."""
+"""Whether a failed load can be reported by request. If not, the model must have one group."""
 SPECS_NAME_THEIR_POLICY = hasattr(specs, "KVCacheGroupSpec")
-"""Later, a spec has only the shape of a page, and its layer names a manager."""
+"""Whether a layer's spec also says how it is managed. From 0.35.0 on, a spec has only the shape of
+a page, and the layer names its manager."""
 HOSTS_CONNECTORS = bool(find_spec(_PLANNING))
 """The workers' side is written for the planner and the model runner of 0.33.0 and later."""
 HASHES_AHEAD = has_parameter(KVCacheManager, "num_hash_lookahead_tokens")
 """Whether a block's hash can have the next token too, beside a draft model."""
 KEEPS_ITS_LOOKAHEAD = hasattr(VllmConfig, "_resolve_num_hash_lookahead_tokens")
-"""Whether the config works that out only when it is made."""
+"""Whether `VllmConfig` computes `num_hash_lookahead_tokens` only once, when it is made."""
 HAS_PLANNER = HOSTS_CONNECTORS and hasattr(import_module(_PLANNING), "plan_kv_cache")
 """Whether one function sizes the pools of all ranks."""
 HAS_CPU_TABLES = all(map(find_spec, ["vllm.v1.worker.cpu", "vllm.v1.worker.cpu.block_table"]))
@@ -45,7 +46,7 @@ _INDEXES_OUTPUT = has_parameter(ModelRunnerOutput, "req_id_to_index")
 
 
 def group(names: list[str], layer: Layer, page: dict[str, Any], *, caching: bool) -> Any:
-    """`page` has the fields of the layers' spec that say how large a page is."""
+    """Describe one group of layers. `page` has the fields of its spec that give a page's size."""
     if not SPECS_NAME_THEIR_POLICY:
         config = layer_config(layer, page, caching=caching)
         return specs.KVCacheGroup.from_layers(dict.fromkeys(names, config))
@@ -59,7 +60,7 @@ def group(names: list[str], layer: Layer, page: dict[str, Any], *, caching: bool
 
 
 def layer_config(layer: Layer, page: dict[str, Any], *, caching: bool) -> Any:
-    """For a release in which a layer names its manager."""
+    """Describe one layer, for a release in which a layer names its manager."""
     if layer.kind == "recurrent":
         spec = specs.MambaSpec(**page)
         return managers.MambaManager.layer_config(spec, enable_prefix_caching=caching)
@@ -80,7 +81,10 @@ def cache_config(blocks: int, groups: list[Any], retention: int | None) -> Any:
 
 
 def unpadded_drafts(max_requests: int, max_drafts: int) -> dict[str, Any]:
-    """With a fixed number of drafts, vLLM may pad a prompt's last token with drafts of its own."""
+    """Return the settings that keep vLLM from padding a prompt's last token with drafts.
+
+    vLLM may do that if the number of drafts is fixed, so it is given by batch size.
+    """
     setting = "num_speculative_tokens_per_batch_size"
     if not has_parameter(SpeculativeConfig, setting):
         return {}
@@ -88,7 +92,10 @@ def unpadded_drafts(max_requests: int, max_drafts: int) -> dict[str, Any]:
 
 
 def least_budget(config: Any) -> int:
-    """Of tokens in a step. A release that cannot split a Mamba block refuses to start with less."""
+    """Return the smallest budget of tokens for a step that this release accepts.
+
+    That is a whole block in a release that cannot split a Mamba block, and otherwise 1.
+    """
     trial = copy(config)
     trial.scheduler_config = copy(config.scheduler_config)
     trial.scheduler_config.max_num_batched_tokens = 1
@@ -134,11 +141,14 @@ def copies_in(step: Any) -> Sequence[Any]:
 
 
 def tables_in(step: Any) -> Iterator[tuple[str, Sequence[list[int]], bool]]:
-    """Each request with new blocks, those by group, and whether they replace its tables."""
+    """Yield each request that has new blocks: its id, the blocks by group, and a flag.
+
+    The flag says whether the blocks replace the request's tables, instead of extending them.
+    """
     for data in step.scheduled_new_reqs:
         yield data.req_id, data.block_ids, True
     cached = step.scheduled_cached_reqs
-    # Later, a request that resumes is listed among the new ones.
+    # Newer releases list a request that resumes among the new ones.
     resumed = getattr(cached, "resumed_req_ids", ())
     for its_id, block_ids in zip(cached.req_ids, cached.new_block_ids, strict=True):
         if block_ids:
@@ -146,7 +156,10 @@ def tables_in(step: Any) -> Iterator[tuple[str, Sequence[list[int]], bool]]:
 
 
 def plan_tensors(config: Any, kv_config: Any) -> tuple[Any, Any]:
-    """From vLLM's planner, the scheduler's `KVCacheConfig` and a worker's, for the same blocks."""
+    """Have vLLM's planner add tensors to a `KVCacheConfig`, keeping its number of blocks.
+
+    Returns the scheduler's config and a worker's.
+    """
     from vllm.v1.core import kv_cache_planning as planning
 
     config.cache_config.num_gpu_blocks_override = kv_config.num_blocks
@@ -155,7 +168,7 @@ def plan_tensors(config: Any, kv_config: Any) -> tuple[Any, Any]:
         kv_config.kv_cache_tensors = plan.kv_cache_tensors
         kv_config.kv_cache_layout = config.cache_config.kv_cache_layout
         return kv_config, kv_config
-    # The planner refuses a pool that cannot hold the longest request, as cases ask for.
+    # The planner refuses a pool that cannot hold the longest request, and cases ask for such pools.
     config = copy(config)
     config.model_config = copy(config.model_config)
     config.model_config.max_model_len = 1
@@ -175,7 +188,10 @@ def runners_connector(config: Any, plan: Any, caches: dict[str, Any]) -> Any:
 
 
 def with_held_transfers(runners_connector: Any, output: Any) -> Any:
-    """Later, the ends of transfers join a step's output only when the engine takes that."""
+    """Add the finished transfers to a step's output, if this release holds them back.
+
+    Newer releases add them only when the engine takes the output.
+    """
     if hasattr(runners_connector, "transfer_results_taker"):
         take = runners_connector.transfer_results_taker()
         if take:
@@ -184,7 +200,7 @@ def with_held_transfers(runners_connector: Any, output: Any) -> Any:
 
 
 def preempted_since_step(scheduler: Any) -> set[str]:
-    """Those that the next step will list as preempted."""
+    """Return the ids of the requests preempted since the last step, which the next will list."""
     return set(getattr(scheduler, "reset_preempted_req_ids", ()))
 
 
@@ -194,7 +210,7 @@ def holding_back(scheduler: Any, requests: list[Any]) -> Iterator[None]:
     if hasattr(scheduler, "current_step"):
         values = {"next_decode_eligible_step": scheduler.current_step + 2}
     else:
-        # It passes over a request whose last token is about to be sampled.
+        # The scheduler passes over a request whose last token is about to be sampled.
         values = {"num_output_placeholders": 1, "max_tokens": 0}
     running = [request for request in requests if request.status == RequestStatus.RUNNING]
     before = [(request, name, getattr(request, name)) for request in running for name in values]

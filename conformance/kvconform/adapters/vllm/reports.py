@@ -31,12 +31,12 @@ class Counts:
 
 
 class Events:
-    """Stands where the scheduler has its publisher."""
+    """Collects KV events, in place of the scheduler's publisher."""
 
     def __init__(self) -> None:
         self._published: list[Any] = []
         self._lengths: dict[str, int] = {}
-        """Of each media item. Events give only its identifier and its start."""
+        """The length of each media item. Events give only its identifier and its start."""
         self._ends: dict[Any, int] = {None: 0}
         """By hash, where each block ends. Events count positions from the start of a block."""
 
@@ -47,7 +47,7 @@ class Events:
         self._published += batch.events
 
     def shutdown(self) -> None:
-        """It has no thread."""
+        """Unlike a real publisher, this has no thread to stop."""
 
     def take(self, unpublished: list[Any]) -> list[protocol.Stored | protocol.Removed]:
         events, self._published = self._published + unpublished, []

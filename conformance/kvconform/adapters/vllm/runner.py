@@ -16,14 +16,14 @@ from kvconform.adapters.vllm.config import MAX_REQUESTS
 
 
 def first_positions(step: Any) -> dict[str, int]:
-    """Where the runner is told that each of the step's requests goes on."""
+    """Return the first position that the step computes for each request, as the runner is told."""
     cached = step.scheduled_cached_reqs
     new = {data.req_id: data.num_computed_tokens for data in step.scheduled_new_reqs}
     return new | dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
 
 
 class CopiedTables:
-    """For a release whose runner keeps its tables with Triton kernels alone."""
+    """The adapter's copy of the tables, for a release whose runner needs Triton to keep them."""
 
     def __init__(self) -> None:
         self._tables: dict[str, list[list[int]]] = {}

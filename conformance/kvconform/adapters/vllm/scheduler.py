@@ -23,21 +23,24 @@ from kvconform.adapters.vllm.config import engine_config, transfer_config
 from kvconform.adapters.vllm.driver import Driver
 
 _UNTOLD_TOKEN = 2**31 - 7
-"""For a request's last token, which the suite does not tell. No prompt may go on with it."""
+"""Stands for a request's last token, which the suite never tells. No prompt may contain this id."""
 
 
 @dataclass
 class _Output:
-    """vLLM expects a token with the step that samples it, and the suite tells it only later."""
+    """A request's tokens as the suite has told them, until vLLM is given them.
+
+    vLLM expects a token with the step that samples it, and the suite tells it only later.
+    """
 
     tokens: list[int]
     """The prompt, and all that has been appended or accepted."""
     drafts: list[int] = field(default_factory=list)
-    """As proposed."""
+    """The drafts that were proposed last."""
     computed_drafts: list[int] = field(default_factory=list)
-    """Those of the last step, until vLLM has been told how many of them stand."""
+    """The drafts of the last step, until vLLM has been told how many were accepted."""
     has_token: bool = True
-    """False from an `accept` to the next `append`."""
+    """Whether the token after the computed drafts is known. `append` brings it."""
 
 
 class SchedulerDriver(Driver):
@@ -71,7 +74,7 @@ class SchedulerDriver(Driver):
         if setup.connector:
             self.scheduler.connector.attach(setup.connector, setup.replicas)
         self.steps: deque[Any] = deque()
-        """Those that have yet to run. The runner has been given the first."""
+        """The steps that are scheduled and have not run. The runner has been given the first."""
         self._tables = (
             runner.RunnerTables(self.block_sizes, self.max_model_len + setup.max_drafts)
             if release.HAS_CPU_TABLES
@@ -80,7 +83,7 @@ class SchedulerDriver(Driver):
         self._outputs: dict[str, _Output] = {}
 
     def _hash_as_the_engine_does(self) -> dict[str, int]:
-        """Returns the sizes of blocks that the scheduler is told."""
+        """Set the hasher up as vLLM's engine does, and return the block sizes for the scheduler."""
         from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
 
         sizes = zip(self._kinds, self.block_sizes, strict=True)
@@ -130,7 +133,7 @@ class SchedulerDriver(Driver):
         budget = max(sum(wanted.values()), self._least_budget) if any(wanted.values()) else 0
         self.scheduler.max_num_scheduled_tokens = min(budget, limit)
         idle = [request for name, request in self.requests.items() if self._is_idle(name)]
-        # New weights or a failed load have restarted these, which the suite knows already.
+        # New weights or a failed load have restarted these requests, as the suite already knows.
         restarted = release.preempted_since_step(self.scheduler)
         with release.holding_back(self.scheduler, idle):
             self.steps.append(step := self.scheduler.schedule())
@@ -194,7 +197,7 @@ class SchedulerDriver(Driver):
         return self._counts.take()
 
     def request_stats(self, request: str) -> protocol.Stats:
-        """It counts no blocks."""
+        """vLLM keeps no counts of blocks for a request."""
         return protocol.Stats()
 
     def take_events(self) -> list[protocol.Stored | protocol.Removed]:

@@ -1,4 +1,4 @@
-"""The calls that vLLM's scheduler makes on `KVCacheManager`, with its fastest hash."""
+"""For `kvconform bench`: the scheduler's calls on `KVCacheManager`, with vLLM's fastest hash."""
 
 from collections.abc import Collection, Mapping
 from time import thread_time_ns

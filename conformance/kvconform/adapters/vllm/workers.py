@@ -18,13 +18,16 @@ from vllm.v1.worker.utils import allocate_kv_cache
 
 from kvconform.adapters.stand_ins import Inert
 from kvconform.adapters.vllm import release
-from kvconform.adapters.vllm.config import with_sections
+from kvconform.adapters.vllm.config import copy_with_sections
 from kvconform.adapters.vllm.model import HEAD_SIZE, HEADS, layer_name
 from kvconform.adapters.vllm.process_groups import ProcessGroups
 
 
 class Tensors:
-    """Of one rank. A slot's four 16-bit words lie in the model's four heads, which ranks divide."""
+    """The KV tensors of one rank.
+
+    Each of the model's four heads holds 16 bits of a fingerprint, and the ranks divide the heads.
+    """
 
     def __init__(self, config: Any, cache_config: Any, rank: int) -> None:
         heads = HEADS // config.parallel_config.world_size
@@ -37,7 +40,11 @@ class Tensors:
 
     @cached_property
     def _words(self) -> list[NDArray[np.int16]]:
-        """Made late: LMCache moves CPU tensors to shared memory, and sorts their axes there."""
+        """Each layer's tensor as 16-bit words, by page, head, offset, plane and channel.
+
+        The views are made at their first use, because LMCache moves CPU tensors to shared memory
+        when they are registered, and sorts their axes there.
+        """
         shape = (-1, self._heads.stop - self._heads.start, self._block, 2, HEAD_SIZE)
         return [
             cache.as_strided(*axes).view(torch.int16).view(shape).numpy()
@@ -45,7 +52,7 @@ class Tensors:
         ]
 
     def prepare(self, step: Any) -> None:
-        """In place of the two kernels of `GPUModelRunner.update_requests`."""
+        """Zero and copy the step's blocks, as `GPUModelRunner.update_requests` does on a GPU."""
         for words in self._words:
             words[step.new_block_ids_to_zero or []] = 0
         for words in self._words:
@@ -76,7 +83,8 @@ class _Opening(Inert):
 
 class Worker:
     def __init__(self, config: Any, cache_config: Any, rank: int, tensors: Tensors) -> None:
-        self._config, self._tensors, self._caches = with_sections(config), tensors, tensors.by_layer
+        self._config = copy_with_sections(config)
+        self._tensors, self._caches = tensors, tensors.by_layer
         self._config.parallel_config.rank = rank
         layers = {name: SimpleNamespace(kv_cache=cache) for name, cache in self._caches.items()}
         self._config.compilation_config.static_forward_context = layers
@@ -93,8 +101,8 @@ class Worker:
         """Returns the blocks whose load has failed."""
         self._groups.make_current()
         with self._forward_context(step):
-            # Told of no tokens, vLLM's runner stops where the model would begin. So it is its own
-            # code that orders the connector's calls and the writes to new blocks.
+            # Given a step without tokens, vLLM's runner stops where the model would begin. So
+            # vLLM's own code decides the order of the connector's calls and the writes to blocks.
             opening = _Opening(self._runner, self._tensors, step)
             GPUModelRunner.execute_model(opening, replace(step, total_num_scheduled_tokens=0))
             for name in self._layers_run(step):
@@ -117,7 +125,7 @@ class Worker:
         self.connector.shutdown()
 
     def _layers_run(self, step: Any) -> dict[str, object]:
-        """Each with its attention metadata, which is empty: no kernel needs any."""
+        """The layers that the step runs, each with empty attention metadata: no kernel reads it."""
         return dict.fromkeys(self._caches if step.num_scheduled_tokens else (), SimpleNamespace())
 
     def _forward_context(self, step: Any) -> Any:
