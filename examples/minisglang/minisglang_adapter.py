@@ -19,8 +19,9 @@ MAX_REQUESTS = 512
 class Adapter:
     """mini-sglang never preempts: it admits a request only if its `max_tokens` will fit too.
 
-    The suite does not say how long a request will get. So nothing is set aside for later steps,
-    and a request waits whenever `available_size` does not cover its next one.
+    This adapter does not declare `max_tokens`, so it is not told how long a request will get.
+    Nothing is set aside for later steps, and a request waits whenever `available_size` does not
+    cover its next one.
     """
 
     traits = kv.Traits(publishes="prefilled", reuses_generated=True, eviction="leaf_lru")

@@ -17,7 +17,7 @@ from kvconform.adapters.sglang.engine import Engine
 from kvconform.adapters.sglang.requests import translate
 
 _TOKENS_AHEAD = 2
-"""How many more tokens each request may generate. The suite does not say how long a reply will be,
+"""How many more tokens each request may generate. The adapter is not told how long a reply will be,
 so the limit moves with each step, and SGLang never sees a request as about to end."""
 
 
