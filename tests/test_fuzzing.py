@@ -1,6 +1,7 @@
 """The random walks are well aimed and repeatable, and each failure becomes a short scenario."""
 
 import json
+from dataclasses import replace
 from math import comb, factorial
 from pathlib import Path
 
@@ -12,8 +13,9 @@ from kvconform.catalog import load_case
 from kvconform.driver.config import Subject
 from kvconform.faults import FAULTS, VARIANTS
 from kvconform.faults.registry import WITH_TENSORS
+from kvconform.faults.slow_store import LOADS_SLOWLY
 from kvconform.fuzz import walks
-from kvconform.fuzz.exploration import explore
+from kvconform.fuzz.exploration import exploration_cases, explore
 from kvconform.ops.stable_random import StableRandom
 from kvconform.results import Notes
 from kvconform.runner import run_case
@@ -47,6 +49,12 @@ def test_choices_follow_pythons_guaranteed_sequence():
 def test_every_interleaving_is_enumerated_once(requests, steps, count):
     found = list(orders([steps] * requests, steps))
     assert len(found) == len(set(found)) == count
+
+
+def test_exploration_runs_on_a_connector_with_threads():
+    declared = replace(LOADS_SLOWLY.declare({}), has_threads=True)
+    case = next(exploration_cases(seconds=1, workers=1))
+    assert run_case(case, Subject(LOADS_SLOWLY, declared)).outcome == "passed"
 
 
 def test_exploration_passes_the_reference_and_catches_a_fault():

@@ -36,8 +36,8 @@ def exploration_cases(seconds: float, workers: int) -> Iterator[Case]:
     config = idle_config()
     for number, (name, share) in enumerate(slices(seconds, workers)):
         script = partial(_explore_case, number=number, seconds=share)
-        case = Case(name, ("KV-1",), config, script, is_random=True)
-        yield replace(case, is_asked_for=True, fit=partial(with_declared_block, case))
+        case = Case(name, ("KV-1",), config, script, is_random=True, is_asked_for=True)
+        yield replace(case, fit=partial(with_declared_block, case))
 
 
 def _explore_case(outer: Sim, number: int, seconds: float) -> None:
