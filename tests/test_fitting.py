@@ -49,6 +49,13 @@ def test_short_blocks_run_most_stories(block):
     assert sum(r.outcome == "passed" for r in results) > 0.6 * len(results)
 
 
+@pytest.mark.parametrize("sizes", [[1], [2], [1, 2], [1, 16]])
+def test_every_row_of_conditions_gets_a_declared_block_size(sizes):
+    declared = replace(PLAIN.declare({}), block_sizes=sizes)
+    rows = [case for case in CASES if script_of(case) == "under_conditions"]
+    assert {row.fit(declared).config.block for row in rows} <= set(sizes)
+
+
 @pytest.mark.parametrize("spare", [1, 2, 16])
 @pytest.mark.parametrize("are_held", [False, True])
 @pytest.mark.in_turns(3)

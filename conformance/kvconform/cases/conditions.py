@@ -225,11 +225,14 @@ def _fit(story: Story, name: str, number: int, row: Row, declared: Declaration) 
 
 def _block_size(story: Story, number: int, row: Row, declared: Declaration) -> int:
     """If the row's size is not usable, the rows take turns at the three smallest that are."""
-    usable = story.usable_blocks(declared.block_sizes) if declared.block_sizes else []
-    if usable and row["block"] not in usable:
-        smallest = usable[:3]
-        return smallest[number % len(smallest)]
-    return max(int(row["block"]), story.least_block)
+    wanted = int(row["block"])
+    if not declared.block_sizes:
+        return max(wanted, story.least_block)
+    usable = story.usable_blocks(declared.block_sizes)
+    if wanted in usable:
+        return wanted
+    smallest = usable[:3]
+    return smallest[number % len(smallest)]
 
 
 def _case(story: Story, name: str, row: Row) -> Case:
