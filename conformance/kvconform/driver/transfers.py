@@ -53,7 +53,9 @@ class Transfers:
     def first_grant(self, seq: Seq) -> None:
         if (offered := self._connector.offered(seq.name)) and seq not in self._landed:
             self._due[seq] = offered
-            if not self._connector.has_lease(seq.name):
+            if self._connector.has_lease(seq.name):
+                self._expired.discard(seq)
+            else:
                 self._expired.add(seq)
         self._connector.questions.pop(seq.name, None)
         self._landed.discard(seq)
