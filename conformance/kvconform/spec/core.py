@@ -115,7 +115,7 @@ PAGES = Chapter(
             "MUST",
             "core",
             "A manager preempts or swaps out no more requests than it needs. A step has too many "
-            "victims if any one of them would fit beside the requests that go on.",
+            "victims if each of them, taken alone, would fit beside the requests that go on.",
             "Each victim is computed again, so a manager that drops a whole batch for want of one "
             "page makes no progress under load.",
         ),
