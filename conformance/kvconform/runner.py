@@ -100,7 +100,9 @@ def _tell(case: Case, subject: Subject, notes: Notes) -> None:
     With a store whose entries have several blocks, the pool is that many times as large.
     """
     with _begin(case, case.config, subject, notes) as sim:
-        for_store = sim.driver.room * (sim.entry // sim.block - 1) if case.config.store else 0
+        for_store = (
+            sim.driver.room * (sim.entry_tokens // sim.block - 1) if case.config.store else 0
+        )
         fitted = case.config.for_pools_of(sim.driver.room)
         if case.has_fixed_pool or not (sim.spare_pages or for_store or fitted != case.config):
             return case.script(sim)

@@ -11,7 +11,6 @@ from kvconform.driver.errors import NoRoom
 from kvconform.driver.fingerprints import token_keys
 from kvconform.driver.rules import blocks_for
 from kvconform.driver.state import Seq
-from kvconform.ops.base import Op
 from kvconform.ops.drafts import Accept, Propose
 from kvconform.ops.requests import Release, Suspend
 from kvconform.ops.steps import Reserve, Revert, Run, Step, advance
@@ -157,12 +156,6 @@ class Disturbed(Sim):
             self._disturbances_left -= 1
         return is_due
 
-    def _try(self, op: Op) -> bool:
-        if self.loop.unmet_precondition(op):
-            return False
-        self.do(op)
-        return True
-
     def _clear_the_way(self, name: str, blocks: int) -> None:
         """Before an admission: end what is left of earlier requests, and move their prefixes."""
         conditions, saves = self._conditions, self.driver.connector.saves
@@ -234,7 +227,7 @@ class Disturbed(Sim):
             self.overwrite_idle_memory()
         if running and self._spend_disturbance("suspended"):
             for seq in running:
-                self._try(Suspend(seq.name))
+                self.try_do(Suspend(seq.name))
             self.overwrite_idle_memory()
         if self._spend_disturbance("reverted"):
             self.do(Revert(step.wanted))
@@ -247,7 +240,7 @@ class Disturbed(Sim):
         drafts = self.config.max_drafts
         drafting = []
         for seq in running:
-            if drafts and self._try(Propose(seq.name, self.tokens(drafts))):
+            if drafts and self.try_do(Propose(seq.name, self.tokens(drafts))):
                 drafting.append(seq)
         self.do(Step({**step.wanted, **{seq.name: seq.remaining for seq in drafting}}))
         for seq in drafting:
@@ -284,7 +277,7 @@ class Disturbed(Sim):
             self._end_helper(self._duplicates.pop(seq.name))
         saves = save or bool(self._conditions.saving and seq.first_step)
         ending = Release(seq.name, "finish" if reason == "finished" else "abort", save=True)
-        if not (saves and reason != "preempted" and self._try(ending)):
+        if not (saves and reason != "preempted" and self.try_do(ending)):
             self.release(reason, seq)
         if self._conditions.pool == "short" and seq.first_step and self._disturbances_left > 0:
             self.overwrite_idle_memory(but=blocks_for(seq.position, self.block) - 1)

@@ -45,10 +45,10 @@ def _hit_in_another_process(sim: Sim, prompt: list[int]) -> int:
 def store_outlives_the_process_that_wrote_it(sim: Sim) -> None:
     """A key that takes in an address or a random seed matches only within its own process."""
     sim.decode(sim.prefill("bystander", sim.tokens(2)))
-    prompt = sim.tokens(2 + 3 * sim.entry)
+    prompt = sim.tokens(2 + 3 * sim.entry_tokens)
     _hit_in_another_process(sim, prompt)
     hit = _hit_in_another_process(sim, prompt)
     if sim.driver.settings.traits.store_granularity:
-        least = sim.required_hit(3 * sim.entry)
+        least = sim.required_hit(3 * sim.entry_tokens)
         message = "a new process misses what an earlier one has saved, under the same hash seed"
         sim.expect("STORE-1", hit >= least, message, expected=f"a hit of {least}", found=hit)

@@ -43,7 +43,7 @@ def lower_tier_keeps_caches_apart(sim: Sim, field: str) -> None:
 @reaches("hit through a store")
 def store_keeps_caches_apart(sim: Sim, field: str) -> None:
     """Each request gets a new manager, so only the store can give it a hit."""
-    prompt = sim.tokens(2 + 3 * sim.entry)
+    prompt = sim.tokens(2 + 3 * sim.entry_tokens)
     for turn in ("first", "again"):
         for number, details in enumerate(variants(sim, field)):
             clause = "STORE-2" if turn == "first" else "STORE-1"
@@ -81,7 +81,7 @@ for _field, _capability in FIELDS.items():
 @case("STORE-1", "KV-1", local=[2, 4, 6], store=True, traits=SHARED)
 def store_serves_only_its_own_model(sim: Sim, ahead: bool = False, local: int = 0) -> None:
     """With the next step reserved ahead, what is saved must still be the step that has run."""
-    stem = sim.tokens(4 * sim.entry)
+    stem = sim.tokens(4 * sim.entry_tokens)
     alice = sim.admit("alice", stem)
     if ahead:
         sim.do(Reserve({alice.name: sim.block}))

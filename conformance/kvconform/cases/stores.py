@@ -21,17 +21,17 @@ _DamageKind = Literal["cut-entries", "remove-entries"]
 @case("STORE-1", "KV-1", shape=SHAPES, chunk=["short", "block", "whole"], store=True, pages=12)
 @case("STORE-3", "STORE-1", ranks=[2], store=True, pages=12)
 def evicted_prefix_comes_back_from_the_store(sim: Sim) -> None:
-    stem = sim.serve("alice", sim.tokens(4 * sim.entry)).tokens
+    stem = sim.serve("alice", sim.tokens(4 * sim.entry_tokens)).tokens
     for turn in range(2):
         sim.settle()
         sim.overwrite_idle_memory()
         with sim.blame("STORE-3" if sim.config.ranks > 1 else "KV-1", "KV-1"):
-            stem = sim.serve(f"turn-{turn}", stem + sim.tokens(2 * sim.entry)).tokens
+            stem = sim.serve(f"turn-{turn}", stem + sim.tokens(2 * sim.entry_tokens)).tokens
 
 
 @reaches("hit through a store")
 def store_keeps_evicted_caches_apart(sim: Sim, field: str) -> None:
-    prompt = sim.tokens(2 + 3 * sim.entry)
+    prompt = sim.tokens(2 + 3 * sim.entry_tokens)
     for turn in ("first", "again"):
         for number, details in enumerate(variants(sim, field)):
             with sim.blame("STORE-2", "SCOPE-1", "MEDIA-1", "KV-1"):
@@ -50,8 +50,8 @@ for _field, _capability in FIELDS.items():
 @case("KV-1", "STORE-1", store=True, pages=12)
 def stored_block_is_no_hit_after_another_prefix(sim: Sim) -> None:
     """A key that covers only its own block gives bob the KV that alice computed after her head."""
-    heads = [sim.tokens(sim.entry) for _ in range(2)]
-    shared = sim.tokens(2 * sim.entry)
+    heads = [sim.tokens(sim.entry_tokens) for _ in range(2)]
+    shared = sim.tokens(2 * sim.entry_tokens)
     for name, prompt in ("alice", heads[0] + shared), ("owner", heads[1]):
         sim.serve(name, prompt + sim.tokens(2))
         sim.settle()
@@ -81,7 +81,7 @@ def store_is_shared_with_another_form(sim: Sim, change: str, restart: bool) -> N
     With `restart`, the writers have ended by then.
     """
     forms, clause = [{}, _second_form(sim, change)], "STORE-2" if change == "dtype" else "STORE-3"
-    prompts = [sim.tokens(2 + 4 * sim.entry) for _ in forms]
+    prompts = [sim.tokens(2 + 4 * sim.entry_tokens) for _ in forms]
     with sim.blame(clause, *_WRONG_KV, "CALL-1"), ExitStack() as running:
         for number, (form, prompt) in enumerate(zip(forms, prompts, strict=True)):
             writer = running.enter_context(sim.sibling(**form))
@@ -140,11 +140,11 @@ def damaged_entry_is_never_used(sim: Sim, damage: _DamageKind, part: int, steps:
     damaged entry.
     """
     prompt: list[int] = []
-    intact = sim.serve("elder", sim.tokens(2 + 2 * sim.entry)).tokens
+    intact = sim.serve("elder", sim.tokens(2 + 2 * sim.entry_tokens)).tokens
     sim.settle()
     sim.do(NoteEntries())
     for number in range(3):
-        prompt += sim.tokens(2 * sim.entry)
+        prompt += sim.tokens(2 * sim.entry_tokens)
         sim.serve(f"writer-{number}", [*prompt, *sim.tokens(2)])
         sim.settle()
         _note_new_entries(sim)
@@ -182,10 +182,10 @@ def damaged_entry_is_never_used(sim: Sim, damage: _DamageKind, part: int, steps:
 )
 def one_rank_loses_its_entry(sim: Sim, damage: _DamageKind, entry: int) -> None:
     """Where ranks have entries of their own, one of them then finds less than the other."""
-    prompt = sim.serve("first-part", sim.tokens(2 + 2 * sim.entry)).tokens
+    prompt = sim.serve("first-part", sim.tokens(2 + 2 * sim.entry_tokens)).tokens
     sim.settle()
     sim.do(NoteEntries())
-    prompt = sim.serve("second-part", prompt + sim.tokens(2 * sim.entry)).tokens
+    prompt = sim.serve("second-part", prompt + sim.tokens(2 * sim.entry_tokens)).tokens
     sim.settle()
     _note_new_entries(sim)
     sim.do(Damage(damage, entry=entry))
@@ -197,7 +197,7 @@ def one_rank_loses_its_entry(sim: Sim, damage: _DamageKind, entry: int) -> None:
 @case("CALL-1", "KV-1", large=[0, 1], chunk=["block", "whole"], store=True, store_blocks=4)
 def batch_has_more_to_save_than_the_store_takes(sim: Sim, large: int) -> None:
     """The saves of one request do not fit. The others of its batch go on, and may be saved."""
-    lengths = [1 + (8 if number == large else 2) * sim.entry for number in range(3)]
+    lengths = [1 + (8 if number == large else 2) * sim.entry_tokens for number in range(3)]
     batch = [sim.admit(f"r{number}", sim.tokens(length)) for number, length in enumerate(lengths)]
     sim.advance(*batch)
     sim.decode(*batch, steps=sim.block + 1)
@@ -214,8 +214,8 @@ def batch_has_more_to_save_than_the_store_takes(sim: Sim, large: int) -> None:
 @case("STORE-1", "KV-1", evicted=ON_OFF, chunk=["block", "whole"], store=True, pages=16)
 def resumed_request_is_saved_to_its_end(sim: Sim, evicted: bool) -> None:
     """Alice comes back with another block table, and a connector may still have her first one."""
-    alice = sim.admit("alice", sim.tokens(1 + 6 * sim.entry))
-    sim.advance(alice, count=3 * sim.entry + 1)
+    alice = sim.admit("alice", sim.tokens(1 + 6 * sim.entry_tokens))
+    sim.advance(alice, count=3 * sim.entry_tokens + 1)
     sim.preempt(alice)
     sim.settle()
     if evicted:
@@ -233,10 +233,10 @@ def store_goes_on_after_many_failed_loads(sim: Sim, damage: _DamageKind) -> None
     adds up. The store must then still work."""
     for turn in range(6):
         sim.do(NoteEntries())
-        prompt = sim.serve(f"head-{turn}", sim.tokens(1 + sim.entry)).tokens
+        prompt = sim.serve(f"head-{turn}", sim.tokens(1 + sim.entry_tokens)).tokens
         sim.settle()
         _note_new_entries(sim)
-        prompt = sim.serve(f"whole-{turn}", prompt + sim.tokens(6 * sim.entry)).tokens
+        prompt = sim.serve(f"whole-{turn}", prompt + sim.tokens(6 * sim.entry_tokens)).tokens
         sim.settle()
         sim.overwrite_idle_memory()
         sim.settle()
@@ -260,7 +260,7 @@ def store_goes_on_after_many_failed_loads(sim: Sim, damage: _DamageKind) -> None
 )
 def engines_give_one_lora_id_to_two_adapters(sim: Sim, restart: bool) -> None:
     """The engine with the other adapter starts beside the writer, or after it has ended."""
-    prompt, scope = sim.tokens(2 + 3 * sim.entry), Scope(lora_id=1)
+    prompt, scope = sim.tokens(2 + 3 * sim.entry_tokens), Scope(lora_id=1)
     with ExitStack() as running:
         writer = running.enter_context(sim.sibling())
         writer.serve("writer", prompt, scope=scope)
@@ -289,7 +289,7 @@ def request_ends_while_its_store_loads(sim: Sim, moment: str, reason: Reason) ->
     Where it can, the request ends before the step that begins its load has run. A quick store would
     otherwise have finished by then, in some runs and not in others.
     """
-    prompt = sim.serve("alice", sim.tokens(4 * sim.entry)).tokens + sim.tokens(2)
+    prompt = sim.serve("alice", sim.tokens(4 * sim.entry_tokens)).tokens + sim.tokens(2)
     sim.settle()
     sim.overwrite_idle_memory()
     sim.settle()
@@ -343,7 +343,7 @@ def full_store_evicts_under_a_load(sim: Sim, steps: int) -> None:
 @case("STORE-7", traits=SHARED, store_blocks=[16], store=True, pages=12)
 def full_store_takes_the_newest_prompt(sim: Sim) -> None:
     """The prompts are three times as much as the store holds."""
-    length, limit = 2 * sim.entry, (sim.config.store_blocks or 0) * sim.block
+    length, limit = 2 * sim.entry_tokens, (sim.config.store_blocks or 0) * sim.block
     if 2 * length > limit or not sim.driver.settings.traits.store_granularity:
         raise Unsupported("needs a store with small entries, and from which hits are required")
     for number in range(3 * limit // length):

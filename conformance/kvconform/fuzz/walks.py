@@ -9,7 +9,6 @@ from kvconform.driver.config import Config
 from kvconform.driver.errors import Unsupported
 from kvconform.driver.fingerprints import digest
 from kvconform.fuzz.configs import NEEDS, any_config, random_config
-from kvconform.ops.base import Op
 from kvconform.ops.cache import CloseConversation, Probe
 from kvconform.ops.drafts import Accept, Propose
 from kvconform.ops.requests import Admit, Prefill, Release, Reset, Suspend
@@ -144,13 +143,7 @@ def most_of(moves: Iterable[Move], random: StableRandom) -> list[Move]:
 
 
 def walk(sim: Sim, random: StableRandom, moves: Iterable[Move], length: int) -> None:
-    def do(op: Op) -> bool:
-        if sim.loop.unmet_precondition(op):
-            return False
-        sim.do(op)
-        return True
-
-    driver, under_way = sim.driver, Walk(sim.driver, random, do)
+    driver, under_way = sim.driver, Walk(sim.driver, random, sim.try_do)
     declared = set(driver.capabilities)
     weights = {m: m.weight for m in moves if declared.issuperset(m.needs) and m.suits(driver)}
     for _ in range(length):

@@ -91,7 +91,7 @@ class Sim:
         self.contents = ContentCheck(driver)
         self.model = watch(driver, self.contents, loop.notes, loop.stores)
         driver.follow_evictions()
-        self.entry = self.model.store.granularity
+        self.entry_tokens = self.model.store.granularity
         """How many tokens an entry of the backend's own store has."""
         self.chunk: int | None = None
         """How many prompt tokens a step asks for. `None` means all."""
@@ -112,6 +112,13 @@ class Sim:
 
     def do(self, op: Op) -> Measures:
         return self.loop.do(replace(op, manager=self._name) if self._name else op)
+
+    def try_do(self, op: Op) -> bool:
+        """Do the operation if its precondition holds, and return whether it did."""
+        if self.loop.unmet_precondition(op):
+            return False
+        self.do(op)
+        return True
 
     def tokens(self, count: int = 0, *, blocks: int = 0) -> list[int]:
         """New tokens. No id comes twice until the whole vocabulary has been used."""
