@@ -69,6 +69,9 @@ def common_to_ranks(llm_args: LlmArgs, layers: Sequence[Layer]) -> dict[str, obj
     common["max_seq_len"] = llm_args.max_seq_len
     common["the list of lower tiers"] = list(lower_tiers(config))
     common["the list of layer kinds"] = [(layer.kind, layer.is_draft) for layer in layers]
+    common["the list of the layers' block sizes"] = [
+        layer.tokens_per_block or config.tokens_per_block for layer in layers
+    ]
     return common
 
 

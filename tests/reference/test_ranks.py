@@ -112,6 +112,17 @@ def test_ranks_with_unequal_memory_take_the_smaller_pool():
     assert on_two_ranks(program) == [0, 0]
 
 
+def test_ranks_whose_layers_differ_in_block_size_are_both_refused():
+    def program(rank, allgather):
+        llm_args = {"kv_cache_config": {"tokens_per_block": 4, "max_tokens": 64}}
+        layers = [kvref.Layer(tokens_per_block=[2, None][rank])]
+        with pytest.raises(kvref.InvalidSetupError) as refusal:
+            kvref.KVCacheManager(llm_args, layers, tensors=False, allgather=allgather)
+        return "block sizes is [2] on rank 0, and [4] on rank 1" in str(refusal.value)
+
+    assert on_two_ranks(program) == [True, True]
+
+
 def test_ranks_with_different_settings_are_both_refused():
     def program(rank, allgather):
         with pytest.raises(kvref.InvalidSetupError) as refusal:
