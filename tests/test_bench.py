@@ -83,6 +83,14 @@ def test_small_batches_short_fillers_and_a_stand_in(project):
     assert "8 x 512" in table
 
 
+def test_trace_is_read_as_simulate_reads_it(project):
+    row = {"input_length": 600, "output_length": 4, "hash_ids": [0, 1, 2], "lora": 1}
+    project.write("trace.jsonl", json.dumps(row))
+    options = "--requests=1 --no-parts --no-memory --trace=trace.jsonl"
+    bench(project, options).expect(2, "pass --hash-block")
+    bench(project, f"{options} --hash-block=256").expect(0, "warning: trace.jsonl, line 1")
+
+
 def test_whole_requests_and_a_trace_make_every_call_once(project):
     project.adapter(
         then="""

@@ -60,6 +60,7 @@ def test_subagent_with_its_parents_id_releases_that_turn(reused, ids, drops, exp
     ("options", "message"),
     [
         (["--retention=80"], "priority: Field required"),
+        (["--retention=priority=1,priority=2"], "a key is given twice"),
         (["--retention=priority=101"], "less than or equal to 100"),
         (["--retention=priority=1,second=3"], "second: Extra inputs"),
         (["--retention=priority=1,start=4,stop=4"], "stop must lie after start"),

@@ -161,6 +161,8 @@ def test_files_that_are_no_trace(command, monkeypatch):
         ("--capacity=lots", "such as"),
         ("--capacity=900G", "the limit is"),
         ("--layers=window", "window:TOKENS"),
+        ("--layers=window:1", "from 2 tokens on"),
+        ("--tokens-per-block=99999999999", "1048576"),
         ("--impl=no_such_package", "Cannot find"),
     ],
 )

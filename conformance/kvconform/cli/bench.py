@@ -1,13 +1,18 @@
 """`kvconform bench`."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from kvconform.cli import options
 from kvconform.cli.guard import guard
+
+if TYPE_CHECKING:
+    from kvconform.perf.workloads.formats.reader import Options
+    from kvconform.perf.workloads.schedule import Turn
 
 
 def bench(
@@ -59,6 +64,9 @@ def bench(
             help="How many of the trace's requests to serve.",
         ),
     ] = 1000,
+    hash_block: options.HashBlock = None,
+    context_mode: options.ContextMode = None,
+    subagent_times: options.SubagentTimes = None,
     times_parts: Annotated[
         bool, Option("--parts/--no-parts", help="Also time each part of a request on its own.")
     ] = True,
@@ -78,15 +86,14 @@ def bench(
         from kvconform.perf.bench.plan import Plan
         from kvconform.perf.bench.results import summarise, tables
         from kvconform.perf.bench.timing import Stopwatch
-        from kvconform.perf.workloads.files import files_at
         from kvconform.perf.workloads.formats.reader import Options
-        from kvconform.perf.workloads.trace import read_trace
         from kvconform.report.console import PlainConsole
 
         # The bar is drawn between rounds. A thread of its own would disturb the clock.
         with measuring(), progress_bar(auto_refresh=False) as bar:
             pool = parse_capacity(capacity)
-            turns = read_trace(files_at([trace]), Options()).turns if trace else ()
+            reading = Options(None, hash_block, context_mode, subagent_times)
+            turns = _turns_of(trace, reading) if trace else ()
             plan = Plan(
                 block_sizes=block_sizes or (16, 32),
                 prompts=prompts or (8192, 131_072),
@@ -113,3 +120,13 @@ def bench(
         else:
             for table in tables(results):
                 PlainConsole().print(table, "")
+
+
+def _turns_of(path: Path, reading: "Options") -> Sequence["Turn"]:
+    from kvconform.perf.workloads.files import files_at
+    from kvconform.perf.workloads.trace import read_trace
+
+    trace = read_trace(files_at([path]), reading)
+    for warning in trace.warnings:
+        print(warning)
+    return trace.turns

@@ -5,6 +5,8 @@ from typing import Annotated
 
 from typer import Option
 
+LARGEST_BLOCK = 2**20
+
 _IMPL_HELP = "What to test: module:attribute, an entry point, a package, a built-in or a URL."
 Impl = Annotated[str, Option("--impl", metavar="NAME", help=_IMPL_HELP)]
 OptionalImpl = Annotated[
@@ -56,4 +58,31 @@ Timeout = Annotated[
 LoadTimeout = Annotated[
     float,
     Option("--load-timeout", metavar="SECONDS", help="The limit for importing the adapter."),
+]
+HashBlock = Annotated[
+    int | None,
+    Option(
+        "--hash-block",
+        metavar="TOKENS",
+        min=1,
+        help="The tokens that one of hash_ids stands for. By default the format's own.",
+    ),
+]
+ContextMode = Annotated[
+    str | None,
+    Option(
+        "--context-mode",
+        metavar="MODE",
+        help="As in AIPerf. By default a row extends the prompt of its session_id. "
+        "With message_array_with_responses it is a whole prompt.",
+    ),
+]
+SubagentTimes = Annotated[
+    str | None,
+    Option(
+        "--subagent-times",
+        metavar="BASIS",
+        help="absolute or relative: whether a sub-agent's times count from its session's start, "
+        "or from its own. Needed only where a session does not show it.",
+    ),
 ]

@@ -24,25 +24,9 @@ Traces = Annotated[
         "gzipped or not. They are read as one trace.",
     ),
 ]
-HashBlock = Annotated[
-    int | None,
-    Option(
-        "--hash-block",
-        metavar="TOKENS",
-        min=1,
-        help="The tokens that one of hash_ids stands for. By default the format's own.",
-    ),
+TokensPerBlock = Annotated[
+    int, Option("--tokens-per-block", metavar="N", min=1, max=options.LARGEST_BLOCK)
 ]
-ContextMode = Annotated[
-    str | None,
-    Option(
-        "--context-mode",
-        metavar="MODE",
-        help="As in AIPerf. By default a row extends the prompt of its session_id. "
-        "With message_array_with_responses it is a whole prompt.",
-    ),
-]
-TokensPerBlock = Annotated[int, Option("--tokens-per-block", metavar="N", min=1)]
 Assignments = Annotated[
     list[str] | None,
     Option("--set", metavar="PATH=VALUE", help="Set a field of llm_args. Repeatable."),
@@ -63,15 +47,6 @@ Sessions = Annotated[
         min=1,
         help="Keep at most N sessions open, interleaved by their times. By default requests "
         "follow their timestamps, or else the order of the file.",
-    ),
-]
-SubagentTimes = Annotated[
-    str | None,
-    Option(
-        "--subagent-times",
-        metavar="BASIS",
-        help="absolute or relative: whether a sub-agent's times count from its session's start, "
-        "or from its own. Needed only where a session does not show it.",
     ),
 ]
 SubagentIds = Annotated[
@@ -106,9 +81,9 @@ def simulate(
     assignments: Assignments = None,
     layers: Layers = "full",
     sessions: Sessions = None,
-    hash_block: HashBlock = None,
-    context_mode: ContextMode = None,
-    subagent_times: SubagentTimes = None,
+    hash_block: options.HashBlock = None,
+    context_mode: options.ContextMode = None,
+    subagent_times: options.SubagentTimes = None,
     subagent_ids: SubagentIds = None,
     retention: Retention = None,
     decode: Decode = False,
@@ -225,9 +200,9 @@ def sweep(
     assignments: Assignments = None,
     layers: Layers = "full",
     sessions: Sessions = None,
-    hash_block: HashBlock = None,
-    context_mode: ContextMode = None,
-    subagent_times: SubagentTimes = None,
+    hash_block: options.HashBlock = None,
+    context_mode: options.ContextMode = None,
+    subagent_times: options.SubagentTimes = None,
     subagent_ids: SubagentIds = None,
     retention: Retention = None,
     decode: Decode = False,

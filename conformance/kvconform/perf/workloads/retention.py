@@ -54,9 +54,12 @@ def ranges_for(turn: Turn, rules: Sequence[Rule]) -> list[RetentionRange]:
 
 
 def _parse_rule(text: str) -> Rule:
-    pairs = (pair.partition("=") for pair in text.split(","))
+    pairs = [pair.partition("=") for pair in text.split(",")]
+    given = {key.strip(): value.strip() for key, _, value in pairs}
+    if len(given) < len(pairs):
+        raise NoVerdict(f"--retention {text}: a key is given twice. Repeat the option instead.")
     try:
-        rule = Rule.model_validate({key.strip(): value.strip() for key, _, value in pairs})
+        rule = Rule.model_validate(given)
     except ValidationError as error:
         problem, keys = error.errors()[0], ", ".join(Rule.model_fields)
         raise NoVerdict(

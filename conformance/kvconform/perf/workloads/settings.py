@@ -36,7 +36,9 @@ def parse_layers(text: str) -> tuple[Layer, ...]:
         elif (match := re.fullmatch(r"window:(\d{1,9})", name)) and int(match[1]) > 1:
             layers.append(Layer("window", window=int(match[1])))
         else:
-            raise NoVerdict(f"--layers takes full, window:TOKENS and recurrent, not {name!r}.")
+            raise NoVerdict(
+                f"--layers takes full, recurrent and window:TOKENS from 2 tokens on, not {name!r}."
+            )
     return tuple(dict.fromkeys(layers))
 
 
