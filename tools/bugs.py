@@ -62,6 +62,8 @@ def _shows(script: Path) -> bool:
 def main(folder: str, *scripts: str) -> None:
     sys.path.insert(0, folder)
     bugs = [bug for bug in bugs_in(Path(folder)) if not scripts or bug.script in scripts]
+    if unknown := set(scripts) - {bug.script for bug in bugs}:
+        sys.exit(f"The table of bugs in {folder} has no script {min(unknown)}.")
     wrong = [bug.script for bug in bugs if _shows(Path(folder, bug.script)) != bug.is_present]
     if wrong:
         sys.exit(f"The table of bugs in {folder} is wrong about: {', '.join(wrong)}")

@@ -95,5 +95,9 @@ def _requirements(scenario: Scenario) -> tuple[frozenset[Capability], dict[str, 
             else:
                 capabilities.add(Capability(entry))
         except ValueError:
-            raise ScenarioError(f"requires: {entry!r} is no capability or trait") from None
+            is_trait = name in _TRAIT_TYPES
+            problem = (
+                f"is no value of the trait {name}" if is_trait else "is no capability or trait"
+            )
+            raise ScenarioError(f"requires: {entry!r} {problem}") from None
     return frozenset(capabilities), traits

@@ -63,7 +63,11 @@ _WITH_HICACHE = {
 
 def _driver(options: Mapping[str, str]) -> str:
     """Name the driver. `chunks` implies `batches`, as SGLang's scheduler cuts its own chunks."""
-    return "batches" if "chunks" in options else options.get("driver", release.DRIVERS[0])
+    if "chunks" not in options:
+        return options.get("driver", release.DRIVERS[0])
+    if options.get("driver") == "scheduler":
+        raise ValueError("the option `chunks` needs driver=batches, not driver=scheduler")
+    return "batches"
 
 
 def _driver_class(options: Mapping[str, str]) -> Callable[[Setup, str], Manager]:

@@ -33,7 +33,7 @@ SPECS_NAME_THEIR_POLICY = hasattr(specs, "KVCacheGroupSpec")
 """Whether a layer's spec also says how it is managed. From 0.35.0 on, a spec has only the shape of
 a page, and the layer names its manager."""
 HOSTS_CONNECTORS = bool(find_spec(_PLANNING))
-"""The workers' side is written for the planner and the model runner of 0.33.0 and later."""
+"""Whether vLLM has the planning module for which the workers' side of a connector is written."""
 HASHES_AHEAD = has_parameter(KVCacheManager, "num_hash_lookahead_tokens")
 """Whether a block's hash can have the next token too, beside a draft model."""
 KEEPS_ITS_LOOKAHEAD = hasattr(VllmConfig, "_resolve_num_hash_lookahead_tokens")
