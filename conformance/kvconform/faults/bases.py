@@ -1,7 +1,6 @@
 """Ways of going wrong that several faults share."""
 
-from collections.abc import Sequence
-from copy import deepcopy
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
@@ -44,18 +43,32 @@ def window_of(group: Group) -> int:
     return group.kind.window
 
 
+def cache_config(setup: protocol.Setup) -> Mapping[str, Any]:
+    config: Mapping[str, Any] = setup.llm_args["kv_cache_config"]
+    return config
+
+
+def reconfigured(
+    setup: protocol.Setup, changes: Mapping[str, Any], *, without: Collection[str] = ()
+) -> protocol.Setup:
+    """Return a copy of the setup with these changes to its `kv_cache_config`.
+
+    A change that is a dict is merged into the section of that name. The keys in `without` go.
+    """
+    config = {key: value for key, value in cache_config(setup).items() if key not in without}
+    for key, value in changes.items():
+        config[key] = config.get(key, {}) | value if isinstance(value, dict) else value
+    return replace(setup, llm_args={**setup.llm_args, "kv_cache_config": config})
+
+
 class Misconfigured(Hooked):
-    """Runs with `overrides` in its `kv_cache_config`, and the traits of what it was given."""
+    """Runs with `overrides` in its `kv_cache_config`, and declares the traits of one without."""
 
     overrides: ClassVar[dict[str, Any]]
 
     def __init__(self, setup: protocol.Setup) -> None:
         self._traits = Manager(replace(setup, connector=None)).layout().traits
-        llm_args = deepcopy(dict(setup.llm_args))
-        cache = llm_args["kv_cache_config"]
-        for key, value in self.overrides.items():
-            cache[key] = cache.get(key, {}) | value if isinstance(value, dict) else value
-        super().__init__(replace(setup, llm_args=llm_args))
+        super().__init__(reconfigured(setup, self.overrides))
 
     def layout(self) -> protocol.Layout:
         return replace(super().layout(), traits=self._traits)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from kvconform import protocol
-from kvconform.faults.bases import Misconfigured, Rekeyed, held
+from kvconform.faults.bases import Misconfigured, Rekeyed, cache_config, held, reconfigured
 from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import fault
 from kvconform.protocol import Admission, Reason, Reservation, Setup
@@ -64,12 +64,8 @@ class OneTurnTooManyIsKept(Hooked):
     """A conversation keeps one record more than `max_num_turns`."""
 
     def __init__(self, setup: Setup) -> None:
-        cache = setup.llm_args["kv_cache_config"]
-        reuse = cache.get("block_reuse_config", {})
-        cache = cache | {
-            "block_reuse_config": reuse | {"max_num_turns": reuse.get("max_num_turns", 1) + 1}
-        }
-        super().__init__(replace(setup, llm_args={**setup.llm_args, "kv_cache_config": cache}))
+        turns = cache_config(setup).get("block_reuse_config", {}).get("max_num_turns", 1)
+        super().__init__(reconfigured(setup, {"block_reuse_config": {"max_num_turns": turns + 1}}))
 
 
 @fault(

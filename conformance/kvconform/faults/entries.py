@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from kvconform import protocol
-from kvconform.faults.bases import Rekeyed
+from kvconform.faults.bases import Rekeyed, cache_config
 from kvconform.faults.hooks import Hooked, Storing, divert
 from kvconform.faults.registry import WITH_TENSORS, fault
 from kvconform.faults.slow_store import LOADS_SLOWLY, LoadsSlowly
@@ -26,7 +26,7 @@ class Refiled(Storing):
         super().__init__(setup)
         form = {
             "model": (setup.model, setup.layers, self.block),
-            "dtype": setup.llm_args["kv_cache_config"].get("dtype"),
+            "dtype": cache_config(setup).get("dtype"),
             "layout": setup.other_layout,
             "ranks": setup.ranks,
             "rank": getattr(setup, "rank", 0),
@@ -270,5 +270,5 @@ class Bfloat16IsNotMovedBetweenTiers(Hooked):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        if setup.llm_args["kv_cache_config"].get("dtype") == "bfloat16":
+        if cache_config(setup).get("dtype") == "bfloat16":
             divert(self.backend.storage.run, lambda copies: None)

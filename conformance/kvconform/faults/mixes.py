@@ -1,11 +1,11 @@
 """One valid manager from several, with any of its capabilities left out."""
 
 from collections.abc import Collection, Iterable
-from copy import deepcopy
 from dataclasses import replace
 from typing import Any, ClassVar
 
 from kvconform import protocol
+from kvconform.faults.bases import reconfigured
 from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import Variant
 from kvconform.protocol import Capability
@@ -23,13 +23,13 @@ class _Limited(Hooked):
     lacks: ClassVar[frozenset[Capability]]
 
     def __init__(self, setup: protocol.Setup) -> None:
-        llm_args = deepcopy(dict(setup.llm_args))
-        for switch, feature in _SWITCHES.items():
-            if feature in self.lacks or switch in self.lacks:
-                llm_args["kv_cache_config"][switch.value] = feature not in self.lacks
-        if Capability.REUSE in self.lacks:
-            llm_args["kv_cache_config"].pop("block_reuse_config", None)
-        super().__init__(replace(setup, llm_args=llm_args))
+        switches = {
+            switch.value: feature not in self.lacks
+            for switch, feature in _SWITCHES.items()
+            if feature in self.lacks or switch in self.lacks
+        }
+        ignored = ["block_reuse_config"] if Capability.REUSE in self.lacks else []
+        super().__init__(reconfigured(setup, switches, without=ignored))
 
     def admit(self, request: protocol.Request) -> int | protocol.Admission:
         if Capability.CONVERSATIONS in self.lacks:

@@ -7,6 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from kvconform import protocol
+from kvconform.faults.bases import cache_config, reconfigured
 from kvconform.faults.hooks import Hooked, Tiered
 from kvconform.faults.part_hooks import Releasing
 from kvconform.faults.registry import fault
@@ -149,11 +150,11 @@ class HostTierOverrunsItsQuota(Hooked):
     twice the memory that it was given."""
 
     def __init__(self, setup: Setup) -> None:
-        cache = dict(setup.llm_args["kv_cache_config"])
-        if quota := cache.get("host_cache_size"):
+        if quota := cache_config(setup).get("host_cache_size"):
             keys = replace(setup, layers=[replace(x, keys_only=True) for x in setup.layers])
-            cache["host_cache_size"] = quota // keys.block_bytes * setup.block_bytes
-        super().__init__(replace(setup, llm_args={**setup.llm_args, "kv_cache_config": cache}))
+            blocks = quota // keys.block_bytes
+            setup = reconfigured(setup, {"host_cache_size": blocks * setup.block_bytes})
+        super().__init__(setup)
 
 
 @fault(

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from kvconform import protocol
-from kvconform.faults.bases import Misconfigured, held
+from kvconform.faults.bases import Misconfigured, cache_config, held, reconfigured
 from kvconform.faults.hooks import Hooked, Unscoped
 from kvconform.faults.part_hooks import Copying, Expiring
 from kvconform.faults.registry import fault
@@ -45,10 +45,9 @@ class DroppingTurnsLiftsTheLimit(Hooked):
     """With `drop_extended_turns`, a record that no turn extends is kept for ever."""
 
     def __init__(self, setup: Setup) -> None:
-        cache = setup.llm_args["kv_cache_config"]
-        if (reuse := cache.get("block_reuse_config", {})).get("drop_extended_turns"):
-            cache = cache | {"block_reuse_config": reuse | {"max_num_turns": 2**31}}
-        super().__init__(replace(setup, llm_args={**setup.llm_args, "kv_cache_config": cache}))
+        if cache_config(setup).get("block_reuse_config", {}).get("drop_extended_turns"):
+            setup = reconfigured(setup, {"block_reuse_config": {"max_num_turns": 2**31}})
+        super().__init__(setup)
 
 
 @fault(
@@ -70,10 +69,10 @@ class Shifted(Hooked):
     shift: ClassVar[int]
 
     def __init__(self, setup: Setup) -> None:
-        cache, key = dict(setup.llm_args["kv_cache_config"]), "cold_tier_offload_min_priority"
-        if key in cache:
-            cache[key] += self.shift
-        super().__init__(replace(setup, llm_args={**setup.llm_args, "kv_cache_config": cache}))
+        config, key = cache_config(setup), "cold_tier_offload_min_priority"
+        if key in config:
+            setup = reconfigured(setup, {key: config[key] + self.shift})
+        super().__init__(setup)
 
 
 @fault("least-priority-is-not-offloaded", "RETAIN-3", _OFFLOADED.format(50))

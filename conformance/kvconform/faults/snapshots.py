@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from kvconform import protocol
-from kvconform.faults.bases import Misconfigured
+from kvconform.faults.bases import Misconfigured, cache_config
 from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import fault
 from kvconform.protocol import Admission, Reason, Reservation, Setup
@@ -51,7 +51,7 @@ class ConversationsKeepTheInterval(Hooked):
 
     def admit(self, request: protocol.Request) -> int | Admission:
         answer = super().admit(request)
-        given = self.setup.llm_args["kv_cache_config"].get("mamba_state_config", {})
+        given = cache_config(self.setup).get("mamba_state_config", {})
         live, interval = self.live.get(request.id), given.get("periodic_snapshot_interval")
         if live and interval and self.states and self.policy.min_snapshot:
             periodic = range(interval, live.prompt_length + 1, interval)

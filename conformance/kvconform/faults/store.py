@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kvconform import protocol
-from kvconform.faults.bases import Rekeyed
+from kvconform.faults.bases import Rekeyed, cache_config
 from kvconform.faults.hooks import Hooked, Storing, in_scope
 from kvconform.faults.registry import WITH_TENSORS, fault
 from kvconform.protocol import Reason, Setup
@@ -80,7 +80,7 @@ class DiskTierIgnoresTheModel(Hooked):
     """The disk tier finds any file in its folder that has the name of a prompt's block."""
 
     def __init__(self, setup: Setup) -> None:
-        folder = setup.llm_args["kv_cache_config"].get("disk_cache_path")
+        folder = cache_config(setup).get("disk_cache_path")
         super().__init__(replace(setup, store=Path(folder), model="any") if folder else setup)
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import ClassVar
 
 from kvconform import protocol
-from kvconform.faults.bases import Deduplicating, held
+from kvconform.faults.bases import Deduplicating, cache_config, held, reconfigured
 from kvconform.faults.hooks import Unscoped, Upstreamed, divert
 from kvconform.faults.part_hooks import Expiring
 from kvconform.faults.queueing import LooksUpWhenScheduled, WaitsForPrefixes
@@ -157,10 +157,10 @@ class LikeNewerUpstream(LikeUpstream, Expiring):
     quirks = tuple(quirk for quirk in protocol.TRTLLM_QUIRKS if quirk != "last_prompt_token")
 
     def __init__(self, setup: protocol.Setup) -> None:
-        cache = setup.llm_args["kv_cache_config"]
-        if "secondary_offload_min_priority" not in cache:
-            cache = {"cold_tier_offload_min_priority": 30, **cache}
-        super().__init__(replace(setup, llm_args={**setup.llm_args, "kv_cache_config": cache}))
+        key, former_key = "cold_tier_offload_min_priority", "secondary_offload_min_priority"
+        if cache_config(setup).keys().isdisjoint({key, former_key}):
+            setup = reconfigured(setup, {key: 30})
+        super().__init__(setup)
         self.commits_replies = self.link is None
 
     def look_up(self, request: Request) -> int:
