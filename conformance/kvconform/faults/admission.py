@@ -1,13 +1,19 @@
 """Wrong answers about what fits, and about what is left to compute."""
 
-from collections.abc import Hashable
 from dataclasses import replace
 
 from kvconform import protocol
-from kvconform.faults.bases import held, is_waiting_with_a_hit, lose_a_page, window_of
+from kvconform.faults.bases import (
+    RemembersPreemptions,
+    has_run,
+    held,
+    is_waiting_with_a_hit,
+    lose_a_page,
+    window_of,
+)
 from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import fault
-from kvconform.protocol import Admission, Reason, Setup
+from kvconform.protocol import Admission, Setup
 from kvref.cache import Growth
 from kvref.pages import NO_PAGE
 from kvref.request import Request
@@ -44,22 +50,13 @@ class HitCountsAsRoom(Hooked):
 @fault(
     "B4", "CALL-2", "preempt_between_any_two_steps[block=4,steps=1,evicted=off]", "nano-vllm#211"
 )
-class CountIsFixedBeforeTheHit(Hooked):
+class CountIsFixedBeforeTheHit(RemembersPreemptions):
     """A preempted request that hits its own blocks is still granted as many tokens as before."""
-
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        self._preempted: set[Hashable] = set()
-
-    def release(self, request: str, reason: Reason) -> None:
-        if reason == "preempted":
-            self._preempted.add(request)
-        super().release(request, reason)
 
     def grant(self, request: Request, count: int) -> range | None:
         span = super().grant(request, count)
-        if span and request.id in self._preempted:
-            self._preempted.remove(request.id)
+        if span and request.id in self.preempted:
+            self.preempted.remove(str(request.id))
             return range(span.start, span.start + span.stop)
         return span
 
@@ -151,7 +148,7 @@ class SwapInIgnoresNewTokens(Hooked):
 
     def allocate(self, request: Request, length: int, *, loading: bool = False) -> Growth | None:
         growth = super().allocate(request, length, loading=loading)
-        if growth or request.resident or not request.totals:
+        if growth or request.resident or not has_run(request):
             return growth
         cold = [len(pages) for pages in request.table.off_device()]
         if not any(cold) or any(cold[g.index] > g.pool.available for g in self.groups):
@@ -176,7 +173,7 @@ class AlignedPromptIsCreditedItsLastBlock(Hooked):
     def allocate(self, request: Request, length: int, *, loading: bool = False) -> Growth | None:
         growth = super().allocate(request, length, loading=loading)
         blocks, rest = divmod(request.prompt_length, self.block)
-        if growth is None and not (rest or request.totals or loading or self.states):
+        if growth is None and not (rest or has_run(request) or loading or self.states):
             table = self.indexed(request, request.prompt_length)
             if table.shape[1] == blocks and all(
                 page != NO_PAGE and group.pool.locks[page] > (page in held(request, group))
@@ -193,7 +190,7 @@ class RoomCheckedForOneWindow(Hooked):
 
     def allocate(self, request: Request, length: int, *, loading: bool = False) -> Growth | None:
         growth = super().allocate(request, length, loading=loading)
-        if growth or loading or request.totals or not len(self.groups) == len(self.windows) == 1:
+        if growth or loading or has_run(request) or not len(self.groups) == len(self.windows) == 1:
             return growth
         (wanted,) = self.pages_wanted(request, length, loading=False)
         most = window_of(self.groups[0]) // self.block + 2

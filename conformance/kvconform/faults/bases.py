@@ -5,12 +5,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from kvconform import protocol
 from kvconform.adapters.kvref import Manager, values
 from kvconform.faults.hooks import Hooked
 from kvref.group import Group
 from kvref.layers import SlidingWindow
-from kvref.pages import NO_PAGE, Pages, present
+from kvref.pages import NO_PAGE, PagePool, Pages, present
 from kvref.request import Request, RequestId
 
 
@@ -20,9 +23,40 @@ def held(request: Request, group: Group, blocks: range | None = None) -> Pages:
     return present(row if blocks is None else row[blocks.start : blocks.stop])
 
 
+def has_run(request: Request) -> bool:
+    """Whether a step of the request has been computed, which publishes its first statistics."""
+    return bool(request.totals)
+
+
 def is_waiting_with_a_hit(request: Request) -> bool:
     """Whether the request has a hit, and has not been granted a token."""
-    return request.history > 0 and request.reserved == request.history and not request.totals
+    return request.history > 0 and request.reserved == request.history and not has_run(request)
+
+
+def on_device(pool: PagePool, pages: Pages) -> Pages:
+    """Those of the pages that are not in a lower tier."""
+    return pages[pool.physical[pages] < pool.size]
+
+
+def cached_on_device(pool: PagePool) -> Pages:
+    return on_device(pool, np.flatnonzero(pool.cached))
+
+
+def are_duplicates(ours: Pages, theirs: Pages) -> NDArray[np.bool_]:
+    """For each block of two table rows, whether both have a page for it, and not the same one."""
+    mask: NDArray[np.bool_] = (ours != theirs) & (ours != NO_PAGE) & (theirs != NO_PAGE)
+    return mask
+
+
+def common_length(left: Sequence[int], right: Sequence[int]) -> int:
+    """How many leading tokens the two have in common."""
+    most = min(len(left), len(right))
+    return next((index for index in range(most) if left[index] != right[index]), most)
+
+
+def without_notices(reservation: protocol.Reservation, topic: str) -> protocol.Reservation:
+    notices = [notice for notice in reservation.notices if notice.topic != topic]
+    return replace(reservation, notices=notices)
 
 
 def lose_a_page(group: Group) -> None:
@@ -140,7 +174,7 @@ class Deduplicating(Hooked):
         super().commit(request, end, copy_tail=copy_tail)
         for group, theirs in zip(self.cached, self.indexed(request, end), strict=True):
             pool, ours = group.pool, request.table.pages[group.index, : len(theirs)]
-            duplicates = (ours != theirs) & (ours != NO_PAGE) & (theirs != NO_PAGE)
+            duplicates = are_duplicates(ours, theirs)
             duplicates &= pool.physical[theirs] < pool.size
             if duplicates.any():
                 pool.lock(theirs[duplicates])

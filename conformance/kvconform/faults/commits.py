@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from kvconform import protocol
 from kvconform.faults import variants
-from kvconform.faults.bases import Misconfigured, Publishing
+from kvconform.faults.bases import Misconfigured, Publishing, has_run
 from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import fault
 from kvconform.protocol import Admission, Reason, Setup
@@ -224,7 +224,7 @@ class UnfinishedPrefillIsStoredWhole(Publishing):
 
     def release(self, request: str, reason: Reason) -> None:
         live = self.live[request]
-        if self.commits_each_chunk and live.totals and live.history < live.prompt_length:
+        if self.commits_each_chunk and has_run(live) and live.history < live.prompt_length:
             self.publish(live, live.prompt_length - 1)
         super().release(request, reason)
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from kvconform.adapters.kvref import Manager, kvconform_implementation
-from kvconform.faults.registry import FAULTS, PLAIN, Fault, Parse
+from kvconform.faults.registry import PLAIN, Fault, Parse, add_fault
 from kvconform.protocol import Parsed
 from kvref.config.rules import MIXED_DTYPES
 
@@ -24,7 +24,7 @@ _KEYS_OF_1_4 = """
 def _fault(clause: str, case: str) -> Callable[[Parse], Parse]:
     def register(parse: Parse) -> Parse:
         name = parse.__name__.replace("_", "-")
-        FAULTS[name] = Fault(name, parse.__doc__ or "", None, clause, case, Manager, PLAIN, parse)
+        add_fault(Fault(name, parse.__doc__ or "", None, clause, case, Manager, PLAIN, parse))
         return parse
 
     return register

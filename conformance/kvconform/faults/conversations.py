@@ -7,7 +7,14 @@ from typing import Any, ClassVar
 import numpy as np
 
 from kvconform import protocol
-from kvconform.faults.bases import Misconfigured, Rekeyed, cache_config, held, reconfigured
+from kvconform.faults.bases import (
+    Misconfigured,
+    Rekeyed,
+    cache_config,
+    held,
+    reconfigured,
+    without_notices,
+)
 from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import fault
 from kvconform.protocol import Admission, Reason, Reservation, Setup
@@ -213,10 +220,7 @@ class OverlapIsSilent(Hooked):
     """An overlapping turn gives no warning."""
 
     def reserve(self, wanted: Mapping[str, int]) -> Reservation:
-        reservation = super().reserve(wanted)
-        return replace(
-            reservation, notices=[n for n in reservation.notices if n.topic != "overlap"]
-        )
+        return without_notices(super().reserve(wanted), "overlap")
 
 
 @fault(

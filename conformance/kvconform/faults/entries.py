@@ -12,7 +12,7 @@ from kvconform.faults.hooks import Hooked, Storing, divert
 from kvconform.faults.registry import WITH_TENSORS, fault
 from kvconform.faults.slow_store import LOADS_SLOWLY, LoadsSlowly
 from kvconform.protocol import Setup
-from kvref.connectors.files import FileStore
+from kvref.connectors.files import DIGEST_BYTES, FileStore
 
 _FORM = "store_is_shared_with_another_form[change={},restart={}]"
 
@@ -89,7 +89,7 @@ class Unchecked(FileStore):
 
     def read(self, name: str, size: int) -> bytearray | None:
         with suppress(OSError):
-            return bytearray(self._path(name).read_bytes()[32:].ljust(size, b"\0"))
+            return bytearray(self._path(name).read_bytes()[DIGEST_BYTES:].ljust(size, b"\0"))
         return None
 
 

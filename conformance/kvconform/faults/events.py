@@ -163,9 +163,8 @@ class OrphansLeaveWithoutAnEvent(Announcing):
         super().__init__(setup)
         self._announced: dict[int, list[int]] = {}
         if self.event_log:
-            for group in self.groups:
-                if not group.kind.is_recurrent:
-                    group.pool.on_evict = partial(self._evict, group)
+            for group in self.attention:
+                group.pool.on_evict = partial(self._evict, group)
 
     def _evict(self, group: Group, pages: Pages) -> None:
         gone, announced = {NO_PAGE}, []

@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from kvconform import protocol
-from kvconform.faults.bases import held
+from kvconform.faults.bases import cached_on_device, held, on_device
 from kvconform.faults.hooks import Hooked, divert
 from kvconform.faults.registry import fault
 from kvconform.faults.variants import EVICTS_LEAVES
@@ -49,10 +49,10 @@ class Ranked(Hooked):
 
     def _victims(self, group: Group, count: int) -> Pages:
         pool = group.pool
-        idle = np.flatnonzero(pool.cached & (pool.locks == 0) & (pool.physical[:-1] < pool.size))
-        return np.array(
-            sorted(idle.tolist(), key=partial(self.rank, group.index))[:count], np.int64
-        )
+        cached = cached_on_device(pool)
+        idle = cached[pool.locks[cached] == 0]
+        ranked = sorted(idle.tolist(), key=partial(self.rank, group.index))
+        return np.array(ranked[:count], np.int64)
 
 
 @fault("E1", "EVICT-3", "pages_with_nothing_reusable_go_first[block=4]", "vllm#42656")
@@ -190,8 +190,7 @@ class SplitRenewsTheUnmatchedSuffix(Hooked):
     def look_up(self, request: Request) -> int:
         for node, matched in self.indexed_path(request, len(request.tokens) - 1)[-1:]:
             for group in self.windows + self.states:
-                suffix = present(node.pages[group.index, matched:])
-                suffix = suffix[group.pool.physical[suffix] < group.pool.size]
+                suffix = on_device(group.pool, present(node.pages[group.index, matched:]))
                 group.pool.lock(suffix)
                 group.pool.unlock(suffix)
         return super().look_up(request)
@@ -241,7 +240,7 @@ class EvictionCountsSkippedBlocks(Hooked):
         for group in self._chains:
             pool, count = group.pool, wanted[group.index]
             if len(pool.device.free) < count <= pool.available:
-                indexed = np.flatnonzero(pool.cached & (pool.physical[:-1] < pool.size))
+                indexed = cached_on_device(pool)
                 by_age = indexed[np.argsort(self._last_used[group.index][indexed])]
                 visited = by_age[: count - len(pool.device.free)]
                 if skipped := int(np.count_nonzero(pool.locks[visited])):

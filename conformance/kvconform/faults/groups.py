@@ -35,5 +35,5 @@ class UncachedGroupIsLookedUp(Hooked):
     def look_up(self, request: Request) -> int:
         branch = super().look_up(request)
         if len(self.cached) < len(self.groups):
-            self.start_from(request, 0, request.table.up_to(0))
+            self.drop_hit(request)
         return branch

@@ -55,7 +55,8 @@ class Hooked(Manager):
         self.groups, self.policy = self.backend.groups, self.backend.policy
         self.cached = [group for group in self.groups if group.kind.is_cached]
         self.states = [group for group in self.groups if group.kind.is_recurrent]
-        self.windows = [g for g in self.groups if g.stale(2**30) and not g.kind.is_recurrent]
+        self.attention = [group for group in self.groups if not group.kind.is_recurrent]
+        self.windows = [group for group in self.attention if group.stale(2**30)]
         self._lifecycle = lifecycle = self.backend._lifecycle
         self.live, self.stats = lifecycle.live, lifecycle.stats
         self.conversations, self._cache = lifecycle.conversations, lifecycle.cache
@@ -196,6 +197,9 @@ class Hooked(Manager):
         request.table = BlockTable(self.groups, hit, request.priority, request.retention)
         request.committed = request.history = request.reserved = length
         request.borrowed = None
+
+    def drop_hit(self, request: Request) -> None:
+        self.start_from(request, 0, request.table.up_to(0))
 
 
 def queued(queue: EvictionQueue) -> Pages:

@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 
 from kvconform.adapters.kvref import Manager
-from kvconform.faults.bases import held, is_waiting_with_a_hit, lose_a_page
+from kvconform.faults.bases import are_duplicates, held, is_waiting_with_a_hit, lose_a_page
 from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import Variant, fault
 from kvconform.protocol import Capability, Reason
 from kvref.cache import Growth
-from kvref.pages import NO_PAGE
 from kvref.request import Request
 
 
@@ -135,5 +134,5 @@ class OrphansRepeatedOutput(Hooked):
             first = max(request.committed, request.prompt_length) // self.block
             for group, row in zip(self.groups, self.indexed(request, end), strict=True):
                 theirs, ours = row[first:], request.table.pages[group.index, first : len(row)]
-                group.pool.lock(ours[(ours != theirs) & (ours != NO_PAGE) & (theirs != NO_PAGE)])
+                group.pool.lock(ours[are_duplicates(ours, theirs)])
         super().commit(request, end, copy_tail=copy_tail)

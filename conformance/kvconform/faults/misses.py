@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from kvconform import protocol
-from kvconform.faults.bases import Misconfigured, Shortsighted, window_sizes
+from kvconform.faults.bases import Misconfigured, Shortsighted, common_length, window_sizes
 from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import fault
 from kvconform.protocol import Admission, Scope, Setup
@@ -137,8 +137,7 @@ class FirstPartialMatchWins(Siblings):
         rest = lookup.tokens[start:]
         for block in self.children(lookup.tokens[:start]):
             if block[:1] == rest[:1]:
-                same = [ours == theirs for ours, theirs in zip(rest, block, strict=False)]
-                return start + [*same, False].index(False)
+                return start + common_length(rest, block)
         return len(lookup.tokens)
 
 

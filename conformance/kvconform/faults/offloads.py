@@ -4,10 +4,8 @@ from collections import Counter
 from dataclasses import replace
 from itertools import pairwise
 
-import numpy as np
-
 from kvconform import protocol
-from kvconform.faults.bases import cache_config, reconfigured
+from kvconform.faults.bases import cache_config, cached_on_device, reconfigured
 from kvconform.faults.hooks import Hooked, Tiered
 from kvconform.faults.part_hooks import Releasing
 from kvconform.faults.registry import fault
@@ -72,7 +70,7 @@ class Offloading(Tiered):
         if tier is not pool.device or len(tier.free) >= count:
             super().make_room(pool, tier, count)
             return
-        cached = np.flatnonzero(pool.cached & (pool.physical[:-1] < pool.size))
+        cached = cached_on_device(pool)
         super().make_room(pool, tier, count)
         self.offloaded[pool] += len(pool.off_device(cached))
 

@@ -1,9 +1,10 @@
 """Managers that go wrong only when several requests take their steps in some rare order."""
 
-from kvconform.faults.bases import held
+from kvconform.faults.bases import has_run, held
 from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import fault
 from kvconform.protocol import Reason
+from kvref.pages import NO_PAGE
 from kvref.request import Request
 
 
@@ -18,8 +19,8 @@ class OvertakenPrefillLeaks(Hooked):
     def commit(self, request: Request, end: int, *, copy_tail: bool) -> None:
         group, block = self.groups[0], request.committed // self.block
         theirs = self.indexed(request, end)[0, block : block + 1]
-        is_idle = len(theirs) and theirs[0] >= 0 and not group.pool.locks[theirs[0]]
-        if is_idle and request.totals and request.committed < request.prompt_length:
+        is_idle = len(theirs) and theirs[0] != NO_PAGE and not group.pool.locks[theirs[0]]
+        if is_idle and has_run(request) and request.committed < request.prompt_length:
             group.pool.lock(theirs)
         super().commit(request, end, copy_tail=copy_tail)
 

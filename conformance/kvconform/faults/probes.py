@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from kvconform import protocol
-from kvconform.faults.bases import held
+from kvconform.faults.bases import common_length, held
 from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import fault
 from kvconform.protocol import Scope, Setup
@@ -62,8 +62,7 @@ class ProbeCountsBusyBlocks(Hooked):
     def probe(self, scope: Scope, tokens: list[int], media: Sequence[protocol.Media]) -> int:
         matched = super().probe(scope, tokens, media)
         for live in self.live.values():
-            pairs = zip(tokens, live.tokens[: live.committed], strict=False)
-            shared = [*(ours == theirs for ours, theirs in pairs), False].index(False)
+            shared = common_length(tokens, live.tokens[: live.committed])
             if shared // self.block == matched // self.block:
                 matched = max(matched, shared)
         return matched

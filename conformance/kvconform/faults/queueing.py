@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from kvconform import protocol
 from kvconform.adapters.kvref import values
+from kvconform.faults.bases import has_run
 from kvconform.faults.hooks import Hooked
 from kvref.request import Request, RequestId
 
@@ -90,7 +91,7 @@ class Preempts(LooksUpWhenScheduled):
         arrived = self.live.get(request.id)
         # A block that it has taken over has left the cache, and would not be found again.
         if arrived and (arrived.borrowed is not None or not arrived.history % self.block):
-            self.start_from(arrived, 0, arrived.table.up_to(0))
+            self.drop_hit(arrived)
 
     def victims(self, urgent: list[Request]) -> list[Request]:
         """Whom to preempt next, if these requests do not all fit."""
@@ -173,12 +174,12 @@ class SharesLoads(Hooked):
             if owners:
                 self._owners[request] = owners[0]
         else:
-            self.start_from(request, 0, request.table.up_to(0))
+            self.drop_hit(request)
         return span
 
     def advance(self, request: Request, history: int) -> None:
         owner = self._owners.pop(request, None)
-        has_failed = owner is not None and not owner.totals
+        has_failed = owner is not None and not has_run(owner)
         if not (has_failed and self.roll_back(request)):
             super().advance(request, history)
 

@@ -67,15 +67,19 @@ class Fault:
 FAULTS: dict[str, Fault] = {}
 
 
+def add_fault(new: Fault) -> None:
+    if new.id in FAULTS:
+        raise ValueError(f"two faults are called {new.id!r}")
+    FAULTS[new.id] = new
+
+
 def fault(
     name: str, clause: str, case: str, source: str | None = None, base: Variant = PLAIN
 ) -> Callable[[Broken], Broken]:
     """Register a manager as a fault. Its docstring is the description."""
 
     def register(manager: Broken) -> Broken:
-        if name in FAULTS:
-            raise ValueError(f"two faults are called {name!r}")
-        FAULTS[name] = Fault(name, manager.__doc__ or "", source, clause, case, manager, base)
+        add_fault(Fault(name, manager.__doc__ or "", source, clause, case, manager, base))
         return manager
 
     return register

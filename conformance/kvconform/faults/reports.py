@@ -8,6 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from kvconform import protocol
+from kvconform.faults.bases import has_run
 from kvconform.faults.hooks import Hooked
 from kvconform.faults.queueing import CountsTokens
 from kvconform.faults.registry import Variant, fault
@@ -140,10 +141,10 @@ class OwnChunksCountAsReused(Hooked):
     """Each later chunk of a prompt counts all the blocks before it as reused."""
 
     def grant(self, request: Request, count: int) -> range | None:
-        continues = bool(request.totals)
+        continues = has_run(request)
         span = super().grant(request, count)
         if span and continues and span.start < request.prompt_length:
-            blocks = span.start // self.block * (len(self.groups) - len(self.states))
+            blocks = span.start // self.block * len(self.attention)
             request.pending.append((span.stop, {"full_reused_blocks": blocks}))
         return span
 
@@ -184,10 +185,9 @@ class CountsMatchedBlocksAsReused(Hooked):
 
     def request_stats(self, request: str) -> protocol.Stats:
         stats, matched = super().request_stats(request), self._overshoot[request]
-        if not (matched and self.live[request].totals):
+        if not (matched and has_run(self.live[request])):
             return stats
-        attention = [group for group in self.groups if not group.kind.is_recurrent]
-        blocks = sum(matched // self.block - len(group.stale(matched)) for group in attention)
+        blocks = sum(matched // self.block - len(group.stale(matched)) for group in self.attention)
         return replace(
             stats, reused_blocks=blocks, full_reused_blocks=blocks, partial_reused_blocks=0
         )

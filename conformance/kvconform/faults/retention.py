@@ -12,6 +12,7 @@ from kvconform.faults.part_hooks import Copying, Expiring
 from kvconform.faults.registry import fault
 from kvconform.protocol import RetentionRange, Setup
 from kvref.request import Request
+from kvref.retention import DEFAULT_PRIORITY
 
 _OFFLOADED = "only_pages_of_enough_priority_are_offloaded[shape=llama,priority={}]"
 
@@ -146,7 +147,7 @@ class LowPriorityNeverRises(Reranging):
     """Only a priority above the default runs out."""
 
     def changed(self, item: RetentionRange, request: protocol.Request) -> RetentionRange | None:
-        return item if item.priority > 35 else replace(item, seconds=None)
+        return item if item.priority > DEFAULT_PRIORITY else replace(item, seconds=None)
 
 
 @fault(

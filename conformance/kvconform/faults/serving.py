@@ -3,6 +3,7 @@
 import numpy as np
 
 from kvconform import protocol
+from kvconform.faults.bases import has_run
 from kvconform.faults.hooks import Hooked, divert
 from kvconform.faults.part_hooks import Linked
 from kvconform.faults.registry import WITH_TENSORS, fault
@@ -153,7 +154,7 @@ class WaitingRequestKeepsItsHit(Hooked):
     """Only requests that have run begin again. One that waits keeps the hit that it holds."""
 
     def update_weights(self, model: str, lora_id: int | None) -> bool:
-        waiting = {name: r for name, r in self.live.items() if not r.totals}
+        waiting = {name: r for name, r in self.live.items() if not has_run(r)}
         for name in waiting:
             del self.live[name]
         super().update_weights(model, lora_id)

@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from typing import Any, ClassVar
 
-from kvconform.faults.bases import Misconfigured, held
+from kvconform.faults.bases import Misconfigured, are_duplicates, held
 from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import fault
 from kvconform.protocol import Reason, Setup
@@ -87,7 +87,8 @@ class MergeTakesNoReference(Hooked):
         super().commit(request, end, copy_tail=copy_tail)
         theirs = self.indexed(request, end)[0]
         ours = request.table.pages[0, : len(theirs)]
-        if (duplicate := (ours != theirs) & (ours != NO_PAGE) & (theirs != NO_PAGE)).any():
+        duplicate = are_duplicates(ours, theirs)
+        if duplicate.any():
             self.groups[0].pool.unlock(ours[duplicate])
             ours[duplicate] = theirs[duplicate]
 

@@ -1,11 +1,10 @@
 """Snapshots of a recurrent state that are not taken as configured, or not kept."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, ClassVar
 
 from kvconform import protocol
-from kvconform.faults.bases import Misconfigured, cache_config
+from kvconform.faults.bases import Misconfigured, cache_config, without_notices
 from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import fault
 from kvconform.protocol import Admission, Reason, Reservation, Setup
@@ -75,8 +74,7 @@ class PolicyIsOverriddenSilently(Hooked):
     """`all_reusable` acts as `per_request`, with no warning."""
 
     def reserve(self, wanted: Mapping[str, int]) -> Reservation:
-        reservation = super().reserve(wanted)
-        return replace(reservation, notices=[n for n in reservation.notices if n.topic != "policy"])
+        return without_notices(super().reserve(wanted), "policy")
 
 
 @fault(

@@ -4,12 +4,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvconform.faults import variants
-from kvconform.faults.bases import HoardingUntilRelease, is_waiting_with_a_hit
+from kvconform.faults.bases import (
+    HoardingUntilRelease,
+    RemembersPreemptions,
+    has_run,
+    is_waiting_with_a_hit,
+)
 from kvconform.faults.hooks import Hooked
 from kvconform.faults.queueing import LooksUpWhenScheduled
 from kvconform.faults.registry import fault
 from kvconform.faults.windows import Overreaching
-from kvconform.protocol import Reason
 from kvref.cache import Growth
 from kvref.group import Group, blocks_for
 from kvref.pages import NO_PAGE, present
@@ -113,7 +117,7 @@ class StateIsSoughtByAnotherBlockSize(Hooked):
 
     def slots(self, request: str, group: int, start: int, stop: int) -> NDArray[np.int64]:
         live, slots = self.live[request], super().slots(request, group, start, stop)
-        if self.groups[group].kind.is_recurrent and stop == live.history and not live.totals:
+        if self.groups[group].kind.is_recurrent and stop == live.history and not has_run(live):
             return live.table.slots(self.groups[group], 2 * start, 2 * start + 1)
         return slots
 
@@ -213,14 +217,8 @@ class OneTokenIsTakenForDecode(variants.ClearsStates):
     "first_state_is_zeros[shape=state-only,first_chunk=2]",
     base=variants.CLEARS_STATES,
 )
-class ResumedStateIsNotCleared(variants.ClearsStates):
+class ResumedStateIsNotCleared(RemembersPreemptions, variants.ClearsStates):
     """A state page is cleared for a new request, and not for one that was preempted."""
 
-    _preempted: frozenset[str] = frozenset()
-
-    def release(self, request: str, reason: Reason) -> None:
-        self._preempted |= {request} if reason == "preempted" else set()
-        super().release(request, reason)
-
     def begins_anew(self, request: str, span: range) -> bool:
-        return span.start == 0 and request not in self._preempted
+        return span.start == 0 and request not in self.preempted

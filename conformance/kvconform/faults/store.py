@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kvconform import protocol
-from kvconform.faults.bases import Rekeyed, cache_config
+from kvconform.faults.bases import Rekeyed, cache_config, has_run
 from kvconform.faults.hooks import Hooked, Storing, in_scope
 from kvconform.faults.registry import WITH_TENSORS, fault
 from kvconform.protocol import Reason, Setup
@@ -114,7 +114,7 @@ class SampledTokenIsSaved(Hooked):
         ending = self.live[request]
         step = range(ending.history, len(ending.tokens))
         completes_a_block = len(step) == 1 and not step.stop % self.block and self.block > 1
-        if self.link and self.setup.store and completes_a_block and ending.totals:
+        if self.link and self.setup.store and completes_a_block and has_run(ending):
             self.link.begin_step({ending: step})
             self.link.end_step({request})
         super().release(request, reason)

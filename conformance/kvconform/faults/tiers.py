@@ -7,7 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvconform import protocol
-from kvconform.faults.bases import free_again, held, is_waiting_with_a_hit
+from kvconform.faults.bases import (
+    cached_on_device,
+    free_again,
+    held,
+    is_waiting_with_a_hit,
+    on_device,
+)
 from kvconform.faults.hooks import Hooked, Tiered, places_in_line, put_back
 from kvconform.faults.registry import fault
 from kvconform.protocol import Admission, Reservation, Setup
@@ -15,6 +21,7 @@ from kvref.cache import Growth
 from kvref.group import Group
 from kvref.pages import NO_PAGE, Pages, present
 from kvref.request import Request, RequestId
+from kvref.retention import DEFAULT_PRIORITY
 
 
 @fault(
@@ -94,8 +101,8 @@ class DuplicateAdoptsACopyBelow(Hooked):
     def commit(self, request: Request, end: int, *, copy_tail: bool) -> None:
         pool, row = self.groups[0].pool, request.table.pages[0]
         cached = self.indexed(request, end)[0]
-        below = np.flatnonzero((cached >= 0) & (pool.physical[cached] >= pool.size))
-        below = below[row[below] >= 0]
+        below = np.flatnonzero((cached != NO_PAGE) & (pool.physical[cached] >= pool.size))
+        below = below[row[below] != NO_PAGE]
         pool.lock(cached[below])
         pool.unlock(row[below])
         row[below] = cached[below]
@@ -134,7 +141,7 @@ class SuspendMovesSharedPages(Hooked):
     def suspend(self, request: str) -> None:
         super().suspend(request)
         pool, pages = self.groups[0].pool, held(self.live[request], self.groups[0])
-        shared = pages[pool.physical[pages] < pool.size]
+        shared = on_device(pool, pages)
         if (host := pool.device.below) and 0 < len(shared) <= host.available:
             pool.move(shared, host)
 
@@ -146,7 +153,7 @@ class PriorityIsIgnored(Hooked):
     """Every request has the default priority."""
 
     def admit(self, request: protocol.Request) -> int | Admission:
-        return super().admit(replace(request, priority=35))
+        return super().admit(replace(request, priority=DEFAULT_PRIORITY))
 
 
 @fault("G5", "TIER-6", "reset_empties_every_tier[host=0,disk=32,shape=llama]", "vllm#57727")
@@ -155,7 +162,7 @@ class ResetClearsOnlyTheDevice(Hooked):
 
     def clear(self) -> None:
         for group in self.groups:
-            self.unindex(group, np.flatnonzero(group.pool.physical[:-1] < group.pool.size))
+            self.unindex(group, cached_on_device(group.pool))
 
 
 @fault(
@@ -173,7 +180,7 @@ class RevivedBlocksAreAlsoFreed(Hooked):
         cold = group.pool.off_device(present(self.indexed(request, end)[0]))
         super().commit(request, end, copy_tail=copy_tail)
         if len(self.groups) == 1:
-            free_again(group, cold[group.pool.physical[cold] < group.pool.size])
+            free_again(group, on_device(group.pool, cold))
 
 
 @fault(

@@ -8,7 +8,7 @@ from tempfile import mkdtemp
 from typing import ClassVar
 
 from kvconform import protocol
-from kvconform.faults.bases import HoardingUntilRelease, Shortsighted, held
+from kvconform.faults.bases import HoardingUntilRelease, Shortsighted, has_run, held
 from kvconform.faults.hooks import Hooked, Storing
 from kvref.cache import Growth
 from kvref.connectors import RequestInfo
@@ -39,7 +39,7 @@ class PublishesAStepLate(Hooked):
         span = super().grant(request, count)
         whole = request.history - request.history % self.block
         is_due = request.committed < whole and request.history < request.prompt_length
-        if span and is_due and request.totals and self.reuses and not self.policy.min_snapshot:
+        if span and is_due and has_run(request) and self.reuses and not self.policy.min_snapshot:
             self.commit(request, whole, copy_tail=False)
         return span
 
@@ -179,7 +179,6 @@ class ReservesMaxTokens(Hooked):
 
     def __init__(self, setup: protocol.Setup) -> None:
         super().__init__(setup)
-        self.attention = [group for group in self.groups if not group.kind.is_recurrent]
         self._lengths: dict[str, int] = {}
         self.set_aside: dict[str, Sequence[Pages]] = {}
         """By request and group of attention, the pages that are not in its table yet."""

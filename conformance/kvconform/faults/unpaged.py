@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvconform import protocol
+from kvconform.faults.bases import common_length
 from kvconform.faults.registry import Variant, fault
 from kvconform.protocol import Capability
 
@@ -23,11 +24,6 @@ class _Sequence:
     position: int = 0
     kv: dict[int, dict[tuple[int, int], int]] = field(default_factory=lambda: defaultdict(dict))
     """By position, and then by layer and plane."""
-
-
-def _shared(left: Sequence[int], right: Sequence[int]) -> int:
-    most = min(len(left), len(right))
-    return next((index for index in range(most) if left[index] != right[index]), most)
 
 
 class WithoutPages:
@@ -50,7 +46,7 @@ class WithoutPages:
     def admit(self, request: protocol.Request) -> int:
         new = _Sequence(next(self._numbers), list(request.tokens))
         self._live[request.id] = self._by_number[new.number] = new
-        matches = [(_shared(e.tokens, new.tokens[:-1]), e) for e in self.entries]
+        matches = [(common_length(e.tokens, new.tokens[:-1]), e) for e in self.entries]
         new.position, entry = max(matches, key=lambda match: match[0], default=(0, new))
         self.copy(entry, new)
         return new.position

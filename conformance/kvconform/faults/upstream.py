@@ -5,7 +5,14 @@ from dataclasses import replace
 from typing import ClassVar
 
 from kvconform import protocol
-from kvconform.faults.bases import Deduplicating, cache_config, held, reconfigured
+from kvconform.faults.bases import (
+    Deduplicating,
+    cache_config,
+    has_run,
+    held,
+    reconfigured,
+    without_notices,
+)
 from kvconform.faults.hooks import Unscoped, Upstreamed, divert
 from kvconform.faults.part_hooks import Expiring
 from kvconform.faults.queueing import LooksUpWhenScheduled, WaitsForPrefixes
@@ -51,7 +58,6 @@ class LikeUpstream(Deduplicating, Upstreamed):
         size = setup.tokens_per_block
         layers = [replace(x, sinks=blocks_for(x.sinks, size) * size) for x in setup.layers]
         super().__init__(replace(setup, layers=layers))
-        self._attention = len(self.groups) - len(self.states)
         self._copied_blocks = 0
         self._has_lost_source = False
         self._conversations: dict[Request, str] = {}
@@ -72,7 +78,7 @@ class LikeUpstream(Deduplicating, Upstreamed):
     def look_up(self, request: Request) -> int:
         """The copy of a partial block is counted at once, and never pending."""
         branch = super().look_up(request)
-        self._copied_blocks += self._attention * (request.borrowed is not None)
+        self._copied_blocks += len(self.attention) * (request.borrowed is not None)
         return branch
 
     def take_stats(self) -> protocol.Stats:
@@ -81,7 +87,7 @@ class LikeUpstream(Deduplicating, Upstreamed):
 
     def count_copy(self, request: Request) -> None:
         if self._has_lost_source:
-            request.pending.append((request.history, {"missed_blocks": self._attention}))
+            request.pending.append((request.history, {"missed_blocks": len(self.attention)}))
         else:
             self._count_copy(request)
 
@@ -99,8 +105,7 @@ class LikeUpstream(Deduplicating, Upstreamed):
 
     def reserve(self, wanted: Mapping[str, int]) -> protocol.Reservation:
         """The override of `all_reusable` is silent."""
-        reservation = super().reserve(wanted)
-        return replace(reservation, notices=[n for n in reservation.notices if n.topic != "policy"])
+        return without_notices(super().reserve(wanted), "policy")
 
     def commit_end(self, request: Request, *, closing: bool) -> int:
         end = super().commit_end(request, closing=closing)
@@ -108,7 +113,7 @@ class LikeUpstream(Deduplicating, Upstreamed):
 
     def allocate(self, request: Request, length: int, *, loading: bool = False) -> Growth | None:
         """A snapshot is copied at the first resume, even one that ends on a block boundary."""
-        resumes = request.history and not request.totals and request.borrowed is None
+        resumes = request.history and not has_run(request) and request.borrowed is None
         shared = [g for g in self.states if resumes and g.pool.cached[held(request, g)[0]]]
         if any(g.pool.available < 2 + len(g.pool.off_device(held(request, g))) for g in shared):
             return None

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from kvconform import protocol
 from kvconform.faults import traits
-from kvconform.faults.bases import Deduplicating, Evicting, Publishing, held
+from kvconform.faults.bases import Deduplicating, Evicting, Publishing, has_run, held
 from kvconform.faults.hooks import Hooked, divert, queued
 from kvconform.faults.mixes import mix
 from kvconform.faults.private import WithoutReuse, WithRings
@@ -84,7 +84,7 @@ class Swaps(Hooked):
         step = super().reserve(wanted)
         is_short = self.groups[0].pool.device.below and wanted.keys() - step.granted.keys()
         is_full = not (self.link or any(group.pool.available for group in self.groups))
-        idle = (r for r in self.live.values() if r.resident and r.totals and not r.drafts)
+        idle = (r for r in self.live.values() if r.resident and has_run(r) and not r.drafts)
         settled = [str(r.id) for r in idle if r.reserved == r.history]
         victims = settled[:1] if is_short and is_full else []
         for name in victims:
@@ -148,7 +148,7 @@ class SkipsAhead(Hooked):
             length = table.shape[1] * self.block
             # Each request of the step must get its grant, as it cannot go back.
             has_room = self.groups[0].pool.available >= most_needed
-            if request.totals and length > request.history and has_room:
+            if has_run(request) and length > request.history and has_room:
                 self.start_from(request, length, table)
                 skipped.append(name)
         return replace(super().reserve(wanted), skipped=skipped)

@@ -86,8 +86,7 @@ class WrappedSmallWindowStaysReusable(Hooked):
     def release(self, request: str, reason: Reason) -> None:
         live = self.live[request]
         length = live.settled
-        attention = [group for group in self.groups if not group.kind.is_recurrent]
-        if any(not group.frees_blocks or length <= window_of(group) for group in attention):
+        if any(not group.frees_blocks or length <= window_of(group) for group in self.attention):
             for group in self.windows:
                 self._wrap(live, group, length)
         super().release(request, reason)
