@@ -15,6 +15,7 @@ from kvconform.faults.hooks import Hooked
 from kvconform.faults.registry import fault
 from kvconform.protocol import Admission, Setup
 from kvref.cache import Growth
+from kvref.group import Group
 from kvref.pages import NO_PAGE
 from kvref.request import Request
 
@@ -176,11 +177,16 @@ class AlignedPromptIsCreditedItsLastBlock(Hooked):
         if growth is None and not (rest or has_run(request) or loading or self.states):
             table = self.indexed(request, request.prompt_length)
             if table.shape[1] == blocks and all(
-                page != NO_PAGE and group.pool.locks[page] > (page in held(request, group))
+                page != NO_PAGE and self._is_held_by_another(request, group, page)
                 for group, page in zip(self.groups, table[:, -1], strict=True)
             ):
                 raise RuntimeError("the pool has no page for a request that was scheduled")
         return growth
+
+    @staticmethod
+    def _is_held_by_another(request: Request, group: Group, page: int) -> bool:
+        own_locks = 1 if page in held(request, group) else 0
+        return bool(group.pool.locks[page] > own_locks)
 
 
 @fault("room-is-checked-for-one-window", "CALL-1", "warm_walks[number=18]", "vllm#17834")

@@ -88,7 +88,8 @@ class OfferIsLostWhileWaiting(Relaying):
             self, request: protocol.Request, num_computed: int
         ) -> tuple[int, bool]:
             answer = self.connector.get_num_new_matched_tokens(request, num_computed)
-            has_waited, self.last_asked = self.last_asked == request.id, request.id
+            has_waited = self.last_asked == request.id
+            self.last_asked = request.id
             return (0, False) if has_waited else answer
 
 

@@ -288,7 +288,8 @@ class OverlapOutlivesItsConversation(Hooked):
         self._overlapping: dict[Request, str] = {}
 
     def admit(self, request: protocol.Request) -> int | protocol.Admission:
-        answer, admitted = super().admit(request), self.live.get(request.id)
+        answer = super().admit(request)
+        admitted = self.live.get(request.id)
         is_tracking = self.policy.min_snapshot and self.policy.name == "per_conversation"
         if admitted and is_tracking and request.conversation and not admitted.conversation:
             self._overlapping[admitted] = request.conversation

@@ -25,7 +25,8 @@ class LoadGoesOnInASharedBlock(Hooked):
     """A partly matched block is copied before a step writes to it, and not before a load does."""
 
     def allocate(self, request: Request, length: int, *, loading: bool = False) -> Growth | None:
-        request.borrowed = None if loading else request.borrowed
+        if loading:
+            request.borrowed = None
         return super().allocate(request, length, loading=loading)
 
 

@@ -26,8 +26,9 @@ class WindowSlidesOverDrafts(Hooked):
 
     def advance(self, request: Request, history: int) -> None:
         super().advance(request, history)
-        for group in self.windows if request.drafts else ():
-            request.table.drop(group, group.stale(history))
+        if request.drafts:
+            for group in self.windows:
+                request.table.drop(group, group.stale(history))
 
 
 @fault(

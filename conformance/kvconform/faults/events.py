@@ -86,7 +86,8 @@ class EventIdsOmitTheSalt(Hooked):
         self, event: protocol.Stored | protocol.Removed
     ) -> protocol.Stored | protocol.Removed:
         if isinstance(event, protocol.Stored):
-            event = replace(event, parent=(parent := self._ids[event.parent]))
+            parent = self._ids[event.parent]
+            event = replace(event, parent=parent)
             for index, name in enumerate(event.blocks):
                 tokens = event.tokens[index * self.block : (index + 1) * self.block]
                 unsalted = hash((parent, event.scope.lora_id, *event.media, *tokens))
@@ -120,10 +121,11 @@ class RemovedWhileAnotherCopyStays(Hooked):
 
     def take_pages(self, group: Group, count: int) -> Pages:
         pages = PagePool.allocate(group.pool, count)
-        for page in pages.tolist() if self._twins else ():
-            twin, generation = self._twins.pop((group.index, page), (0, -1))
-            if self.event_log and group.pool.generations[twin] == generation:
-                self.event_log.removed(group, np.array([twin]))
+        if self._twins:
+            for page in pages.tolist():
+                twin, generation = self._twins.pop((group.index, page), (0, -1))
+                if self.event_log and group.pool.generations[twin] == generation:
+                    self.event_log.removed(group, np.array([twin]))
         return pages
 
 

@@ -162,8 +162,9 @@ class RefusalEmptiesTheCache(Hooked):
 
     def admit(self, request: protocol.Request) -> int | protocol.Admission:
         answer = super().admit(request)
-        for group in self.groups if answer is protocol.Admission.REFUSED else ():
-            group.pool.unlock(group.pool.allocate(group.pool.available))
+        if answer is protocol.Admission.REFUSED:
+            for group in self.groups:
+                group.pool.unlock(group.pool.allocate(group.pool.available))
         return answer
 
 

@@ -282,7 +282,8 @@ class TwinsTailHasNoParent(Hooked):
     """The block after a prefix that two requests have computed at once passes for a first block."""
 
     def look_up(self, request: Request) -> int:
-        branch, size = super().look_up(request), self.block
+        branch = super().look_up(request)
+        size = self.block
         others = [other for other in self.live.values() if other.history > 3 * size]
         for twin, other in permutations(others, 2):
             has_twin = twin.tokens[: 2 * size] == other.tokens[: 2 * size]

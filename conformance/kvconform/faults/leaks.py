@@ -32,8 +32,9 @@ class UnscheduledHitKeepsAState(Hooked):
     """The state page taken for a hit is kept if the request never runs."""
 
     def release(self, request: str, reason: Reason) -> None:
-        for group in self.states if is_waiting_with_a_hit(self.live[request]) else ():
-            lose_a_page(group)
+        if is_waiting_with_a_hit(self.live[request]):
+            for group in self.states:
+                lose_a_page(group)
         super().release(request, reason)
 
 

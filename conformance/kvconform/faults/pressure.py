@@ -255,9 +255,10 @@ class ResumedTailLeavesAStaleChild(Evicting):
                 self._parents[page] = int(self.groups[0].pool.generations[page])
 
     def evict(self, group: Group, pages: Pages) -> None:
-        for page in pages.tolist() if group is self.groups[0] else ():
-            if self._parents.get(page) == group.pool.generations[page]:
-                raise AssertionError("an evicted block still has a child")
+        if group is self.groups[0]:
+            for page in pages.tolist():
+                if self._parents.get(page) == group.pool.generations[page]:
+                    raise AssertionError("an evicted block still has a child")
         super().evict(group, pages)
 
 

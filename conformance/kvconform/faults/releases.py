@@ -67,9 +67,10 @@ class StatesPileUpAStepAhead(HoardingUntilRelease):
     def advance(self, request: Request, history: int) -> None:
         if request.reserved == history:
             self.give_up_hoard(request.id)
-        for group in self.states if request.reserved > history else ():
-            stale = request.table.pages[group.index, : group.stale(history).stop]
-            self.hoard(request, group, present(stale))
+        if request.reserved > history:
+            for group in self.states:
+                stale = request.table.pages[group.index, : group.stale(history).stop]
+                self.hoard(request, group, present(stale))
         super().advance(request, history)
 
 
@@ -85,7 +86,8 @@ class HitRenewsEveryState(Hooked):
     def look_up(self, request: Request) -> int:
         branch = super().look_up(request)
         for group in self.states:
-            group.pool.lock(states := present(self.indexed(request, request.history)[group.index]))
+            states = present(self.indexed(request, request.history)[group.index])
+            group.pool.lock(states)
             group.pool.unlock(states, request.priority)
         return branch
 
@@ -132,7 +134,8 @@ class TwinsMergeAPartialBlock(Hooked):
         for first, second in pairwise(replying):
             if first.tokens == second.tokens:
                 for group, row in second.table.rows():
-                    group.pool.lock(shared := present(first.table.pages[group.index]))
+                    shared = present(first.table.pages[group.index])
+                    group.pool.lock(shared)
                     group.pool.unlock(present(row))
                     row[row != NO_PAGE] = shared
 

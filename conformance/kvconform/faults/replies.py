@@ -56,18 +56,20 @@ class StateOverRejectedDraftsIsHit(SnapshotsReplies, HoardingUntilRelease):
         if self.states and (boundary := _rejected_boundary(drafter, count, self.block)):
             (group,) = self.states
             slot = drafter.table.slots(group, boundary - 1, boundary)
-            self._left[request, boundary] = page = np.flatnonzero(group.pool.physical == slot)
+            page = np.flatnonzero(group.pool.physical == slot)
+            self._left[request, boundary] = page
             self.hoard(drafter, group, page)
         super().accept(request, count)
 
     def commit(self, request: Request, end: int, *, copy_tail: bool) -> None:
         if (left := self._left.pop((request.id, end), None)) is None:
-            return super().commit(request, end, copy_tail=copy_tail)
+            super().commit(request, end, copy_tail=copy_tail)
+            return
         cell = request.table.up_to(end)[self.states[0].index, -1:]
-        own, cell[:] = cell.copy(), left
+        own = cell.copy()
+        cell[:] = left
         super().commit(request, end, copy_tail=copy_tail)
         cell[:] = own
-        return None
 
     def release(self, request: str, reason: Reason) -> None:
         self._left = {key: page for key, page in self._left.items() if key[0] != request}

@@ -60,7 +60,8 @@ class StagesTransfers(Storing):
 
     def _fetch(self, load: Transfer) -> bytearray | None:
         content = self.read_entry(load.name, load.group) if self._buffers else None
-        self._buffers -= content is not None
+        if content is not None:
+            self._buffers -= 1
         return content
 
     def _take_failures(self) -> Collection[RequestId]:

@@ -43,7 +43,8 @@ class TurnsAreWalkedByRecursion(Hooked):
         self._turns: Counter[str | None] = Counter()
 
     def admit(self, request: protocol.Request) -> int | protocol.Admission:
-        self._turns[request.conversation] += request.conversation is not None
+        if request.conversation is not None:
+            self._turns[request.conversation] += 1
         if self._turns[request.conversation] > _RECURSION_LIMIT:
             raise RecursionError("maximum recursion depth exceeded")
         return super().admit(request)
@@ -58,7 +59,9 @@ class ChildrenAreCapped(Hooked):
         self._children: Counter[bytes] = Counter()
 
     def commit(self, request: Request, end: int, *, copy_tail: bool) -> None:
-        self._children[parent := bytes(request.key(request.committed))] += request.committed > 0
+        parent = bytes(request.key(request.committed))
+        if request.committed:
+            self._children[parent] += 1
         if self._children[parent] <= 1024:
             super().commit(request, end, copy_tail=copy_tail)
 

@@ -23,8 +23,9 @@ class WindowFollowsTheSchedule(Hooked):
     """Window pages are freed by the position that is scheduled, and not by the one that has run."""
 
     def grant(self, request: Request, count: int) -> range | None:
-        for group in self.windows if not (request.external or request.drafts) else ():
-            request.table.drop(group, group.stale(request.reserved))
+        if not (request.external or request.drafts):
+            for group in self.windows:
+                request.table.drop(group, group.stale(request.reserved))
         return super().grant(request, count)
 
 

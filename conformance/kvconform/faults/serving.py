@@ -194,7 +194,9 @@ class TurnOutlivesTheWeights(Hooked):
     """The active turn of a conversation is kept elsewhere, and an update passes it over."""
 
     def update_weights(self, model: str, lora_id: int | None) -> bool:
-        turns = {name: self.live.pop(name) for name, r in [*self.live.items()] if r.conversation}
+        turns = {name: r for name, r in self.live.items() if r.conversation}
+        for name in turns:
+            del self.live[name]
         super().update_weights(model, lora_id)
         self.live.update(turns)
         return True

@@ -70,7 +70,8 @@ class HitIsCopied(Hooked):
     """Each request gets private copies of the blocks that it hits."""
 
     def look_up(self, request: Request) -> int:
-        branch, pool = super().look_up(request), self.groups[0].pool
+        branch = super().look_up(request)
+        pool = self.groups[0].pool
         cells = request.table.pages[0, : request.history // self.block]
         if len(self.groups) == 1 and NO_PAGE not in cells and 0 < len(cells) <= pool.available:
             shared = cells.copy()

@@ -25,9 +25,10 @@ class WindowAppliesToFullLayers(Hooked):
 
     def advance(self, request: Request, history: int) -> None:
         super().advance(request, history)
-        for group in self.groups if self.windows else ():
-            if not group.stale(history):
-                request.table.drop(group, self.windows[0].stale(history))
+        if self.windows:
+            for group in self.groups:
+                if not group.stale(history):
+                    request.table.drop(group, self.windows[0].stale(history))
 
 
 @fault(
@@ -58,7 +59,8 @@ class SinksAreTrimmed(WindowMovesEarly):
     """The sink pages go with those that have left the window."""
 
     def dropped(self, group: Group, history: int) -> range:
-        return range(stale.stop if (stale := group.stale(history)) else 0)
+        stale = group.stale(history)
+        return range(stale.stop if stale else 0)
 
 
 @fault(
@@ -86,8 +88,9 @@ class WindowIsNeverFreed(HoardingUntilRelease):
     """Pages that leave the window in decode are held until the request ends."""
 
     def advance(self, request: Request, history: int) -> None:
-        for group in self.windows if history > request.prompt_length else ():
-            self.hoard(request, group, held(request, group, group.stale(history)))
+        if history > request.prompt_length:
+            for group in self.windows:
+                self.hoard(request, group, held(request, group, group.stale(history)))
         super().advance(request, history)
 
 
@@ -223,6 +226,7 @@ class DeferredFreeTakesTheReplacement(Hooked):
 
     def commit(self, request: Request, end: int, *, copy_tail: bool) -> None:
         super().commit(request, end, copy_tail=copy_tail)
-        for group in self.windows if request.reserved == request.prompt_length else ():
-            row = self.indexed(request, end)[group.index]
-            self._holes.append((request, group, np.flatnonzero(row == NO_PAGE)))
+        if request.reserved == request.prompt_length:
+            for group in self.windows:
+                row = self.indexed(request, end)[group.index]
+                self._holes.append((request, group, np.flatnonzero(row == NO_PAGE)))

@@ -50,9 +50,10 @@ class ChunkRunsPastTheSnapshot(Misfiling):
         return span
 
     def advance(self, request: Request, history: int) -> None:
-        for point in request.commit_points if self.states else ():
-            if request.history < point < history:
-                self.file_state(request, history, point)
+        if self.states:
+            for point in request.commit_points:
+                if request.history < point < history:
+                    self.file_state(request, history, point)
         super().advance(request, history)
 
 
@@ -167,10 +168,11 @@ class StateRetirementStopsAtGap(HoardingUntilRelease):
     that has none. Those before that gap are held until the request ends."""
 
     def advance(self, request: Request, history: int) -> None:
-        for group in self.states if request.reserved > history else ():
-            stale = request.table.pages[group.index, : group.stale(history).stop]
-            if len(gaps := np.flatnonzero(stale == NO_PAGE)):
-                self.hoard(request, group, present(stale[: gaps[-1]]))
+        if request.reserved > history:
+            for group in self.states:
+                stale = request.table.pages[group.index, : group.stale(history).stop]
+                if len(gaps := np.flatnonzero(stale == NO_PAGE)):
+                    self.hoard(request, group, present(stale[: gaps[-1]]))
         super().advance(request, history)
 
 
@@ -191,7 +193,8 @@ class ConnectorAssumedToBringState(Hooked):
             table = self.indexed(request, len(request.tokens) - 1)
             if (length := table.shape[1] * self.block) > request.history:
                 (group,) = self.states
-                table[group.index, -1:] = blank = group.pool.allocate(1)
+                blank = group.pool.allocate(1)
+                table[group.index, -1:] = blank
                 self.start_from(request, length, table)
                 group.pool.unlock(blank)
         return branch

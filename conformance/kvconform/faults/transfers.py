@@ -64,9 +64,10 @@ class SaveHoldsOneGroup(Hooked):
 
     def release(self, request: str, reason: Reason) -> None:
         super().release(request, reason)
-        for group in self.groups[1:] if self.is_saving(request) else ():
-            table = self.leaving[request].table
-            table.drop(group, range(table.pages.shape[1]))
+        if self.is_saving(request):
+            for group in self.groups[1:]:
+                table = self.leaving[request].table
+                table.drop(group, range(table.pages.shape[1]))
 
 
 @fault("saves-end-in-order", "CONN-7", "transfers_end_in_any_order[order=10,shape=llama]")
@@ -169,7 +170,8 @@ class IdleManagerStopsPolling(Linked):
         self._has_news = True
 
     def poll(self) -> list[Request]:
-        awake, self._has_news = self._has_news or bool(self.live), False
+        awake = self._has_news or bool(self.live)
+        self._has_news = False
         return super().poll() if awake else []
 
 

@@ -78,7 +78,8 @@ class LikeUpstream(Deduplicating, Upstreamed):
     def look_up(self, request: Request) -> int:
         """The copy of a partial block is counted at once, and never pending."""
         branch = super().look_up(request)
-        self._copied_blocks += len(self.attention) * (request.borrowed is not None)
+        if request.borrowed is not None:
+            self._copied_blocks += len(self.attention)
         return branch
 
     def take_stats(self) -> protocol.Stats:
@@ -121,10 +122,11 @@ class LikeUpstream(Deduplicating, Upstreamed):
             source = request.table.pages[0, block]
             self._has_lost_source = not self.groups[0].pool.cached[source]
         growth = super().allocate(request, length, loading=loading)
-        for group in shared if growth else ():
-            snapshot, block = held(request, group)[:1], (request.history - 1) // self.block
-            request.table.pages[group.index, block] = group.pool.duplicate(snapshot)[0]
-            group.pool.unlock(snapshot, request.priority)
+        if growth:
+            for group in shared:
+                snapshot, block = held(request, group)[:1], (request.history - 1) // self.block
+                request.table.pages[group.index, block] = group.pool.duplicate(snapshot)[0]
+                group.pool.unlock(snapshot, request.priority)
         return growth
 
     def advance(self, request: Request, history: int) -> None:

@@ -112,7 +112,8 @@ class RecomputesInPlace(Hooked):
         self.stop_matching_inside_blocks()
 
     def look_up(self, request: Request) -> int:
-        branch, length = super().look_up(request), len(request.tokens)
+        branch = super().look_up(request)
+        length = len(request.tokens)
         table = self.indexed(request, length)
         if table.shape[1] * self.block == length and self.block > 1:
             self.start_from(request, length - 1, table)
@@ -205,9 +206,8 @@ class SnapshotsReplies(WithoutPolicies):
 
     def commit_end(self, request: Request, *, closing: bool) -> int:
         end = request.history
-        is_due = request.prompt_length < end <= request.keyed and not (
-            end % self.block or request.drafts
-        )
+        is_in_reply = request.prompt_length < end <= request.keyed
+        is_due = is_in_reply and end % self.block == 0 and not request.drafts
         has_state = self.states and self.reuses
         return end if is_due and has_state else super().commit_end(request, closing=closing)
 
@@ -222,7 +222,8 @@ class ClearsStates(Hooked):
         zeroings = [
             protocol.Copy(None, int(self.slots(name, g.index, span[-1], span.stop)[0]), 1, g.index)
             for name, span in step.granted.items()
-            for g in (self.states if self.begins_anew(name, span) else ())
+            if self.begins_anew(name, span)
+            for g in self.states
         ]
         return replace(step, copies=[*step.copies, *zeroings])
 
