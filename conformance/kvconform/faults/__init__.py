@@ -1,6 +1,9 @@
 """Broken managers that prove the cases can fail. Run one with `--impl=kvconform.faults:ID`.
 
-Those with a `source` are our reductions of public bug reports, not the original code.
+A fault with a `source` is our reduction of a public bug report, not the original code.
+`variants.py` lists the valid managers, which the cases must pass. They are run in the same way.
+
+Most faults subclass `hooks.Hooked` or a class in `bases.py`, and override a decision of kvref's.
 """
 
 from importlib import import_module
@@ -46,9 +49,9 @@ _THEMES = (
     "replies",
     "ranks",
     "disaggregation",
-    "releases",
+    "engine_releases",
     "max_tokens",
-    "scales",
+    "quantised",
     "groups",
     "draft_models",
     "budgets",
@@ -57,6 +60,7 @@ _THEMES = (
     "config",
     "unpaged",
 )
+"""The modules that register faults when they are imported."""
 
 for _theme in _THEMES:
     import_module(f"{__name__}.{_theme}")

@@ -1,4 +1,4 @@
-"""Ways of going wrong that several faults share."""
+"""Helpers and base classes that several faults or variants share."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -35,7 +35,8 @@ def is_waiting_with_a_hit(request: Request) -> bool:
 
 def on_device(pool: PagePool, pages: Pages) -> Pages:
     """Those of the pages that are not in a lower tier."""
-    return pages[pool.physical[pages] < pool.size]
+    found: Pages = pages[pool.physical[pages] < pool.size]
+    return found
 
 
 def cached_on_device(pool: PagePool) -> Pages:
@@ -65,6 +66,7 @@ def lose_a_page(group: Group) -> None:
 
 
 def free_again(group: Group, pages: Pages) -> None:
+    """Put pages on the free list, whoever holds them, as a double free would."""
     group.pool.device.free.extend(pages.tolist())
 
 
@@ -109,7 +111,7 @@ class Misconfigured(Hooked):
 
 
 class Rekeyed(Hooked):
-    """Takes a prompt for another, in admissions and probes alike."""
+    """Caches and looks up each prompt as the one that `as_keyed` makes of it."""
 
     def as_keyed(self, request: protocol.Request) -> protocol.Request:
         return request
@@ -128,6 +130,7 @@ class Shortsighted(Hooked):
     """Looks up only some leading tokens of a prompt, in admissions and probes alike."""
 
     def horizon(self, lookup: protocol.Request) -> int:
+        """How many leading tokens of the prompt to look up."""
         return len(lookup.tokens)
 
     def last_stop_up_to(self, length: int) -> int:
@@ -136,6 +139,7 @@ class Shortsighted(Hooked):
         return length if is_partial else length - length % self.block
 
     def true_hit(self, lookup: protocol.Request, length: int | None = None) -> int:
+        """How many of the first `length` tokens kvref would hit without the horizon."""
         return super().probe(lookup.scope, lookup.tokens[:length], lookup.media)
 
     def look_up(self, request: Request) -> int:
@@ -213,6 +217,8 @@ class Hoarding(Hooked):
 
 
 class HoardingUntilRelease(Hoarding):
+    """Lets go of the pages that it has hoarded for a request when that is released."""
+
     def release(self, request: str, reason: protocol.Reason) -> None:
         self.give_up_hoard(request)
         super().release(request, reason)

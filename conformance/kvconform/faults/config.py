@@ -111,7 +111,7 @@ def typo_is_not_explained(llm_args: dict[str, Any]) -> Parsed:
 
 @_fault("CONFIG-8", "rule_is_enforced[alias-excludes-new-name]")
 def equal_alias_is_forgiven(llm_args: dict[str, Any]) -> Parsed:
-    """The alias may be given beside its new name if the two agree."""
+    """`mamba_state_cache_interval` may be given beside its new name if the two agree."""
     cache = _cache(llm_args)
     alias = {"periodic_snapshot_interval": cache.get("mamba_state_cache_interval")}
     if cache.get("mamba_state_config") == alias:
@@ -149,6 +149,6 @@ def parser_never_warns(llm_args: dict[str, Any]) -> Parsed:
 
 @_fault("CONFIG-11", "idle_setting_is_named[max_num_turns]")
 def idle_settings_pass_in_silence(llm_args: dict[str, Any]) -> Parsed:
-    """Only upstream's warnings are given."""
+    """Only TensorRT-LLM's warnings are given, and none for a setting that has no effect."""
     parsed = _sound(llm_args)
     return replace(parsed, warnings=[text for text in parsed.warnings if "no effect" not in text])

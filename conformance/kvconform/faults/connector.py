@@ -26,6 +26,8 @@ class Relay:
 
 
 class Relaying(Hooked):
+    """Talks to the connector through its `relay` class, which is where the fault lies."""
+
     relay: ClassVar[type[Relay]]
 
     def __init__(self, setup: Setup) -> None:
@@ -108,11 +110,12 @@ class ConnectorHasAnotherBlockSize(Relaying):
 
 
 class Appending(Relay):
-    """Sends new pages to the end of what the connector has, for the requests in `ends`."""
+    """Appends each update to the table that the connector has, whatever its first block."""
 
     def __init__(self, connector: protocol.Connector) -> None:
         super().__init__(connector)
         self.ends: dict[tuple[str, int], int] = {}
+        """By request and group, how many blocks the connector has been sent."""
 
     def build_connector_meta(self, updates: Sequence[protocol.TableUpdate]) -> None:
         self.connector.build_connector_meta([self._appended(update) for update in updates])

@@ -308,7 +308,8 @@ class OverlapOutlivesItsConversation(Hooked):
     "first_turns_of_a_conversation_share_a_step[shape=mamba-hybrid,snapshots=none,first=a]",
 )
 class OverlapOutlivesATurnWithoutARecord(OverlapOutlivesItsConversation):
-    """The same, but only where no request has been cancelled."""
+    """A request that overlapped a turn which left no record looks for their forgotten conversation
+    once its own prefill ends. Any release in between hides the fault."""
 
     def release(self, request: str, reason: protocol.Reason) -> None:
         self._overlapping.clear()

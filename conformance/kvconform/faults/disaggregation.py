@@ -69,8 +69,8 @@ class LoadsStarveEachOther(Linked):
     "later_load_leaves_room_for_an_earlier_prompt[shape=llama]",
 )
 class LaterLoadBlocksTheQueue(LoadsStarveEachOther):
-    """The same, where prompts are computed in the order of their arrival: the later one could
-    finish and make room, but never has its turn."""
+    """A later load takes pages that an earlier prompt needs, and prompts are computed in the order
+    of their arrival. The later one could finish and make room, but never has its turn."""
 
     def allocate(self, request: Request, length: int, *, loading: bool = False) -> Growth | None:
         prefilling = [other for other in self.live.values() if other.reserved < other.prompt_length]

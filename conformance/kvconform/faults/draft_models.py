@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from kvconform.faults.hooks import Hooked
+from kvconform.faults.quantised import SCALES, LeavingBehind
 from kvconform.faults.registry import WITH_TENSORS, fault
-from kvconform.faults.scales import SCALES, LeavingBehind
 from kvconform.protocol import Layer, Setup
 from kvref.request import Request
 

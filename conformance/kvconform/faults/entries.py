@@ -21,6 +21,7 @@ class Refiled(Storing):
     """Keeps its entries in a folder whose name leaves something out."""
 
     omits: ClassVar[str]
+    """The key of `form` that the folder's name leaves out."""
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -84,6 +85,8 @@ class KeyOmitsWhereMediaLie(Rekeyed):
 
 
 class Unchecked(FileStore):
+    """A store that checks neither the size nor the digest of an entry."""
+
     def has(self, name: str, size: int) -> bool:
         return self._path(name).exists()
 
@@ -128,7 +131,7 @@ class Recycling:
         self._next = (self._next + 1) % len(self._names)
 
     def renew(self, names: object) -> None:
-        """The ring goes by the order of writing."""
+        """A hit renews nothing, as buffers are reused in the order in which they were written."""
 
 
 @fault(
@@ -176,10 +179,12 @@ class LoadOutlivesItsPages(LoadsSlowly):
     """A request that ends during its load gives its pages back, and the load lands on them."""
 
     def cancel_load(self, request: str) -> None:
-        """It goes on."""
+        """The load is not cancelled."""
 
 
 class _NeverEvicts(FileStore):
+    """A store that drops every write once it is full."""
+
     def __init__(self, folder: Path, most_entries: int) -> None:
         super().__init__(folder)
         self._room = most_entries
@@ -207,6 +212,8 @@ class FullStoreEvictsNothing(Storing):
 
 
 class _EvictsInTheBackground(FileStore):
+    """A store that answers a write, once it is full, by evicting an entry instead."""
+
     def __init__(self, folder: Path, most_entries: int) -> None:
         super().__init__(folder)
         self._root = folder

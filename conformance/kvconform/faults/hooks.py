@@ -1,4 +1,4 @@
-"""Where faults reach into kvref. Only this module and `part_hooks` use its private names."""
+"""Where faults reach into kvref. Uses of its private names belong here or in `part_hooks`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -45,9 +45,9 @@ class Hooked(Manager):
     """The adapter's manager, with kvref's inner decisions as methods that a fault can override."""
 
     backend_class = PlainManager
-    """Without the fast path, every step passes through these methods."""
+    """`PlainManager` has no fast path, so every step passes through the methods below."""
     declares: ClassVar[dict[str, Any]] = {}
-    """The traits in which it differs from kvref."""
+    """The traits in which the manager differs from kvref."""
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -76,27 +76,34 @@ class Hooked(Manager):
         return replace(layout, traits=replace(layout.traits, **self.declares))
 
     def grant(self, request: Request, count: int) -> range | None:
+        """Reserve up to `count` more tokens, and return their positions. None is a refusal."""
         return self._grant(request, count)
 
     def advance(self, request: Request, history: int) -> None:
+        """After a step, commit what is due and let go of stale pages. `history` tokens have KV."""
         self._advance(request, history)
 
     def look_up(self, request: Request) -> int:
+        """Give the request its hit, and return where its tokens branch off from the tree."""
         return self._look_up(request)
 
     def allocate(self, request: Request, length: int, *, loading: bool = False) -> Growth | None:
+        """Give the request pages for `length` tokens, or return None if there is no room."""
         return self._allocate(request, length, loading=loading)
 
     def commit(self, request: Request, end: int, *, copy_tail: bool) -> None:
+        """Make the first `end` tokens reusable. With `copy_tail`, a partial block is copied."""
         self._commit(request, end, copy_tail=copy_tail)
 
     def take_over(self, request: Request, block: int) -> None:
+        """Let the request write in place to the partly matched block of its hit."""
         self._take_over(request, block)
 
     def clear(self) -> None:
         self._clear()
 
     def commit_end(self, request: Request, *, closing: bool) -> int:
+        """How many tokens to commit now, or 0. `closing` is for a release or a fork."""
         return self._commit_end(request, closing=closing)
 
     @property
@@ -104,7 +111,7 @@ class Hooked(Manager):
         return self.backend.llm_args.kv_cache_config.enable_block_reuse
 
     def pages_wanted(self, request: Request, length: int, *, loading: bool) -> list[int]:
-        """By group, how many `allocate` would take."""
+        """For each group, how many pages `allocate` would take."""
         vacancies = request.table.vacancies(length, loading=loading)
         return [sum(len(cells) for g, cells in vacancies if g is group) for group in self.groups]
 
@@ -156,7 +163,7 @@ class Hooked(Manager):
             self._cache._tree.remove(group, cached)
 
     def leaf_of(self, group: Group, page: int) -> Pages:
-        """The pages of the node in which this one hangs."""
+        """All the group's pages in the tree node that has this page."""
         (node,) = self._cache._tree._placement.first_blocks(group, np.array([page]))
         return present(node.pages[group.index])
 
@@ -172,7 +179,7 @@ class Hooked(Manager):
 
     @contextmanager
     def uncounted(self) -> Iterator[None]:
-        """What is counted meanwhile is left out of `take_stats`."""
+        """Leave whatever is counted inside the `with` block out of `take_stats`."""
         before = self.stats._iteration.copy()
         yield
         self.stats._iteration = before
@@ -203,11 +210,12 @@ class Hooked(Manager):
 
 
 def queued(queue: EvictionQueue) -> Pages:
+    """The pages that are in the queue, in the order of their ids."""
     return np.flatnonzero(queue._stamps)
 
 
 def places_in_line(queue: EvictionQueue) -> NDArray[np.int64]:
-    """By page. It is 0 for one that is not queued."""
+    """For each page, the stamp with which it was queued, or 0 if it is not queued."""
     return queue._stamps.copy()
 
 
@@ -263,7 +271,7 @@ class Storing(Hooked):
         return self._to_save(data, group)
 
     def use_files(self, files: Any) -> None:
-        """In place of the `FileStore` of both halves."""
+        """Have the connector's scheduler and worker use `files` in place of their `FileStore`."""
         worker: Any = self.link and self.link.worker
         self.folder_scheduler._folder.files = worker._folder.files = files
 
@@ -284,7 +292,7 @@ class Storing(Hooked):
 
 
 class _UpstreamMatcher(Matcher):
-    """Tries only the child that shares most, and none of 32 or more, for a partial match."""
+    """For a partial match, tries only the most alike child, and none if there are 32 or more."""
 
     def _partial_blocks(self, node: Node, matched: int, key: Key) -> Iterator[tuple[int, Pages]]:
         children, size = node.children, self.groups[0].tokens_per_block * TOKEN_BYTES
@@ -305,7 +313,7 @@ class _UpstreamMatcher(Matcher):
 
 
 class Upstreamed(Hooked):
-    """Has upstream's choices in place of kvref's in matching, keeping and evicting."""
+    """Has TensorRT-LLM's choices in place of kvref's in matching, keeping and evicting."""
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -331,4 +339,5 @@ class Upstreamed(Hooked):
 
     @staticmethod
     def _push_by_priority(queue: EvictionQueue, pages: Pages, ranks: NDArray[np.uint8]) -> None:
+        # kvref has two ranks for each priority, the higher for pages that a record lists.
         EvictionQueue.push(queue, pages, ranks // 2)

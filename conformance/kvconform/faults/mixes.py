@@ -18,7 +18,7 @@ _SWITCHES = {
 
 
 class _Limited(Hooked):
-    """Does not do what it lacks, and ignores the settings that it has not declared."""
+    """Turns off the capabilities in `lacks`, and ignores the settings that go with them."""
 
     lacks: ClassVar[frozenset[Capability]]
 
@@ -43,7 +43,7 @@ def mix(
     lacks: Iterable[Capability] = (),
     traits: dict[str, Any] | None = None,
 ) -> Variant:
-    """A manager that does as each part does. It declares `traits` too, where no part has them."""
+    """A variant that inherits from every part. It declares `traits` too, unless a part differs."""
     classes: list[Any] = [part.manager for part in parts]
     lacking = frozenset(lacks).union(*(part.lacks for part in parts))
     declares = dict(traits or {})

@@ -33,9 +33,11 @@ class Linked(Hooked):
         return self._poll()
 
     def let_loads_begin_freely(self) -> None:
+        """Let a load begin even if it could deadlock with others for want of pages."""
         divert(self._lifecycle._would_starve, lambda loader: False)
 
     def trust_loads_under_way(self) -> None:
+        """Forget which of the loads under way have failed or are outdated."""
         if self.link:
             self.link._spoiled.clear()
 
@@ -89,7 +91,7 @@ class Superseding(Hooked):
         self._drop_tails = divert(self._tree._drop_tails_served_by, self._drop_superseded)
 
     def supersedes(self, pages: Pages) -> bool:
-        """`pages` are the new block's, by group."""
+        """Whether a new block with these pages, one for each group, replaces the partial ones."""
         return self._serves_prefixes(pages)
 
     def _drop_superseded(self, node: Node, block: Key, pages: Pages) -> None:

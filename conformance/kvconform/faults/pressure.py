@@ -64,7 +64,8 @@ class EveryAllocationEmptiesTheCache(Evicting):
     base=DECLARES_LITTLE,
 )
 class CacheIsEmptiedWithoutAnOrder(EveryAllocationEmptiesTheCache, DeclaresLittle):
-    """The same, in a manager that does not declare `lru`."""
+    """A manager that declares no order of eviction drops all idle pages whenever it allocates one,
+    once it has evicted a page."""
 
 
 @fault(
@@ -162,7 +163,8 @@ class EvictedSnapshotPrunesALivePath(Hooked):
     "pool_turns_over_between_the_steps_of_a_request[shape=mamba-hybrid,uneven=on]",
 )
 class EvictedSnapshotPrunesAHybridPath(EvictedSnapshotPrunesALivePath):
-    """The same beside full attention, whose pages the request still holds."""
+    """In a hybrid model, evicting a live request's latest snapshot prunes the node that it will
+    commit onto, although it still holds that node's attention pages."""
 
     def is_pruning(self) -> bool:
         return 0 < len(self.states) < len(self.groups)
@@ -174,7 +176,8 @@ class EvictedSnapshotPrunesAHybridPath(EvictedSnapshotPrunesALivePath):
     "pool_turns_over_between_the_steps_of_a_request[shape=window-only,policy=per_request]",
 )
 class EvictedWindowPrunesALivePath(EvictedSnapshotPrunesALivePath):
-    """The same for the window pages that a request has hit, and then left behind."""
+    """Evicting the window pages that a live request has hit, and then left behind, prunes the node
+    that it will commit onto."""
 
     def is_pruning(self) -> bool:
         return len(self.windows) == len(self.groups) and self.policy.min_snapshot

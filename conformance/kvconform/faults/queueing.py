@@ -86,7 +86,7 @@ class Preempts(LooksUpWhenScheduled):
         return replace(super().reserve(staying), preempted=victims)
 
     def arrive(self, request: protocol.Request) -> None:
-        """It holds no hit until its turn, as those before it may need these pages."""
+        """A request holds no hit until its turn, as those before it may need these pages."""
         super().arrive(request)
         arrived = self.live.get(request.id)
         # A block that it has taken over has left the cache, and would not be found again.
@@ -115,7 +115,7 @@ class Preempts(LooksUpWhenScheduled):
 
 
 class CountsTokens(Preempts):
-    """Counts the tokens of first hits, and no blocks."""
+    """Counts no blocks, only the tokens that a request hits before any preemption."""
 
     declares: ClassVar = {**Preempts.declares, "counters": ["new_hit_tokens"]}
 
@@ -142,7 +142,7 @@ class CountsTokens(Preempts):
 
 
 class SharesLoads(Hooked):
-    """A request shares the pages that another loads in the same step, and falls with them."""
+    """A request shares the pages that another loads in its step, and starts again if that fails."""
 
     def __init__(self, setup: protocol.Setup) -> None:
         super().__init__(setup)

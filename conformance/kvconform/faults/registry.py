@@ -19,6 +19,7 @@ class Variant:
     id: str
     manager: Callable[[Setup], protocol.Manager]
     lacks: frozenset[Capability] = frozenset()
+    """The capabilities of kvref that the variant does not declare."""
     parse: Parse = kvconform_implementation.parse
     memory: str = "listed"
     connector: str | None = None
@@ -48,13 +49,13 @@ class Fault:
     id: str
     description: str
     source: str | None
-    """The public report that it restates."""
+    """The public bug report that the fault restates, if any."""
     clause: str
     case: str
-    """The id of one case that finds it to break that clause."""
+    """The id of one case in which the fault is found to break `clause`."""
     manager: Callable[[Setup], protocol.Manager]
     base: Variant
-    """What it is without the fault."""
+    """The valid manager that this one would be without the fault."""
     parse: Parse = kvconform_implementation.parse
 
     def declare(self, options: Mapping[str, str]) -> Declaration:

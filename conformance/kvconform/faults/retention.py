@@ -1,4 +1,4 @@
-"""Managers that keep or drop the wrong pages, for all that their settings ask."""
+"""Managers that keep or drop other pages than their retention settings ask for."""
 
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -78,14 +78,14 @@ class Shifted(Hooked):
 
 @fault("least-priority-is-not-offloaded", "RETAIN-3", _OFFLOADED.format(50))
 class LeastPriorityIsNotOffloaded(Shifted):
-    """A page is offloaded only above the least priority, and not at it."""
+    """A page is offloaded only above `cold_tier_offload_min_priority`, and not at it."""
 
     shift = 1
 
 
 @fault("every-priority-is-offloaded", "RETAIN-3", _OFFLOADED.format(49))
 class EveryPriorityIsOffloaded(Shifted):
-    """The least priority is ignored."""
+    """`cold_tier_offload_min_priority` is ignored."""
 
     shift = -100
 

@@ -1,4 +1,4 @@
-"""A valid manager whose folder connector is the subject, and takes a few steps over each load."""
+"""A valid manager whose folder connector is tested too, and takes a few steps over each load."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -13,11 +13,13 @@ _STEPS = 3
 
 
 class LoadsSlowly(Storing):
+    """Loads from its folder asynchronously. A load lands `_STEPS` steps after it has pages."""
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._offered: dict[Any, range] = {}
         self._loads: list[tuple[int, RequestInfo, range, Tables]] = []
-        """Each with the step in which it lands."""
+        """The loads under way, each with the step in which it lands."""
         self._step = 0
         self._loaded: list[Any] = []
         self._failed: list[Any] = []

@@ -21,6 +21,8 @@ from kvref.request import Request
 
 
 class Misfiling(Hooked):
+    """Can commit a recurrent state under a position at which it was not taken."""
+
     def file_state(self, request: Request, history: int, position: int) -> None:
         """Commit the state after `history` tokens as the one at an earlier block boundary."""
         if position <= request.committed or not all(g.pool.available for g in self.states):

@@ -45,7 +45,7 @@ class PublishesAStepLate(Hooked):
 
 
 class KeepsWindowsOfPromptEnds(Hooked):
-    """Lets go of window pages before it commits them, unless a prompt's last boundary needs any."""
+    """Caches no stale window page, but for the window at a prompt's last block boundary."""
 
     declares: ClassVar = {"retention": "prompt_end"}
 
@@ -106,7 +106,7 @@ class KeepsWindows(HoardingUntilRelease):
 
 
 class HitsWholeBlocks(Hooked):
-    """May resume inside a block by its declaration, and never does."""
+    """Declares partial reuse, with a granularity so coarse that no hit ends inside a block."""
 
     declares: ClassVar = {"hit_granularity": 2**20}
 
@@ -142,7 +142,7 @@ class LimitsTokenIds(Shortsighted):
 
 
 class AnnouncesCopies(Hooked):
-    """Tells of each block as if it had two copies."""
+    """Sends each event twice, as if every block had two copies."""
 
     declares: ClassVar = {"announces_copies": True}
 

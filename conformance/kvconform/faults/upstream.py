@@ -1,4 +1,4 @@
-"""kvref, with each choice made as TensorRT-LLM's manager V2 makes it. It must pass every MUST."""
+"""Valid managers that make each choice as TensorRT-LLM's manager V2 ("upstream") makes it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -35,6 +35,7 @@ NOT_UPSTREAM = frozenset(
         Capability.RUN_AHEAD,
     }
 )
+"""The capabilities that none of these variants declares."""
 NEWER = frozenset(
     {
         Capability.DISK_COPIES,
@@ -44,11 +45,11 @@ NEWER = frozenset(
         Capability.WINDOW_BRANCH_SNAPSHOTS,
     }
 )
-"""What upstream has gained in 1.4."""
+"""The capabilities that upstream has only from release 1.4 on."""
 
 
 class LikeUpstream(Deduplicating, Upstreamed):
-    """`Upstreamed` has the choices that lie deeper in kvref than these."""
+    """What upstream's releases share. `Upstreamed` adds the parts that need private names."""
 
     quirks: ClassVar[Sequence[protocol.Quirk]] = protocol.TRTLLM_QUIRKS
     commits_replies = False
@@ -155,7 +156,7 @@ class LikeUpstreamQueued(LooksUpWhenScheduled, LikeOlderUpstream):
     """Looks up in `reserve`, as upstream's scheduler does."""
 
     def begin_turn_again(self, request: Request) -> None:
-        """Each attempt admits it anew."""
+        """Nothing to do: each attempt to schedule a request admits it, which begins its turn."""
 
 
 class LikeNewerUpstream(LikeUpstream, Expiring):
@@ -186,4 +187,4 @@ class LikeNewerUpstreamQueued(WaitsForPrefixes, LikeNewerUpstream):
     """Looks up in `reserve`, and waits for a prefix in flight, as upstream's scheduler does."""
 
     def begin_turn_again(self, request: Request) -> None:
-        """Each attempt admits it anew."""
+        """Nothing to do: each attempt to schedule a request admits it, which begins its turn."""

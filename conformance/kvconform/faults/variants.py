@@ -361,7 +361,7 @@ TRAIT_PARTS = _by_id(
     Variant("stores-privately", traits.StoresPrivately, memory="tensors"),
     Variant("loads-whole-chunks", traits.LoadsWholeChunks, memory="tensors"),
 )
-"""These are run only in mixes, as a whole run for each would take too long."""
+"""Variants that are run only in mixes, as a whole run for each would take too long."""
 
 
 def _mixed(name: str, *others: str, **declared: object) -> Variant:

@@ -1,4 +1,4 @@
-"""Bugs of published releases, which the default run missed when it first met them."""
+"""Faults that are modelled on bugs in published releases of real engines."""
 
 from collections.abc import Mapping
 from itertools import pairwise
