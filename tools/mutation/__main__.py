@@ -25,13 +25,13 @@ def parse_options() -> argparse.Namespace:
     add("--cases", default="", metavar="REGEX", help="try only those whose id matches")
     add("--records", type=Path, default=ROOT / "build/mutation.json", help="where to keep results")
     add = parser.add_mutually_exclusive_group().add_argument
-    add("--survivors", nargs="*", choices=KINDS, help="judge them again: all, or these kinds")
+    add("--survivors", nargs="*", choices=KINDS, help="retry all survivors, or these kinds")
     add("--resume", action="store_true", help="judge the mutants that the records lack")
     add("--report", action="store_true", help="print the figures of the records")
     options = parser.parse_args()
     options.records = options.records.resolve()
-    options.goes_on = options.resume or options.report or options.survivors is not None
-    if options.goes_on and not options.records.exists():
+    options.uses_records = options.resume or options.report or options.survivors is not None
+    if options.uses_records and not options.records.exists():
         parser.error(f"there are no records of an earlier run in {options.records}")
     if any(count is not None and count < 1 for count in (options.sample, options.most_cases)):
         parser.error("--sample and --most-cases take a positive number")
@@ -39,7 +39,10 @@ def parse_options() -> argparse.Namespace:
 
 
 def enter_snapshot(folder: Path) -> None:
-    """Edits to the checkout do not reach the run, and a mutant's stray files stay in here."""
+    """Copy the code into `folder` and work there.
+
+    Edits to the checkout then do not reach the run, and a mutant's stray files stay in the folder.
+    """
     for name in ("conformance", "golden", "reference", "schemas"):
         shutil.copytree(ROOT / name, folder / name)
     sys.path[:0] = [str(folder / "conformance"), str(folder / "reference")]
@@ -52,14 +55,15 @@ def enter_snapshot(folder: Path) -> None:
 def main() -> int:
     options = parse_options()
     labels = Labels(Path(__file__).with_name("survivors.txt"))
-    records = Records.load(options.records) if options.goes_on else Records()
+    records = Records.load(options.records) if options.uses_records else Records()
     if not options.report:
         with tempfile.TemporaryDirectory(prefix="kvconform-mutation-") as folder:
             enter_snapshot(Path(folder))
-            from mutation.campaign import conduct  # It imports the suite, from the snapshot.
+            # This import loads the suite, which must come from the snapshot.
+            from mutation.campaign import run_campaign
 
             with suppress(KeyboardInterrupt):
-                conduct(Path(folder, "reference"), records, labels, options)
+                run_campaign(Path(folder, "reference"), records, labels, options)
         records.save(options.records)
     text, meets_target = summarize(records.verdicts, labels)
     print(text)

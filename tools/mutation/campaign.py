@@ -18,7 +18,7 @@ from mutation.sources import read_sources
 _SAVE_EVERY = 50
 
 
-def conduct(reference: Path, records: Records, labels: Labels, options: Namespace) -> None:
+def run_campaign(reference: Path, records: Records, labels: Labels, options: Namespace) -> None:
     sources = read_sources(reference)
     mutants = {mutant.key: mutant for source in sources for mutant in mutants_of(source)}
     records.verdicts = {key: found for key, found in records.verdicts.items() if key in mutants}
@@ -44,8 +44,8 @@ def conduct(reference: Path, records: Records, labels: Labels, options: Namespac
     originals = {source.module: source.compile() for source in sources}
 
     @cache
-    def require_sound(killer: str) -> None:
-        """The records may be older than the case, and a case that always fails kills nothing."""
+    def require_original_passes(killer: str) -> None:
+        """A case that also fails on the original kills nothing. Old records may not show that."""
         if suite.judge(originals, [(killer, records.seconds[killer])]).outcome != "passed":
             raise SystemExit(f"The original does not pass {killer}.")
 
@@ -58,7 +58,7 @@ def conduct(reference: Path, records: Records, labels: Labels, options: Namespac
         cases = order.cases_for(key, mutant.statement.key)[: options.most_cases]
         verdict = suite.judge(codes, [(name, records.seconds[name]) for name in cases])
         if verdict.killer:
-            require_sound(verdict.killer)
+            require_original_passes(verdict.killer)
             order.note_kill(key, verdict.killer, verdict.cases_run)
         earlier = records.verdicts.get(key)
         if verdict.killer or not earlier or verdict.cases_run >= earlier.cases_run:

@@ -13,15 +13,22 @@ _WALL_SECONDS_PER_CPU_SECOND = 30
 
 
 def limit_time(cpu_seconds: float) -> None:
-    """End this process after so much more work. Load on the machine must not look like a hang."""
+    """End this process once it has used this much more CPU time.
+
+    The limit on clock time is far longer, so that load on the machine does not look like a hang.
+    """
     signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
     signal.setitimer(signal.ITIMER_REAL, _WALL_SECONDS_PER_CPU_SECOND * cpu_seconds)
 
 
 def in_child(work: Callable[[], Iterable[Any]]) -> tuple[list[Any], int]:
-    """The JSON values that `work` yielded, and the child's exit code: minus a signal's number."""
+    """Run `work` in a child, and return the JSON values that it yielded and the exit code.
+
+    If a signal ended the child, the code is that signal's number, negated.
+    """
     reading, writing = os.pipe()
-    if (child := os.fork()) == 0:
+    child = os.fork()
+    if child == 0:
         try:
             resource.setrlimit(resource.RLIMIT_DATA, (_DATA_BYTES, _DATA_BYTES))
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

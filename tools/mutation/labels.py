@@ -1,4 +1,4 @@
-"""The kind of each survivor, as `survivors.txt` has it. The reasons there are for its readers."""
+"""Reads the kind of each surviving mutant from `survivors.txt`, and ignores the reasons there."""
 
 import re
 from pathlib import Path

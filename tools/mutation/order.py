@@ -21,12 +21,16 @@ class CaseOrder:
                 self.note_kill(key, verdict.killer, verdict.cases_run)
 
     def note_kill(self, key: str, killer: str, cases_run: int) -> None:
-        """A kill counts for more, the more cases had missed the mutant."""
+        """Credit the killer. The more cases had missed the mutant, the more credit it gets."""
         for scope in _scopes(key):
             self._killers[scope][killer] += min(cases_run, 10) ** 2
 
     def cases_for(self, key: str, statement: str) -> list[str]:
-        """In turn: killers in the same function, in the module and anywhere, and other cases."""
+        """Return the cases that run the mutant's statement, with the likeliest killers first.
+
+        They are taken in turn from those that have killed in the same function, in the same module
+        and anywhere, from those that run the module's rare statements, and from all cases.
+        """
         reaching = self._records.cases_reaching(statement)
         killers = ([name for name, _ in self._killers[s].most_common()] for s in _scopes(key))
         queues = [*killers, self._specialists(key.partition(".")[0]), self._spread]
@@ -48,14 +52,16 @@ class CaseOrder:
 
 
 def _scopes(key: str) -> tuple[str, ...]:
+    """The mutant's function, its module or package, and "" for all of kvref."""
     return key.partition(":")[0], key.partition(".")[0], ""
 
 
 def _spread(seconds: dict[str, float], seed: int) -> list[str]:
-    """An order whose every beginning gives each script about the same time."""
+    """Order the cases so that, wherever a run stops, each story has had about the same time."""
     spent: dict[str, float] = defaultdict(float)
     ends = {}
     for name in random.Random(seed).sample(sorted(seconds), len(seconds)):
-        script = name.partition("[")[0]
-        ends[name] = spent[script] = spent[script] + max(seconds[name], _LEAST_SECONDS)
+        story = name.partition("[")[0]
+        spent[story] += max(seconds[name], _LEAST_SECONDS)
+        ends[name] = spent[story]
     return sorted(ends, key=ends.__getitem__)

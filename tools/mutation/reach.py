@@ -21,14 +21,14 @@ class _Prober(ast.NodeTransformer):
         if node not in self._numbers:
             return node
         probe = ast.parse(f"REACHED[{self._numbers[node]}] = 1").body[0]
-        if isinstance(node, ast.FunctionDef):  # Its defaults matter when it is called.
+        if isinstance(node, ast.FunctionDef):  # Default values matter to each case that calls it.
             node.body.insert(0, probe)
             return node
         return [probe, node]
 
 
 def record_reach(sources: Sequence[Source], records: Records) -> None:
-    """Run the cases that the records lack. Each must pass on the original."""
+    """Record which statements each new case runs, and its time. Each must pass on the original."""
     keys: list[str] = []
     codes: dict[str, CodeType] = {}
     for source in sources:
@@ -51,6 +51,7 @@ def record_reach(sources: Sequence[Source], records: Records) -> None:
     measured, exit_code = in_child(measure)
     if exit_code:
         raise SystemExit("The suite does not run to its end on the original.")
+    # A statement that the records lack counts as run by every case that they have.
     earlier = (1 << len(records.seconds)) - 1
     reach = {key: records.reach.get(key, earlier) for key in keys}
     for name, (outcome, seconds, statements) in zip(names, measured, strict=True):

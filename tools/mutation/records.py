@@ -10,6 +10,7 @@ class Verdict(NamedTuple):
     outcome: Literal["failed", "hung or crashed", "advisory", "suite error", "passed", "unreached"]
     cases_run: int
     killer: str | None = None
+    """The case that killed the mutant, or None if it survived."""
 
 
 @dataclass
@@ -33,7 +34,7 @@ class Records:
         path.write_text(json.dumps({**vars(self), "reach": reach}), "utf-8")
 
     def cases_reaching(self, statement: str) -> set[str]:
-        """All of them for a statement that is newer than these records."""
+        """The cases that run the statement, or all cases if it is newer than these records."""
         if statement not in self.reach:
             return set(self.seconds)
         bits = f"{self.reach[statement]:b}"[::-1]

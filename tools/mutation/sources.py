@@ -43,7 +43,7 @@ class Source:
 
     @cached_property
     def statement_at(self) -> dict[int, Statement]:
-        """The innermost, for each line of a function."""
+        """For each line of a function, the innermost statement to which it belongs."""
         return {
             line: statement
             for statement in self.statements(ast.parse(self.text))
@@ -90,7 +90,7 @@ class _Finder:
 
 
 def substitute(codes: Mapping[str, CodeType]) -> None:
-    """From now on, importing the adapter gives one that is built on this code."""
+    """Make the next import of the adapter build it on `codes`, in place of kvref's own modules."""
     sys.meta_path.insert(0, _Finder(codes))
     for name in [name for name in sys.modules if name in codes or name.startswith(ADAPTER)]:
         del sys.modules[name]

@@ -20,7 +20,7 @@ from mutation.records import Verdict
 from mutation.sources import ADAPTER, substitute
 
 _LISTED_EVERY = 40
-"""`memory=listed` differs in a few lines only, so it gets a share of the cases."""
+"""Only one case in so many also runs with `memory=listed`, which differs in just a few lines."""
 
 
 @cache

@@ -10,7 +10,7 @@ TARGET = 0.95
 
 
 def summarize(verdicts: Mapping[str, Verdict], labels: Labels) -> tuple[str, bool]:
-    """The text, and whether the rate among visible and invalid mutants meets the target."""
+    """Return the report, and whether `TARGET` of the visible and forbidden mutants were killed."""
     survivors = {key: labels.kind_of(key) for key, found in verdicts.items() if not found.killer}
     kinds = Counter(survivors.values())
     killed, missed = len(verdicts) - len(survivors), kinds["gap"] + kinds["unlabelled"]
