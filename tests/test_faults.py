@@ -1,4 +1,4 @@
-"""Each clause and each case script is seen to fail, against a fault that it is about."""
+"""Every clause and every story fails on some fault, and valid variants pass."""
 
 from dataclasses import replace
 from functools import cache
@@ -84,7 +84,7 @@ ALSO_CAUGHT_BY = {
 """Cases that no fault names, each with a fault that it catches."""
 
 PUBLIC_REPORTS = 164
-"""How many faults restate one."""
+"""How many faults restate a public bug report."""
 
 ADVISORIES = {
     "evicts-at-random": {"CONV-6", "EVICT-4"},
@@ -100,9 +100,10 @@ WITHOUT_A_LIST = {
     "preemption-drops-the-scope": "KV-1",
     "state-inside-a-block-is-indexed-as-its-end": "HYB-1",
 }
-"""The clause under which a fault is found if no list shows a lost hit first."""
+"""Faults that are found under another clause if the manager lists no cached pages."""
+
 TOO_SLOW = {"keys-have-32-bits"}
-"""Their cases are in `--thorough` alone. `nox -s faults` runs them."""
+"""Faults whose cases only `--thorough` has. `nox -s faults` runs them."""
 
 
 def run(implementation, case, *, lists_pages=True):
@@ -119,6 +120,7 @@ def base_outcome(base, case_id, lists_pages):
 
 
 def script_of(case_id):
+    """The story of a case, or the scenario of a golden one."""
     return case_id if case_id.startswith("golden[") else case_id.partition("[")[0]
 
 
@@ -131,7 +133,7 @@ def assert_caught(fault, case_id, clause, *, lists_pages=True):
 
 @pytest.mark.parametrize("name", [name for name in FAULTS if name not in TOO_SLOW])
 def test_fault_is_caught_by_a_case_that_its_base_passes(name):
-    """With a list of cached pages and without one. A long case is run only without."""
+    """The case runs with a list of cached pages and without one. A long case runs only without."""
     fault = FAULTS[name]
     case = CASES[fault.case]
     if case.timeout_factor == 1:
@@ -191,12 +193,10 @@ def test_fault_loads_by_name_and_declares_what_its_base_does(name, tmp_path):
 @pytest.mark.parametrize("name", sorted(VARIANTS.keys() - {"unbroken"}))
 @pytest.mark.in_turns(2)
 def test_valid_variant_passes_a_case_of_every_second_script(name):
-    """Variants take the two halves in turn."""
+    """Every second variant takes the odd scripts, and the others the even ones."""
     firsts = {script_of(i): case for i, case in reversed(CASES.items()) if case.timeout_factor == 1}
-    results = [
-        run(VARIANTS[name], case)
-        for case in [*firsts.values()][sorted(VARIANTS).index(name) % 2 :: 2]
-    ]
+    half = sorted(VARIANTS).index(name) % 2
+    results = [run(VARIANTS[name], case) for case in [*firsts.values()][half::2]]
     assert [r for r in results if r.outcome in ("failed", "error")] == []
     missed = {finding.clause for result in results for finding in result.findings}
     assert missed <= ADVISORIES.get(name, set())

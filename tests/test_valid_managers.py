@@ -23,7 +23,7 @@ from kvconform.sim.loop import Failure
 from kvconform.sim.presets import take_config
 
 DRAWS = int(os.environ.get("KVCONFORM_DRAWS", 0))
-"""Asks for a longer search, which is another each time."""
+"""If set, how many managers to draw. The draws then differ from run to run."""
 
 QUEUEING = "looks-up-when-scheduled preempts counts-tokens"
 CHOICES = [
@@ -51,7 +51,10 @@ CLASHES = [
     (QUEUEING, "publishes-on-reserve", Capability.PARTIAL_REUSE),
     (QUEUEING, "publishes-on-reserve", Capability.REVERT),
 ]
-"""Parts that are each valid, and together are not: never, or only with that capability."""
+"""A part from the first list and one from the second make an invalid manager together.
+
+If a capability follows, that holds only for a manager that declares it.
+"""
 
 LOOSER_TRAITS = {
     "hit_granularity": [2, 2**20],
@@ -71,12 +74,13 @@ LOOSER_TRAITS = {
     "updates_under_transfers": [False],
     "token_limit": [2**19],
 }
-"""Any manager may declare these, as they only promise less."""
+"""Any manager may declare these values of traits, as they only promise less."""
 
 ALL_PARTS = PARTS | TRAIT_PARTS
 
 
 def clashes(names):
+    """The capabilities that a mix of these parts must lack. None stands for an invalid mix."""
     return {
         capability
         for some, others, capability in CLASHES
@@ -128,7 +132,7 @@ def test_every_part_is_drawn():
 
 
 def test_each_value_of_each_trait_and_each_capability_has_a_variant():
-    """Those are the managers that `nox -s faults -- --variants` takes through a whole run."""
+    """Only variants get a whole run, from `nox -s faults -- --variants`. Other mixes do not."""
     declared, capabilities = [], set()
     for variant in [*VARIANTS.values(), WITH_TENSORS]:
         subject = Subject(variant, variant.declare({}))
