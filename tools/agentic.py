@@ -13,10 +13,6 @@ from kvconform.perf.workloads.views import plot, table
 from kvconform.report.console import PlainConsole
 
 WRITER = "kvconform tools/agentic.py"
-VLLM = {
-    f"vllm retention={retention}": f"--impl=vllm,retention={retention}"
-    for retention in ("every_block", "prompt_end", "32768")
-}
 SNAPSHOTS = (
     "--set=mamba_state_config.enable_branch_snapshot=true "
     "--set=mamba_state_config.additional_snapshot_offsets_from_end="
@@ -25,6 +21,10 @@ SNAPSHOTS = (
 
 def share(full: float) -> str:
     return f"--set=pool_ratio=[{full},{1 - full:.2f}]"
+
+
+def vllm(*retentions: str) -> dict[str, str]:
+    return {f"vllm retention={value}": f"--impl=vllm,retention={value}" for value in retentions}
 
 
 def sglang(*shares: float) -> dict[str, str]:
@@ -55,7 +55,7 @@ STUDIES = {
             "kvref 92%": share(0.92),
             "kvref 92% rewind": f"{share(0.92)} --policy=all_reusable "
             "--set=block_reuse_config.swa_endpoint_rewind_tokens=128",
-            **VLLM,
+            **vllm("every_block", "prompt_end", "32768"),
             **sglang(0.85, 0.9, 0.93),
         },
     ),
@@ -65,7 +65,8 @@ STUDIES = {
             "kvref 97%": f"{share(0.97)} {SNAPSHOTS}[0,256]",
             "kvref 96% periodic": f"{share(0.96)} {SNAPSHOTS}[128] --policy=per_request "
             "--set=mamba_state_config.periodic_snapshot_interval=32768",
-            **VLLM,
+            # vLLM refuses a retention interval for a recurrent model.
+            **vllm("every_block", "prompt_end"),
             **sglang(0.9, 0.93, 0.95),
         },
     ),
