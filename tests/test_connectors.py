@@ -1,11 +1,18 @@
 """A connector for TensorRT-LLM as the subject, under kvref."""
 
 import json
+import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from kvconform.adapters import check_options
+from kvconform.driver.config import Subject
+from kvconform.driver.store import MOST_WAITS
+from kvconform.faults.slow_store import LOADS_SLOWLY, LoadsSlowly
+from kvconform.runner import run_case
+from kvconform.testing import cases
 
 SHELF = (Path(__file__).parents[1] / "examples/connector/shelf.py").read_text()
 OPTIONS = {"connector": "Scheduler,Worker", "module": "shelf", "extra": '{"SHELF": "{store}"}'}
@@ -116,3 +123,29 @@ def test_connector_that_relies_on_block_hashes_fails(project):
     saved = "range(start // self._block, stop // self._block)"
     project.write("shelf.py", shelf_with({saved: "range(len(data.block_hashes))"}))
     run(project, "--clause=STORE-1", "--shard=1/3", "-x").expect(1, "STORE-1")
+
+
+def test_loads_that_end_and_begin_again_for_ever_fail_their_clause(monkeypatch):
+    """No single transfer stalls, so only the count of empty steps shows it."""
+
+    class LoadsForEver(LoadsSlowly):
+        steps, is_loading = 0, False
+
+        def reserve(self, wanted):
+            self.steps += 1
+            assert self.steps <= 2 * MOST_WAITS, "the suite is still waiting"
+            self.is_loading = True
+            return super().reserve({})
+
+        def computed(self, granted):
+            self.is_loading = False
+            return super().computed(granted)
+
+        def is_transferring(self):
+            return self.is_loading
+
+    monkeypatch.setattr(time, "sleep", lambda _: None)
+    broken = replace(LOADS_SLOWLY, manager=LoadsForEver)
+    (case,) = cases(keyword="stored_block_is_no_hit_after_another_prefix")
+    finding = run_case(case, Subject(broken, broken.declare({}))).findings[0]
+    assert (finding.clause, "begin anew" in finding.message) == ("STORE-5", True)

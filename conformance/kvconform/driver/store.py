@@ -44,12 +44,14 @@ class Store:
         self.waits = self.waits + 1 if was_empty and state.is_transferring else 0
         state.is_transferring = False
         self.follow()
-        if not (state.is_transferring or state.has_threads):
-            state.emit(events.Settled())
-        elif self.waits > MOST_WAITS:
+        is_settled = not (state.is_transferring or state.has_threads)
+        if self.waits > MOST_WAITS:
+            what = "transfers begin anew" if is_settled else "a transfer has not ended"
+            message = f"{what} after {MOST_WAITS} steps that ran nothing"
             live = ", ".join(state.live) or "none"
-            message = f"a transfer has not ended after {MOST_WAITS} steps that ran nothing"
             raise Violation("STORE-5", message, requests=live[:200])
+        if is_settled:
+            state.emit(events.Settled())
         elif self.waits > 2:
             time.sleep(min(_LONGEST_PAUSE, 0.0001 * 2**self.waits))
 
