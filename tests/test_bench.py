@@ -153,7 +153,7 @@ def test_table_marks_a_cache_that_neither_reuses_nor_probes(project):
         "plain.py",
         """
         from kvconform import protocol
-        from kvconform.faults.private import WithoutReuse
+        from kvconform.faults.without_reuse import WithoutReuse
 
         class Plain:
             def declare(self, options):

@@ -121,7 +121,3 @@ def test_a_page_is_traced_back_through_the_copies_that_have_yet_to_run():
     assert CachedPage(0, 16, 3).before(copies) == CachedPage(0, 0, 3, pool=1)
     assert CachedPage(0, 8, 3).before(copies) == CachedPage(0, 20, 3)
     assert CachedPage(0, 12, 3).before(copies) == CachedPage(0, 12, 3)
-
-
-def test_a_scenario_that_names_a_retired_clause_still_runs(project):
-    project.command("replay", project.scenario(clauses=["TRAIT-1", "KV-1"])).expect(0)

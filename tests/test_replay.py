@@ -41,3 +41,7 @@ def test_a_malformed_file_stops_every_file(project, content):
 @pytest.mark.parametrize("path", ["absent.json", "."])
 def test_a_path_that_is_no_file(project, path):
     project.command("replay", path).expect(2, f"error: {path}")
+
+
+def test_a_scenario_that_names_a_retired_clause_still_runs(project):
+    project.command("replay", project.scenario(clauses=["TRAIT-1", "KV-1"])).expect(0)

@@ -22,6 +22,7 @@ if __name__ == "__main__":
     with server(BLOCK) as extra:
         serve("first", extra, {})
         control = serve("again", extra, {})
-        lora_hit, _ = serve("LoRA", extra, {}, lora_request=LoRARequest("adapter", 1, "/adapter"))
-        _, is_right_in_bfloat16 = serve("bfloat16", extra, {"dtype": "bfloat16"})
+        adapter = LoRARequest("adapter", 1, "/adapter")
+        lora_hit = serve("LoRA", extra, {}, lora_request=adapter)[0]
+        is_right_in_bfloat16 = serve("bfloat16", extra, {"dtype": "bfloat16"})[1]
     sys.exit(verdict(all(control) and (lora_hit > 0 or not is_right_in_bfloat16)))

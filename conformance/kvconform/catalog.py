@@ -21,7 +21,7 @@ from kvconform.sim.case import Case
 
 @cache
 def catalog() -> list[Case]:
-    """Every case, those of `--thorough` too, in a fixed order."""
+    """Return every case, including those of `--thorough`, in a fixed order."""
     written = [case for story in stories() for case in story.cases()]
     folder = shipped("golden/scenarios")
     golden = [_golden_case(path) for path in sorted(folder.glob("*.json"))]
@@ -33,7 +33,7 @@ def catalog() -> list[Case]:
 
 @cache
 def quick_cases() -> frozenset[str]:
-    """The ids of `--quick`: the case that each of the suite's faults names, unless it is long."""
+    """Return the ids of `--quick`: the case that each fault names, unless that case is long."""
     return frozenset(json.loads(shipped("golden/quick.json").read_bytes()))
 
 
@@ -45,7 +45,7 @@ def _golden_case(path: Path) -> Case:
 
 
 def load_case(path: Path, case_id: str | None = None) -> Case:
-    """A scenario file, or the case of the catalog that it names."""
+    """Read a scenario file as a case. A file that names a case of the catalog gives that case."""
     case_id = case_id or f"scenario[{path}]"
     try:
         scenario = read_scenario(path)

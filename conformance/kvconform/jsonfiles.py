@@ -11,7 +11,7 @@ _PROBLEMS_SHOWN = 5
 
 
 class UnreadableError(Exception):
-    """Says why, without naming the file."""
+    """A file cannot be read as JSON. The message says why, and the caller adds the file's name."""
 
 
 class ScenarioError(Exception):
@@ -35,7 +35,10 @@ def read_json(path: Path, max_bytes: int) -> Any:
 
 
 def explain(error: ValidationError, document: Any) -> str:
-    """The first problem at each place, without the names that pydantic gives to union members."""
+    """Describe the first problem at each place of the document.
+
+    The places leave out the names that pydantic gives to the members of a union.
+    """
     problems: dict[str, str] = {}
     for problem in error.errors():
         place, value = "", document

@@ -31,7 +31,8 @@ BUILT_IN = {
     "transformers": "transformers",
     "vllm": "vllm",
 }
-"""Each with the package that it needs. Unless that has an adapter, `kvconform.adapters` has one."""
+"""The package that each built-in name needs. If that package has an adapter of its own, it is used
+in place of the one in `kvconform.adapters`."""
 
 
 class LoadError(Exception):
@@ -39,12 +40,12 @@ class LoadError(Exception):
 
 
 def is_address(impl: str) -> bool:
-    """Whether it names a running server, and not something to import."""
+    """Whether this `--impl` value names a running server, and not something to import."""
     return impl.lower().startswith(("http://", "https://"))
 
 
 def without_secrets(impl: str) -> str:
-    """An address less its user, password and query. Any other name is kept as it is."""
+    """Remove the user, password and query from an address. Any other name is kept as it is."""
     return re.sub(r"(?s)(?<=://).*@|[?#].*", "", impl) if is_address(impl) else impl
 
 
@@ -211,7 +212,7 @@ def _vet(name: str, found: object) -> "Implementation":
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the known name most like this one."""
+    """Return a sentence that suggests the known name most like this one."""
     folded = {candidate.casefold(): candidate for candidate in known}
     matches = difflib.get_close_matches(name.casefold(), folded, n=1, cutoff=0)
     return f"The nearest is {folded[matches[0]]!r}." if matches else "There are none."

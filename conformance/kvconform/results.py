@@ -22,7 +22,7 @@ class Finding:
 
 
 class Lines(NamedTuple):
-    """Of one source file."""
+    """The statements of one source file, by line number, and those that no case has reached."""
 
     statements: list[int]
     missed: set[int]
@@ -37,21 +37,24 @@ class Notes:
     """The fields of a report's `hits`."""
     allowances: Counter[str] = field(default_factory=Counter)
     traits: dict[str, Any] | None = None
-    """Those of its first manager."""
+    """The traits of the case's first manager."""
 
     situations: list[dict[str, bool]] | None = None
-    """If this is a list, each manager adds what its events show."""
+    """If this is a list, each manager appends which of the named situations it has reached."""
     cut_short: str = ""
     """Why the case has ended before its last step, though no clause was violated."""
 
     managers: int = 0
-    """How many the case has made so far."""
+    """How many managers the case has made so far."""
     symptoms: list[str] = field(default_factory=list)
     violations_to_pass: int = 0
-    """After how many more violations the case goes on. Usually the first ends it."""
+    """How many more violations the case may go past. By default the first one ends it."""
 
     def add_symptom(self, clause: str, gist: str) -> None:
-        """Baselines keep digests of this text. Each new manager begins a part of the case."""
+        """Record a symptom. Baselines keep digests of its text, so the format must not change.
+
+        Each new manager begins a new part of the case.
+        """
         symptom = f"{clause} ({ascii(gist[:300])[1:-1]})" if gist else clause
         if self.managers > 1:
             symptom += f" in part {self.managers}"
@@ -63,7 +66,7 @@ class Notes:
         self.hits[f"{kind}_after_eviction"] += is_after_eviction
 
     def advise(self, finding: Finding) -> None:
-        """One example of each clause is enough."""
+        """Record a missed SHOULD, unless the case already has one of that clause."""
         if all(finding.clause != earlier.clause for earlier in self.advisories):
             self.advisories.append(finding)
 
@@ -87,7 +90,7 @@ class Row:
     pool: int
     page: int
     cells: list[Cell]
-    """Only those in which the page had an owner or a writer."""
+    """A cell for each step in which the page had an owner or a writer."""
 
 
 @dataclass(frozen=True)

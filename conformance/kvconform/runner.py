@@ -69,7 +69,7 @@ def _outcome(case: Case, subject: Subject, notes: Notes) -> CaseResult:
         if isinstance(case, ParserCase):
             case.script(Parser(subject, notes))
         else:
-            _tell(case, subject, notes)
+            _run_script(case, subject, notes)
         if notes.cut_short:
             result = replace(result, outcome="cut_short", reason=notes.cut_short)
         elif notes.advisories:
@@ -94,10 +94,12 @@ def _outcome(case: Case, subject: Subject, notes: Notes) -> CaseResult:
     return result
 
 
-def _tell(case: Case, subject: Subject, notes: Notes) -> None:
-    """A manager with `spare_pages` gets those of one request more, or of as many as it takes.
+def _run_script(case: Case, subject: Subject, notes: Notes) -> None:
+    """Run the case's script, in a larger pool if the manager needs one.
 
-    With a store whose entries have several blocks, the pool is that many times as large.
+    A manager with `spare_pages` gets the spare pages of one request, and then of more requests
+    until the script has room. If the entries of a store have several blocks, the pool is that many
+    times as large.
     """
     with _begin(case, case.config, subject, notes) as sim:
         for_store = (

@@ -27,7 +27,7 @@ def cases(
     scenarios: Iterable[str] = (),
     thorough: bool = False,
 ) -> list[Case]:
-    """Those that `kvconform run` selects with the options of these names. `str` gives an id."""
+    """Return the cases that `kvconform run` selects with these options. `str(case)` is an id."""
     arguments = Arguments(
         impl="",
         profiles=list(profiles),

@@ -36,7 +36,7 @@ class Allowance(Enum):
     # Quirks of TensorRT-LLM. Each excuses only a manager whose `quirks` have it.
     CROWDED_BLOCK = "No partial match is sought among 32 or more sibling blocks."
     ONE_SNAPSHOT_A_BLOCK = "Only the latest snapshot in each block is kept."
-    HELD_BACK_WINDOWS = "A recurrent model frees no window page until its prompt's last snapshot."
+    HELD_BACK_WINDOWS = "A recurrent model frees no window page while a snapshot may lie ahead."
     DRAFT_WINDOWS = "Windows are widened by the number of drafts."
     LAST_PROMPT_TOKEN = "A last prompt token that is computed alone counts as generation."
     TURN_AT_EACH_ATTEMPT = "Overlapping turns are looked for again at each attempt to schedule one."

@@ -21,7 +21,7 @@ def refuse(why: object) -> NoReturn:
 
 @contextmanager
 def guard() -> Iterator[None]:
-    """Left to themselves, Python and Typer would exit with 1 whatever goes wrong."""
+    """Turn any unexpected error into exit status 2. Python and Typer would exit with 1."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -43,7 +43,7 @@ def guard() -> Iterator[None]:
 
 
 def drop_unwritable_output() -> None:
-    """Python would try again as it exits, and then change the status."""
+    """Discard output that cannot be written. Python would retry on exit, and change the status."""
     try:
         sys.stdout.flush()
     except OSError:

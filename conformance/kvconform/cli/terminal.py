@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 def progress_bar(*, auto_refresh: bool = True, is_hidden: bool = False) -> Progress:
-    """On standard error, if that is a terminal."""
+    """Return a progress bar on standard error. It shows only if that is a terminal."""
     console = PlainConsole(stderr=True)
     return Progress(
         TextColumn("{task.description}", markup=False),

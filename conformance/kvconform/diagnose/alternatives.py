@@ -29,7 +29,10 @@ TRAITS: dict[str, tuple[list[Any], tuple[str, ...]]] = {
     "recovers_async_loads": ([True, False], ("CONN-9",)),
     "recovers_sync_loads": ([True, False], ("CONN-9",)),
 }
-"""The values of each, tightest first, and the clauses that it bears on. None is about contents."""
+"""For each trait: its values, tightest first, and the prefixes of the clauses that it bears on.
+
+No trait bears on the clauses about contents.
+"""
 _QUIRK_CLAUSES = *_HITS, *_PAGES, "STAT", "CONV"
 
 
@@ -55,7 +58,7 @@ class Change:
 
 
 def alternatives(clause: str, traits: Mapping[str, Any]) -> Iterator[Change]:
-    """For a manager that has these traits and has broken this clause."""
+    """Yield the changes worth trying on a manager that has these traits and broke this clause."""
     if clause in ("REUSE-2", "REUSE-7"):  # No trait excuses these.
         return
     if clause.startswith(_QUIRK_CLAUSES):

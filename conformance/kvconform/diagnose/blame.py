@@ -17,7 +17,10 @@ from kvconform.sim.case import Case
 
 
 def at_fault(scenario: Scenario, run: Callable[[Case], CaseResult]) -> str:
-    """The same steps are taken with a perfect store, once for each way in which it may load."""
+    """Say whether the manager or the connector is at fault.
+
+    The steps are taken again with the scripted connector, once for each way in which it may load.
+    """
     outcomes = set()
     for load in ("synchronous", "asynchronous"):
         changes = {"store": False, "connector": True, "blame": {}, "requires": [], "lenient": True}
@@ -33,7 +36,10 @@ def at_fault(scenario: Scenario, run: Callable[[Case], CaseResult]) -> str:
 
 
 def _steps(scenario: Scenario, load: str) -> Iterator[Op]:
-    """Each request is offered what it shares with an earlier one. After damage, its load fails."""
+    """Yield the scenario's steps, with offers and transfers for the scripted connector.
+
+    Each request is offered what it shares with an earlier one. After damage, its load fails.
+    """
     block = scenario.llm_args.kv_cache_config.tokens_per_block
     earlier: list[tuple[Admit, list[int]]] = []
     is_damaged = False

@@ -22,7 +22,8 @@ from kvconform.sim.case import Case
 from kvconform.sim.loop import Failure
 
 _TELLING_QUERIES = {"PAGE-1": {"slots"}, "CALL-2": QUERIES}
-"""Otherwise a query only shows what the last change has done. A probe is judged itself."""
+"""The queries that can themselves break each clause. Under any other clause a query only shows what
+an earlier call has done, so the debugger stops in that call. A probe is always judged itself."""
 
 
 def debug(case: Case, subject: Subject, result: CaseResult) -> None:
@@ -42,7 +43,7 @@ def debug(case: Case, subject: Subject, result: CaseResult) -> None:
 
 
 def _as_reported(case: Case, result: CaseResult) -> Case:
-    """The finding of a random case is that of its shrunk scenario."""
+    """Return the case that the finding is about. For a random case, that is its shrunk scenario."""
     if case.is_random:
         with suppress(ScenarioError):
             scenario = validate(result.scenario)

@@ -17,11 +17,12 @@ Run = Callable[[Case], CaseResult]
 
 
 def run_and_reproduce(case: Case, run: Run, seed: int, *, blames: bool = False) -> CaseResult:
-    """A failure gets a scenario, and names another declaration that would avoid it, if any.
+    """Run a case. A failure gets a scenario, and names any declaration that would avoid it.
 
-    With `blames`, a connector is the subject, and the failure says whose it is instead.
+    With `blames`, a connector is the subject, and the failure says instead who is at fault.
     """
-    if (result := run(case)).outcome != "failed":
+    result = run(case)
+    if result.outcome != "failed":
         return result
     result, smallest = _reproduce(case, result, run, seed)
     finding, *others = result.findings
@@ -30,10 +31,12 @@ def run_and_reproduce(case: Case, run: Run, seed: int, *, blames: bool = False) 
             whose = {"at fault": at_fault(validate(result.scenario), run)}
             finding = replace(finding, details=finding.details | whose)
         return replace(result, findings=(finding, *others))
-    for change in alternatives(finding.clause, result.traits) if result.traits else ():
-        if case.timeout_factor == 1 and _is_avoided(
-            run(replace(smallest, redeclare=change)), change
-        ):
+    is_long = case.timeout_factor > 1
+    if is_long or not result.traits:
+        return result
+    for change in alternatives(finding.clause, result.traits):
+        redeclared = run(replace(smallest, redeclare=change))
+        if _is_avoided(redeclared, change):
             hint = f"{change} avoids this failure, if that is what the backend is meant to do"
             finding = replace(finding, details=finding.details | {"declaring": hint})
             return replace(result, findings=(finding, *others))
@@ -46,7 +49,7 @@ def _is_avoided(result: CaseResult, change: Change) -> bool:
 
 
 def _reproduce(case: Case, result: CaseResult, run: Run, seed: int) -> tuple[CaseResult, Case]:
-    """Also returns the case that fails with the fewest steps."""
+    """Return the result with a scenario that replays it, and the shortest case that fails."""
     clause = result.findings[0].clause
 
     def replay(scenario: Scenario) -> CaseResult | None:

@@ -13,7 +13,7 @@ from kvconform.runner import run_case
 from kvconform.sim.case import Case
 
 _NEVER_TRIED = {Capability.TENSORS, Capability.CONFIG, Capability.STORE}
-"""They change how the suite reaches the backend, which only the adapter's author knows."""
+"""These capabilities change how the suite reaches the backend, so they cannot simply be tried."""
 
 Progress = Callable[[str, Sequence[Case]], Iterable[Case]]
 
@@ -32,9 +32,9 @@ class Search:
         self.subject, self._cases, self._progress = subject, list(cases), progress
         self._left_out = left_out
         self.traits: dict[str, Any] = {}
-        """Those of its first manager, with the changes so far."""
+        """The traits of the subject's first manager, with the changes so far."""
         self.failures: list[CaseResult] = []
-        """Those that no declaration avoids."""
+        """The failures that no declaration avoids."""
         self.excused: dict[str | Capability, CaseResult] = {}
         """For each trait or capability that was loosened, the failure that this avoids."""
         self._quirks_used: set[str] = set()
@@ -55,7 +55,7 @@ class Search:
         self._forget_failures_that_now_pass()
 
     def declaration(self) -> str:
-        """As Python, for an adapter."""
+        """Return the declaration that was found, as Python to paste into an adapter."""
         defaults = asdict(Traits())
         changed = [Change(*item) for item in self.traits.items() if item[1] != defaults[item[0]]]
         names = [c.name for c in Capability if c in self.subject.declaration.capabilities]
@@ -123,7 +123,7 @@ class Search:
                 return
 
     def _passes_with(self, change: Change) -> bool:
-        """The cases that it adds come first, as they are the likeliest to fail."""
+        """Whether all cases pass with this change. The cases about the change are run first."""
         subject = change(self.subject)
 
         def is_about(case: Case) -> bool:

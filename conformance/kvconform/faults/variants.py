@@ -11,7 +11,6 @@ from kvconform.faults import traits
 from kvconform.faults.bases import Deduplicating, Evicting, Publishing, has_run, held
 from kvconform.faults.hooks import Hooked, divert, queued
 from kvconform.faults.mixes import mix
-from kvconform.faults.private import WithoutReuse, WithRings
 from kvconform.faults.queueing import (
     CountsTokens,
     LooksUpWhenScheduled,
@@ -30,6 +29,7 @@ from kvconform.faults.upstream import (
     LikeOlderUpstream,
     LikeUpstreamQueued,
 )
+from kvconform.faults.without_reuse import WithoutReuse, WithRings
 from kvconform.protocol import Capability
 from kvref.cache import Growth
 from kvref.eviction import EvictionQueue

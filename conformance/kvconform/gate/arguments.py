@@ -58,7 +58,7 @@ class Arguments:
 
     @property
     def is_gated(self) -> bool:
-        """Whether its failures meet a baseline: now, or perhaps when its shards are merged."""
+        """Whether the run's failures meet a baseline: now, or perhaps when shards are merged."""
         return self.baseline is not None or self.shard is not None
 
     @property

@@ -37,7 +37,7 @@ class KnownFailure(_Record):
     """A short digest of each of the case's symptoms. Without them, only the clause is compared."""
 
     def unlisted(self, symptoms: Iterable[str]) -> list[str]:
-        """Those of a failure's symptoms that this entry does not excuse."""
+        """Return the symptoms that this entry does not excuse."""
         if self.symptoms is None:
             return []
         listed = self.symptoms.split()
@@ -75,7 +75,10 @@ class Baseline(_Record):
 
 
 def index_cases(cases: Iterable[str]) -> dict[str, str]:
-    """A version cannot say which cases are new, and their ids in full would bury the entries."""
+    """Return the value of `suite_cases`, by which a later run can tell which cases are new.
+
+    The suite's version cannot say that, and the ids in full would bury the baseline's entries.
+    """
     digests: dict[str, list[str]] = {}
     for case in sorted(cases):
         digests.setdefault(_name(case), []).append(_digest(case))

@@ -17,7 +17,7 @@ class Cause:
     ending: str
     """Completes "The process ..."."""
     frames: list[str]
-    """Where it was, innermost first."""
+    """Where the process was, innermost frame first."""
 
 
 def cause_of(death: Died) -> Cause:

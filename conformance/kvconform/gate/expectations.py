@@ -89,7 +89,10 @@ def _stale_entries(baseline: Baseline, report: Report) -> Iterator[Mismatch]:
 
 
 def _withdrawals(baseline: Baseline, report: Report) -> Iterator[Mismatch]:
-    """Each of these stops cases from running or asks less of them, with no failure to show it."""
+    """Yield each capability, block size and trait that the baseline has and the run lacks.
+
+    Dropping one stops cases from running or asks less of them, with no failure to show it.
+    """
     gone = [f"the capability {c}" for c in baseline.capabilities if c not in report.capabilities]
     if report.block_sizes is not None:
         if baseline.block_sizes is None:

@@ -31,7 +31,10 @@ _FILTERS = ("clauses", "cases", "profiles", "keyword", "scenarios")
 
 
 def merge(paths: Sequence[Path], gate: Arguments) -> Report:
-    """`gate` has the baseline and the required profiles. Without them, the shards' own apply."""
+    """Return the report of the whole run.
+
+    `gate` has the baseline and the required profiles. Without them, the shards' own apply.
+    """
     arguments = gate
     try:
         shards = {file: _read(file) for file in map(report_file, paths)}
@@ -63,7 +66,7 @@ def merge(paths: Sequence[Path], gate: Arguments) -> Report:
 
 
 def _selected(arguments: Arguments, shards: Collection[Report]) -> Selected:
-    """The shards' cases. An earlier release has dealt out fewer than this one would."""
+    """Return the cases that the shards ran. Shards of an earlier release lack the newer cases."""
     selected = select(replace(arguments, thorough=True))
     ran = [case.id for shard in shards for case in shard.cases if case.id != OUTSIDE_ANY_CASE]
     counts = [shard.selection.count for shard in shards]
@@ -132,7 +135,7 @@ def _before_the_gate(case: CaseReport, folder: Path) -> CaseResult:
 
 
 def _scenario(file: Path) -> dict[str, Any] | None:
-    """If only the report was kept, the merged one refers to the case instead."""
+    """Read a shard's scenario file. If it is gone, the merged report names the case instead."""
     try:
         return dict(json.loads(file.read_bytes()))
     except (OSError, ValueError):

@@ -55,13 +55,16 @@ class Ended:
 
     covered: Mapping[str, Lines]
     results: Sequence[CaseResult] = ()
-    """One for each thing that has gone wrong outside any case."""
+    """A result for each thing that has gone wrong outside any case."""
     output: str = ""
 
 
 @dataclass(frozen=True)
 class AtBreakpoint:
-    """A worker has no terminal, so the run goes on in the controller's own process."""
+    """The backend has called `breakpoint()`.
+
+    A worker has no terminal, so the run goes on in the controller's own process.
+    """
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ class Died:
     """What faulthandler wrote."""
     output: str
     case: str | None = None
-    """The one that it was running, if any."""
+    """The case that the worker was running, if any."""
     was_loading: bool = False
     was_exiting: bool = False
 

@@ -11,7 +11,10 @@ from kvconform.report.model import Mismatch
 
 
 def require_same_run(baseline: Baseline | None, arguments: Arguments) -> None:
-    """What the baseline does not record is not compared, and its next update records it."""
+    """Raise `UsageError` if the baseline is for another `--impl`, other options or another seed.
+
+    What the baseline does not record is not compared, and its next update records it.
+    """
     if baseline is None:
         return
     if not (arguments.is_impl_given or baseline.impl or baseline.implementation):
@@ -33,7 +36,10 @@ def other_subject(baseline: Baseline | None, name: str) -> str | None:
 
 
 def why_seed_is_in_doubt(baseline: Baseline, seed: int, found: Sequence[Mismatch]) -> str | None:
-    """Under another seed a random walk takes other steps, so its listed failure seems mended."""
+    """Return a reason to give no verdict, if a baseline without a seed may be for another seed.
+
+    Under another seed a random walk takes other steps, so its listed failure seems mended.
+    """
     has_stale_entries = any(mismatch.kind in ("now_passes", "other_clause") for mismatch in found)
     if baseline.seed is None and seed != 0 and has_stale_entries:
         return (

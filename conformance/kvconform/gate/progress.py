@@ -39,10 +39,10 @@ class Progress:
         self.gate = Gate(baseline, arguments.required)
         self.loaded: Loaded | None = None
         self.results: dict[str, CaseResult] = {}
-        """As the workers gave them, before the gate."""
+        """The results as the workers gave them, before the baseline and `--require` are applied."""
         self.outputs: dict[str, str] = {}
         self.earlier_traits: list[dict[str, Any]] = []
-        """Those that merged shards saw. A report does not say in which case."""
+        """The traits that merged shards saw. A report does not say in which case it saw each."""
         self.hits: Counter[str] = Counter()
         self.allowances: Counter[str] = Counter()
         self.problem: str | None = None

@@ -14,7 +14,7 @@ from kvconform.report.model import BaselineReport, Report
 
 
 def begin(arguments: Arguments) -> Progress:
-    """Raises `UsageError` or `BaselineError`."""
+    """Check the arguments and select the cases. Raises `UsageError` or `BaselineError`."""
     arguments.check()
     baseline = baseline_for(arguments)
     require_same_run(baseline, arguments)

@@ -23,7 +23,7 @@ AnyCase = Case | ServerCase
 @dataclass(frozen=True)
 class Selected:
     cases: dict[str, AnyCase] = field(default_factory=dict)
-    """By id, in the order to report them."""
+    """The cases by id, in the order to report them."""
     files: dict[str, str] = field(default_factory=dict)
     """The file of each case that was given as one."""
     whole: bool = False
@@ -36,7 +36,7 @@ class Selected:
 
 
 def select(arguments: Arguments, baseline: Baseline | None = None) -> Selected:
-    """Values of one option add up, and different options narrow each other."""
+    """Select the cases. Values of one option add up, and different options narrow each other."""
     if arguments.files:
         return _from_files(arguments, arguments.files)
 

@@ -172,7 +172,7 @@ def _unchecked_core(checked: Iterable[CaseResult]) -> list[str]:
 
 
 def _unexercised_capability(progress: Progress, checked: Iterable[CaseResult]) -> str | None:
-    """A pass would vouch for every declared capability, so each must have met a case."""
+    """Name a declared capability that no case has exercised. A pass would vouch for it."""
     # A walk may pass without ever drawing the moves of a capability.
     needs = {
         name: case.needs

@@ -20,7 +20,10 @@ from kvconform.protocol import Capability
 
 @dataclass(frozen=True)
 class Propose(RequestOp):
-    """With `parents` the drafts form a tree: each follows the draft with that index, or -1."""
+    """Gives a request draft tokens.
+
+    With `parents` they form a tree: each draft follows the one with that index, or none for -1.
+    """
 
     tokens: Tokens
     parents: Sequence[Annotated[int, Field(ge=-1)]] = ()

@@ -158,7 +158,10 @@ def _admit(walk: Walk, prompt: Prompt, chat: str | None = None, name: str = "") 
 
 @dataclass(frozen=True)
 class Prefill(RequestOp):
-    """Computes `count` tokens, by default all. `blocks` are those that its first group reads."""
+    """Computes `count` of a request's tokens, by default all.
+
+    The expectation `blocks` is the number of pages that the request reads in its first group.
+    """
 
     count: Positive | None = None
     expect: Annotated[Any, expectation("blocks")] = None
@@ -205,7 +208,7 @@ def _serve_newest(walk: Walk) -> None:
 
 @dataclass(frozen=True)
 class Decode(RequestOp):
-    """A step for each of these generated tokens."""
+    """Appends these generated tokens to a request, and runs a step for each."""
 
     tokens: Tokens
     expect: Annotated[Any, expectation("blocks")] = None

@@ -44,7 +44,7 @@ class Append(Op):
 
 @dataclass(frozen=True)
 class Batch(Op):
-    """A request that is not live, or has nothing left to compute, is left out."""
+    """Asks for tokens for several requests. One that is not live, or has none left, is left out."""
 
     wanted: Mapping[Name, Positive]
 

@@ -13,7 +13,7 @@ from kvconform.ops.steps import Step
 
 @dataclass(frozen=True)
 class Settle(Op):
-    """Empty steps, until the backend's own connector has no transfer under way."""
+    """Runs empty steps, until the backend's own connector has no transfer under way."""
 
     op: Literal["settle"] = "settle"
 

@@ -13,7 +13,10 @@ from kvconform.ops.walk import Walk, move
 
 @dataclass(frozen=True)
 class Transfer(Op):
-    """With `rank`, it ends on that rank alone. A later such operation ends it on the others."""
+    """Advances or ends a request's transfer in the scripted connector.
+
+    With `rank`, the transfer ends on that rank alone, and a later operation ends it on the others.
+    """
 
     request: Name
     op: Literal["load-writes", "load-ends", "load-fails", "save-reads", "save-ends"]

@@ -44,7 +44,7 @@ def describe(old: Report, new: Report, found: Changes) -> str:
 
 
 def _outcome(case: CaseReport) -> str:
-    """As it would be without a baseline or `--require`."""
+    """Return the outcome that the case would have without a baseline or `--require`."""
     if case.outcome in ("failed", "known_failure"):
         return "failed" if case.violated else "unsupported"
     return case.outcome

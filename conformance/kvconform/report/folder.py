@@ -76,7 +76,10 @@ def scenario_name(case_id: str, number: int = 1) -> str:
 
 
 def write_scenarios(report: Report, folder: Path) -> Report:
-    """One whose name is taken gets a number. Returns the report with the names that they got."""
+    """Write the failures' scenarios, and return the report with the names of their files.
+
+    A scenario whose name is taken gets a number.
+    """
     cases = []
     for case in report.cases:
         if case.scenario_content is not None:

@@ -8,7 +8,7 @@ from kvconform.report.model import Report
 _MOST_CLAUSES = 20
 _MOST_REMARKS = 20
 _MOST_CHARACTERS = 300
-"""With these, a summary stays far below the 65,536 characters that GitHub takes in a comment."""
+"""These limits keep a summary far below the 65,536 characters that GitHub takes in a comment."""
 
 
 def summary(report: Report) -> str:

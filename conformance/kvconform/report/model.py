@@ -23,14 +23,14 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def _legible(text: str) -> str:
-    """Its middle is cut out if it is long, and no character of it can act on a terminal."""
+    """Escape the characters that could act on a terminal, and cut the middle out of a long text."""
     kept = _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
     half = _MOST_CHARACTERS // 2 - 20
     return kept if len(kept) <= _MOST_CHARACTERS else f"{kept[:half]} [... cut ...] {kept[-half:]}"
 
 
 Text = Annotated[str, AfterValidator(_legible)]
-"""From an adapter."""
+"""Text that comes from an adapter."""
 
 
 class _Record(BaseModel):
@@ -128,9 +128,9 @@ class Hits(_Record):
 
     judged: int = 0
     exact: int = 0
-    """Those whose lower and upper bound were equal."""
+    """The hits whose lower and upper bound were equal."""
     judged_after_eviction: int = 0
-    """Those that came once the pool may have had to evict."""
+    """The hits that came once the pool may have had to evict."""
     exact_after_eviction: int = 0
 
 
@@ -138,7 +138,7 @@ class FileCoverage(_Record):
     statements: int
     missed: int
     lines: str
-    """Those that no case reached, such as `3, 10-14`."""
+    """The lines that no case reached, such as `3, 10-14`."""
 
 
 class Report(_Record):

@@ -28,7 +28,7 @@ class Sighting(NamedTuple):
 
     @property
     def size(self) -> float:
-        """A small pool makes the best example."""
+        """The size of the case's pool. The smallest makes the best example."""
         return self.case.pool_tokens or math.inf
 
 
@@ -53,7 +53,7 @@ def columns(report: Report) -> list[Outcome]:
 
 
 def by_clause(report: Report) -> dict[str, list[Sighting]]:
-    """Violations come before advisories. Within a clause: failures, and small cases, first."""
+    """Group the findings by clause, MUSTs first. In a clause, failures and small pools go first."""
     groups: dict[str, list[Sighting]] = {}
     for sighting in all_sightings(report):
         groups.setdefault(sighting.finding.clause, []).append(sighting)
@@ -63,7 +63,7 @@ def by_clause(report: Report) -> dict[str, list[Sighting]]:
 
 
 def by_cause(sightings: list[Sighting]) -> list[list[Sighting]]:
-    """Those that differ only in their numbers and in the request's name are taken for one."""
+    """Group the findings that differ only in their numbers and in the request's name."""
     groups: dict[tuple[object, ...], list[Sighting]] = {}
     for sighting in sightings:
         case, finding = sighting

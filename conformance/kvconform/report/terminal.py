@@ -114,7 +114,7 @@ def _show_coverage(report: Report, console: Console) -> None:
 
 
 def _to_show_in_full(report: Report) -> dict[tuple[str, bool], list[Sighting]]:
-    """By clause, with new cases apart and known failures left out.
+    """Group the findings by clause, with new cases apart and known failures left out.
 
     SHOULDs come first, which leaves the failures next to the verdict.
     """

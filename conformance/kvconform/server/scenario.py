@@ -35,13 +35,14 @@ class Piece(_Part):
     A reply is what the canary says after the pieces before it."""
     length: Length = 1
     name: Name = "a"
-    """Of a text. Texts of one name have the same words."""
+    """The name of a text. Texts of one name have the same words."""
     skip: Count = 0
     """How many words of the text are left out at its beginning."""
 
 
 Prompt = tuple[Piece, ...]
-"""Its pieces follow a first token, which most prompts share, as those for a real model do."""
+"""A prompt is a first token and then these pieces. Most prompts share that token, as a real model's
+prompts do."""
 
 
 def length_of(prompt: Prompt) -> int:
@@ -54,9 +55,9 @@ class Request(_Part):
     start: Annotated[int, Field(ge=0, lt=len(STARTS))] = 0
     """Which of the canary's first tokens comes before the prompt's pieces."""
     max_tokens: Length | None = None
-    """By default, as many as it takes to read all of the prompt."""
+    """The reply's length. By default it has as many tokens as it takes to read all the prompt."""
     api: Api | None = None
-    """By default, completions if the server has them."""
+    """The API to send the request to. By default that is completions, if the server has it."""
     stream: bool = False
     choices: Annotated[int, Field(ge=1, le=16)] = 1
     """The API's `n`."""
@@ -66,12 +67,12 @@ class Request(_Part):
     conversation: Name | None = None
     """Sent as the header `X-Session-ID`."""
     beside: Annotated[int, Field(ge=0, lt=MOST_IN_FLIGHT)] = 0
-    """It is sent once at most this many earlier requests are running."""
+    """The request is sent once at most this many earlier requests are running."""
     after_tokens: Count = 0
-    """It also waits until the request before it has streamed this many tokens, or has ended."""
+    """The request also waits until the one before it has streamed this many tokens, or ended."""
     abort_after: Count | None = None
-    """Its connection is closed once it has streamed this many tokens, or with 0 just after it is
-    sent."""
+    """The client leaves once the request has streamed this many tokens. With 0, it leaves as soon
+    as it has sent the request."""
 
     @property
     def needs(self) -> set[Feature]:

@@ -14,7 +14,10 @@ from kvconform.suite.names import EXECUTOR
 
 
 def parametrize(metafunc: pytest.Metafunc, executor: Executor | None) -> None:
-    """Without an executor there is no `--kv-impl`. The default run is then listed, and skipped."""
+    """Give a chapter's test the selected cases of that chapter.
+
+    Without an executor there is no `--kv-impl`. The default run is then listed, and skipped.
+    """
     chapter: Chapter = metafunc.module.CHAPTER
     clauses = {clause.id for clause in chapter.clauses}
     selected = executor.cases if executor else _default_run()
@@ -34,7 +37,7 @@ def check(case: AnyCase, request: pytest.FixtureRequest) -> None:
 
 @cache
 def _default_run() -> Iterable[AnyCase]:
-    """That for a manager, and that for a server."""
+    """Return the default cases for a manager, followed by those for a server."""
     return [case for impl in ("", "http://") for case in select(Arguments(impl)).cases.values()]
 
 

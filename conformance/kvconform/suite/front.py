@@ -25,14 +25,14 @@ Meter = Callable[[], AbstractContextManager[Callable[[int, int], None]]]
 
 _SUITE = Path(__file__).parent
 _CASES_TO_A_WORKER = 50
-"""With fewer, a further worker would not pay for its own start."""
+"""With fewer cases than this, a further worker would not pay for its own start."""
 _LEFT_OUT = "cacheprovider capture debugging faulthandler logging terminal warnings"
 _LEFT_OUT += " threadexception tmpdir unraisableexception"
 """The plugins of pytest that would print, write files or come between the suite and a backend."""
 
 
 def run(arguments: Arguments, meter: Meter) -> Report:
-    """Bad arguments, a bad adapter and Ctrl-C all give a report too, with the verdict `broken`."""
+    """Run the suite. Bad arguments, a bad adapter and Ctrl-C give a report that is `broken`."""
     try:
         arguments.check()
         # This comes before `begin`, as `--fuzz` selects cases for each worker.

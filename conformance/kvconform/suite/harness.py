@@ -30,7 +30,7 @@ class Harness:
         self._arguments, self._deadline = arguments, deadline
         self._until_the_end = ExitStack()
         self._stray_errors = self._until_the_end.enter_context(thread_errors())
-        """Those of the backend's threads while no case runs."""
+        """The errors that the backend's threads raise while no case runs."""
         with deadline(arguments.load_timeout):
             self._coverage = LineCoverage(arguments.covered) if arguments.covered else None
             implementation = load_implementation(arguments.impl)
@@ -70,7 +70,10 @@ class Harness:
         return Ended(covered, [_outside_any_case(error) for error in errors])
 
     def _steady(self, symptoms: Sequence[str]) -> tuple[str, ...]:
-        """With threads, timing decides which request meets a bug, so only the clauses count."""
+        """Return the distinct symptoms, in a form that is the same in every run.
+
+        With threads, timing decides which request meets a bug, so only the clauses are kept.
+        """
         if self.subject.declaration.has_threads:
             symptoms = [symptom.partition(" ")[0] for symptom in symptoms]
         return tuple(dict.fromkeys(symptoms))

@@ -9,7 +9,7 @@ from kvconform.results import Lines
 
 
 class LineCoverage:
-    """Make it before the backend is imported, or its definitions count as not reached."""
+    """Measures coverage. Create it before importing the backend, or definitions count as missed."""
 
     def __init__(self, names: Sequence[str]) -> None:
         from coverage import Coverage

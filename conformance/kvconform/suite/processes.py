@@ -7,7 +7,7 @@ from contextlib import suppress
 import psutil
 
 MARK = "KVCONFORM_WORKER"
-"""Set to the worker's process id. It is inherited by those that leave its process group, too."""
+"""A variable that holds the worker's process id. Even a child in another process group has it."""
 
 
 def kill_worker(pid: int) -> None:

@@ -44,7 +44,7 @@ class WorkerProcess:
                 self._has_ended = True
 
     def bury(self) -> Died:
-        """For a worker that xdist has lost."""
+        """Find out how a worker that xdist has lost died, and end what it has left running."""
         death = self._death(self._wait())
         self.kill()
         return death

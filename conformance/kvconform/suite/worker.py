@@ -91,7 +91,7 @@ class _Sender:
 
 
 def _serve_kvconform_run(arguments: Arguments, surroundings: Surroundings, sender: _Sender) -> None:
-    """That command shows no output of pytest's, so the worker captures for it."""
+    """Set the worker up for `kvconform run`, which has turned pytest's own capturing off."""
     os.chdir(os.environ.pop(RUN_FOLDER))
     del os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"]
     if arguments.captures:
