@@ -14,7 +14,6 @@ def files_of(project):
 def test_new_project_passes_through_its_own_nox_session(project):
     project.shell("kvconform init my_cache").expect(0, "wrote my_cache/kvconform_adapter.py")
     assert not any(b"naivekv" in text or b"mypkg" in text for text in files_of(project).values())
-    # test_releases makes a whole run of this manager.
     ran = project.shell(f"{sys.executable} -m nox -s conformance -- --require=core --shard=1/4")
     ran.expect(0, "PASS my_cache")
 
