@@ -67,7 +67,7 @@ STUDIES = {
             "--set=mamba_state_config.periodic_snapshot_interval=32768",
             # vLLM refuses a retention interval for a recurrent model.
             **vllm("every_block", "prompt_end"),
-            **sglang(0.9, 0.93, 0.95),
+            **sglang(0.9, 0.93, 0.95, 0.97),
         },
     ),
     "subagents": Study(

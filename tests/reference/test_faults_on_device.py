@@ -32,6 +32,7 @@ def test_fault_with_tensors_is_caught_on_the_device(device, name):
     assert fault.clause in [finding.clause for finding in result.findings], result.reason
 
 
+@pytest.mark.in_turns(3)
 @pytest.mark.parametrize("lost_copy", ["_duplicate", "_offload", "_onboard"])
 @pytest.mark.parametrize("device", DEVICES)
 def test_canary_depends_on_every_kind_of_copy(device, lost_copy, monkeypatch):
