@@ -154,7 +154,7 @@ def backends(session: nox.Session) -> None:
     arguments = [argument for argument in arguments if argument != "--brief"]
     for engine in engines:
         python = backend_environment(session, engine.folder.name).python
-        gate(session, python, engine, "baseline.json", [*[shard_of(8)] * is_brief, *arguments])
+        gate(session, python, engine, "baseline.json", [*[shard_of(12)] * is_brief, *arguments])
         for name, option in engine.options.items():
             own = [f"--impl-option={option}", *[shard_of(24)] * is_brief]
             gate(session, python, engine, f"baseline-{name}.json", [*own, *arguments])

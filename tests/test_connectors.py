@@ -112,7 +112,7 @@ def shelf_with(edits):
 
 
 @pytest.mark.parametrize("form", VALID_FORMS)
-@pytest.mark.in_turns(3)
+@pytest.mark.in_turns(5)
 def test_connector_that_is_valid_upstream_passes(project, form):
     project.write("shelf.py", shelf_with(VALID_FORMS[form]))
     run(project, "--clause=STORE-1", "--shard=1/3").expect(0)

@@ -191,7 +191,7 @@ def test_fault_loads_by_name_and_declares_what_its_base_does(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", sorted(VARIANTS.keys() - {"unbroken"}))
-@pytest.mark.in_turns(2)
+@pytest.mark.in_turns(3)
 def test_valid_variant_passes_a_case_of_every_second_script(name):
     """Every second variant takes the odd scripts, and the others the even ones."""
     firsts = {script_of(i): case for i, case in reversed(CASES.items()) if case.timeout_factor == 1}

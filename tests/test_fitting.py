@@ -35,7 +35,7 @@ def assert_passes_a_sample(subject, stride):
 
 
 @pytest.mark.parametrize("block", [8, 24, 64, 256])
-@pytest.mark.in_turns(2)
+@pytest.mark.in_turns(4)
 def test_one_odd_block_size_runs_every_story(block):
     assert scripts_at(block) == scripts_at(16) == {*map(script_of, CASES)} - {"golden"}
     assert_passes_a_sample(Subject(PLAIN, replace(PLAIN.declare({}), block_sizes=[block])), 41)
@@ -58,7 +58,7 @@ def test_every_row_of_conditions_gets_a_declared_block_size(sizes):
 
 @pytest.mark.parametrize("spare", [1, 2, 16])
 @pytest.mark.parametrize("are_held", [False, True])
-@pytest.mark.in_turns(3)
+@pytest.mark.in_turns(6)
 def test_spare_pages_pass_whether_or_not_they_are_held(spare, are_held):
     traits = {"spare_pages": spare}
     manager = type("Manager", (HOLDING.manager,), {"declares": traits})

@@ -52,7 +52,7 @@ SLOW_TO_SHRINK = {
     "name",
     [n for n, f in FAULTS.items() if CLAUSES[f.clause].level == "MUST" and n not in SLOW_TO_SHRINK],
 )
-@pytest.mark.in_turns(3)
+@pytest.mark.in_turns(4)
 def test_a_fault_has_a_scenario_that_fails_it_alone(name, saved):
     fault, scenario = FAULTS[name], scenario_of(name)
     SCHEMA.validate(json.loads(json.dumps(scenario)))
