@@ -1,6 +1,8 @@
 """Random choices that are the same in every version of Python and of every library."""
 
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from random import Random
 from typing import TypeVar
 
@@ -23,7 +25,9 @@ class StableRandom:
         return options[self.below(len(options))]
 
     def weighted(self, weights: Mapping[T, int]) -> T:
-        return self.pick([option for option, weight in weights.items() for _ in range(weight)])
+        ends = list(accumulate(weights.values()))
+        drawn = self.below(ends[-1])
+        return list(weights)[bisect_right(ends, drawn)]
 
     def some(self, options: Sequence[T]) -> list[T]:
         """One or more of the options, if there are any, in a random order."""
