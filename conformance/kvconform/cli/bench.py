@@ -92,7 +92,9 @@ def bench(
         # The bar is drawn between rounds. A thread of its own would disturb the clock.
         with measuring(), progress_bar(auto_refresh=False) as bar:
             pool = parse_capacity(capacity)
-            reading = Options(None, hash_block, context_mode, subagent_times)
+            reading = Options(
+                hash_block=hash_block, context_mode=context_mode, subagent_times=subagent_times
+            )
             turns = _turns_of(trace, reading) if trace else ()
             plan = Plan(
                 block_sizes=block_sizes or (16, 32),

@@ -5,8 +5,6 @@ from typing import Annotated
 
 from typer import Option
 
-LARGEST_BLOCK = 2**20
-
 _IMPL_HELP = "What to test: module:attribute, an entry point, a package, a built-in or a URL."
 Impl = Annotated[str, Option("--impl", metavar="NAME", help=_IMPL_HELP)]
 OptionalImpl = Annotated[

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from kvconform.perf.workloads.survey import Survey
     from kvconform.perf.workloads.trace import Trace
 
+_LARGEST_BLOCK = 2**20
+
 Traces = Annotated[
     list[Path],
     Argument(
@@ -25,7 +27,7 @@ Traces = Annotated[
     ),
 ]
 TokensPerBlock = Annotated[
-    int, Option("--tokens-per-block", metavar="N", min=1, max=options.LARGEST_BLOCK)
+    int, Option("--tokens-per-block", metavar="N", min=1, max=_LARGEST_BLOCK)
 ]
 Assignments = Annotated[
     list[str] | None,

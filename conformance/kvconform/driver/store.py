@@ -46,7 +46,9 @@ class Store:
         self.follow()
         is_settled = not (state.is_transferring or state.has_threads)
         if self.waits > MOST_WAITS:
-            what = "transfers begin anew" if is_settled else "a transfer has not ended"
+            what = (
+                "transfers still end and begin anew" if is_settled else "a transfer has not ended"
+            )
             message = f"{what} after {MOST_WAITS} steps that ran nothing"
             live = ", ".join(state.live) or "none"
             raise Violation("STORE-5", message, requests=live[:200])
