@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import replace
-from itertools import count, cycle
+from itertools import count
 
 import pytest
 import serve
@@ -37,22 +37,30 @@ def test_windows_and_states_pass_with_no_hit_required(start, runner_for, family,
 
 
 def spoil_an_entry(monkeypatch):
-    """A request's second position goes wrong if it has a hit, or follows another in a step."""
+    """A request reads its second position wrong once it has a hit, or follows another in a step.
+
+    The entry is put back after each pass. Requests share it, so lasting errors could cancel out.
+    """
     forward, sound_step = PagedCanary.forward, Engine._step
-    seen, batch, errors = set(), [], cycle(range(1, 30))
+    seen, misled, batch = set(), set(), []
 
     def step(self):
         batch.clear()
         sound_step(self)
 
     def spoiled(self, request, tokens, span, adapter):
-        is_hit = request not in seen and span.start > 1
-        if is_hit or (batch and span.start > 1):
-            slot = self._slots(request, 4, 1, 2)
-            self.memory.write(4, 0, slot, self.memory.read(4, 0, slot) ^ next(errors))
+        if span.start > 1 and (batch or request not in seen):
+            misled.add(request)
         seen.add(request)
         batch.append(request)
-        return forward(self, request, tokens, span, adapter)
+        if request not in misled or span.start <= 1:
+            return forward(self, request, tokens, span, adapter)
+        slot = self._slots(request, 4, 1, 2)
+        entry = self.memory.read(4, 0, slot)
+        self.memory.write(4, 0, slot, entry ^ 1)
+        payload = forward(self, request, tokens, span, adapter)
+        self.memory.write(4, 0, slot, entry)
+        return payload
 
     monkeypatch.setattr(Engine, "_step", step)
     monkeypatch.setattr(PagedCanary, "forward", spoiled)
@@ -136,8 +144,13 @@ def test_story_catches_its_fault(start, runner_for, monkeypatch, story):
 def test_other_stories_notice_one_wrong_entry(start, runner_for, monkeypatch):
     run = runner_for(start(host_cache_size=2**20))
     spoil_an_entry(monkeypatch)
+
+    def is_noticed(name):
+        # Timing decides whether requests share a step, and whether an aborted one leaves a hit.
+        return any("SERVE-1" in run(name).symptoms for _ in range(5))
+
     names = [name for story, name in ONE_OF_EACH.items() if story not in FAULTS]
-    assert [name for name in names if "SERVE-1" not in run(name).symptoms] == []
+    assert [name for name in names if not is_noticed(name)] == []
 
 
 def test_a_failure_is_shrunk_and_names_the_position_and_the_sharer(start, runner_for, monkeypatch):
