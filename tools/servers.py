@@ -31,6 +31,8 @@ _OFFLINE = {
 }
 _SMALL = {"context": "512", "pool": "1024"}
 """Most of the servers are slow on a CPU, so they get short requests and a small pool."""
+_WITHOUT_ABORTS = _SMALL | {"aborts": "no"}
+"""For a server with a bug that aborts meet only now and then, which a baseline cannot list."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ def _ollama(*families: str) -> Program:
             "OLLAMA_NO_CLOUD": "1",
             "OLLAMA_NUM_PARALLEL": "1",
         },
-        _SMALL | {"aborts": "no"},
+        _WITHOUT_ABORTS,
         after_start="echo PARAMETER num_thread 1 >>canary/Modelfile"
         " && ollama create canary -f canary/Modelfile",
     )
@@ -87,8 +89,8 @@ PROGRAMS = {
             # The prompt cache in host memory mixes adapters up, which fails cases at random.
             "lora": Setting("llama", f"{_LLAMA_ADAPTERS} --cache-ram 0", _SMALL),
             "gemma3": Setting("gemma3", options=_SMALL),
-            "lfm2": Setting("lfm2", options=_SMALL),
-            "mamba": Setting("mamba", options=_SMALL),
+            "lfm2": Setting("lfm2", options=_WITHOUT_ABORTS),
+            "mamba": Setting("mamba", options=_WITHOUT_ABORTS),
         },
         {"GGML_NO_BACKTRACE": "1"},
         is_restarted=True,
