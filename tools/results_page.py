@@ -18,6 +18,7 @@ _INTRODUCTION = """\
 <!-- Generated from backends/ by `nox -s golden`. -->
 
 Each row is the default run, as it stood when it was recorded, on unmodified code and on the CPU.
+It also has the few cases of `--thorough` that its baseline lists, so the rows' sums differ.
 A cell counts the cases that passed (✓), failed (✗), were cut short (…) and were unsupported (○).
 A case is cut short if its conditions leave no room for its last steps. Unsupported means that
 the adapter does not declare what the case needs: the engine may still have it. One bug can fail
