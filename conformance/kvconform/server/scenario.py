@@ -71,8 +71,8 @@ class Request(_Part):
     after_tokens: Count = 0
     """The request also waits until the one before it has streamed this many tokens, or ended."""
     abort_after: Count | None = None
-    """The client leaves once the request has streamed this many tokens. With 0, it leaves as soon
-    as it has sent the request."""
+    """The client leaves once the request has streamed this many tokens. With 0, it leaves some
+    milliseconds after it begins to send, whether or not a token has come."""
 
     @property
     def needs(self) -> set[Feature]:
